@@ -1,0 +1,25 @@
+"""distilgpt2 learns to write positive film reviews, scored by a sentiment classifier.
+
+    accelerate launch --config_file accelerate_configs/single_device.yaml recipes/sentiment.py --output runs/sentiment
+
+It takes about five minutes on two CPU cores, and any setting as a flag. The prompts in review_openings.jsonl are
+model-written openings of reviews: neutral, negative and positive.
+"""
+
+from pathlib import Path
+
+import rlhf
+
+if __name__ == "__main__":
+    rlhf.run_recipe(
+        model="distilbert/distilgpt2",
+        prompts=Path(__file__).with_name("review_openings.jsonl"),
+        reward="distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE",
+        max_new_tokens=24,
+        top_layers=3,
+        iterations=36,
+        group_size=4,
+        learning_rate=4e-4,
+        lam=0.9,
+        kl={"coef": 0.04},
+    )

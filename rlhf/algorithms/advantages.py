@@ -1,0 +1,36 @@
+"""Credit assignment. Tensors are [B, A] unless marked, and each row's actions come before its padding."""
+
+import torch
+from torch import Tensor
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    """Generalised advantage estimation (Schulman et al. 2016, equation 16). The value after the last action is 0.
+
+    That holds at the length limit too: the score has been paid there, so nothing is left to come.
+    """
+    values = torch.where(mask, values, 0)
+    next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
+    advantages = torch.where(mask, rewards + gamma * next_values - values, 0)
+    for step in reversed(range(advantages.shape[1] - 1)):
+        advantages[:, step] += gamma * lam * advantages[:, step + 1]
+    return advantages
+
+
+def rewards_to_go(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
+    return gae(rewards, torch.zeros_like(rewards), mask, gamma, lam=1.0)
+
+
+def mean_of_the_others(values: Tensor, groups: Tensor) -> Tensor:
+    """[B], [B] → [B]: the mean over the rest of each row's group, or 0 for a row that is alone.
+
+    Leaving a row out of its own baseline keeps the gradient unbiased (Kool et al. 2019).
+    """
+    _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
+    totals = values.new_zeros(len(sizes)).index_add(0, group, values)
+    return (totals[group] - values) / (sizes[group] - 1).clamp(min=1)
+
+
+def on_last_action(amounts: Tensor, mask: Tensor) -> Tensor:
+    """[B] → [B, A]: each row's amount at its last action, and 0 elsewhere."""
+    return torch.where(torch.arange(mask.shape[1]) == mask.sum(1, keepdim=True) - 1, amounts[:, None], 0)

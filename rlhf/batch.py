@@ -1,0 +1,86 @@
+"""Episodes as padded tensors. B is episodes, T tokens, A actions."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rlhf.episode import Episode
+
+
+def padded(rows: Iterable[Sequence[float]], dtype: torch.dtype = torch.float32) -> Tensor:
+    """[B, longest row], with zeros on the right."""
+    return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Padding is on the right, where a causal model cannot see it. What it holds means nothing: select by `mask`."""
+
+    tokens: Tensor  # [B, T] long
+    lengths: Tensor  # [B] long: tokens in each episode
+    groups: Tensor  # [B] long
+    mask: Tensor  # [B, A] bool: True for an action, False for padding
+    positions: Tensor  # [B, A] long: where each action stands in `tokens`
+    log_probs: Tensor  # [B, A] log π_old
+    reference_log_probs: Tensor  # [B, A]
+    rewards: Tensor  # [B, A]
+    # Zero until the critic and the algorithm fill them in.
+    values: Tensor  # [B, A] of the state in which each action was taken
+    advantages: Tensor  # [B, A]
+    returns: Tensor  # [B, A] the critic's targets
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Self:
+        positions = padded((episode.action_positions for episode in episodes), torch.long)
+        zeros = torch.zeros(positions.shape)
+
+        def per_action(rows: Iterable[list[float]]) -> Tensor:
+            table = padded(rows)
+            return table if table.numel() else zeros
+
+        return cls(
+            tokens=padded((episode.tokens for episode in episodes), torch.long),
+            lengths=torch.tensor([len(episode.tokens) for episode in episodes]),
+            groups=torch.tensor([episode.group for episode in episodes]),
+            mask=torch.arange(positions.shape[1]) < torch.tensor([[sum(e.is_action)] for e in episodes]),
+            positions=positions,
+            log_probs=per_action(episode.log_probs for episode in episodes),
+            reference_log_probs=per_action(episode.reference_log_probs for episode in episodes),
+            rewards=per_action(episode.rewards for episode in episodes),
+            values=zeros,
+            advantages=zeros,
+            returns=zeros,
+        )
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def select(self, rows: Sequence[int], device: torch.device) -> Self:
+        """Those rows on that device, without the padding that only other rows needed."""
+        chosen = {field.name: getattr(self, field.name)[list(rows)] for field in fields(self)}
+        tokens, actions = int(chosen["lengths"].max()), int(chosen["mask"].sum(1).max())
+        for name, tensor in chosen.items():
+            trimmed = tensor if tensor.ndim == 1 else tensor[:, : tokens if name == "tokens" else actions]
+            chosen[name] = trimmed.to(device)
+        return type(self)(**chosen)
+
+    def scatter(self, flat: Tensor) -> Tensor:
+        """[N], one number for each action in reading order → [B, A], zero at padding."""
+        return flat.new_zeros(self.mask.shape).masked_scatter(self.mask, flat)
+
+
+def micro_batches(lengths: Sequence[int], budget: int, rows: Iterable[int] | None = None) -> list[list[int]]:
+    """Rows of like length together, at most `budget` tokens with their padding. A longer row goes alone."""
+    batches: list[list[int]] = []
+    for row in sorted(range(len(lengths)) if rows is None else rows, key=lambda row: -lengths[row]):
+        # Past a third of padding, a new batch is cheaper than a wide one.
+        width = lengths[batches[-1][0]] if batches else 0
+        if batches and width * (len(batches[-1]) + 1) <= budget and 3 * lengths[row] >= 2 * width:
+            batches[-1].append(row)
+        else:
+            batches.append([row])
+    return batches

@@ -1,0 +1,1 @@
+"""The text environment: prompts → token ids, and sampled ids → text."""

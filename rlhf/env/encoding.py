@@ -1,0 +1,86 @@
+"""A prompt → the token ids that the policy reads."""
+
+from typing import Any
+
+from jinja2 import TemplateError
+
+from rlhf.env.settings import EnvSettings
+from rlhf.episode import Message, Prompt
+from rlhf.errors import UsageError
+from rlhf.pretrained import leading_special_ids
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, settings: EnvSettings) -> None:
+        if settings.prompt_format == "chat" and not tokenizer.chat_template:
+            raise UsageError("prompt_format is 'chat', but the tokenizer has no chat template. Set it to 'text'.")
+        self.tokenizer, self.settings = tokenizer, settings
+        self.chat = settings.prompt_format != "text" and bool(tokenizer.chat_template)
+        self.bos = leading_special_ids(tokenizer)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if self.chat:
+            return self._chat_ids(self._messages(prompt), prompt)
+        if not isinstance(prompt.content, str):
+            raise UsageError(
+                f"{prompt.origin}: the prompt is a list of messages, which needs a chat template. "
+                "Use a chat model with prompt_format 'auto', or give the prompt as text."
+            )
+        # Not the tokenizer's own special tokens: some close the text with an EOS, and some would add a second BOS.
+        ids = self._ids(prompt.content)
+        return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
+
+    def encode_ending(self, prompt: Prompt, limit: int) -> list[int]:
+        """At most `limit` ids of the end of a prompt. The BOS, system messages and chat markup stay whole."""
+        if self.chat:
+            messages = self._messages(prompt)
+            while (excess := len(ids := self._chat_ids(messages, prompt)) - limit) > 0:
+                turns = [index for index, message in enumerate(messages) if message["role"] != "system"]
+                exchanges = [index for index in turns[1:] if messages[index]["role"] == "user"]
+                last = self._ids(messages[-1]["content"])
+                shorter = self.tokenizer.decode(last[excess:]).lstrip("\ufffd")
+                if exchanges:
+                    messages = [m for index, m in enumerate(messages) if index >= exchanges[0] or index not in turns]
+                elif 0 < len(shorter) < len(messages[-1]["content"]):
+                    messages = [*messages[:-1], messages[-1] | {"content": shorter}]
+                else:
+                    break
+            else:
+                return ids
+        elif limit > len(self.bos):
+            return self.bos + self.encode(prompt)[len(self.bos) - limit :]
+        raise UsageError(f"{prompt.origin}: nothing of the prompt is left in {limit} tokens. Raise max_prompt_tokens.")
+
+    def end_of_turn_id(self) -> int | None:
+        """The special token that closes an answer. Base models often leave it out of their stop tokens."""
+        if not self.chat:
+            return None
+        marker = "the-answer"
+        try:
+            text = self._render([{"role": "user", "content": "a"}, {"role": "assistant", "content": marker}], False)
+        except TemplateError:
+            return None
+        following = self._ids(text.partition(marker)[2].lstrip())
+        return following[0] if following and following[0] in self.special_tokens().values() else None
+
+    def special_tokens(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    def _messages(self, prompt: Prompt) -> list[Message]:
+        return [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
+
+    def _chat_ids(self, messages: list[Message], prompt: Prompt) -> list[int]:
+        try:
+            return self._ids(self._render(messages, True))
+        except TemplateError as error:
+            raise UsageError(
+                f"{prompt.origin}: the chat template refuses this prompt ({error}). Mend it, or remove the row."
+            ) from None
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self.settings.chat_template_kwargs
+        )
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,0 +1,123 @@
+"""The single-turn environment."""
+
+import logging
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rlhf.data.prompts import read_prompts
+from rlhf.env.encoding import PromptEncoder
+from rlhf.env.settings import EnvSettings
+from rlhf.episode import Ending, Episode, EpisodeId, Prompt
+from rlhf.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+DECODE_CONTEXT = 4  # tokens; a character is at most four bytes
+
+
+class TextEnv:
+    """A tokenizer and a prompt data set. `reset` starts an episode, and `step` adds the policy's tokens to it.
+
+    It keeps nothing about running episodes, so any number of them can run at once.
+
+    `settings` are `prompt_format`, `chat_template_kwargs`, `max_new_tokens`, `max_prompt_tokens` and `stop`.
+    `context_length` is the model's, against which every prompt is checked now.
+    """
+
+    def __init__(self, tokenizer: Any, prompts: Any, *, context_length: int | None = None, **settings: Any) -> None:
+        self.tokenizer = tokenizer
+        self.prompts = read_prompts(prompts)
+        self._settings = EnvSettings(**settings)
+        self._encoder = PromptEncoder(tokenizer, self._settings)
+        self._stop_ids, self._stop_strings = self._stops(self._settings.stop)
+        # A token holds at least a byte of a stop string.
+        self._stop_window = max((len(text.encode()) for text in self._stop_strings), default=0) + DECODE_CONTEXT
+        self._prompt_ids = self._encode_all(context_length)
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    @property
+    def chat(self) -> bool:
+        return self._encoder.chat
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self._settings.max_new_tokens
+
+    def reset(self, index: int, *, id: EpisodeId = EpisodeId(), group: int = 0) -> Episode:  # noqa: B008
+        """A new episode that holds the prompt of row `index`."""
+        tokens = list(self._prompt_ids[index])
+        return Episode(id, index, group, tokens, is_action=[False] * len(tokens))
+
+    def step(self, episode: Episode, actions: Iterable[int]) -> Episode:
+        """Add the token ids to the episode, up to and including the one that ends it, and return the episode."""
+        if episode.ending is not None:
+            raise UsageError("This episode has ended. Call reset for a new one.")
+        turn = episode.actions
+        prompt = episode.tokens[: len(episode.tokens) - len(turn)]
+        for action in map(int, actions):
+            turn.append(action)
+            episode.tokens.append(action)
+            episode.is_action.append(True)
+            episode.ending = self.ending(prompt, turn)
+            if episode.ending is not None:
+                break
+        text = self._text(prompt, turn[:-1] if episode.ending == "stop_token" else turn)
+        episode.completion = text[: min((text.find(s) for s in self._stop_strings if s in text), default=len(text))]
+        return episode
+
+    def ending(self, prompt: Sequence[int], turn: Sequence[int]) -> Ending | None:
+        """How the newest token of `turn` ends it, if it does. The sampler asks this after each token."""
+        if turn[-1] in self._stop_ids:
+            return "stop_token"
+        if self._stop_strings:
+            recent = self._text([*prompt[-DECODE_CONTEXT:], *turn[: -self._stop_window]], turn[-self._stop_window :])
+            if any(text in recent for text in self._stop_strings):
+                return "stop_string"
+        return "length" if len(turn) >= self.max_new_tokens else None
+
+    def _text(self, before: Sequence[int], tokens: Sequence[int]) -> str:
+        def decode(ids: Sequence[int]) -> str:
+            return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+        # Decoded alone, a SentencePiece continuation loses the space that parts it from the prompt.
+        context = before[-DECODE_CONTEXT:]
+        head, joined = decode(context), decode([*context, *tokens])
+        return joined[len(head) :] if joined.startswith(head) else decode(tokens)
+
+    def _stops(self, stops: Sequence[int | str]) -> tuple[set[int], list[str]]:
+        if "" in stops:
+            raise UsageError("stop holds an empty string, which would end every completion at once. Remove it.")
+        special = self._encoder.special_tokens()  # these never show in decoded text, so they are matched by id
+        resolved = [special.get(stop, stop) if isinstance(stop, str) else stop for stop in stops]
+        candidates = [*resolved, self.tokenizer.eos_token_id, self._encoder.end_of_turn_id()]
+        return {id for id in candidates if isinstance(id, int)}, [text for text in resolved if isinstance(text, str)]
+
+    def _encode_all(self, context_length: int | None) -> list[Sequence[int]]:
+        limit = self._settings.max_prompt_tokens
+        encoded: list[Sequence[int]] = []
+        truncated = 0
+        for prompt in self.prompts:
+            ids = self._encoder.encode(prompt)
+            if limit is not None and len(ids) > limit:
+                ids = self._encoder.encode_ending(prompt, limit)
+                truncated += 1
+            self._check_length(prompt, len(ids), context_length)
+            encoded.append(array("i", ids))
+        if truncated:
+            log.warning(f"{truncated} of {len(encoded)} prompts lost their beginning to max_prompt_tokens ({limit}).")
+        return encoded
+
+    def _check_length(self, prompt: Prompt, length: int, context_length: int | None) -> None:
+        new = self.max_new_tokens
+        if length == 0:
+            raise UsageError(f"{prompt.origin}: the tokenizer finds no token in this prompt. Remove the row.")
+        if context_length is not None and length + new > context_length:
+            room = context_length - new
+            other_fix = f", shorten the prompt, or set max_prompt_tokens to {room} to keep its end" if room > 0 else ""
+            raise UsageError(
+                f"{prompt.origin}: the prompt's {length} tokens and max_new_tokens ({new}) do not fit the model's "
+                f"context of {context_length}. Lower max_new_tokens{other_fix}."
+            )

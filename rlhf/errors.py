@@ -1,0 +1,24 @@
+"""The two errors that a user is meant to see, and help with wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """A mistake in the settings, data or reward. The message names the cause and the fix. Exit status 2."""
+
+
+class TrainingError(RuntimeError):
+    """A run that cannot go on, or that trained nothing. Exit status 1."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """' Did you mean ...?' if one of the choices is close to the word, else nothing."""
+    matches = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{matches[0]}'?" if matches else ""
+
+
+def brief(error: BaseException) -> str:
+    """Someone else's exception in one line."""
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -1,0 +1,100 @@
+"""A YAML file and flags → settings. `Config` checks and converts the values, as it does for Python."""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, get_args
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from rlhf.config import BRANCHES, Config, dotted, merged, unknown_setting
+from rlhf.data.files import read_text
+from rlhf.errors import UsageError
+
+# Their flags take JSON too. Any other flag's value is its text, whatever that looks like.
+STRUCTURED = {"reward", "stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(arguments: Sequence[str], program: str, defaults: Mapping[str, Any]) -> tuple[Config, bool]:
+    """The settings, and whether the result is wanted as JSON. Flags beat the file, which beats `defaults`."""
+    fields, defaults = dict(Config.leaves()), dotted(defaults)
+    parser = Parser(
+        prog=program,
+        usage="%(prog)s [FILE] [--setting VALUE ...]",
+        description="Train a language model from a reward. Flags override the file. `null` unsets a setting.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("file", nargs="?", metavar="FILE", help="Settings in YAML.")
+    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+    for name, field in fields.items():
+        bare = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+        text = _help(field, defaults.get(name, field.default))
+        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=text, **bare)  # type: ignore[arg-type]
+
+    parsed, unknown = parser.parse_known_args([_with_underscores(argument) for argument in arguments])
+    if unknown:
+        flag = next((argument for argument in unknown if argument.startswith("--")), None)
+        if flag is None:
+            parser.error(f"Unexpected argument '{unknown[0]}'. Give several values as one JSON list")
+        name = flag[2:].partition("=")[0]
+        leaves = [leaf for leaf in fields if leaf.startswith(f"{name}.")]
+        raise UsageError(f"'{name}' is a group. Set one of {leaves}." if name in BRANCHES else unknown_setting(name))
+    flags = {name: _value(name, fields[name], text) for name, text in vars(parsed).items() if name in fields}
+    file = read_yaml(Path(parsed.file)) if parsed.file else {}
+    return Config(**merged(defaults, file, flags)), parsed.json
+
+
+def _help(field: FieldInfo, default: Any) -> str:
+    choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
+    notes = [f"One of {', '.join(choices)}."] if choices else []
+    notes += [f"Default: {default}."] if isinstance(default, str | int | float | Path) else []
+    return " ".join([field.description or "", *notes]).replace("%", "%%")
+
+
+def _with_underscores(argument: str) -> str:
+    """`--batch-size` is `--batch_size`."""
+    name, equals, value = argument.partition("=")
+    return f"--{name[2:].replace('-', '_')}{equals}{value}" if name.startswith("--") else argument
+
+
+def _value(name: str, field: FieldInfo, text: str) -> Any:
+    if text == "null":
+        return None
+    if name in STRUCTURED:
+        try:
+            if isinstance(value := json.loads(text), list | dict):
+                return value
+        except ValueError as error:
+            if name != "stop" and text.startswith(("[", "{")):
+                raise UsageError(f"--{name} {text} is not JSON ({error}). Put strings in double quotes.") from None
+    return [text] if name.startswith("lora.") and name in STRUCTURED and text != field.default else text
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """YAML would let the second of two `kl:` blocks silently erase the first."""
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(read_text(path, "settings file"), _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        if isinstance(error, UsageError):
+            raise
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Mend the YAML.") from None
+    if not isinstance(settings, dict | None):
+        raise UsageError(f"{path} holds no settings. Write one `name: value` on each line.")
+    return settings or {}

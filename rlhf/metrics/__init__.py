@@ -1,0 +1,1 @@
+"""Episodes → figures, and figures → the terminal."""

@@ -1,0 +1,1 @@
+"""The models: loading, tuning, critic, reference, sampler and log-probs."""

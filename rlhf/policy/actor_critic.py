@@ -1,0 +1,46 @@
+"""Everything that is trained, as one module, so that sharding sees every use of a weight."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.batch import Batch
+from rlhf.policy.critic import ValueHead
+from rlhf.policy.log_probs import action_log_probs
+from rlhf.policy.network import Network, Trunk
+from rlhf.policy.settings import PolicySettings
+
+
+class Predictions(NamedTuple):
+    """Each is [B, A], and zero at padding."""
+
+    log_probs: Tensor
+    entropies: Tensor
+    values: Tensor
+
+
+class ActorCritic(nn.Module):
+    def __init__(self, actor: Network, critic: Trunk | None, value_head: ValueHead, settings: PolicySettings) -> None:
+        super().__init__()
+        self.actor, self.critic, self.value_head = actor, critic, value_head
+        self.temperature, self.vf_coef = settings.temperature, settings.critic.vf_coef
+
+    def forward(self, batch: Batch | None, train_actor: bool = True, with_entropy: bool = False) -> Predictions | None:
+        """An empty call does nothing but tell FSDP2 which module is the root."""
+        if batch is None:
+            return None
+        with torch.set_grad_enabled(train_actor and torch.is_grad_enabled()):
+            features = self.actor.action_features(batch)
+            actions = batch.tokens.gather(1, batch.positions)[batch.mask]
+            log_probs, entropies = action_log_probs(self.actor, features, actions, self.temperature, with_entropy)
+        if self.critic is None:
+            # The same numbers, with only `vf_coef` of the value loss's gradient let through to the policy.
+            features = features.detach() + self.vf_coef * (features - features.detach())
+        else:
+            features = self.critic.action_features(batch)
+        return Predictions(*map(batch.scatter, (log_probs, entropies, self.value_head(features))))
+
+
+def trained(module: nn.Module | None) -> list[nn.Parameter]:
+    return [] if module is None else [parameter for parameter in module.parameters() if parameter.requires_grad]

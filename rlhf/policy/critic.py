@@ -1,0 +1,124 @@
+"""The value function: a head on the policy's features, or on those of a model of its own."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from rlhf import pretrained
+from rlhf.errors import UsageError
+from rlhf.policy.network import Trunk
+from rlhf.policy.settings import PolicySettings
+from rlhf.policy.tuning import choose_weights
+
+DECAY = 0.8  # how much of the past the running statistics keep at each iteration
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: float
+    mean: Tensor  # float64, on the CPU
+    variance: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor) -> Self:
+        """Over the first dimension."""
+        variance, mean = torch.var_mean(values.float(), dim=0, correction=0)
+        return cls(len(values), mean.cpu().double(), variance.cpu().double())
+
+    @classmethod
+    def merged(cls, parts: Sequence["Moments"]) -> Self:
+        count = sum(part.count for part in parts)
+        mean = torch.stack([part.count / count * part.mean for part in parts]).sum(0)
+        squares = [part.count / count * (part.variance + (part.mean - mean).square()) for part in parts]
+        return cls(count, mean, torch.stack(squares).sum(0))
+
+
+class RunningMoments:
+    def __init__(self) -> None:
+        self.now = Moments(0, torch.zeros((), dtype=torch.float64), torch.ones((), dtype=torch.float64))
+
+    def add(self, parts: Sequence[Moments]) -> None:
+        past = [Moments(DECAY * self.now.count, self.now.mean, self.now.variance)] if self.now.count else []
+        self.now = Moments.merged([*past, *parts])
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self.now))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.now = Moments(**state)
+
+
+class ValueHead(nn.Module):
+    """A linear head that starts at zero, between standardised features and standardised returns.
+
+    So its rate, and its pull on a shared trunk, depend on neither the model nor the scale of the rewards. A critic
+    that starts from a reward model adds that model's frozen `score`, and this head learns the remainder.
+    """
+
+    def __init__(self, width: int, score: nn.Module | None) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(1))
+        self.score = score
+        self.features, self.returns = RunningMoments(), RunningMoments()
+
+    @property
+    def scale(self) -> float:
+        """The standard deviation of the returns."""
+        return float(self.returns.now.variance.sqrt()) or 1.0
+
+    def start(self, features: Tensor) -> Tensor:
+        """[N, H] → [N]: the value before any learning."""
+        return features.new_zeros(len(features)).float() if self.score is None else self.score(features)[:, 0].float()
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[N, H] → fp32 [N], in units of reward."""
+        seen = self.features.now
+        # The floor keeps a feature that has hardly varied so far from exploding when training moves it.
+        spread = (seen.variance + 1e-5 * (seen.mean.square() + seen.variance).mean() + 1e-12).sqrt()
+        mean, spread = (moment.float().to(features.device) for moment in (seen.mean, spread))
+        standard = ((features.float() - mean) / spread).clamp(-10, 10)
+        learned = (standard * self.weight).sum(-1) / len(self.weight) ** 0.5 + self.bias
+        return self.start(features) + float(self.returns.now.mean) + self.scale * learned
+
+
+def load_critic(
+    policy: Any, tokenizer: Any, settings: PolicySettings, seed: int, dtype: torch.dtype
+) -> tuple[Trunk | None, nn.Module | None]:
+    """The critic's own trunk, tuned as the policy is, and its score layer if it is a reward model."""
+    if settings.critic.model == "shared":
+        return None, None
+    if settings.critic.model == "separate":
+        model, score = copy.deepcopy(policy), None
+    else:
+        model = _load(settings.critic.model, tokenizer, settings.trust_remote_code)
+        score = copy.deepcopy(model.score).requires_grad_(False) if hasattr(model, "score") else None
+    choose_weights(model, settings, seed, dtype)
+    trunk = Trunk(model)
+    for child, module in list(trunk.model.named_children()):
+        if module is not trunk.model.base_model:  # an output layer, which a critic never runs
+            setattr(trunk.model, child, None)
+    return trunk, score
+
+
+def _load(name: str, tokenizer: Any, trust_remote_code: bool) -> Any:
+    config = pretrained.load(transformers.AutoConfig, name, "critic", trust_remote_code)
+    vocabulary = pretrained.load_tokenizer(name, "critic", trust_remote_code).get_vocab()
+    scores = any(architecture.endswith("ForSequenceClassification") for architecture in config.architectures or [])
+    if not tokenizer.get_vocab().items() <= vocabulary.items():
+        raise UsageError(
+            f"'{name}' cannot be the critic: it must read the policy's token ids, but has another vocabulary. "
+            "Set critic.model to 'shared' or 'separate'."
+        )
+    auto_class = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
+    model = pretrained.load_weights(auto_class, name, "critic", trust_remote_code, dtype=torch.float32)
+    if scores and (not hasattr(model, "score") or config.num_labels != 1):
+        raise UsageError(
+            f"'{name}' cannot be the critic: only a decoder with one score can value each token. "
+            "Set critic.model to 'shared' or 'separate'."
+        )
+    return model

@@ -1,0 +1,95 @@
+"""Ways to get the next position's features for a batch of growing sequences, fastest first."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from rlhf.batch import padded
+from rlhf.policy.network import Network
+
+
+class Decoder(Protocol):
+    def __init__(self, network: Network) -> None: ...
+
+    def start(self, contexts: Sequence[Sequence[int]]) -> Tensor:
+        """→ [B, H]"""
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """[B] → [B, H]"""
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with only these rows, in this order. A row may be repeated."""
+
+
+class CachedDecoder:
+    """The model's cache, with contexts padded on the left."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.cache: Any = None
+
+    def start(self, contexts: Sequence[Sequence[int]]) -> Tensor:
+        device = self.network.device
+        tokens = padded((context[::-1] for context in contexts), torch.long).flip(1).to(device)
+        self.mask = padded(([1] * len(context) for context in contexts), torch.long).flip(1).to(device)
+        return self._run(tokens, self.mask, (self.mask.cumsum(1) - 1).clamp(min=0))
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        positions = self.mask.sum(1, keepdim=True)
+        self.mask = F.pad(self.mask, (0, 1), value=1)
+        return self._run(tokens[:, None], self._step_mask(), positions)
+
+    def keep(self, rows: Tensor) -> None:
+        self.cache.reorder_cache(rows)  # unlike batch_select_indices, it also works on recurrent layers
+        self.mask = self.mask[rows]
+
+    def _step_mask(self) -> Tensor:
+        return self.mask
+
+    def _run(self, tokens: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+        cache = {self.network.cache_name: self.cache}
+        features, self.cache = self.network.run(
+            input_ids=tokens, attention_mask=mask, position_ids=positions, use_cache=True, **cache
+        )
+        return features[:, -1]
+
+
+class ReadyMaskDecoder(CachedDecoder):
+    """Hands full attention its finished mask. transformers reads an unfinished one on the host, at every token."""
+
+    def _step_mask(self) -> Tensor:
+        full_attention = all(type(layer) is DynamicLayer for layer in self.cache.layers)
+        if full_attention and self.network.model.config._attn_implementation == "sdpa":
+            return self.mask[:, None, None, :].bool()
+        return self.mask
+
+
+class PlainDecoder:
+    """No cache: the whole sequence runs again for each token, exactly as it does in training."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    def start(self, contexts: Sequence[Sequence[int]]) -> Tensor:
+        self.tokens = padded(contexts, torch.long).to(self.network.device)
+        self.lengths = torch.tensor([len(context) for context in contexts], device=self.network.device)
+        return self._run()
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        self.tokens = F.pad(self.tokens, (0, 1)).scatter(1, self.lengths[:, None], tokens[:, None])
+        self.lengths = self.lengths + 1
+        return self._run()
+
+    def keep(self, rows: Tensor) -> None:
+        self.tokens, self.lengths = self.tokens[rows], self.lengths[rows]
+
+    def _run(self) -> Tensor:
+        rows = torch.arange(len(self.tokens), device=self.tokens.device)
+        return self.network.features(self.tokens)[rows, self.lengths - 1]
+
+
+DECODERS: tuple[type[Decoder], ...] = (ReadyMaskDecoder, CachedDecoder, PlainDecoder)

@@ -1,0 +1,126 @@
+"""A causal language model in two halves: tokens → features, and features → logits.
+
+Features are what the output layer reads. Keeping the halves apart lets logits be made only for actions, a chunk at a
+time. N is positions, H the width of the features, and V the vocabulary.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlhf.batch import Batch
+
+Head = Callable[[Tensor], Tensor]  # features [N, H] → fp32 logits [N, V]
+
+
+class Trunk(nn.Module):
+    """The first half. It is all that a separate critic needs."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model: Any = model.get_base_model() if hasattr(model, "get_base_model") else model
+        # transformers has renamed this argument, and old versions silently ignore the new name.
+        accepted = inspect.signature(self.model.forward).parameters
+        self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def run(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """Features [B, T, H], and the cache."""
+        output = self.model.base_model(**inputs, return_dict=True)
+        return output.last_hidden_state, output.get(self.cache_name)
+
+    def features(self, tokens: Tensor) -> Tensor:
+        """[B, T] padded on the right → [B, T, H]. No token sees what follows it, so none needs masking."""
+        return self.run(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0]
+
+    def action_features(self, batch: Batch) -> Tensor:
+        """[N, H]: the state in which each action was taken, which is the position before it."""
+        rows = torch.arange(len(batch), device=batch.mask.device)[:, None].expand_as(batch.mask)
+        return self.features(batch.tokens[:, :-1])[rows[batch.mask], batch.positions[batch.mask] - 1]
+
+
+class Network(Trunk):
+    """The fast path, which calls the trunk and the output layer itself."""
+
+    chunkable = True
+    typical_features: Tensor | None = None  # [H], set at start-up
+
+    @property
+    def output_layer(self) -> Any:
+        return self.model.get_output_embeddings()
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.model.config.get_text_config().vocab_size
+
+    def head(self) -> Head:
+        """Good until the weights change. Make it once for many calls."""
+        project = self.output_layer
+        if torch.is_autocast_enabled(self.device.type) and type(project) is nn.Linear:
+            project = _centred(project, self.typical_features)
+        return lambda features: self.finish(project(features).float())
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """What models do after their output layer: Cohere multiplies, Granite divides, and Gemma caps."""
+        config = self.model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = cap * torch.tanh(logits / cap)
+        return logits
+
+
+class PlainNetwork(Network):
+    """For any other model. Both halves are the model's own forward pass, read or fed at its output layer."""
+
+    chunkable = False  # each call of its head runs the blocks, and sharded blocks must run equally often everywhere
+
+    def run(self, **inputs: Any) -> tuple[Tensor, Any]:
+        seen: list[Tensor] = []
+
+        def read(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            seen.append(arguments[0])
+            return arguments[0][:, -1:]
+
+        with self.output_layer.register_forward_pre_hook(read):
+            output = self.model(**inputs, return_dict=True)
+        return seen[0], output.get(self.cache_name)
+
+    def head(self) -> Head:
+        def logits(features: Tensor) -> Tensor:
+            token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+            with self.output_layer.register_forward_pre_hook(lambda *_: features[None]):
+                return self.model(input_ids=token, attention_mask=token + 1, use_cache=False).logits[0].float()
+
+        return logits
+
+
+def _centred(layer: nn.Linear, typical_features: Tensor | None) -> Head:
+    """The layer's output, with only its small, varying part computed in half precision.
+
+    GPT-2's logits sit near −74, where bf16 steps by 0.5. So with w̄ the mean row and h̄ typical features,
+    W h = (W − w̄)(h − h̄) + (W − w̄) h̄ + w̄ h, and the last two terms, which are cheap, are fp32.
+    """
+    device_type = layer.weight.device.type
+    half = torch.get_autocast_dtype(device_type)
+    with torch.autocast(device_type, enabled=False):
+        mean_row = layer.weight.detach().mean(0, dtype=torch.float32)
+        typical = torch.zeros_like(mean_row) if typical_features is None else typical_features
+        weight = layer.weight - mean_row
+        offsets = F.linear(typical, weight, None if layer.bias is None else layer.bias.float())
+        weight = weight.to(half)
+
+    def project(features: Tensor) -> Tensor:
+        features = features.float()
+        varying = F.linear((features - typical).to(half), weight)
+        return (varying + offsets).add_((features * mean_row).sum(-1, keepdim=True))
+
+    return project

@@ -1,0 +1,130 @@
+"""The policy with its sampler, reference and critic, ready on its device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf import pretrained
+from rlhf.algorithms.kl import entropy, exact_kl
+from rlhf.batch import Batch, micro_batches
+from rlhf.episode import Episode
+from rlhf.policy.actor_critic import ActorCritic
+from rlhf.policy.critic import ValueHead, load_critic
+from rlhf.policy.loading import ModelSource, fingerprint
+from rlhf.policy.log_probs import chosen, chunk_rows, distribution
+from rlhf.policy.network import Trunk
+from rlhf.policy.proof import STEPS, fastest_exact
+from rlhf.policy.reference import reference_of
+from rlhf.policy.sampler import Sampler
+from rlhf.policy.settings import PolicySettings
+from rlhf.policy.tuning import blocks, choose_weights
+from rlhf.runtime import sharding
+from rlhf.runtime.processes import Runtime
+
+PROBE_TEXT = "Some plain words, to see how the model reads them: 1, 2 and 3."
+
+
+class Policy:
+    def __init__(
+        self, source: ModelSource, settings: PolicySettings, seed: int, micro_batch_tokens: int, runtime: Runtime
+    ) -> None:
+        self.runtime, self.tokenizer, self.micro_batch_tokens = runtime, source.tokenizer, micro_batch_tokens
+        self.model: Any = source.load(runtime.dtype)
+        critic, score = load_critic(self.model, self.tokenizer, settings, seed, runtime.dtype)
+        choose_weights(self.model, settings, seed, runtime.dtype)
+        self.fingerprint = fingerprint(self.model)
+        self.model.to(runtime.device)
+
+        with runtime.autocast(), pretrained.quiet():
+            network, decoder = fastest_exact(self.model, self._probe(source.context_length))
+        assert network.typical_features is not None
+        width = len(network.typical_features)
+        self.sampler = Sampler(network, decoder)
+        self.reference = reference_of(self.model)
+        value_head = ValueHead(critic.model.config.get_text_config().hidden_size if critic else width, score)
+        self.module = ActorCritic(network, critic, value_head, settings).to(runtime.device)
+        if runtime.sharded:
+            stacks = [blocks(trunk.model) for trunk in (network, critic) if trunk is not None]
+            sharding.shard(self.module, [block for stack in stacks for block in stack], runtime)
+
+    def _probe(self, context_length: int | None) -> list[int]:
+        ids = self.tokenizer.encode(PROBE_TEXT, add_special_tokens=False) or [0]
+        length = max(min(24, context_length or 24), STEPS + 2)
+        return (ids * length)[:length]
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Collective on entry. Inside, each process may sample and measure as much or as little as it has to."""
+        with sharding.gathered(self.module), torch.no_grad(), self.runtime.autocast():
+            yield
+
+    def compare_with_reference(self, episodes: Sequence[Episode], features: list[Tensor], temperature: float) -> None:
+        """Fill in reference log-probs, exact KLs and entropies. The sampler's `features` spare the policy a pass."""
+        network = self.module.actor
+        head = network.head()
+        with self.reference.active():
+            reference_head = network.head()
+        rows_at_once = max(chunk_rows(network) // 8, 1)  # several tensors of that size are alive together
+        for rows, batch in self._micro_batches(episodes):
+            with self.reference.active():
+                reference_features = network.action_features(batch)
+            actions = batch.tokens.gather(1, batch.positions)[batch.mask]
+            inputs = (torch.cat([features[row] for row in rows]), reference_features, actions)
+            results = []
+            for own, reference, taken in zip(*(tensor.split(rows_at_once) for tensor in inputs), strict=True):
+                log_p = distribution(head, own, temperature)
+                with self.reference.active():
+                    log_q = distribution(reference_head, reference, temperature)
+                results.append(torch.stack([chosen(log_q, taken), exact_kl(log_p, log_q), entropy(log_p)]))
+            table = torch.cat(results, dim=1).cpu().split([len(features[row]) for row in rows], dim=1)
+            for row, figures in zip(rows, table, strict=True):
+                episode = episodes[row]
+                episode.reference_log_probs, episode.kls, episode.entropies = figures.tolist()
+
+    def critic_features(self, episodes: Sequence[Episode], features: list[Tensor]) -> list[Tensor]:
+        """For each episode, [A, H]: what the value head reads. A shared critic reads the sampler's `features`."""
+        critic: Trunk | None = self.module.critic
+        if critic is None:
+            return features
+        found: dict[int, Tensor] = {}
+        for rows, batch in self._micro_batches(episodes):
+            found |= zip(rows, critic.action_features(batch).split([len(features[row]) for row in rows]), strict=True)
+        return [found[row] for row in range(len(episodes))]
+
+    def _micro_batches(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Batch]]:
+        for rows in micro_batches([len(episode.tokens) for episode in episodes], self.micro_batch_tokens):
+            yield rows, Batch.of([episodes[row] for row in rows]).select(range(len(rows)), self.runtime.device)
+
+    def writer(self) -> Callable[[Path], None]:
+        """Collective. The function saves the model or adapter, and its tokenizer, for stock transformers or peft."""
+        state = None
+        if self.runtime.sharded:
+            shards = self.model.state_dict(keep_vars=True)
+            whole = {id(shard): sharding.whole(shard) for shard in shards.values()}  # so that tied weights stay tied
+            state = {name: whole[id(shard)] for name, shard in shards.items()}
+
+        def write(folder: Path) -> None:
+            with pretrained.quiet(), _savable_generation_config(self.module.actor.model):
+                self.model.save_pretrained(folder, state_dict=state)
+                self.tokenizer.save_pretrained(folder)
+
+        return write
+
+
+@contextmanager
+def _savable_generation_config(model: Any) -> Iterator[None]:
+    """transformers loads a generation config with `top_k` but no `do_sample`, and then refuses to save it."""
+    original = model.generation_config
+    try:
+        original.validate(strict=True)
+    except ValueError:
+        ids = {name: getattr(original, name) for name in ("bos_token_id", "eos_token_id")}
+        model.generation_config = type(original)(**ids)
+    try:
+        yield
+    finally:
+        model.generation_config = original

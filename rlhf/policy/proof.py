@@ -1,0 +1,99 @@
+"""At start-up, each fast path must reproduce the model's own forward pass, or it is not used."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.errors import UsageError, brief
+from rlhf.policy.decoders import DECODERS, Decoder, PlainDecoder
+from rlhf.policy.network import Network, PlainNetwork
+from rlhf.policy.reference import SubstituteWeights
+
+log = logging.getLogger(__name__)
+
+STEPS = 3
+
+
+@torch.no_grad()
+def fastest_exact(model: Any, probe: list[int]) -> tuple[Network, type[Decoder]]:
+    """Call under the run's autocast. `probe` is the ids of some ordinary text, at least a few tokens long."""
+    name = type(model).__name__
+    plain = PlainNetwork(model)
+    if plain.output_layer is None:
+        raise UsageError(f"The model, a {name}, has no output layer. Load it with AutoModelForCausalLM.")
+    tokens = torch.tensor([probe], device=plain.device)
+    # A fresh adapter is zero, and a path that skipped it would pass.
+    with SubstituteWeights(model, _never_zero).active():
+        network = Network(model)
+        if reason := _failure(lambda: _head_error(network, tokens), network):
+            network = plain
+            log.warning(f"{name} makes its logits in its own way ({reason}), so they take the plain, slower path.")
+        network.typical_features = network.features(tokens)[0].float().mean(0)
+        reasons = []
+        for decoder in DECODERS:
+            if (reason := _failure(lambda: _decoder_error(network, decoder, probe), network)) is None:  # noqa: B023
+                if decoder is PlainDecoder:
+                    log.warning(f"{name}'s cache is not exact here ({reasons[-1]}), so sampling runs without it.")
+                return network, decoder
+            reasons.append(reason)
+    raise UsageError(
+        f"Cannot train a {name}: its logits for a token depend on more than the tokens before it ({reasons[-1]}). "
+        "Give a causal language model."
+    )
+
+
+def _never_zero(weight: Tensor) -> Tensor:
+    if weight.any():
+        return weight
+    return 0.01 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)).to(weight)
+
+
+def _failure(measure_error: Callable[[], float], network: Network) -> str | None:
+    try:
+        error = measure_error()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as exception:  # an architecture that we have never seen may fail in any way
+        return brief(exception)
+    tolerance = 0.05 if torch.is_autocast_enabled(network.device.type) else 2e-4
+    return None if error < tolerance else f"relative error {error:.1g}"
+
+
+def _own_logits(network: Network, tokens: Tensor) -> Tensor:
+    return network.model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits[0]
+
+
+def _relative_error(logits: Tensor, expected: Tensor) -> float:
+    """[N, V], [N, V] → the mean error, against the logits' own spread. Tokens that both rule out are ignored."""
+    logits, expected = logits.float(), expected.float()
+    compared = logits.isfinite() | expected.isfinite()
+    deviations = expected - expected.where(compared, torch.nan).nanmean(-1, keepdim=True)
+    return float((logits - expected)[compared].abs().mean() / deviations[compared].abs().mean().clamp(min=1e-3))
+
+
+def _head_error(network: Network, tokens: Tensor) -> float:
+    """Both sides round alike, so this is strict in half precision too."""
+    logits = network.finish(network.output_layer(network.features(tokens)))[0]
+    return _relative_error(logits, _own_logits(network, tokens))
+
+
+def _decoder_error(network: Network, decoder_type: type[Decoder], probe: list[int]) -> float:
+    """Decode ragged rows, dropping and repeating some, and compare with each row's own pass, alone and unpadded."""
+    decoder, head, device = decoder_type(network), network.head(), network.device
+    rows = [probe[:-STEPS], probe[-1:], probe[1:3]]
+    found, expected = [], []
+    for step in range(STEPS + 1):
+        if step == 0:
+            features = decoder.start(rows)
+        else:
+            order = [2, 1, 1] if step == 2 else range(len(rows))
+            decoder.keep(torch.tensor(order, device=device))
+            rows = [[*rows[row], probe[(step + place) % len(probe)]] for place, row in enumerate(order)]
+            features = decoder.advance(torch.tensor([row[-1] for row in rows], device=device))
+        if step in (0, STEPS):
+            found.append(features)
+            expected += [network.features(torch.tensor([row], device=device))[0, -1:] for row in rows]
+    return _relative_error(head(torch.cat(found)), head(torch.cat(expected)))

@@ -1,0 +1,105 @@
+"""Token ids in, token ids out. Draws from softmax(logits / T) and nothing else."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlhf.policy.decoders import Decoder
+from rlhf.policy.log_probs import chosen, distribution
+from rlhf.policy.network import Network
+
+# Reading tokens stalls a GPU, so it decodes this many between looks. What a row draws past its end is thrown away.
+GPU_STEPS_PER_LOOK = 16
+
+
+@dataclass
+class Turn:
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    features: list[Tensor] = field(default_factory=list)  # pieces [steps, H]; joined, a row for each token
+
+
+class Sampler:
+    def __init__(self, network: Network, decoder: type[Decoder]) -> None:
+        self.network, self.decoder = network, decoder
+        self.steps_per_look = 1 if network.device.type == "cpu" else GPU_STEPS_PER_LOOK
+
+    @torch.no_grad()
+    def sample(
+        self,
+        contexts: Sequence[Sequence[int]],
+        generators: Sequence[np.random.Generator] | None,
+        ends: Callable[[Sequence[int], Sequence[int]], object],
+        max_tokens: int,
+        temperature: float,
+    ) -> list[Turn]:
+        """A turn for each context, until `ends(context, turn)` is true. Without generators, it is greedy."""
+        device, head, decoder = self.network.device, self.network.head(), self.decoder(self.network)
+        features = _start_each_context_once(decoder, contexts)
+        turns = [Turn() for _ in contexts]
+        live = list(range(len(contexts)))
+        tokens: Tensor | None = None
+        for drawn in range(0, max_tokens, self.steps_per_look):
+            steps, records = min(self.steps_per_look, max_tokens - drawn), []
+            noise = None if generators is None else self._noise([generators[row] for row in live], steps)
+            for step in range(steps):
+                if tokens is not None:
+                    features = decoder.advance(tokens)
+                log_probs = distribution(head, features, temperature)
+                tokens = log_probs.argmax(-1) if noise is None else draw(log_probs, noise[:, step])
+                records.append((tokens, chosen(log_probs, tokens), features))
+
+            new_tokens, new_log_probs, new_features = (torch.stack(record, 1) for record in zip(*records, strict=True))
+            going = []
+            for place, (ids, logs) in enumerate(zip(new_tokens.tolist(), new_log_probs.tolist(), strict=True)):
+                turn, before = turns[live[place]], drawn
+                for token in ids:
+                    turn.tokens.append(token)
+                    if ends(contexts[live[place]], turn.tokens):
+                        break
+                else:
+                    going.append(place)
+                turn.log_probs += logs[: len(turn.tokens) - before]
+                turn.features.append(new_features[place, : len(turn.tokens) - before])
+            if not going:
+                break
+            if len(going) < len(live):
+                rows = torch.tensor(going, device=device)
+                decoder.keep(rows)
+                tokens, live = new_tokens[rows, -1], [live[place] for place in going]
+        return turns
+
+    def _noise(self, generators: Sequence[np.random.Generator], steps: int) -> Tensor:
+        """[B, steps, 2, ⌈√V⌉]. Drawn on the host, so that an episode is the same on every device."""
+        side = math.isqrt(self.network.vocabulary_size - 1) + 1
+        noise = np.stack([generator.gumbel(size=(steps, 2, side)) for generator in generators])
+        return torch.from_numpy(noise).float().to(self.network.device)
+
+
+def _start_each_context_once(decoder: Decoder, contexts: Sequence[Sequence[int]]) -> Tensor:
+    places: dict[tuple[int, ...], int] = {}
+    rows = [places.setdefault(tuple(context), len(places)) for context in contexts]
+    features = decoder.start(list(places))
+    if len(places) == len(contexts):
+        return features
+    repeats = torch.tensor(rows, device=features.device)
+    decoder.keep(repeats)
+    return features[repeats]
+
+
+def draw(log_probs: Tensor, noise: Tensor) -> Tensor:
+    """[B, V], Gumbel noise [B, 2, S] with S² ≥ V → [B]: Gumbel-max for one of S blocks, then for a token in it.
+
+    That is exact, needs 2√V random numbers instead of V, and, unlike a search of the cumulative sum, is almost never
+    changed by the rounding that comes with another batch shape.
+    """
+    (rows, vocabulary), side = log_probs.shape, noise.shape[-1]
+    blocks = F.pad(log_probs.exp(), (0, side * side - vocabulary)).view(rows, side, side)
+    block = (blocks.sum(-1).log() + noise[:, 0]).argmax(-1)
+    inside = (blocks[torch.arange(rows, device=block.device), block].log() + noise[:, 1]).argmax(-1)
+    return block * side + inside

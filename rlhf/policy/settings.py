@@ -1,0 +1,56 @@
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from rlhf.settings import PathAsText, Settings
+
+
+class LoraSettings(Settings):
+    rank: int | None = Field(None, gt=0)
+    """Train a LoRA adapter of this rank, and freeze the model."""
+    alpha: int = Field(32, gt=0)
+    """The adapter's output is multiplied by alpha / rank."""
+    target_modules: list[str] | str = "all-linear"
+    """The layers to adapt, as in peft."""
+    modules_to_save: list[str] | None = None
+    """Layers to train in full beside the adapter, as in peft."""
+
+    @model_validator(mode="after")
+    def _has_rank(self) -> Self:
+        if self.rank is None and (changed := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"lora.{next(iter(changed))} has no effect without lora.rank. Set that too")
+        return self
+
+
+class CriticSettings(Settings):
+    model: str = "shared"
+    """`shared` (a head on the policy), `separate` (a copy of it), `reward` (the reward model), or a name or folder."""
+    learning_rate: float | None = Field(None, gt=0)
+    """Of the value head if the critic is shared (default 0.02), else of the critic's model (default: the policy's)."""
+    warmup: int = Field(0, ge=0)
+    """The first iterations train only the critic."""
+    cliprange: float = Field(1.0, gt=0)
+    """The value loss's clip range, in standard deviations of the returns."""
+    vf_coef: float = Field(0.1, ge=0)
+    """The weight of the value loss in the policy's weights, if the critic is shared. 0 trains its head alone."""
+
+
+class PolicySettings(Settings):
+    model: Annotated[Any, PathAsText]
+    """A hub name, a model folder, an adapter folder, or a loaded model (which is trained in place)."""
+    tokenizer: Annotated[Any, PathAsText] = None
+    """A name, a folder or a loaded tokenizer. By default, the model's."""
+    trust_remote_code: bool = False
+    """Run code that comes with a model or reward model."""
+    lora: LoraSettings = Field(default_factory=LoraSettings)
+    top_layers: int | None = Field(None, gt=0)
+    """Train only the top N blocks. With neither this nor `lora.rank`, everything is trained."""
+    critic: CriticSettings = Field(default_factory=CriticSettings)
+    temperature: float = Field(1.0, gt=0)
+    """Tokens are drawn from softmax(logits / temperature), and from nothing else."""
+
+    @model_validator(mode="after")
+    def _trains_one_way(self) -> Self:
+        if self.lora.rank and self.top_layers:
+            raise ValueError("lora.rank and top_layers are both set. Set one of them to null")
+        return self

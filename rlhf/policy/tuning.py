@@ -1,0 +1,80 @@
+"""Which weights are trained: all, an adapter, or the top blocks."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlhf.errors import UsageError, brief
+from rlhf.policy.loading import ModelSource
+from rlhf.policy.settings import LoraSettings, PolicySettings
+
+
+def choose_weights(model: Any, settings: PolicySettings, seed: int, dtype: torch.dtype) -> None:
+    """Set `requires_grad`, switch dropout off, and make the trained weights fp32, so that small steps count."""
+    if getattr(model, "peft_config", None):
+        _continue_adapter(model, settings)
+    elif settings.lora.rank:
+        _add_adapter(model, settings.lora, seed)
+    elif settings.top_layers:
+        stack = blocks(model)
+        if settings.top_layers > len(stack):
+            raise UsageError(f"top_layers is {settings.top_layers}, but the model has {len(stack)} blocks. Lower it.")
+        model.requires_grad_(False)
+        for block in stack[-settings.top_layers :]:
+            block.requires_grad_(True)
+    else:
+        model.requires_grad_(True)
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and (parameter.requires_grad or parameter.dtype != dtype):
+            parameter.data = parameter.data.float()
+    model.eval()
+
+
+def blocks(model: Any) -> list[nn.Module]:
+    """The decoder blocks, bottom to top."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
+    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
+
+
+def default_learning_rate(source: ModelSource, settings: PolicySettings) -> float:
+    if settings.lora.rank or source.adapter or getattr(source.given, "peft_config", None):
+        return 3e-4
+    # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
+    width = getattr(source.config.get_text_config(), "hidden_size", 768)
+    return (2e-4 if settings.top_layers else 3e-5) * 768 / width
+
+
+def _add_adapter(model: Any, lora: LoraSettings, seed: int) -> None:
+    from peft import LoraConfig
+
+    targets = lora.target_modules
+    config = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=targets,
+        modules_to_save=lora.modules_to_save,
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft corrects it, for each GPT-2 layer
+        torch.default_generator.manual_seed(seed)
+        try:
+            model.add_adapter(config)
+        except ValueError as error:
+            raise UsageError(f"Cannot add the adapter ({brief(error)}). Check lora.target_modules.") from error
+
+
+def _continue_adapter(model: Any, settings: PolicySettings) -> None:
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    config = model.peft_config[active[0]]
+    if len(active) > 1 or config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
+        raise UsageError("Only one plain LoRA adapter can be trained. Merge the model's adapters into it first.")
+    if settings.top_layers or settings.lora.rank not in (None, config.r):
+        raise UsageError(
+            f"The model has an adapter of rank {config.r}, and training continues that adapter. "
+            "Unset lora.rank and top_layers, or merge the adapter into the model first."
+        )
+    model.set_adapter(active[0])  # an adapter loaded for inference is frozen

@@ -1,0 +1,75 @@
+"""Every read of a Hugging Face checkpoint: no pickle, no remote code unless asked for, and errors that help."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from rlhf.errors import UsageError, brief
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence transformers' bars and load reports. We check what they report, and say it in one message."""
+    log = transformers.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+
+
+def load(auto_class: Any, name: str, role: str, trust_remote_code: bool, **options: Any) -> Any:
+    """`auto_class.from_pretrained(name)`. `role` says in an error what was wanted, such as 'reward model'."""
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UsageError(f"Cannot load the {role} '{name}': there is no such folder. Check the path.")
+    try:
+        with quiet():
+            return auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+    except (OSError, ValueError, ImportError) as error:
+        if (Path(name) / "model").is_dir():
+            fix = f"If this is a run folder, its model is in '{Path(name) / 'model'}'."
+        elif "trust_remote_code" in str(error):
+            fix = "It needs its own code: if you trust that code, set trust_remote_code."
+        else:
+            fix = "Give a hub name that you can reach (owner/name) or a save_pretrained folder, in safetensors."
+        raise UsageError(f"Cannot load the {role} '{name}' ({brief(error)}). {fix}") from error
+
+
+def load_weights(auto_class: Any, name: str, role: str, trust_remote_code: bool, **options: Any) -> Any:
+    """A model with every weight from the checkpoint: transformers fills missing ones with random numbers."""
+    model, report = load(
+        auto_class, name, role, trust_remote_code, use_safetensors=True, output_loading_info=True, **options
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(
+            f"'{name}' cannot be the {role}: it has no trained weights for {', '.join(missing[:3])}, which would be "
+            f"random. Give a checkpoint that was trained as a {type(model).__name__}."
+        )
+    return model.eval()
+
+
+def load_tokenizer(name: str, role: str, trust_remote_code: bool) -> Any:
+    tokenizer = load(transformers.AutoTokenizer, name, f"tokenizer of the {role}", trust_remote_code)
+    # Given a folder without tokenizer files, transformers builds a tokenizer that knows no text.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UsageError(f"The {role} '{name}' has no tokenizer files. Save its tokenizer into the same folder.")
+    return tokenizer
+
+
+def context_length(model_config: Any) -> int | None:
+    """The most tokens that a model has positions for, if it has such a limit."""
+    length = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def leading_special_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text: usually a BOS, or nothing."""
+    marked, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    return marked[: marked.index(bare[0])] if bare else []

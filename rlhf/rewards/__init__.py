@@ -1,0 +1,1 @@
+"""Specs → callables → one score or one failure for each episode."""

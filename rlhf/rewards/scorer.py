@@ -1,0 +1,71 @@
+"""All of a run's rewards together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlhf.episode import Episode, Failure, Prompt
+from rlhf.errors import UsageError
+from rlhf.rewards.classifier import Classifier
+from rlhf.rewards.reward import BUILT_IN_KEYWORDS, Reward
+from rlhf.rewards.settings import RewardEntry, RewardSettings
+from rlhf.rewards.specs import function_name, load_function, names_a_function
+from rlhf.runtime.processes import Runtime
+
+
+class Scorer:
+    def __init__(
+        self,
+        settings: RewardSettings,
+        policy_chats: bool,
+        micro_batch_tokens: int,
+        trust_remote_code: bool,
+        runtime: Runtime,
+    ) -> None:
+        self.raises = settings.on_invalid_reward == "raise"
+        self.rewards: list[Reward] = []
+        for entry in settings.reward:
+            spec = entry.spec
+            if isinstance(spec, str) and not names_a_function(spec):
+                model, _, label = spec.partition("#")
+                function = Classifier(spec, entry.kwargs, policy_chats, micro_batch_tokens, trust_remote_code, runtime)
+                plain = RewardEntry(spec=spec, weight=entry.weight, timeout=entry.timeout, messages=False)
+                self._add(Reward(entry.name or label or Path(model).name, function, plain))
+            else:
+                loaded = load_function(spec) if isinstance(spec, str) else spec
+                self._add(Reward(entry.name or function_name(loaded), loaded, entry))
+
+    def _add(self, reward: Reward) -> None:
+        if reward.name in self.names:
+            reward.name += f"_{len(self.rewards) + 1}"
+        self.rewards.append(reward)
+
+    @property
+    def names(self) -> list[str]:
+        return [reward.name for reward in self.rewards]
+
+    def check_columns(self, prompt: Prompt) -> None:
+        """Any one prompt will do: they all have every column."""
+        for name in BUILT_IN_KEYWORDS:
+            if name in prompt.columns:
+                raise UsageError(f"The data has a column '{name}', a keyword that rewards get from us. Rename it.")
+        for reward in self.rewards:
+            reward.check_signature(prompt.columns)
+
+    def score(self, prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> None:
+        """Give each episode a score or a failure. `prompts` is the whole data set."""
+        attempts = [(prompts[episode.prompt_index], episode) for episode in episodes]
+        table = [reward(attempts) for reward in self.rewards]
+        for (prompt, episode), outcomes in zip(attempts, zip(*table, strict=True), strict=True):
+            pairs = list(zip(self.rewards, outcomes, strict=True))
+            episode.parts = {reward.name: outcome for reward, outcome in pairs if isinstance(outcome, float)}
+            if failures := [outcome for outcome in outcomes if isinstance(outcome, Failure)]:
+                episode.failure = min(failures, key=lambda failure: failure.blameless)
+            elif not episode.parts:
+                episode.failure = Failure("every reward returned None", blameless=True)
+            else:
+                episode.score = sum(reward.entry.weight * score for reward, score in pairs if isinstance(score, float))
+            if episode.failure and self.raises:
+                raise UsageError(
+                    f"{prompt.origin}: no valid reward for the completion {episode.completion!r:.200}: "
+                    f"{episode.failure.cause}. Mend the reward, or set on_invalid_reward to 'auto'."
+                )

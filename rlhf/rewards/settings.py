@@ -1,0 +1,40 @@
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from rlhf.settings import Settings, as_list
+
+
+class RewardEntry(Settings):
+    spec: str | Callable[..., Any]
+    """A callable, `file.py:function`, `package.module:function`, or a reward model: `NAME` or `NAME#LABEL`."""
+    name: str | None = None
+    """What its metrics are called. By default, the function's or the label's name."""
+    weight: float = 1.0
+    """The score of an episode is the weighted sum of the rewards that apply to it."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for each call."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Keyword → the column of the data to pass under it, such as `{"solution": "answer"}`."""
+    messages: bool | None = None
+    """Whether prompts and completions are passed as lists of messages. By default, if the prompts are messages."""
+    timeout: float | None = Field(None, gt=0)
+    """Seconds for one call, after which its episodes are tried again singly, and are invalid if that is too slow."""
+
+
+def _entries(value: Any) -> list[Any]:
+    specs = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in as_list(value)]
+    return [item if isinstance(item, Mapping | RewardEntry) else {"spec": item} for item in specs]
+
+
+class RewardSettings(Settings):
+    reward: Annotated[list[RewardEntry], BeforeValidator(_entries), Field(min_length=1)]
+    """A callable, `file.py:function`, `package.module:function`, a reward model (`NAME`, `NAME#LABEL`), or a list."""
+    on_invalid_reward: Literal["auto", "floor", "exclude", "raise"] = "auto"
+    """What an episode without a finite score gets. `auto`: the lowest score, unless it cannot be to blame."""
+    invalid_reward_patience: int | None = Field(3, gt=0)
+    """Stop after this many iterations in a row with over half of the episodes invalid. null: never."""
+    missing_eos_penalty: float = Field(0.0, ge=0)
+    """Taken from the score of a completion that reaches `max_new_tokens` without stopping."""

@@ -1,0 +1,1 @@
+"""The only code that knows of Accelerate, devices, precision and collectives."""

@@ -1,0 +1,46 @@
+"""What this machine can do."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from rlhf.errors import UsageError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device_type(wanted: str) -> str:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if wanted == "auto":
+        return "cpu" if launcher_flag("ACCELERATE_USE_CPU") else next(name for name in available if available[name])
+    if not available[wanted]:
+        raise UsageError(f"device is '{wanted}', but torch {torch.__version__} finds none here. Set device to 'auto'.")
+    return wanted
+
+
+def choose_precision(wanted: str, device: torch.device) -> str:
+    if wanted != "auto":
+        return wanted
+    if (launched_with := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+        return launched_with
+    # Emulated bf16 is several times slower than fp32.
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if native else "fp32"
+
+
+def launcher_flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true", "yes")
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each large tensor to the kernel, and the next one pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, 2**31 - 1)

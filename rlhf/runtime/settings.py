@@ -1,0 +1,10 @@
+from typing import Literal
+
+from rlhf.settings import Settings
+
+
+class RuntimeSettings(Settings):
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Where to train. `auto` takes a GPU if there is one."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of matrix products; trained weights are always fp32. `auto` is bf16 where the hardware has it, else fp32."""

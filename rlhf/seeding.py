@@ -1,0 +1,19 @@
+"""Randomness is a function of what it is for, so it needs no saved state and ignores how work is split."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    """Stored runs depend on these numbers."""
+
+    TRAINING = 0
+    EVALUATION = 1
+    HOLD_OUT = 2
+    PROMPT_ORDER = 3
+    MINIBATCHES = 4
+
+
+def generator(seed: int, stream: Stream, *indices: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), *indices)))

@@ -1,0 +1,103 @@
+"""Gradients → new weights: reduction, clipping, the schedule and Adam."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from rlhf.policy.actor_critic import ActorCritic, trained
+from rlhf.runtime import sharding
+from rlhf.runtime.processes import Runtime
+from rlhf.training.settings import LearnerSettings
+
+VALUE_HEAD_RATE = 0.02
+STEPS_TO_DOUBLE_LOSS_SCALE = 200
+
+
+class Norms(NamedTuple):
+    """Before clipping. The policy's is None while only the critic is trained."""
+
+    policy: float | None
+    critic: float
+
+
+def rate_factor(settings: LearnerSettings, done: int, total: int) -> float:
+    """The share of the peak rate after `done` of `total` iterations. It is never 0, which would waste a rollout."""
+    warmup = settings.warmup_iterations
+    if done < warmup:
+        return (done + 1) / (warmup + 1)
+    elapsed = (done - warmup) / (total - warmup)
+    decays = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
+    return decays[settings.lr_scheduler_type]
+
+
+class Optimizer:
+    def __init__(self, module: ActorCritic, critic_rate: float, max_grad_norm: float, runtime: Runtime) -> None:
+        self.max_grad_norm, self.runtime = max_grad_norm, runtime
+        self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        self.policy, head, trunk = trained(module.actor), trained(module.value_head), trained(module.critic)
+        self.critic = head + trunk
+        groups = [
+            {"params": self.policy},
+            {"params": head, "lr": VALUE_HEAD_RATE if trunk else critic_rate},
+            {"params": trunk, "lr": critic_rate},
+        ]
+        self.adam = torch.optim.Adam(groups, fused=True)
+        # Small fp16 gradients underflow unless the loss is scaled up.
+        self.scales_loss = runtime.precision == "fp16"
+        self.loss_scale, self.steps_since_overflow = 1024.0 if self.scales_loss else 1.0, 0
+
+    def step(self, policy_rate: float | None) -> Norms | None:
+        """Collective. If the gradient is not finite, every process changes nothing and returns None."""
+        parts = [self.critic] if policy_rate is None else [self.critic, self.policy]
+        sharding.reduce_gradients([weight for part in parts for weight in part], self.runtime)
+        norms = [sharding.gradient_norm(part, self.runtime) / self.loss_scale for part in parts]
+        finite = all(map(math.isfinite, norms))
+        if finite:
+            for part, norm in zip(parts, norms, strict=True):
+                self._multiply_gradients(part, self.max_grad_norm / max(norm, self.max_grad_norm) / self.loss_scale)
+            self.adam.param_groups[0]["lr"] = policy_rate or 0.0
+            self.adam.step()
+        self.discard_gradients()
+        self._adapt_loss_scale(finite)
+        return Norms(None if policy_rate is None else norms[1], norms[0]) if finite else None
+
+    def discard_gradients(self) -> None:
+        self.adam.zero_grad()
+
+    @staticmethod
+    def _multiply_gradients(weights: list[nn.Parameter], factor: float) -> None:
+        if factor != 1:
+            torch._foreach_mul_([sharding.local(weight.grad) for weight in weights if weight.grad is not None], factor)
+
+    def _adapt_loss_scale(self, finite: bool) -> None:
+        self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
+        if self.scales_loss and self.steps_since_overflow % STEPS_TO_DOUBLE_LOSS_SCALE == 0:
+            self.loss_scale *= 2 if finite else 0.25
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. Whole tensors, by name, so that any number of processes can load them."""
+        return {
+            "weights": {name: sharding.whole(weight) for name, weight in self.weights.items()},
+            "adam": {
+                name: {key: sharding.whole(tensor) for key, tensor in self.adam.state[weight].items()}
+                for name, weight in self.weights.items()
+                if weight in self.adam.state
+            },
+            "loss_scale": self.loss_scale,
+            "steps_since_overflow": self.steps_since_overflow,
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(sharding.placed_like(state["weights"][name], weight))
+            if saved := state["adam"].get(name):
+                self.adam.state[weight] = {
+                    key: tensor.to(weight.device, copy=True) if key == "step" else sharding.placed_like(tensor, weight)
+                    for key, tensor in saved.items()
+                }
+        if self.scales_loss:
+            self.loss_scale = state["loss_scale"]
+        self.steps_since_overflow = state["steps_since_overflow"]

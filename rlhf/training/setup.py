@@ -1,0 +1,127 @@
+"""Settings → the parts of a run. The cheap checks come first, so a mistake costs no wait for the weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.config import Config
+from rlhf.data.prompts import as_json_lines, hold_out, read_prompts
+from rlhf.env.settings import EnvSettings
+from rlhf.env.text import TextEnv
+from rlhf.episode import Prompt
+from rlhf.errors import UsageError
+from rlhf.metrics.console import show_notices
+from rlhf.policy.loading import ModelSource
+from rlhf.policy.policy import Policy
+from rlhf.policy.tuning import default_learning_rate
+from rlhf.rewards.scorer import Scorer
+from rlhf.rewards.specs import names_a_function, stored_spec
+from rlhf.runtime.processes import Runtime
+from rlhf.training.optimizer import VALUE_HEAD_RATE
+from rlhf.training.run_folder import RunFolder, fresh_output
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: Config  # with every default resolved
+    env: TextEnv
+    eval_env: TextEnv
+    scorer: Scorer
+    policy: Policy
+    folder: RunFolder
+    checkpoint: Path | None  # the one to resume from
+    fingerprints: dict[str, str]  # of what must be the same after a resume
+
+
+def set_up(config: Config) -> Parts:
+    """Collective."""
+    runtime = Runtime(config)
+    show_notices(runtime.is_main, config.progress)
+    given = {"prompts": read_prompts(config.prompts, config.prompt_column)}
+    if config.eval_prompts is None:
+        training, held_out = hold_out(given["prompts"], config.seed)
+    else:
+        given["eval_prompts"] = read_prompts(config.eval_prompts, config.prompt_column, "eval_prompts")
+        training, held_out = given.values()
+
+    source = ModelSource(config)
+    options = {name: getattr(config, name) for name in EnvSettings.model_fields}
+    options |= {"stop": [*config.stop, *source.stop_ids()], "context_length": source.context_length}
+    env, eval_env = (TextEnv(source.tokenizer, prompts, **options) for prompts in (training, held_out))
+
+    config = _resolved(config, source, env, runtime)
+    folder = _run_folder(config, given)
+    checkpoint = runtime.on_main(lambda: folder.checkpoint_to_resume(config.resume))
+    scorer = Scorer(config, env.chat, config.micro_batch_tokens, config.trust_remote_code, runtime)
+    for prompts in given.values():
+        scorer.check_columns(prompts[0])
+    policy = Policy(source, config, config.seed, config.micro_batch_tokens, runtime)
+
+    fingerprints = {"model": policy.fingerprint, "prompts": _digest(training), "held-out prompts": _digest(held_out)}
+    for other in runtime.gather(lambda: fingerprints):
+        if differing := [name for name in fingerprints if other[name] != fingerprints[name]]:
+            raise UsageError(f"The processes differ in their {differing[0]}. Seed whatever makes it.")
+    return Parts(config, env, eval_env, scorer, policy, folder, checkpoint, fingerprints)
+
+
+def _resolved(config: Config, source: ModelSource, env: TextEnv, runtime: Runtime) -> Config:
+    rate = config.learning_rate or default_learning_rate(source, config)
+    critic_rate = config.critic.learning_rate or (VALUE_HEAD_RATE if config.critic.model == "shared" else rate)
+    critic = config.critic.model_copy(update={"model": _critic_model(config), "learning_rate": critic_rate})
+    return config.model_copy(
+        update={
+            "output": str(Path(config.output or runtime.on_main(fresh_output)).resolve()),
+            "prompt_format": "chat" if env.chat else "text",
+            "device": runtime.device.type,
+            "precision": runtime.precision,
+            "learning_rate": rate,
+            "critic": critic,
+        }
+    )
+
+
+def _critic_model(config: Config) -> str:
+    name = config.critic.model
+    if name == "reward":
+        specs = [entry.spec for entry in config.reward if isinstance(entry.spec, str)]
+        models = [spec.partition("#")[0] for spec in specs if not names_a_function(spec)]
+        if len(models) != 1:
+            raise UsageError(
+                f"critic.model is 'reward', but the run has {len(models)} reward models. "
+                "Name the model that the critic starts from, or set 'separate'."
+            )
+        return _stored_model(models[0])
+    return name if name in ("shared", "separate") else _stored_model(name)
+
+
+def _stored_model(model: Any) -> Any:
+    if isinstance(model, str):
+        return str(Path(model).resolve()) if Path(model).is_dir() else model
+    return model if model is None else f"<{type(model).__name__} {getattr(model, 'name_or_path', '')}".strip() + ">"
+
+
+def _run_folder(config: Config, given: dict[str, list[Prompt]]) -> RunFolder:
+    """Paths are stored whole, and data from memory as a file, so that config.yaml repeats the run from anywhere."""
+    assert config.output is not None
+    stored = {name: _stored_model(getattr(config, name)) for name in ("model", "tokenizer")}
+    stored["reward"] = [dict(entry) | {"spec": stored_spec(entry.spec)} for entry in config.reward]
+    files = {}
+    for name, prompts in given.items():
+        if isinstance(source := getattr(config, name), str):
+            stored[name] = str(Path(source).resolve())
+        else:
+            stored[name] = str(Path(config.output, f"{name}.jsonl"))
+            files[f"{name}.jsonl"] = "".join(as_json_lines(prompts, config.prompt_column))
+    dumped = config.model_dump(exclude=set(stored))
+    settings = {name: stored[name] if name in stored else dumped[name] for name in Config.model_fields}
+    plain = json.loads(json.dumps(settings, default=lambda value: f"<{type(value).__name__}>"))
+    return RunFolder(Path(config.output), plain, files)
+
+
+def _digest(prompts: list[Prompt]) -> str:
+    digest = hashlib.sha256()
+    for line in as_json_lines(prompts, None):
+        digest.update(line.encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import tiny
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    # Tiny models gain nothing from a second thread, and lose much when its core is busy.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if request.node.get_closest_marker("real") else 1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"), tiny.model("gpt2"))

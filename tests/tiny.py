@@ -1,0 +1,195 @@
+"""Tiny random models, a tokenizer with one token for each byte, and short runs on them."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+import rlhf
+
+ROOT = Path(__file__).parent.parent
+SPECIAL = ["<eos>", "<bos>", "<end>", "<pad>"]
+EOS, BOS, END, PAD = range(4)
+VOCABULARY = 260
+TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}{{ lead | default('') }}assistant:{% endif %}"
+)
+PROMPTS = ["a", "to be", "or not to be", "that is the question", "so", "what now?", "one two three four five six"]
+# Ends about one token in six, so that completions differ in length.
+COMMON_STOPS = list(range(200, 245))
+
+
+def tokenizer(template=None, wrap=None, reverse=False, **options):
+    """`wrap` is what it adds to text, such as '<bos> $A'. `reverse` gives every byte another id."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(SPECIAL + alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    if wrap:
+        marks = [(token, id) for id, token in enumerate(SPECIAL)]
+        backend.post_processor = processors.TemplateProcessing(wrap, f"{wrap} $B:1 <eos>:1", marks)
+    options = {"eos_token": "<eos>", "bos_token": "<bos>"} | options
+    return tf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **options)
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ARCHITECTURES = {
+    "gpt2": {},
+    "gpt_neox": {},
+    "llama": {},
+    "mistral": {"sliding_window": 4},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_moe": EXPERTS,
+    "gemma2": {"sliding_window": 4, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {},
+    "phi": {},  # its output layer has a bias
+    "cohere": {"logit_scale": 0.25},
+    "granite": {"logits_scaling": 3.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": EXPERTS
+    | {
+        "shared_expert_intermediate_size": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
+}
+
+
+def config(architecture, **options):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+    if architecture not in ("gpt2", "gpt_neox", "bert", "roberta"):
+        sizes |= {"num_key_value_heads": 2, "head_dim": 8}
+    # Weights this large make each token depend strongly on its context, so that a wrong mask or position shows.
+    common = {"vocab_size": VOCABULARY, "intermediate_size": 48, "initializer_range": 0.2}
+    ids = {"eos_token_id": EOS, "bos_token_id": BOS, "pad_token_id": None}
+    return tf.AutoConfig.for_model(architecture, **sizes | common | ids | ARCHITECTURES.get(architecture, {}) | options)
+
+
+def model(architecture="gpt2", seed=0, **options):
+    torch.manual_seed(seed)
+    return tf.AutoModelForCausalLM.from_config(config(architecture, **options)).eval()
+
+
+def classifier(architecture, **options):
+    torch.manual_seed(1)
+    options = {"num_labels": 1, "pad_token_id": PAD} | options
+    return tf.AutoModelForSequenceClassification.from_config(config(architecture, **options)).eval()
+
+
+def save(folder, network, its_tokenizer=None):
+    network.save_pretrained(folder)
+    (its_tokenizer or tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def lower_case(completions):
+    """The share of characters that are a to z."""
+    return [sum("a" <= character <= "z" for character in text) / max(len(text), 1) for text in completions]
+
+
+def settings(**overrides):
+    defaults = {
+        "prompts": PROMPTS,
+        "eval_prompts": ["held", "out", "of training"],
+        "reward": lower_case,
+        "stop": COMMON_STOPS,
+        "iterations": 2,
+        "batch_size": 8,
+        "max_new_tokens": 8,
+        "device": "cpu",
+        "precision": "fp32",
+        "progress": False,
+    }
+    given = overrides.get("model") or model()
+    return defaults | {"model": given} | ({} if isinstance(given, str) else {"tokenizer": tokenizer()}) | overrides
+
+
+def trainer(**overrides):
+    return rlhf.Trainer(rlhf.Config(**settings(**overrides)))
+
+
+def train(**overrides):
+    return rlhf.train(**settings(**overrides))
+
+
+def play(run, prompts=None, temperature=1.0):
+    """Finished episodes of a trainer's training prompts, given by row."""
+    from rlhf.episode import EpisodeId
+    from rlhf.metrics.stopwatch import Stopwatch
+    from rlhf.rollout import rollout
+
+    parts = run._parts
+    numbered = prompts if isinstance(prompts, dict) else dict(enumerate(prompts or range(len(parts.env))))
+    episodes = [parts.env.reset(row, id=EpisodeId(0, 1, number)) for number, row in numbered.items()]
+    with parts.policy.acting():
+        rollout(episodes, parts.env, parts.policy, parts.scorer, 0, temperature, Stopwatch())
+    return episodes
+
+
+@torch.no_grad()
+def stock_distributions(network, episode, temperature=1.0):
+    """[A, V]: log-probs at each action, from the model's own forward pass on that one episode."""
+    logits = network(input_ids=torch.tensor([episode.tokens])).logits[0]
+    return (logits[[position - 1 for position in episode.action_positions]] / temperature).log_softmax(-1)
+
+
+def stock_log_probs(network, episode, temperature=1.0):
+    table = stock_distributions(network, episode, temperature)
+    return table[range(len(table)), episode.actions].tolist()
+
+
+def weights(network):
+    return {name: weight.detach().clone() for name, weight in network.named_parameters()}
+
+
+def changed(before, network):
+    return {name for name, weight in network.named_parameters() if not torch.equal(weight, before[name])}
+
+
+def gradients(run):
+    """Runs one iteration, and returns the gradients of its first step, summed over processes, before clipping."""
+    from rlhf.runtime import sharding
+
+    optimizer, found = run._learner.optimizer, {}
+    clip = optimizer._multiply_gradients
+
+    def record(*arguments):
+        if not found:
+            found.update({name: sharding.whole(weight.grad).clone() for name, weight in optimizer.weights.items()})
+        clip(*arguments)
+
+    optimizer._multiply_gradients = record
+    next(iter(run))
+    optimizer._multiply_gradients = clip
+    return found
+
+
+def relative_error(found, expected):
+    assert found.keys() == expected.keys()
+    flat_found, flat_expected = (torch.cat([part[name].flatten() for name in expected]) for part in (found, expected))
+    return float((flat_found - flat_expected).norm() / flat_expected.norm())
+
+
+def read_lines(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in Path(path).read_text().splitlines()]
+
+
+def without_times(lines):
+    return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
