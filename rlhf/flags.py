@@ -51,9 +51,12 @@ def parse(arguments: Sequence[str], program: str, defaults: Mapping[str, Any]) -
     return Config(**merged(defaults, file, flags)), parsed.json
 
 
+def choices(field: FieldInfo) -> list[str]:
+    return [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
+
+
 def _help(field: FieldInfo, default: Any) -> str:
-    choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
-    notes = [f"One of {', '.join(choices)}."] if choices else []
+    notes = [f"One of {', '.join(choices(field))}."] if choices(field) else []
     notes += [f"Default: {default}."] if isinstance(default, str | int | float | Path) else []
     return " ".join([field.description or "", *notes]).replace("%", "%%")
 

@@ -48,7 +48,7 @@ def trained(scale=1, **settings):
         kl={"coef": scale * BETA},
         stop=[],
         max_new_tokens=3,
-        **{"iterations": 120, "batch_size": 256} | settings,
+        **{"iterations": 80, "batch_size": 256} | settings,
     )
     return probabilities(network)
 

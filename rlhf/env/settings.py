@@ -10,9 +10,9 @@ class EnvSettings(Settings):
     """Whether prompts go through the chat template. `auto` is `chat` where the tokenizer has one."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to the chat template, such as `{"enable_thinking": false}`."""
-    max_new_tokens: int = Field(64, gt=0)
+    max_new_tokens: int = Field(default=64, gt=0)
     """The longest completion."""
-    max_prompt_tokens: int | None = Field(None, gt=0)
+    max_prompt_tokens: int | None = Field(default=None, gt=0)
     """Longer prompts lose their beginning. If unset, a prompt that does not fit the model is an error."""
     stop: Annotated[list[StrictInt | str], BeforeValidator(as_list)] = Field(default_factory=list)
     """Strings, or token ids, that end a completion, besides the model's own stop tokens."""

@@ -24,7 +24,7 @@ class Trunk(nn.Module):
         super().__init__()
         self.model: Any = model.get_base_model() if hasattr(model, "get_base_model") else model
         # transformers has renamed this argument, and old versions silently ignore the new name.
-        accepted = inspect.signature(self.model.forward).parameters
+        accepted = inspect.signature(self.model.base_model.forward).parameters
         self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
 
     @property

@@ -32,7 +32,7 @@ def fastest_exact(model: Any, probe: list[int]) -> tuple[Network, type[Decoder]]
             network = plain
             log.warning(f"{name} makes its logits in its own way ({reason}), so they take the plain, slower path.")
         network.typical_features = network.features(tokens)[0].float().mean(0)
-        reasons = []
+        reasons: list[str] = []
         for decoder in DECODERS:
             if (reason := _failure(lambda: _decoder_error(network, decoder, probe), network)) is None:  # noqa: B023
                 if decoder is PlainDecoder:

@@ -6,9 +6,9 @@ from rlhf.settings import PathAsText, Settings
 
 
 class LoraSettings(Settings):
-    rank: int | None = Field(None, gt=0)
+    rank: int | None = Field(default=None, gt=0)
     """Train a LoRA adapter of this rank, and freeze the model."""
-    alpha: int = Field(32, gt=0)
+    alpha: int = Field(default=32, gt=0)
     """The adapter's output is multiplied by alpha / rank."""
     target_modules: list[str] | str = "all-linear"
     """The layers to adapt, as in peft."""
@@ -25,13 +25,13 @@ class LoraSettings(Settings):
 class CriticSettings(Settings):
     model: str = "shared"
     """`shared` (a head on the policy), `separate` (a copy of it), `reward` (the reward model), or a name or folder."""
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
     """Of the value head if the critic is shared (default 0.02), else of the critic's model (default: the policy's)."""
-    warmup: int = Field(0, ge=0)
+    warmup: int = Field(default=0, ge=0)
     """The first iterations train only the critic."""
-    cliprange: float = Field(1.0, gt=0)
+    cliprange: float = Field(default=1.0, gt=0)
     """The value loss's clip range, in standard deviations of the returns."""
-    vf_coef: float = Field(0.1, ge=0)
+    vf_coef: float = Field(default=0.1, ge=0)
     """The weight of the value loss in the policy's weights, if the critic is shared. 0 trains its head alone."""
 
 
@@ -43,10 +43,10 @@ class PolicySettings(Settings):
     trust_remote_code: bool = False
     """Run code that comes with a model or reward model."""
     lora: LoraSettings = Field(default_factory=LoraSettings)
-    top_layers: int | None = Field(None, gt=0)
+    top_layers: int | None = Field(default=None, gt=0)
     """Train only the top N blocks. With neither this nor `lora.rank`, everything is trained."""
     critic: CriticSettings = Field(default_factory=CriticSettings)
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
     """Tokens are drawn from softmax(logits / temperature), and from nothing else."""
 
     @model_validator(mode="after")

@@ -26,8 +26,10 @@ def choose_weights(model: Any, settings: PolicySettings, seed: int, dtype: torch
             block.requires_grad_(True)
     else:
         model.requires_grad_(True)
+    # Only a base under an adapter stays half. Stock transformers would load a model of mixed dtypes in the lower one.
+    stays = dtype if getattr(model, "peft_config", None) else torch.float32
     for parameter in model.parameters():
-        if parameter.is_floating_point() and (parameter.requires_grad or parameter.dtype != dtype):
+        if parameter.is_floating_point() and (parameter.requires_grad or parameter.dtype != stays):
             parameter.data = parameter.data.float()
     model.eval()
 

@@ -56,7 +56,7 @@ class Classifier:
     def _window(self) -> int:
         positions = pretrained.context_length(self.model.config) or 2**31
         # RoBERTa counts its positions from after the pad id.
-        embeddings = getattr(self.model.base_model, "embeddings", None)
+        embeddings: Any = getattr(self.model.base_model, "embeddings", None)
         reserved = embeddings.padding_idx + 1 if hasattr(embeddings, "padding_idx") and not self.is_decoder else 0
         return min(self.tokenizer.model_max_length, positions - reserved)
 
@@ -91,7 +91,7 @@ class Classifier:
         width = max(len(encoding["input_ids"]) for encoding in encodings)
         inputs = {}
         for key in encodings[0]:
-            filler = self._pad_id if key == "input_ids" else 0
+            filler = (self._pad_id or 0) if key == "input_ids" else 0
             rows = [encoding[key] + [filler] * (width - len(encoding[key])) for encoding in encodings]
             inputs[key] = torch.tensor(rows, device=self.device)
         logits = self.model(**inputs, **({"use_cache": False} if self.is_decoder else {})).logits.float()

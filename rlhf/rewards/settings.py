@@ -20,7 +20,7 @@ class RewardEntry(Settings):
     """Keyword → the column of the data to pass under it, such as `{"solution": "answer"}`."""
     messages: bool | None = None
     """Whether prompts and completions are passed as lists of messages. By default, if the prompts are messages."""
-    timeout: float | None = Field(None, gt=0)
+    timeout: float | None = Field(default=None, gt=0)
     """Seconds for one call, after which its episodes are tried again singly, and are invalid if that is too slow."""
 
 
@@ -34,7 +34,7 @@ class RewardSettings(Settings):
     """A callable, `file.py:function`, `package.module:function`, a reward model (`NAME`, `NAME#LABEL`), or a list."""
     on_invalid_reward: Literal["auto", "floor", "exclude", "raise"] = "auto"
     """What an episode without a finite score gets. `auto`: the lowest score, unless it cannot be to blame."""
-    invalid_reward_patience: int | None = Field(3, gt=0)
+    invalid_reward_patience: int | None = Field(default=3, gt=0)
     """Stop after this many iterations in a row with over half of the episodes invalid. null: never."""
-    missing_eos_penalty: float = Field(0.0, ge=0)
+    missing_eos_penalty: float = Field(default=0.0, ge=0)
     """Taken from the score of a completion that reaches `max_new_tokens` without stopping."""

@@ -44,6 +44,10 @@ class Runtime:
         if device_type == "cpu":
             hardware.keep_freed_memory()
 
+    def __str__(self) -> str:
+        processes = "" if self.size == 1 else f"{self.size} {'sharded' if self.sharded else 'replicated'} processes, "
+        return f"{processes}{self.device.type}, {self.precision}"
+
     @property
     def is_main(self) -> bool:
         return self.rank == 0

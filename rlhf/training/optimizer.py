@@ -38,7 +38,7 @@ class Optimizer:
         self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.policy, head, trunk = trained(module.actor), trained(module.value_head), trained(module.critic)
         self.critic = head + trunk
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": self.policy},
             {"params": head, "lr": VALUE_HEAD_RATE if trunk else critic_rate},
             {"params": trunk, "lr": critic_rate},

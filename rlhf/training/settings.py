@@ -6,9 +6,9 @@ from rlhf.settings import PathAsText, Settings
 
 
 class CheckpointSettings(Settings):
-    every: int = Field(50, ge=0)
+    every: int = Field(default=50, ge=0)
     """Save a checkpoint every N iterations, and after the last. 0: only when a failing reward stops the run."""
-    keep: int = Field(1, gt=0)
+    keep: int = Field(default=1, gt=0)
     """How many of the newest checkpoints to keep."""
 
 
@@ -23,27 +23,27 @@ class RunSettings(Settings):
 
 
 class LearnerSettings(Settings):
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the held-out split, the order of prompts, every sampled token, and a new adapter."""
-    iterations: int = Field(100, gt=0)
+    iterations: int = Field(default=100, gt=0)
     """Rounds of sampling and updating."""
-    batch_size: int = Field(32, gt=0)
+    batch_size: int = Field(default=32, gt=0)
     """Episodes in an iteration, over all processes together."""
-    group_size: int = Field(1, gt=0)
+    group_size: int = Field(default=1, gt=0)
     """Episodes for each prompt. Above 1, each episode's baseline is corrected by the others of its group."""
-    update_epochs: int = Field(1, gt=0)
+    update_epochs: int = Field(default=1, gt=0)
     """Passes over an iteration's episodes."""
-    minibatches: int = Field(1, gt=0)
+    minibatches: int = Field(default=1, gt=0)
     """Optimiser steps in each pass."""
-    micro_batch_tokens: int = Field(4096, gt=0)
+    micro_batch_tokens: int = Field(default=4096, gt=0)
     """The most tokens in one training or scoring pass. It bounds memory, and never changes the result."""
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
     """Adam's peak rate. By default 3e-4 for an adapter, else (2e-4 for top blocks, 3e-5 for all) × 768 / width."""
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
     """How the policy's rate decays towards 0 at the end of the run."""
-    warmup_iterations: int = Field(0, ge=0)
+    warmup_iterations: int = Field(default=0, ge=0)
     """The policy's rate rises linearly over this many of its iterations."""
-    max_grad_norm: float = Field(1.0, gt=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     """The policy's gradient is clipped to this norm, and so, apart from it, is the critic's."""
 
     @model_validator(mode="after")

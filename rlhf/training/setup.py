@@ -59,7 +59,7 @@ def set_up(config: Config) -> Parts:
         scorer.check_columns(prompts[0])
     policy = Policy(source, config, config.seed, config.micro_batch_tokens, runtime)
 
-    fingerprints = {"model": policy.fingerprint, "prompts": _digest(training), "held-out prompts": _digest(held_out)}
+    fingerprints = {"weights": policy.fingerprint, "prompts": _digest(training), "held-out prompts": _digest(held_out)}
     for other in runtime.gather(lambda: fingerprints):
         if differing := [name for name in fingerprints if other[name] != fingerprints[name]]:
             raise UsageError(f"The processes differ in their {differing[0]}. Seed whatever makes it.")

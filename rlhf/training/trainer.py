@@ -83,7 +83,6 @@ class Trainer:
 
     def __iter__(self) -> Iterator[Metrics]:
         config, visible = self.config, self.config.progress and self._runtime.is_main
-        log.info(f"Run folder: {config.output} ({config.device} × {self._runtime.size}, {config.precision})")
         try:
             with console.progress(self.iteration, config.iterations, visible) as show:
                 if self._last_logged < 0 and config.evaluation.every:
@@ -152,6 +151,8 @@ class Trainer:
             self._folder.append("metrics.jsonl", [line])
 
         self._runtime.on_main(write)
+        if self._last_logged < 0:
+            log.info(f"Run folder: {self._folder.path} ({self._runtime})")
         self._last_logged = self.iteration
         return line
 
@@ -195,7 +196,7 @@ class Trainer:
         for name, fingerprint in self._parts.fingerprints.items():
             if state["fingerprints"][name] != fingerprint:
                 raise UsageError(
-                    f"'{run}' holds a run that started from another {name}. Choose another output or, to resume, "
+                    f"'{run}' holds a run that started from other {name}. Choose another output or, to resume, "
                     "give the same as then. A loaded model is trained in place, so load it afresh."
                 )
         if state["iteration"] > self.config.iterations:
