@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.distributions import Categorical, kl_divergence
 
 from rlhf.algorithms.advantages import gae, mean_of_the_others
-from rlhf.algorithms.kl import KLController, entropy, estimated_kl, exact_kl
+from rlhf.algorithms.kl import KLController, entropy, estimated_kl, kl_and_entropy
 from rlhf.algorithms.losses import clipped_policy_loss, clipped_value_loss
 from rlhf.algorithms.ppo import PPO
 from rlhf.algorithms.settings import AlgorithmSettings, KLSettings
@@ -107,8 +107,9 @@ def test_exact_kl_and_entropy():
     logits = torch.randn(2, 5, 11, generator=torch.Generator().manual_seed(0))
     logits[:, :, 3] = -torch.inf
     p, q = (Categorical(logits=part) for part in logits)
-    torch.testing.assert_close(exact_kl(p.logits, q.logits), kl_divergence(p, q))
-    torch.testing.assert_close(entropy(p.logits), p.entropy())
+    with torch.autocast("cpu"):  # which must not lower their precision
+        found = (*kl_and_entropy(p.logits.clone(), q.logits.clone()), entropy(p.logits))
+    torch.testing.assert_close(found, (kl_divergence(p, q), p.entropy(), p.entropy()))
 
 
 @pytest.mark.parametrize("kl, episodes, coef", [(60, 10, 0.102), (0, 10, 0.098), (6.6, 50, 0.105), (60, 9999, 0.12)])

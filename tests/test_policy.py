@@ -50,13 +50,13 @@ def test_pitfall_17_chunked_logits_and_their_gradients_are_the_models_own(head, 
     module = run._parts.policy.module
     assert type(module.actor) is not PlainNetwork
     monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 5 * tiny.VOCABULARY)
-    rows_seen = []
-    with module.actor.output_layer.register_forward_hook(lambda *call: rows_seen.append(call[2][..., 0].numel())):
-        episodes = tiny.play(run, range(5), 0.7)
-        assert max(rows_seen) == 5
-        rows_seen.clear()
-        batch = Batch.of(episodes)
-        found = module(batch, with_entropy=True)
+    rows_seen, finish = [], module.actor.finish
+    module.actor.finish = lambda logits: rows_seen.append(len(logits)) or finish(logits)
+    episodes = tiny.play(run, range(5), 0.7)
+    assert max(rows_seen) == 5
+    rows_seen.clear()
+    batch = Batch.of(episodes)
+    found = module(batch, with_entropy=True)
     assert max(rows_seen) == 5 < sum(rows_seen) == batch.mask.sum()
 
     tables = []

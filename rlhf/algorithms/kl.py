@@ -2,26 +2,27 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlhf.algorithms.losses import log_ratio
 from rlhf.algorithms.settings import KLSettings
 
-
-def _floored(log_probs: Tensor) -> Tensor:
-    """A model may rule a token out with −inf, and 0 × inf is NaN."""
-    return log_probs.clamp(min=-1e4)
+LOWEST_LOG_PROB = -1e4  # a model may rule a token out with −inf, and 0 × inf is NaN
 
 
-def exact_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """[N, V], [N, V] → [N]: KL(p ‖ q). It is for reports: as a reward, it has the wrong gradient."""
-    return torch.linalg.vecdot(log_p.exp(), _floored(log_p) - _floored(log_q)).clamp(min=0)
+def kl_and_entropy(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, V], [N, V] → the exact KL(p ‖ q) [N], and the entropy of p [N]. It overwrites both, as they are large.
+
+    This KL is for reports: as a reward, it has the wrong gradient.
+    """
+    p = log_p.clamp_(min=LOWEST_LOG_PROB).exp()
+    minus_kl = log_q.clamp_(min=LOWEST_LOG_PROB).sub_(log_p).mul_(p).sum(-1)
+    return (-minus_kl).clamp(min=0), -log_p.mul_(p).sum(-1)
 
 
 def entropy(log_p: Tensor) -> Tensor:
-    """[N, V] → [N]"""
-    return -torch.linalg.vecdot(log_p.exp(), _floored(log_p))
+    """[N, V] → [N], differentiable."""
+    return -(log_p.exp() * log_p.clamp(min=LOWEST_LOG_PROB)).sum(-1)
 
 
 def estimated_kl(log_p: Tensor, log_q: Tensor) -> Tensor:

@@ -6,13 +6,16 @@ time. N is positions, H the width of the features, and V the vocabulary.
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 
 from rlhf.batch import Batch
+from rlhf.runtime import products
 
 Head = Callable[[Tensor], Tensor]  # features [N, H] → fp32 logits [N, V]
 
@@ -62,9 +65,11 @@ class Network(Trunk):
 
     def head(self) -> Head:
         """Good until the weights change. Make it once for many calls."""
-        project = self.output_layer
-        if torch.is_autocast_enabled(self.device.type) and type(project) is nn.Linear:
-            project = _centred(project, self.typical_features)
+        project = layer = self.output_layer
+        if type(layer) is nn.Linear and torch.is_autocast_enabled(self.device.type):
+            project = _centred(layer, self.typical_features)
+        elif type(layer) is nn.Linear:
+            project = partial(products.linear, weight=layer.weight, bias=layer.bias)
         return lambda features: self.finish(project(features).float())
 
     def finish(self, logits: Tensor) -> Tensor:
@@ -101,6 +106,14 @@ class PlainNetwork(Network):
                 return self.model(input_ids=token, attention_mask=token + 1, use_cache=False).logits[0].float()
 
         return logits
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """GPT-2's GELU is written as eight operations. torch has the same formula as one."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is NewGELUActivation:
+                setattr(module, name, nn.GELU("tanh"))
 
 
 def _centred(layer: nn.Linear, typical_features: Tensor | None) -> Head:

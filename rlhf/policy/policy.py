@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from rlhf import pretrained
-from rlhf.algorithms.kl import entropy, exact_kl
+from rlhf.algorithms.kl import kl_and_entropy
 from rlhf.batch import Batch, micro_batches
 from rlhf.episode import Episode
 from rlhf.policy.actor_critic import ActorCritic
 from rlhf.policy.critic import ValueHead, load_critic
 from rlhf.policy.loading import ModelSource, fingerprint
 from rlhf.policy.log_probs import chosen, chunk_rows, distribution
-from rlhf.policy.network import Trunk
+from rlhf.policy.network import Trunk, fuse_activations
 from rlhf.policy.proof import STEPS, fastest_exact
 from rlhf.policy.reference import reference_of
 from rlhf.policy.sampler import Sampler
@@ -34,6 +34,7 @@ class Policy:
     ) -> None:
         self.runtime, self.tokenizer, self.micro_batch_tokens = runtime, source.tokenizer, micro_batch_tokens
         self.model: Any = source.load(runtime.dtype)
+        fuse_activations(self.model)
         critic, score = load_critic(self.model, self.tokenizer, settings, seed, runtime.dtype)
         choose_weights(self.model, settings, seed, runtime.dtype)
         self.fingerprint = fingerprint(self.model)
@@ -79,7 +80,7 @@ class Policy:
                 log_p = distribution(head, own, temperature)
                 with self.reference.active():
                     log_q = distribution(reference_head, reference, temperature)
-                results.append(torch.stack([chosen(log_q, taken), exact_kl(log_p, log_q), entropy(log_p)]))
+                results.append(torch.stack([chosen(log_q, taken), *kl_and_entropy(log_p, log_q)]))
             table = torch.cat(results, dim=1).cpu().split([len(features[row]) for row in rows], dim=1)
             for row, figures in zip(rows, table, strict=True):
                 episode = episodes[row]
