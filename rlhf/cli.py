@@ -42,8 +42,12 @@ def _train(arguments: Sequence[str], program: str, defaults: Mapping[str, Any]) 
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a reward that prints must not spoil the JSON
         result = Trainer(config).run()
-    if as_json and int(os.environ.get("RANK", 0)) == 0:
+    if int(os.environ.get("RANK", 0)) > 0:
+        return
+    if as_json:
         print(json.dumps({"output": str(result.output), "before": result.before, "after": result.after}))
+    elif not config.progress:
+        print(printable(str(result.output)))
 
 
 @contextmanager
@@ -55,7 +59,7 @@ def _exit_on_error() -> Iterator[None]:
     except TrainingError as error:
         _exit(f"error: {error}", 1)
     except KeyboardInterrupt:
-        _exit("Interrupted. Run the same command with the same --output to go on from the last checkpoint.", 130)
+        _exit("Interrupted. With its folder as --output, the run goes on from its last checkpoint, if it has one.", 130)
 
 
 def _exit(message: str, status: int) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_args
@@ -46,6 +47,9 @@ def parse(arguments: Sequence[str], program: str, defaults: Mapping[str, Any]) -
         name = flag[2:].partition("=")[0]
         leaves = [leaf for leaf in fields if leaf.startswith(f"{name}.")]
         raise UsageError(f"'{name}' is a group. Set one of {leaves}." if name in BRANCHES else unknown_setting(name))
+    for flag in ("--reward", "--stop"):
+        if [argument.partition("=")[0] for argument in arguments].count(flag) > 1:
+            print(f"warning: only the last {flag} counts. Give several as one JSON list.", file=sys.stderr)
     flags = {name: _value(name, fields[name], text) for name, text in vars(parsed).items() if name in fields}
     file = read_yaml(Path(parsed.file)) if parsed.file else {}
     return Config(**merged(defaults, file, flags)), parsed.json
@@ -77,6 +81,9 @@ def _value(name: str, field: FieldInfo, text: str) -> Any:
         except ValueError as error:
             if name != "stop" and text.startswith(("[", "{")):
                 raise UsageError(f"--{name} {text} is not JSON ({error}). Put strings in double quotes.") from None
+    if name == "stop" and (text.isdigit() or "\\n" in text):
+        meanings = f"[{text}] for a token id" if text.isdigit() else f'["{text}"] for a newline'
+        raise UsageError(f"--stop {text} is ambiguous. Give JSON: {meanings}, or {json.dumps([text])} for that text.")
     return [text] if name.startswith("lora.") and name in STRUCTURED and text != field.default else text
 
 

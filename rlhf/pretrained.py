@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 
 from rlhf.errors import UsageError, brief
 
@@ -32,9 +33,11 @@ def load(auto_class: Any, name: str, role: str, trust_remote_code: bool, **optio
     try:
         with quiet():
             return auto_class.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         if (Path(name) / "model").is_dir():
             fix = f"If this is a run folder, its model is in '{Path(name) / 'model'}'."
+        elif isinstance(error, SafetensorError):
+            fix = "Its weights file is damaged: download or save it again."
         elif "trust_remote_code" in str(error):
             fix = "It needs its own code: if you trust that code, set trust_remote_code."
         else:

@@ -71,4 +71,5 @@ if __name__ == "__main__":
     for case in CASES:
         run_case(case, folder)
     faults(folder)
+    trainer("lora", folder / "bf16", model=tiny.model("llama").bfloat16(), precision="bf16").run()
     trainer("all", folder / "resumed", checkpoint={"every": 1}).run()

@@ -48,6 +48,12 @@ def test_flag_text_stays_text_unless_it_is_json_for_a_list():
     assert config.stop == ["\n", "7", 7] and [entry.weight for entry in config.reward] == [2, 1]
 
 
+@pytest.mark.parametrize("text", ["13", "\\n"])
+def test_an_ambiguous_stop_is_refused(text):
+    with pytest.raises(rlhf.UsageError, match="ambiguous"):
+        parse("--stop", text)
+
+
 @pytest.mark.parametrize(
     "settings, message",
     [
@@ -94,7 +100,7 @@ def test_bad_yaml(text, message):
         ("--prompts promts.jsonl", "'promts.jsonl' does not exist. Did you mean 'prompts.jsonl'"),
         ("--model ./nowhere", "'./nowhere': there is no such folder. Check the path"),
         ("--prompts bad.jsonl", "bad.jsonl, line 2, field 'prompt': expected text, found 7. Make it a string"),
-        ("--reward rewards.py:short", "returned 2 scores for 1 completions. Make it|reward was"),
+        ("--reward rewards.py:short", "returned 2 scores for 1 completions. Make it|spec was"),
         ("--prompts long.jsonl", "long.jsonl, line 1: the prompt's 500 tokens .* set max_prompt_tokens to 124"),
     ],
 )
@@ -109,7 +115,7 @@ def test_a_mistake_exits_with_2_and_one_message_and_writes_nothing(command, mist
         main([*command, *mistake.split()])
     out, err = capfd.readouterr()
     assert stopped.value.code == 2 and not out and tiny.contents("run") == before
-    assert re.fullmatch(f"error: .*({message}).*\n", err)
+    assert re.fullmatch(f"(warning: only the last --reward.*\n)?error: .*({message}).*\n", err)
 
 
 def test_progress_goes_to_stderr_and_json_to_stdout(command):

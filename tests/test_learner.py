@@ -74,8 +74,8 @@ def test_pitfall_10_policy_and_critic_are_clipped_apart():
 def test_fp16_overflow_lowers_the_loss_scale_until_steps_are_taken():
     run = tiny.trainer(precision="fp16", iterations=3, minibatches=4)
     run._learner.optimizer.loss_scale = 2.0**20
-    first, _, last = run
-    assert first["update/skipped"] > 0 and last["update/steps"] == 4
+    skipped = sum(line["update/skipped"] for line in run)
+    assert 0 < skipped < 6 and run._learner.optimizer.loss_scale == 2.0**20 / 4**skipped
 
 
 def test_steps_are_epochs_times_minibatches_and_early_stop_ends_them():
@@ -192,3 +192,9 @@ def test_missing_eos_penalty_teaches_the_policy_to_stop():
     lines = list(tiny.trainer(**settings, reward=lambda prompts: [1] * len(prompts), missing_eos_penalty=2))
     assert lines[0]["text/truncated"] > 0.4 and lines[-1]["text/truncated"] < 0.2
     assert {line["reward/mean"] for line in lines} == {1}
+
+
+def test_gradients_left_on_a_loaded_model_are_not_trained_on():
+    network = tiny.model()
+    network(torch.tensor([[5, 6]])).logits.sum().backward()
+    assert tiny.relative_error(tiny.gradients(tiny.trainer(model=network)), tiny.gradients(tiny.trainer())) == 0

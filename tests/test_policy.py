@@ -145,7 +145,12 @@ def test_top_layers_trains_those_blocks_alone():
     assert tiny.changed(before, network) == {name for name in before if ".h.1." in name or ".h.2." in name}
 
 
-@pytest.mark.parametrize("tuning", [{}, {"top_layers": 1}, {"lora": {"rank": 2}}], ids=["all", "top", "lora"])
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "tuning",
+    [{}, {"top_layers": 1}, {"lora": {"rank": 2}}, {"lora": {"rank": 2, "target_modules": ["wte", "lm_head"]}}],
+    ids=["all", "top", "lora", "lora on tied layers"],
+)
 def test_saved_model_loads_in_stock_libraries_and_trains_on(tuning, monkeypatch):
     result = tiny.train(model=tiny.save("base", tiny.model()), learning_rate=1e-2, **tuning)
     Path("elsewhere").mkdir()
@@ -163,6 +168,7 @@ def test_saved_model_loads_in_stock_libraries_and_trains_on(tuning, monkeypatch)
     assert {"lora" in name for name in tiny.changed(before, again.model)} == {"lora" in tuning}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("adapter", [False, True])
 def test_pickled_weights_are_refused(adapter):
     network = tiny.model()
@@ -174,3 +180,32 @@ def test_pickled_weights_are_refused(adapter):
         torch.save(network.state_dict(), "model/pytorch_model.bin")
     with pytest.raises(rlhf.UsageError, match="safetensors"):
         tiny.trainer(model="adapter" if adapter else "model")
+
+
+def test_saved_model_stops_where_it_was_trained_to():
+    result = tiny.train(tokenizer=tiny.tokenizer(tiny.TEMPLATE), stop=[])
+    stock = tf.AutoModelForCausalLM.from_pretrained(result.output / "model")
+    assert stock.generation_config.eos_token_id == [tiny.EOS, tiny.END]
+
+
+def test_an_adapter_on_a_model_trained_in_memory_is_warned_of(caplog):
+    tiny.trainer(model=tiny.train().model, lora={"rank": 2})
+    assert "name as its base" in caplog.text
+
+
+def test_what_the_model_does_not_have_is_refused():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    damaged = Path(tiny.save("damaged", tiny.model()), "model.safetensors")
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    for settings, message in [
+        ({"tokenizer": tokenizer, "prompts": ["a", "<new>"]}, r"prompts\[1\].*no embedding.*<new>"),
+        ({"stop": [999]}, "token id 999"),
+        ({"top_layers": 3}, "has 2 blocks"),
+        ({"lora": {"rank": 2, "modules_to_save": ["lm_haed"]}}, "Did you mean 'lm_head'"),
+        ({"lora": {"rank": 2, "target_modules": ["nope"]}}, "target_modules"),
+        ({"model": adapted(tiny.model("llama")), "lora": {"rank": 2, "alpha": 4}}, "alpha 8"),
+        ({"model": "damaged"}, "damaged: download"),
+    ]:
+        with pytest.raises(rlhf.UsageError, match=message):
+            tiny.trainer(**settings)

@@ -68,6 +68,11 @@ def test_pitfall_10_all_processes_skip_a_step_together(two):
     assert [line["update/skipped"] for line in tiny.read_lines(two / "inf" / "metrics.jsonl")[1:]] == [2, 0, 0]
 
 
+def test_bf16_trains_on_two_processes(two):
+    lines = tiny.read_lines(two / "bf16" / "metrics.jsonl")[1:]
+    assert all(line["policy/ratio_error"] < 0.05 and line["policy/grad_norm"] > 0 for line in lines)
+
+
 def test_one_processs_mistake_reaches_both(two):
     assert (two / "mistake-0").read_text() == (two / "mistake-1").read_text() != ""
 

@@ -72,3 +72,10 @@ def test_pitfall_6_labels_are_chosen_by_name(problem):
 def test_pitfall_6_a_checkpoint_without_a_trained_head_is_refused(model_folder):
     with pytest.raises(rlhf.UsageError, match=r"no trained weights for score\.weight"):
         scores(f"{model_folder}#LABEL_1")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bert", "roberta"])
+def test_scores_keep_their_digits_in_half_precision(architecture):
+    folder, _ = scorer(architecture, {"wrap": "<bos> $A <eos>"})
+    half, full = (scored(folder, COMPLETIONS, precision=precision)[1] for precision in ("bf16", "fp32"))
+    assert half == pytest.approx(full, abs=0.1) and half != torch.tensor(half).bfloat16().tolist()

@@ -1,5 +1,6 @@
 import asyncio
 import math
+import sys
 import threading
 from functools import partial
 from pathlib import Path
@@ -19,12 +20,12 @@ from rlhf.runtime.settings import RuntimeSettings
 from tests import tiny
 
 
-def scored(reward, completions, prompt=None, **settings):
+def scored(reward, completions, prompt=None, precision="fp32", **settings):
     """The episodes, and the reward that each is trained on (None if it is left out)."""
     settings = RewardSettings(reward=reward, **settings)
-    scorer = Scorer(settings, False, 4096, False, Runtime(RuntimeSettings(device="cpu", precision="fp32")))
+    scorer = Scorer(settings, False, 4096, False, Runtime(RuntimeSettings(device="cpu", precision=precision)))
     prompt = prompt or Prompt("question", {"answer": "007"}, "p.jsonl, line 1")
-    scorer.check_columns(prompt)
+    scorer.adapt_to([[prompt]])
     episodes = [
         Episode(EpisodeId(0, 0, row), 0, row, [1, 2, 3], [False, True, True], "length" if "cut" in text else None, text)
         for row, text in enumerate(completions)
@@ -37,6 +38,8 @@ def scored(reward, completions, prompt=None, **settings):
 def fail(kind):
     if kind == "exception":
         raise KeyError("oops")
+    if kind == "exit":
+        sys.exit()
     if kind == "down":
         raise OSError("cannot connect") from ConnectionRefusedError()
     if kind == "hung up":
@@ -50,7 +53,7 @@ def grader(completions):
     return [float(text) if text.isdigit() else fail(text) for text in completions]
 
 
-TO_BLAME = ["nan", "inf", "-inf", "huge", "exception", "hung up", "stall"]
+TO_BLAME = ["nan", "inf", "-inf", "huge", "exception", "exit", "hung up", "stall"]
 ENTRY = {"spec": grader, "timeout": 0.5}
 
 
@@ -129,9 +132,31 @@ def test_a_run_that_made_no_update_fails_and_saves_no_model():
     assert not Path("run/model").exists()
 
 
-def test_a_constant_reward_is_pointed_out(caplog):
-    tiny.train(reward=lambda completions: [0] * len(completions), iterations=3)
+def test_a_constant_reward_is_pointed_out_and_moves_no_weight(caplog):
+    result = tiny.train(reward=lambda completions: [0.1] * len(completions), iterations=3, group_size=2)
     assert "same reward" in caplog.text
+    assert not tiny.changed(tiny.weights(tiny.model()), result.model)
+
+
+def test_a_lazy_reward_that_raises_fails_only_its_row():
+    assert scored(lambda completions: map(float, completions), ["2", "x", "1"])[1] == [2, 1, 1]
+
+
+def test_mixed_data_always_reaches_the_reward_as_messages():
+    kinds = set()
+
+    def reward(completions):
+        kinds.update(map(type, completions))
+        return [0] * len(completions)
+
+    rows = ["a", "b", [{"role": "user", "content": "c"}]]
+    tiny.train(tokenizer=tiny.tokenizer(tiny.TEMPLATE), prompts=rows, reward=reward, batch_size=1, iterations=3)
+    assert kinds == {list}
+
+
+def test_a_loaded_model_is_no_reward():
+    with pytest.raises(rlhf.UsageError, match="name or folder"):
+        scored(tiny.classifier("bert"), ["a"])
 
 
 @pytest.mark.parametrize("convert", [np.array, torch.tensor, tuple, iter, lambda xs: [torch.tensor(x) for x in xs]])

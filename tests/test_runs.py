@@ -102,7 +102,7 @@ def test_resumed_run_equals_an_unbroken_one(model_folder, variant):
     "change, message",
     [
         ({"kl": {"coef": 0.3}}, "kl.coef was 0.05 and is now 0.3"),
-        ({"reward": lambda completions: [1] * len(completions)}, "reward was"),
+        ({"reward": lambda completions: [1] * len(completions)}, r"reward\[0\].spec was"),
         ({"prompts": ["other", "rows"]}, "other prompts"),
         ({"model": tiny.model(seed=5)}, "other weights"),
         ({"resume": "never"}, "already holds a run"),
@@ -132,7 +132,7 @@ def test_lambdas_are_told_apart_by_their_code_and_bound_values():
 
     tiny.train(output="run", reward=counting("a"))
     tiny.train(output="run", reward=counting("a"))
-    with pytest.raises(rlhf.UsageError, match="reward was"):
+    with pytest.raises(rlhf.UsageError, match="other reward code"):
         tiny.train(output="run", reward=counting("b"))
 
 
@@ -160,16 +160,75 @@ def test_two_runs_cannot_share_a_folder():
         early.run()
 
 
-def test_a_rewards_mistake_in_mid_run_loses_no_iteration():
+@pytest.mark.parametrize("bad_call, done", [(4, 2), (5, 3)], ids=["in training", "in the last evaluation"])
+def test_a_rewards_mistake_in_mid_run_loses_no_iteration(bad_call, done):
     calls = []
 
     def reward(completions):
         calls.append(1)
-        return tiny.lower_case(completions)[len(calls) == 4 :]
+        return tiny.lower_case(completions)[len(calls) == bad_call :]
 
-    with pytest.raises(rlhf.UsageError, match="7 scores for 8"):
-        tiny.train(reward=reward, output="run", iterations=5)
-    assert tiny.trainer(reward=reward, output="run", iterations=5).iteration == 2
+    with pytest.raises(rlhf.UsageError, match="scores for"):
+        tiny.train(reward=reward, output="run", iterations=3)
+
+    def reward(completions):  # mended, as in a notebook
+        return tiny.lower_case(completions)
+
+    run = tiny.trainer(reward={"spec": reward, "timeout": 50}, output="run", iterations=3)
+    assert run.iteration == done
+    resumed, unbroken = run.run(), tiny.train(iterations=3)
+    assert resumed.after == unbroken.after
+    assert saved_weights("run") == saved_weights(unbroken.output)
+
+
+def saved_weights(run):
+    return Path(run, "model", "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("same_trainer", [True, False])
+@pytest.mark.parametrize("bad_call", [3, 4], ids=["in training", "in the last evaluation"])
+def test_an_interrupted_run_can_be_finished(bad_call, same_trainer):
+    calls = []
+
+    def reward(completions):
+        calls.append(1)
+        if len(calls) == bad_call:
+            raise KeyboardInterrupt
+        return tiny.lower_case(completions)
+
+    run = tiny.trainer(reward=reward, output="run")
+    with pytest.raises(KeyboardInterrupt):
+        run.run()
+    run = run if same_trainer else tiny.trainer(reward=reward, output="run")
+    assert run.iteration == bad_call - 2
+    unbroken = tiny.train()
+    assert run.run().after == unbroken.after and saved_weights("run") == saved_weights(unbroken.output)
+
+
+def test_a_run_cut_short_at_its_checkpoint_gets_that_iterations_model():
+    settings = {"lr_scheduler_type": "constant", "checkpoint": {"every": 1}}
+    tiny.train(output="run", iterations=1, **settings)
+    next(iter(tiny.trainer(output="run", iterations=9, **settings)))
+    result, unbroken = (tiny.train(output=output, iterations=2, **settings) for output in ("run", "other"))
+    assert result.after == unbroken.after and saved_weights("run") == saved_weights("other")
+
+
+def test_work_that_has_no_checkpoint_is_not_overwritten_either():
+    tiny.train(output="extended")
+    tiny.train(output="extended", iterations=4, checkpoint={"every": 0})
+    with pytest.raises(rlhf.UsageError, match="no checkpoint"):
+        tiny.trainer(output="extended", iterations=3)
+    next(iter(tiny.trainer(output="begun")))
+    with pytest.raises(rlhf.UsageError, match=r"rows of prompts\.jsonl differ"):
+        tiny.trainer(output="begun", prompts=["other"])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"chat_template_kwargs": {"a": 1}}, {"kl.early_stop": 0.1}, {"warmup_iterations": 2}]
+)
+def test_a_setting_without_effect_is_pointed_out(settings, caplog):
+    tiny.trainer(**settings)
+    assert caplog.messages[0].startswith(*settings)
 
 
 def test_a_failed_save_leaves_the_last_checkpoint_whole(monkeypatch):

@@ -30,7 +30,7 @@ class TextEnv:
         self.prompts = read_prompts(prompts)
         self._settings = EnvSettings(**settings)
         self._encoder = PromptEncoder(tokenizer, self._settings)
-        self._stop_ids, self._stop_strings = self._stops(self._settings.stop)
+        self.stop_ids, self._stop_strings = self._stops(self._settings.stop)
         # A token holds at least a byte of a stop string.
         self._stop_window = max((len(text.encode()) for text in self._stop_strings), default=0) + DECODE_CONTEXT
         self._prompt_ids = self._encode_all(context_length)
@@ -70,13 +70,22 @@ class TextEnv:
 
     def ending(self, prompt: Sequence[int], turn: Sequence[int]) -> Ending | None:
         """How the newest token of `turn` ends it, if it does. The sampler asks this after each token."""
-        if turn[-1] in self._stop_ids:
+        if turn[-1] in self.stop_ids:
             return "stop_token"
         if self._stop_strings:
             recent = self._text([*prompt[-DECODE_CONTEXT:], *turn[: -self._stop_window]], turn[-self._stop_window :])
             if any(text in recent for text in self._stop_strings):
                 return "stop_string"
         return "length" if len(turn) >= self.max_new_tokens else None
+
+    def check_vocabulary(self, size: int) -> None:
+        """A token that was added to the tokenizer, but not to the model, would crash the model."""
+        for prompt, ids in zip(self.prompts, self._prompt_ids, strict=True):
+            if (highest := max(ids)) >= size:
+                raise UsageError(
+                    f"{prompt.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}. "
+                    "Give the model's own tokenizer, or resize its embeddings."
+                )
 
     def _text(self, before: Sequence[int], tokens: Sequence[int]) -> str:
         def decode(ids: Sequence[int]) -> str:

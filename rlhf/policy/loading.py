@@ -35,7 +35,8 @@ class ModelSource:
         if self.config.is_encoder_decoder:
             raise UsageError(f"The model '{self.base}' is an encoder-decoder. Give a causal language model.")
         self.tokenizer = self._tokenizer(settings.tokenizer)
-        if (needed := self.tokenizer.vocab_size) > (known := self.config.get_text_config().vocab_size):
+        self.vocabulary_size: int = self.config.get_text_config().vocab_size
+        if (needed := self.tokenizer.vocab_size) > (known := self.vocabulary_size):
             raise UsageError(f"The tokenizer has {needed} tokens, but the model knows {known}. Give the model's own.")
 
     @property

@@ -1,8 +1,7 @@
 """The policy with its sampler, reference and critic, ready on its device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -99,33 +98,3 @@ class Policy:
     def _micro_batches(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Batch]]:
         for rows in micro_batches([len(episode.tokens) for episode in episodes], self.micro_batch_tokens):
             yield rows, Batch.of([episodes[row] for row in rows]).select(range(len(rows)), self.runtime.device)
-
-    def writer(self) -> Callable[[Path], None]:
-        """Collective. The function saves the model or adapter, and its tokenizer, for stock transformers or peft."""
-        state = None
-        if self.runtime.sharded:
-            shards = self.model.state_dict(keep_vars=True)
-            whole = {id(shard): sharding.whole(shard) for shard in shards.values()}  # so that tied weights stay tied
-            state = {name: whole[id(shard)] for name, shard in shards.items()}
-
-        def write(folder: Path) -> None:
-            with pretrained.quiet(), _savable_generation_config(self.module.actor.model):
-                self.model.save_pretrained(folder, state_dict=state)
-                self.tokenizer.save_pretrained(folder)
-
-        return write
-
-
-@contextmanager
-def _savable_generation_config(model: Any) -> Iterator[None]:
-    """transformers loads a generation config with `top_k` but no `do_sample`, and then refuses to save it."""
-    original = model.generation_config
-    try:
-        original.validate(strict=True)
-    except ValueError:
-        ids = {name: getattr(original, name) for name in ("bos_token_id", "eos_token_id")}
-        model.generation_config = type(original)(**ids)
-    try:
-        yield
-    finally:
-        model.generation_config = original

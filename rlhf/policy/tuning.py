@@ -1,14 +1,19 @@
 """Which weights are trained: all, an adapter, or the top blocks."""
 
+import logging
 import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from rlhf.errors import UsageError, brief
+from rlhf.errors import UsageError, brief, suggestion
 from rlhf.policy.loading import ModelSource
 from rlhf.policy.settings import LoraSettings, PolicySettings
+
+log = logging.getLogger(__name__)
+
+TRAINED_IN_PLACE = "_rlhf_trained_in_place"
 
 
 def choose_weights(model: Any, settings: PolicySettings, seed: int, dtype: torch.dtype) -> None:
@@ -27,10 +32,12 @@ def choose_weights(model: Any, settings: PolicySettings, seed: int, dtype: torch
     else:
         model.requires_grad_(True)
     # Only a base under an adapter stays half. Stock transformers would load a model of mixed dtypes in the lower one.
-    stays = dtype if getattr(model, "peft_config", None) else torch.float32
+    has_adapter = bool(getattr(model, "peft_config", None))
+    stays = dtype if has_adapter else torch.float32
     for parameter in model.parameters():
         if parameter.is_floating_point() and (parameter.requires_grad or parameter.dtype != stays):
             parameter.data = parameter.data.float()
+    setattr(model, TRAINED_IN_PLACE, not has_adapter)
     model.eval()
 
 
@@ -52,11 +59,20 @@ def default_learning_rate(source: ModelSource, settings: PolicySettings) -> floa
 def _add_adapter(model: Any, lora: LoraSettings, seed: int) -> None:
     from peft import LoraConfig
 
-    targets = lora.target_modules
+    names = [name for name, _ in model.named_modules()]
+    for wanted in lora.modules_to_save or ():  # peft ignores a name that matches nothing
+        if not any(name.endswith(wanted) for name in names):
+            hint = suggestion(wanted, {name.rpartition(".")[2] for name in names})
+            raise UsageError(f"lora.modules_to_save has '{wanted}', but the model has no such layer.{hint} Remove it.")
+    if getattr(model, TRAINED_IN_PLACE, False):
+        log.warning(
+            f"This model has been trained since it was loaded from '{model.name_or_path}', which its new adapter will "
+            "name as its base. To get an adapter that loads by itself, give the earlier run's model folder as model."
+        )
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
-        target_modules=targets,
+        target_modules=lora.target_modules,
         modules_to_save=lora.modules_to_save,
         task_type="CAUSAL_LM",
     )
@@ -74,9 +90,10 @@ def _continue_adapter(model: Any, settings: PolicySettings) -> None:
     config = model.peft_config[active[0]]
     if len(active) > 1 or config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
         raise UsageError("Only one plain LoRA adapter can be trained. Merge the model's adapters into it first.")
-    if settings.top_layers or settings.lora.rank not in (None, config.r):
+    asked = settings.lora.model_dump(include={"rank", "alpha"}, exclude_defaults=True)
+    if settings.top_layers or not asked.items() <= {"rank": config.r, "alpha": config.lora_alpha}.items():
         raise UsageError(
-            f"The model has an adapter of rank {config.r}, and training continues that adapter. "
-            "Unset lora.rank and top_layers, or merge the adapter into the model first."
+            f"The model has an adapter of rank {config.r} and alpha {config.lora_alpha}, and training continues it. "
+            "Unset lora and top_layers, or merge the adapter into the model first."
         )
     model.set_adapter(active[0])  # an adapter loaded for inference is frozen

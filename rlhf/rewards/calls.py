@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from functools import cache
 from typing import Any
@@ -22,15 +22,19 @@ def start(call: Callable[[], Any], timeout: float | None) -> Future[Any]:
     future: Future[Any] = Future()
 
     async def awaited(result: Awaitable[Any]) -> Any:
-        return await asyncio.wait_for(result, timeout)
+        try:
+            async with asyncio.timeout(timeout):
+                return await result
+        except SystemExit as exit:  # it would stop the loop
+            raise RuntimeError(f"exit({exit.code!r})") from None
 
     def run() -> None:
         try:
             result = call()
             if inspect.isawaitable(result):
                 result = asyncio.run_coroutine_threadsafe(awaited(result), _event_loop()).result()
-            future.set_result(result)
-        except Exception as error:
+            future.set_result(list(result) if isinstance(result, Iterator) else result)  # a lazy one may raise
+        except (Exception, SystemExit) as error:  # a grader may run code that calls exit()
             future.set_exception(error)
 
     if timeout is None:

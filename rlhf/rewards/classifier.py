@@ -35,6 +35,9 @@ class Classifier:
         auto_class = transformers.AutoModelForSequenceClassification
         self.model = pretrained.load_weights(auto_class, name, "reward model", trust_remote_code, dtype=runtime.dtype)
         self.model.requires_grad_(False).to(self.device)
+        for part in self.model.children():
+            if part is not self.model.base_model:  # its head: a half-precision score has under three digits
+                part.float().register_forward_pre_hook(lambda _, inputs: tuple(tensor.float() for tensor in inputs))
         self.tokenizer = pretrained.load_tokenizer(name, "reward model", trust_remote_code)
         self.tokenizer.truncation_side = "left"
         self.label = self._label_index(name, label)

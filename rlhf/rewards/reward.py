@@ -25,6 +25,7 @@ LARGEST_SCORE = 1e18  # its square must be finite in fp32
 class Reward:
     def __init__(self, name: str, function: Callable[..., Any], entry: RewardEntry) -> None:
         self.name, self.function, self.entry = name, function, entry
+        self.as_messages = bool(entry.messages)
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._accepted = {parameter.name for parameter in named if parameter.kind != parameter.POSITIONAL_ONLY}
@@ -79,15 +80,12 @@ class Reward:
 
     def _keywords(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         prompts, episodes = zip(*attempts, strict=True)
-        as_messages = self.entry.messages
-        if as_messages is None:
-            as_messages = any(not isinstance(prompt.content, str) for prompt in prompts)
         contents, texts = [prompt.content for prompt in prompts], [episode.completion for episode in episodes]
         columns = {name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns}
         offered = columns | {keyword: columns[name] for keyword, name in self.entry.columns.items()}
         offered["completion_ids"] = [episode.actions for episode in episodes]
-        offered["prompts"] = [_messages("user", content) for content in contents] if as_messages else contents
-        offered["completions"] = [_messages("assistant", text) for text in texts] if as_messages else texts
+        offered["prompts"] = [_messages("user", content) for content in contents] if self.as_messages else contents
+        offered["completions"] = [_messages("assistant", text) for text in texts] if self.as_messages else texts
         taken = {keyword: values for keyword, values in offered.items() if self._takes(keyword)}
         # Copies, because a reward that appends to a conversation would otherwise change the data set.
         return {keyword: [deepcopy(value) for value in values] for keyword, values in taken.items()} | self.entry.kwargs

@@ -30,6 +30,10 @@ class Scorer:
                 function = Classifier(spec, entry.kwargs, policy_chats, micro_batch_tokens, trust_remote_code, runtime)
                 plain = RewardEntry(spec=spec, weight=entry.weight, timeout=entry.timeout, messages=False)
                 self._add(Reward(entry.name or label or Path(model).name, function, plain))
+            elif hasattr(spec, "save_pretrained"):
+                raise UsageError(
+                    f"The reward is a loaded {type(spec).__name__}. Give its name or folder, or a function."
+                )
             else:
                 loaded = load_function(spec) if isinstance(spec, str) else spec
                 self._add(Reward(entry.name or function_name(loaded), loaded, entry))
@@ -43,13 +47,17 @@ class Scorer:
     def names(self) -> list[str]:
         return [reward.name for reward in self.rewards]
 
-    def check_columns(self, prompt: Prompt) -> None:
-        """Any one prompt will do: they all have every column."""
-        for name in BUILT_IN_KEYWORDS:
-            if name in prompt.columns:
-                raise UsageError(f"The data has a column '{name}', a keyword that rewards get from us. Rename it.")
+    def adapt_to(self, data_sets: Sequence[Sequence[Prompt]]) -> None:
+        """Check that the rewards can be called on this data, and settle, once for the run, which get messages."""
+        for columns in (prompts[0].columns for prompts in data_sets):  # each row of a data set has every column
+            if taken := [name for name in BUILT_IN_KEYWORDS if name in columns]:
+                raise UsageError(f"The data has a column '{taken[0]}', a keyword that rewards get from us. Rename it.")
+            for reward in self.rewards:
+                reward.check_signature(columns)
+        conversations = any(not isinstance(prompt.content, str) for prompts in data_sets for prompt in prompts)
         for reward in self.rewards:
-            reward.check_signature(prompt.columns)
+            if reward.entry.messages is None:
+                reward.as_messages = conversations
 
     def score(self, prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> None:
         """Give each episode a score or a failure. `prompts` is the whole data set."""

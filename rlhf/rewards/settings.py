@@ -19,7 +19,7 @@ class RewardEntry(Settings):
     columns: dict[str, str] = Field(default_factory=dict)
     """Keyword → the column of the data to pass under it, such as `{"solution": "answer"}`."""
     messages: bool | None = None
-    """Whether prompts and completions are passed as lists of messages. By default, if the prompts are messages."""
+    """Whether prompts and completions are lists of messages. By default, if any prompt is a conversation."""
     timeout: float | None = Field(default=None, gt=0)
     """Seconds for one call, after which its episodes are tried again singly, and are invalid if that is too slow."""
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
@@ -30,7 +29,7 @@ def load_function(spec: str) -> Callable[..., Any]:
         raise UsageError(f"The reward file '{where}' does not exist. Check the path; we are in {Path.cwd()}.")
     try:
         module = _run_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import(where)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"Cannot import '{where}' for the reward '{spec}' ({brief(error)}). Mend it.") from error
     try:
         function: Any = reduce(getattr, name.split("."), module)
@@ -75,7 +74,12 @@ def stored_spec(spec: str | Callable[..., Any]) -> str:
     if module and file and module.__name__ != "__main__" and getattr(module, name, None) is spec:
         in_package = bool(module.__package__)
         return f"{module.__name__ if in_package else Path(file).resolve()}:{name}"
-    return f"<{name} {hashlib.sha256(_identity(spec).encode()).hexdigest()[:8]}>"
+    return f"<{name}>"
+
+
+def code_digest(spec: str | Callable[..., Any]) -> str:
+    """Tells apart rewards that a name cannot, such as lambdas. Empty for the rest."""
+    return hashlib.sha256(_identity(spec).encode()).hexdigest()[:8] if stored_spec(spec).startswith("<") else ""
 
 
 def function_name(function: Callable[..., Any]) -> str:
@@ -94,4 +98,7 @@ def _identity(value: Any) -> str:
         closure = inspect.getclosurevars(value)
         bound = [*(value.__defaults__ or ()), *closure.nonlocals.values(), *closure.globals.values()]
         return repr([_identity(value.__code__), *(item for item in bound if isinstance(item, str | int | float))])
-    return repr(value) if isinstance(value, str | int | float) else type(value).__name__
+    if isinstance(value, str | int | float):
+        return repr(value)
+    attributes = getattr(getattr(value, "__self__", value), "__dict__", {}).values()
+    return repr([type(value).__name__, *(item for item in attributes if isinstance(item, str | int | float))])

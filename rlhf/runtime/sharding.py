@@ -50,9 +50,10 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Collective: the full tensor, on the CPU."""
+    """Collective: the full tensor on the main process's CPU. The others get an empty one, to spare their memory."""
     tensor = tensor.detach()
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
+    full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return torch.empty(0) if torch.distributed.is_initialized() and torch.distributed.get_rank() else full.cpu()
 
 
 def placed_like(full: Tensor, model: Tensor) -> Tensor:

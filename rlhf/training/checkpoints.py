@@ -54,6 +54,10 @@ def saved(folder: Path) -> list[Path]:
     return sorted(folder.glob("iteration-" + "[0-9]" * 8))
 
 
+def iteration_of(path: Path) -> int:
+    return int(path.name.removeprefix("iteration-"))
+
+
 def save(folder: Path, iteration: int, state: State, keep: int) -> None:
     tensors: dict[str, Tensor] = {}
 

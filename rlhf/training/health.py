@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf.episode import Episode
+from rlhf.errors import TrainingError
 from rlhf.metrics.summary import Metrics
 
 log = logging.getLogger(__name__)
 
 CONSTANT_REWARD_PATIENCE = 3
 MOST_CAUSES_SHOWN = 5
+
+
+class RewardFailing(TrainingError):
+    """Raised on every process at once, between iterations."""
 
 
 class Health:
@@ -36,7 +41,8 @@ class Health:
         if self.constant_streak == CONSTANT_REWARD_PATIENCE:
             self._once(
                 f"Every completion has had the same reward for {CONSTANT_REWARD_PATIENCE} iterations, so there is "
-                "nothing to learn from. Read samples.jsonl, and check the reward."
+                "nothing to learn from. Read samples.jsonl, and check the reward: for conversations, it gets "
+                "messages and not strings."
             )
         if metrics["update/skipped"]:
             self._once("A gradient was not finite, so its step was skipped. update/skipped counts such steps.")

@@ -29,16 +29,19 @@ class Learner:
         self.optimizer = Optimizer(
             self.module, cast(float, config.critic.learning_rate), config.max_grad_norm, self.runtime
         )
-        self.policy_steps = 0
+        self.policy_steps, self.has_moved = 0, False
 
     def update(self, batch: Batch | None, iteration: int, kl_coef: float) -> Metrics:
         """Collective. The batch is None if no episode is fit to train on."""
         rate, limit = self._policy_rate(iteration), self.config.kl.early_stop
+        self.optimizer.discard_gradients()  # a loaded model, or an interrupted pass, may have left some
         measured: list[dict[str, float]] = []
         steps: list[Norms | None] = []
         for rows in self._minibatches(len(batch) if batch else 0, iteration):
             assert batch is not None
-            shares = self.runtime.gather(partial(self._backward, batch, rows, kl_coef, rate is not None))
+            backward = partial(self._backward, batch, rows, kl_coef, rate is not None)
+            # A sharded pass has collectives of its own, so an error in it must end the process, not wait for the rest.
+            shares = self.runtime.gather(backward().copy if self.runtime.sharded else backward)
             measured.append(dict(zip(MEASURED, np.sum(shares, axis=0).tolist(), strict=True)))
             if steps and limit is not None and measured[-1]["policy/approx_kl"] > limit:
                 self.optimizer.discard_gradients()
@@ -47,6 +50,7 @@ class Learner:
 
         taken = [norms for norms in steps if norms is not None]
         self.policy_steps += len(taken) if rate is not None else 0
+        self.has_moved |= any(norms.policy for norms in taken)
         return {
             **{key: mean(figures[key] for figures in measured) for key in MEANS},
             "policy/ratio_error": measured[0]["policy/ratio_error"] if measured else None,
@@ -114,7 +118,7 @@ class Learner:
         return [(micro_rows, 1.0) for micro_rows in mine] + [([min(rows, key=lengths.__getitem__)], 0.0)] * fillers
 
     def state_dict(self) -> dict[str, Any]:
-        return {"policy_steps": self.policy_steps}
+        return {"policy_steps": self.policy_steps, "has_moved": self.has_moved}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.policy_steps = state["policy_steps"]
+        self.policy_steps, self.has_moved = state["policy_steps"], state["has_moved"]

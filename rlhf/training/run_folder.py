@@ -1,6 +1,7 @@
 """The run folder. Only the main process touches it, and nothing is written until there is a result to write."""
 
 import json
+import math
 import os
 import secrets
 import time
@@ -16,6 +17,7 @@ from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.training import checkpoints
 
+MODEL_NOTE = "rlhf.json"
 LOGS = ("metrics.jsonl", "samples.jsonl")
 # These may change when a run is resumed.
 FREE_SETTINGS = (
@@ -52,7 +54,7 @@ class RunFolder:
         """Refuses a folder in which this run would destroy anything."""
         found = checkpoints.saved(self.checkpoints)
         if self._config.is_file():
-            self._check_existing_run(resume, bool(found))
+            self._check_existing_run(resume, found)
             self._found = found
         elif self.path.is_dir() and any(item.name != ".lock" for item in self.path.iterdir()):
             raise UsageError(f"The output folder '{self.path}' holds files, but no run. Choose an empty or new one.")
@@ -63,20 +65,24 @@ class RunFolder:
             raise UsageError(f"resume is 'must', but '{self.path}' has no checkpoint. Check output, or use 'auto'.")
         return found[-1] if found else None
 
-    def _check_existing_run(self, resume: str, has_checkpoint: bool) -> None:
-        if resume == "never" or (self.model.exists() and not has_checkpoint):
-            why = "resume is 'never'" if resume == "never" else "it has no checkpoint to go on from"
+    def _check_existing_run(self, resume: str, found: list[Path]) -> None:
+        resumed_at = checkpoints.iteration_of(found[-1]) if found else 0
+        if resume == "never" or (self.model.exists() and (self.model_iteration() or math.inf) > resumed_at):
+            why = "resume is 'never'" if resume == "never" else "its model has no checkpoint to go on from"
             raise UsageError(f"'{self.path}' already holds a run, and {why}. Choose another output.")
         try:
-            stored = dotted(yaml.safe_load(read_text(self._config, "run's settings")))
-        except (yaml.YAMLError, AttributeError):
+            stored = _comparable(yaml.safe_load(read_text(self._config, "run's settings")))
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError):
             raise UsageError(f"{self._config} is not a run's settings file. Choose another output.") from None
-        free = FREE_SETTINGS + FINGERPRINTED if has_checkpoint else FREE_SETTINGS
+        free = FREE_SETTINGS + FINGERPRINTED if found else FREE_SETTINGS
         changes = [
             f"{name} was {stored.get(name)!r} and is now {value!r}"
-            for name, value in dotted(self.settings).items()
+            for name, value in _comparable(self.settings).items()
             if not name.startswith(free) and stored.get(name) != value
         ]
+        for name, text in self.data_files.items() if not found else ():
+            if (self.path / name).exists() and read_text(self.path / name, "run's data") != text:
+                changes.append(f"the rows of {name} differ")
         if changes:
             raise UsageError(
                 f"'{self.path}' holds a run with other settings: {'; '.join(changes[:3])}. "
@@ -104,26 +110,43 @@ class RunFolder:
         for name, text in self.data_files.items():
             _write(self.path / name, text)
         for name in LOGS:
-            kept = [record for record in self.read(name) if record["iteration"] <= last_iteration]
-            _write(self.path / name, _lines(kept))
+            _write(self.path / name, _lines(self.read(name, last_iteration)))
 
     def close(self) -> None:
         if self._lock.is_locked:
             self._found = checkpoints.saved(self.checkpoints)
             self._lock.release()
 
-    def save_model(self, write: Callable[[Path], None]) -> None:
+    def save_model(self, iteration: int, write: Callable[[Path], None]) -> None:
+        self.open(iteration)
         with checkpoints.atomic_folder(self.model) as partial:
             write(partial)
+            (partial / MODEL_NOTE).write_text(json.dumps({"iteration": iteration}), encoding="utf-8")
+
+    def model_iteration(self) -> int | None:
+        """After how many iterations `model/` was saved."""
+        note = self.model / MODEL_NOTE
+        return json.loads(note.read_bytes())["iteration"] if note.exists() else None
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(_lines(records))
 
-    def read(self, name: str) -> list[dict[str, Any]]:
+    def read(self, name: str, last_iteration: int) -> list[dict[str, Any]]:
         """A last line without its newline was cut off by a crash, and is left out."""
         path = self.path / name
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        records = map(json.loads, path.read_bytes().split(b"\n")[:-1]) if path.exists() else ()
+        return [record for record in records if record["iteration"] <= last_iteration]
+
+
+def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat, and with each reward's keys apart, so that a message can name the one that differs."""
+    flat = dotted(settings)
+    entries = flat.pop("reward")
+    flat["the number of rewards"] = len(entries)
+    for index, entry in enumerate(entries):
+        flat |= {f"reward[{index}].{key}": value for key, value in entry.items() if key != "timeout"}
+    return flat
 
 
 def _lines(records: Iterable[Mapping[str, Any]]) -> str:

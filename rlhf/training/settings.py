@@ -7,7 +7,7 @@ from rlhf.settings import PathAsText, Settings
 
 class CheckpointSettings(Settings):
     every: int = Field(default=50, ge=0)
-    """Save a checkpoint every N iterations, and after the last. 0: only when a failing reward stops the run."""
+    """Save a checkpoint every N iterations, and after the last. 0: only when the run is stopped early."""
     keep: int = Field(default=1, gt=0)
     """How many of the newest checkpoints to keep."""
 

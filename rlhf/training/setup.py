@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,14 @@ from rlhf.policy.loading import ModelSource
 from rlhf.policy.policy import Policy
 from rlhf.policy.tuning import default_learning_rate
 from rlhf.rewards.scorer import Scorer
-from rlhf.rewards.specs import names_a_function, stored_spec
+from rlhf.rewards.specs import code_digest, names_a_function, stored_spec
 from rlhf.runtime.processes import Runtime
 from rlhf.training.optimizer import VALUE_HEAD_RATE
 from rlhf.training.run_folder import RunFolder, fresh_output
+
+log = logging.getLogger(__name__)
+
+REWARD_CODE = "reward code"
 
 
 @dataclass(frozen=True)
@@ -51,19 +56,34 @@ def set_up(config: Config) -> Parts:
     options |= {"stop": [*config.stop, *source.stop_ids()], "context_length": source.context_length}
     env, eval_env = (TextEnv(source.tokenizer, prompts, **options) for prompts in (training, held_out))
 
+    for text_env in (env, eval_env):
+        text_env.check_vocabulary(source.vocabulary_size)
+    if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < source.vocabulary_size]:
+        raise UsageError(f"stop has the token id {outside[0]}, which the model does not have. Remove it.")
+    _point_out_idle_settings(config, env)
+
     config = _resolved(config, source, env, runtime)
     folder = _run_folder(config, given)
     checkpoint = runtime.on_main(lambda: folder.checkpoint_to_resume(config.resume))
     scorer = Scorer(config, env.chat, config.micro_batch_tokens, config.trust_remote_code, runtime)
-    for prompts in given.values():
-        scorer.check_columns(prompts[0])
+    scorer.adapt_to(list(given.values()))
     policy = Policy(source, config, config.seed, config.micro_batch_tokens, runtime)
 
     fingerprints = {"weights": policy.fingerprint, "prompts": _digest(training), "held-out prompts": _digest(held_out)}
     for other in runtime.gather(lambda: fingerprints):
         if differing := [name for name in fingerprints if other[name] != fingerprints[name]]:
-            raise UsageError(f"The processes differ in their {differing[0]}. Seed whatever makes it.")
+            raise UsageError(f"The processes differ in their {differing[0]}. Seed whatever makes them.")
+    fingerprints[REWARD_CODE] = " ".join(code_digest(entry.spec) for entry in config.reward)
     return Parts(config, env, eval_env, scorer, policy, folder, checkpoint, fingerprints)
+
+
+def _point_out_idle_settings(config: Config, env: TextEnv) -> None:
+    if config.chat_template_kwargs and not env.chat:
+        log.warning("chat_template_kwargs has no effect, since the prompts do not go through a chat template.")
+    if config.kl.early_stop and config.update_epochs * config.minibatches == 1:
+        log.warning("kl.early_stop has no effect with one step in an iteration. Raise update_epochs or minibatches.")
+    if config.warmup_iterations >= config.iterations - config.critic.warmup:
+        log.warning("warmup_iterations is as long as the run, so the rate never reaches learning_rate.")
 
 
 def _resolved(config: Config, source: ModelSource, env: TextEnv, runtime: Runtime) -> Config:

@@ -16,14 +16,16 @@ from rlhf.errors import TrainingError, UsageError
 from rlhf.evaluation.held_out import evaluate
 from rlhf.metrics import console
 from rlhf.metrics.stopwatch import Stopwatch
-from rlhf.metrics.summary import Metrics, summarise, without_nan
+from rlhf.metrics.summary import Metrics, summarise
+from rlhf.policy.saving import model_writer
 from rlhf.rewards.shaping import assign_rewards
 from rlhf.rollout import Rollout, rollout
-from rlhf.training import checkpoints
+from rlhf.training.checkpoints import Stateful
 from rlhf.training.experience import fresh_episodes, with_values
-from rlhf.training.health import Health
+from rlhf.training.health import Health, RewardFailing
+from rlhf.training.journal import Journal
+from rlhf.training.keeper import Keeper
 from rlhf.training.learner import Learner
-from rlhf.training.samples import Sample, before_and_after, samples
 from rlhf.training.setup import set_up
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,8 @@ class Trainer:
     """Iterate over it to train one iteration at a time, and get each one's metrics. `run` does all that remain."""
 
     def __init__(self, config: Config) -> None:
+        if not isinstance(config, Config):
+            raise UsageError(f"Trainer got a {type(config).__name__}. Give it rlhf.Config(**settings).")
         self._parts = parts = set_up(config)
         self.config, self.model, self.tokenizer = parts.config, parts.policy.model, parts.policy.tokenizer
         self.iteration = 0  # how many are done
@@ -55,9 +59,10 @@ class Trainer:
         self._algorithm, self._kl = PPO(self.config), KLController(self.config.kl)
         self._learner = Learner(parts.policy, self._algorithm, self.config)
         self._health = Health(self.config.invalid_reward_patience, self._runtime.precision)
-        self._last_logged = -1
+        self._journal = Journal(self._folder, self._runtime)
+        self._mid_update = False
         # All that a resume needs. The data's position, the schedule and all randomness follow from the iteration.
-        self._stateful: dict[str, checkpoints.Stateful] = {
+        stateful: dict[str, Stateful] = {
             "optimizer": self._learner.optimizer,
             "learner": self._learner,
             "kl": self._kl,
@@ -65,58 +70,62 @@ class Trainer:
             "value_features": parts.policy.module.value_head.features,
             "value_returns": parts.policy.module.value_head.returns,
         }
+        self._keeper = Keeper(stateful, parts)
         if parts.checkpoint:
-            self._resume(parts.checkpoint)
+            self.iteration = self._journal.last_written = self._keeper.restore(parts.checkpoint)
 
     def run(self) -> Result:
         for _ in self:
             pass
-        metrics = self._runtime.on_main(lambda: self._folder.read("metrics.jsonl"))
-        before, after = (
-            {key: value for line in metrics if line["iteration"] == at for key, value in line.items() if "eval/" in key}
-            for at in (0, self.iteration)
-        )
+        before, after = self._journal.evaluation(0), self._journal.evaluation(self.iteration)
+        pairs = self._journal.before_and_after()
         if self.config.progress and self._runtime.is_main:
-            pairs = before_and_after(self._folder.read("samples.jsonl"), self.iteration)
             console.print_result(before, after, pairs, f"The trained model is in {self._folder.model}")
-        return Result(self._folder.path, before, after, metrics, self.model, self.tokenizer)
+        return Result(self._folder.path, before, after, self._journal.lines(), self.model, self.tokenizer)
 
     def __iter__(self) -> Iterator[Metrics]:
         config, visible = self.config, self.config.progress and self._runtime.is_main
-        try:
-            with console.progress(self.iteration, config.iterations, visible) as show:
-                if self._last_logged < 0 and config.evaluation.every:
-                    show(self._log(*self._evaluate()))
-                while self.iteration < config.iterations:
-                    metrics, episodes = self._train_one_iteration()
-                    stop = self._health.observe(episodes, metrics)
-                    logged = samples(self.iteration, "train", self._parts.env.prompts, episodes)
-                    if self._is_due(config.evaluation.every):
-                        held_out_metrics, held_out_samples = self._evaluate()
-                        metrics, logged = metrics | held_out_metrics, logged + held_out_samples
-                    show(metrics := self._log(metrics, logged))
-                    self._save_or_stop(stop)
-                    yield metrics
-        finally:
-            self._folder.close()
+        with self._keeping_the_work(), console.progress(self.iteration, config.iterations, visible) as show:
+            if self._journal.last_written < 0 and config.evaluation.every:
+                self._evaluate()
+                show(self._journal.write(0))
+            if self.iteration == config.iterations:
+                self._finish()
+            while self.iteration < config.iterations:
+                stop = self._train_one_iteration()
+                if self._is_due(config.evaluation.every):
+                    self._evaluate()
+                show(metrics := self._journal.write(self.iteration))
+                if stop:
+                    raise RewardFailing(f"{stop} Mend the reward, and resume with output '{self._folder.path}'.")
+                if self._is_due(config.checkpoint.every):
+                    self._keeper.save(self.iteration)
+                if self.iteration == config.iterations:
+                    self._finish()
+                yield metrics
 
-    def _train_one_iteration(self) -> tuple[Metrics, list[Episode]]:
+    def _train_one_iteration(self) -> str | None:
+        """Returns why the run must stop, if it must."""
         config, policy, iteration = self.config, self._parts.policy, self.iteration + 1
         stopwatch, kl_coef, batch = Stopwatch(), self._kl.coef, None
         with stopwatch.time("iteration"):
-            with self._checkpoint_on_mistake(), policy.acting():
+            with policy.acting():
                 episodes, own = self._play(fresh_episodes(self._parts.env, iteration, config), stopwatch)
+                self._mid_update = True
                 if kept := assign_rewards(episodes, config):
-                    batch = self._algorithm.penalised(Batch.of(kept), kl_coef)
+                    # Until the policy moves, its log-ratio is mere rounding, which whitening would blow up.
+                    batch = self._algorithm.penalised(Batch.of(kept), kl_coef if self._learner.has_moved else 0)
                     batch = with_values(batch, kept, own, policy, config.gamma)
             del own  # its features are as large as a layer's activations
             with stopwatch.time("update"):
                 updated = self._learner.update(batch and self._algorithm.with_advantages(batch), iteration, kl_coef)
-            metrics = summarise(episodes, self._parts.scorer.names)
-            if updated["policy/grad_norm"] is not None and (kl := metrics["kl/mean"]) is not None:
+            metrics = summarise(episodes, self._parts.scorer.names) | {"kl/coef": kl_coef} | updated
+            if metrics["policy/grad_norm"] and (kl := metrics["kl/mean"]) is not None:
                 self._kl.update(kl, len(episodes))  # only when the policy could answer the last change
-        self.iteration = iteration
-        return metrics | {"kl/coef": kl_coef} | updated | stopwatch.metrics, episodes
+        self._journal.add(metrics | stopwatch.metrics, "train", self._parts.env.prompts, episodes)
+        stop = self._health.observe(episodes, metrics)
+        self.iteration, self._mid_update = iteration, False
+        return stop
 
     def _play(self, episodes: list[Episode], stopwatch: Stopwatch) -> tuple[list[Episode], Rollout]:
         """Every process's finished episodes, and this one's share with its features."""
@@ -130,79 +139,43 @@ class Trainer:
 
         return [episode for share in self._runtime.gather(play) for episode in share], own
 
-    def _evaluate(self) -> tuple[Metrics, list[Sample]]:
+    def _evaluate(self) -> None:
         config, parts, stopwatch = self.config, self._parts, Stopwatch()
         temperature = None if config.evaluation.greedy else config.temperature
         with stopwatch.time("evaluation"):
             episodes = evaluate(parts.eval_env, parts.policy, parts.scorer, config.seed, temperature, config.batch_size)
         self._health.report_failures(episodes)
         metrics = {f"eval/{key}": value for key, value in summarise(episodes, parts.scorer.names).items()}
-        return metrics | stopwatch.metrics, samples(self.iteration, "eval", parts.eval_env.prompts, episodes)
+        self._journal.add(metrics | stopwatch.metrics, "eval", parts.eval_env.prompts, episodes)
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and (self.iteration % every == 0 or self.iteration == self.config.iterations)
 
-    def _log(self, metrics: Metrics, logged: list[Sample]) -> Metrics:
-        line = without_nan({"iteration": self.iteration} | metrics)
-
-        def write() -> None:
-            self._folder.open(self._last_logged)
-            self._folder.append("samples.jsonl", logged)
-            self._folder.append("metrics.jsonl", [line])
-
-        self._runtime.on_main(write)
-        if self._last_logged < 0:
-            log.info(f"Run folder: {self._folder.path} ({self._runtime})")
-        self._last_logged = self.iteration
-        return line
-
-    def _save_or_stop(self, stop: str | None) -> None:
-        finished = self.iteration == self.config.iterations
-        if finished and self._learner.policy_steps == 0:
+    def _finish(self) -> None:
+        """Does whatever is still missing, so a run that was stopped at its very end can be finished later."""
+        if self._learner.policy_steps == 0:
             raise TrainingError(
-                f"The run made no update, so no model was saved. {stop or ''} "
-                f"See reward/invalid and update/skipped in {self._folder.path / 'metrics.jsonl'}."
+                "The run made no update, so no model was saved: no episode had a valid reward, or no gradient was "
+                f"finite. See reward/invalid and update/skipped in {self._folder.path / 'metrics.jsonl'}."
             )
-        if finished:  # before its checkpoint, which is what marks a run as finished
-            write = self._parts.policy.writer()
-            self._runtime.on_main(lambda: self._folder.save_model(write))
-        if stop or self._is_due(self.config.checkpoint.every):
-            self._save_checkpoint()
-        if stop:
-            raise TrainingError(f"{stop} Mend the reward, and resume with output '{self._folder.path}'.")
+        if self.config.evaluation.every and not self._journal.evaluation(self.iteration):
+            self._evaluate()
+            self._journal.write(self.iteration)
+        if self._runtime.on_main(self._folder.model_iteration) != self.iteration:
+            write = model_writer(self._parts.policy, self._parts.env.stop_ids)
+            self._runtime.on_main(lambda: self._folder.save_model(self.iteration, write))
 
     @contextmanager
-    def _checkpoint_on_mistake(self) -> Iterator[None]:
-        """A reward's mistake reaches every process before anything has changed, so no iteration need be lost."""
+    def _keeping_the_work(self) -> Iterator[None]:
+        """Save a checkpoint when the run is stopped between updates, if every process is sure to be here."""
         try:
             yield
-        except UsageError:
-            if self.iteration > 0:
-                self._save_checkpoint()
+        except (Exception, KeyboardInterrupt) as error:
+            reward_failed = isinstance(error, UsageError | RewardFailing)
+            if (reward_failed or self._runtime.size == 1) and self.iteration > 0 and not self._mid_update:
+                self._journal.write(self.iteration)
+                self._keeper.save(self.iteration, reward_failed)
+                log.info(f"Saved a checkpoint after iteration {self.iteration} in {self._folder.path}")
             raise
-
-    def _save_checkpoint(self) -> None:
-        state = {"iteration": self.iteration, "fingerprints": self._parts.fingerprints}
-        state |= {name: part.state_dict() for name, part in self._stateful.items()}
-
-        def write() -> None:
-            self._folder.open(self._last_logged)
-            checkpoints.save(self._folder.checkpoints, self.iteration, state, self.config.checkpoint.keep)
-
-        self._runtime.on_main(write)
-
-    def _resume(self, checkpoint: Path) -> None:
-        state, run = checkpoints.load(checkpoint), self._folder.path
-        for name, fingerprint in self._parts.fingerprints.items():
-            if state["fingerprints"][name] != fingerprint:
-                raise UsageError(
-                    f"'{run}' holds a run that started from other {name}. Choose another output or, to resume, "
-                    "give the same as then. A loaded model is trained in place, so load it afresh."
-                )
-        if state["iteration"] > self.config.iterations:
-            raise UsageError(f"'{run}' has done {state['iteration']} iterations. Raise iterations, or change output.")
-        for name, part in self._stateful.items():
-            part.load_state_dict(state[name])
-        self.iteration = self._last_logged = state["iteration"]
-        finished = self.iteration == self.config.iterations
-        log.info(f"Resuming after iteration {self.iteration}" + (": the run is finished." if finished else "."))
+        finally:
+            self._folder.close()
