@@ -3,7 +3,7 @@
     accelerate launch --config_file accelerate_configs/single_device.yaml recipes/sentiment.py --output runs/sentiment
 
 It takes about five minutes on two CPU cores, and any setting as a flag. The prompts in review_openings.jsonl are
-model-written openings of reviews: neutral, negative and positive.
+model-written openings of reviews. Few are positive, since a prompt that already earns the reward teaches little.
 """
 
 from pathlib import Path
@@ -17,9 +17,9 @@ if __name__ == "__main__":
         reward="distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE",
         max_new_tokens=24,
         top_layers=3,
-        iterations=36,
+        iterations=44,
         group_size=4,
         learning_rate=4e-4,
-        lam=0.9,
-        kl={"coef": 0.04},
+        kl={"coef": 0.035, "target": 7},
+        evaluation={"every": 22},
     )

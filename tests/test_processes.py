@@ -11,6 +11,7 @@ import transformers as tf
 from safetensors.torch import load_file
 
 import rlhf
+from rlhf.runtime.hardware import choose_threads
 from tests import on_processes, tiny
 from tests.on_processes import CASES
 
@@ -91,11 +92,24 @@ def test_the_saved_model_is_whole(one, two):
 
 @pytest.mark.parametrize("config", ["single_device", "fsdp2"])
 def test_the_recipe_runs_under_accelerate_with_any_setting_as_a_flag(config, model_folder):
-    options = "--reward reward_models.length:brevity --top_layers 1 --iterations 2 --seed 4 --output run"
+    options = (
+        "--reward reward_models.length:brevity --top_layers 1 --iterations 2 --seed 4 --cpu_threads 1 --output run"
+    )
     done = launch(config, tiny.ROOT / "recipes" / "sentiment.py", "--model", model_folder, *options.split())
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("held-out prompts") == done.stderr.count("iteration 1/2") == 1
     assert "seed: 4" in Path("run/config.yaml").read_text()
+
+
+def test_the_launchers_single_thread_gives_way_to_a_share_of_the_cores(monkeypatch):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(6), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert choose_threads(None) == 1
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    assert (choose_threads(None), choose_threads(1)) == (6, 1)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert choose_threads(None) == 3
 
 
 @pytest.mark.parametrize(

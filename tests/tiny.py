@@ -108,6 +108,7 @@ def settings(**overrides):
         "max_new_tokens": 8,
         "device": "cpu",
         "precision": "fp32",
+        "cpu_threads": torch.get_num_threads(),
         "progress": False,
     }
     given = overrides.get("model") or model()

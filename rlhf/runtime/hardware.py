@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 
+import psutil
 import torch
 
 from rlhf.errors import UsageError
@@ -35,6 +36,16 @@ def choose_precision(wanted: str, device: torch.device) -> str:
 
 def launcher_flag(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "yes")
+
+
+def choose_threads(wanted: int | None) -> int:
+    """`accelerate launch` sets OMP_NUM_THREADS to 1 unless told otherwise, which leaves a CPU's other cores idle."""
+    under_launcher = "ACCELERATE_MIXED_PRECISION" in os.environ
+    if wanted is None and under_launcher and os.environ.get("OMP_NUM_THREADS") == "1":
+        cores = psutil.cpu_count(logical=False) or 1
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+        return max(min(cores, allowed) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    return wanted or torch.get_num_threads()
 
 
 def keep_freed_memory() -> None:

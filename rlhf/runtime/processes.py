@@ -42,11 +42,13 @@ class Runtime:
         self.precision = hardware.choose_precision(settings.precision, self.device)
         self.dtype = hardware.DTYPES[self.precision]
         if device_type == "cpu":
+            torch.set_num_threads(hardware.choose_threads(settings.cpu_threads))
             hardware.keep_freed_memory()
 
     def __str__(self) -> str:
         processes = "" if self.size == 1 else f"{self.size} {'sharded' if self.sharded else 'replicated'} processes, "
-        return f"{processes}{self.device.type}, {self.precision}"
+        threads = f"{torch.get_num_threads()} threads, " if self.device.type == "cpu" else ""
+        return f"{processes}{self.device.type}, {threads}{self.precision}"
 
     @property
     def is_main(self) -> bool:

@@ -27,6 +27,7 @@ FREE_SETTINGS = (
     "iterations",
     "device",
     "precision",
+    "cpu_threads",
     "micro_batch_tokens",
     "on_invalid_reward",
     "invalid_reward_patience",
