@@ -19,7 +19,10 @@ if __name__ == "__main__":
         top_layers=3,
         iterations=44,
         group_size=4,
-        learning_rate=4e-4,
-        kl={"coef": 0.035, "target": 7},
-        evaluation={"every": 22},
+        # A run this short gains most when every batch counts alike. Without warm-up, Adam overweights the first ones.
+        learning_rate=2e-4,
+        warmup_iterations=5,
+        lr_scheduler_type="constant",
+        kl={"coef": 0.04},
+        evaluation={"every": 50},
     )

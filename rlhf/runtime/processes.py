@@ -62,14 +62,18 @@ class Runtime:
         """This process's part. The parts, joined in rank order, are the items in their order."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
-    def gather(self, work: Callable[[], Item]) -> list[Item]:
-        """Collective: every process's result of `work`, in rank order. If it raises anywhere, it raises everywhere."""
+    def gather(self, work: Callable[[], Item], has_collectives: bool = False) -> list[Item]:
+        """Collective: every process's result of `work`, in rank order. If it raises anywhere, it raises everywhere.
+
+        Work that has collectives of its own cannot tell the others, who wait in one. Its error ends this process.
+        """
         if self.size == 1:
             return [work()]
         try:
             result = work()
         except Exception as error:
-            gather_object([(None, UsageError(str(error)) if isinstance(error, UsageError) else self._stopped(error))])
+            if not has_collectives:
+                gather_object([(None, self._for_the_others(error))])
             raise
         outcomes = gather_object([(result, None)])
         for _, failure in outcomes:
@@ -77,7 +81,9 @@ class Runtime:
                 raise failure
         return [result for result, _ in outcomes]
 
-    def _stopped(self, error: Exception) -> TrainingError:
+    def _for_the_others(self, error: Exception) -> Exception:
+        if isinstance(error, UsageError):
+            return UsageError(str(error))
         return TrainingError(f"Process {self.rank} failed with {brief(error)}")
 
     def on_main(self, work: Callable[[], Item]) -> Item:

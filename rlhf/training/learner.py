@@ -40,8 +40,7 @@ class Learner:
         for rows in self._minibatches(len(batch) if batch else 0, iteration):
             assert batch is not None
             backward = partial(self._backward, batch, rows, kl_coef, rate is not None)
-            # A sharded pass has collectives of its own, so an error in it must end the process, not wait for the rest.
-            shares = self.runtime.gather(backward().copy if self.runtime.sharded else backward)
+            shares = self.runtime.gather(backward, has_collectives=self.runtime.sharded)
             measured.append(dict(zip(MEASURED, np.sum(shares, axis=0).tolist(), strict=True)))
             if steps and limit is not None and measured[-1]["policy/approx_kl"] > limit:
                 self.optimizer.discard_gradients()
