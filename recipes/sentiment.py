@@ -24,5 +24,5 @@ if __name__ == "__main__":
         warmup_iterations=5,
         lr_scheduler_type="constant",
         kl={"coef": 0.04},
-        evaluation={"every": 50},
+        evaluation={"every": 50},  # that is, only before and after
     )
