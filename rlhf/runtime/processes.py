@@ -47,8 +47,8 @@ class Runtime:
 
     def __str__(self) -> str:
         processes = "" if self.size == 1 else f"{self.size} {'sharded' if self.sharded else 'replicated'} processes, "
-        threads = f"{torch.get_num_threads()} threads, " if self.device.type == "cpu" else ""
-        return f"{processes}{self.device.type}, {threads}{self.precision}"
+        threads = f" × {torch.get_num_threads()}" if self.device.type == "cpu" else ""
+        return f"{processes}{self.device.type}{threads}, {self.precision}"
 
     @property
     def is_main(self) -> bool:
