@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
@@ -34,7 +35,8 @@ class Runtime:
                 "Start them with `accelerate launch` and one of the files in accelerate_configs/."
             )
         if launched > 1:
-            atexit.register(state.destroy_process_group)
+            atexit.unregister(_disconnect)
+            atexit.register(_disconnect, state)
         self.rank: int = state.process_index
         self.size: int = state.num_processes
         self.device: torch.device = state.device if device_type == "cuda" else torch.device(device_type)
@@ -104,6 +106,13 @@ class Runtime:
                 for member, total in zip(bucket, flat.split(sizes), strict=True):
                     member.copy_(total.view_as(member))
                 bucket = []
+
+
+def _disconnect(state: PartialState) -> None:
+    state.destroy_process_group()
+    # A sharded model keeps gloo's threads alive. They need the GIL to free the last message's tensors, and abort
+    # the process if they ask for it once the interpreter has begun to shut down.
+    time.sleep(0.5)
 
 
 def _refuse_unsupported_launch() -> None:
