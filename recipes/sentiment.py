@@ -17,7 +17,7 @@ if __name__ == "__main__":
         reward="distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE",
         max_new_tokens=24,
         top_layers=3,
-        iterations=44,
+        iterations=34,
         group_size=4,
         # A run this short gains most when every batch counts alike. Without warm-up, Adam overweights the first ones.
         learning_rate=2e-4,

@@ -84,3 +84,14 @@ def micro_batches(lengths: Sequence[int], budget: int, rows: Iterable[int] | Non
         else:
             batches.append([row])
     return batches
+
+
+def balanced_shares(lengths: Sequence[int], rows: Iterable[int], count: int) -> list[list[int]]:
+    """The rows in `count` shares of about as many tokens each. Some are empty if there are too few rows."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for row in sorted(rows, key=lambda row: -lengths[row]):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(row)
+        loads[lightest] += lengths[row]
+    return shares

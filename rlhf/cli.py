@@ -7,11 +7,20 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NoReturn
 
 from rlhf import flags
-from rlhf.errors import TrainingError, UsageError
+from rlhf.errors import TrainingError, UsageError, speaks
+from rlhf.metrics.check_report import print_check
 from rlhf.metrics.console import printable
+from rlhf.training.settings import CheckSettings
+
+PURPOSES = {
+    "train": "Train a language model from a reward.",
+    "check": "Try a run's settings without training, and estimate its memory and time.",
+    "export": "Turn a checkpoint into a folder for stock transformers or peft.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -19,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = flags.Parser(prog="rlhf", description="Fine-tune language models from rewards.")
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    commands.add_parser("train", help="train a model with PPO")
+    for name, purpose in PURPOSES.items():
+        commands.add_parser(name, help=purpose)
     with _exit_on_error():
         parsed = parser.parse_args(arguments[:1])
         if parsed.version:
@@ -27,44 +37,91 @@ def main(arguments: Sequence[str] | None = None) -> None:
         elif parsed.command is None:
             parser.error("Name a command, such as train")
         else:
-            _train(arguments[1:], "rlhf train", {})
+            {"train": _train, "check": _check, "export": _export}[parsed.command](arguments[1:])
 
 
 def run_recipe(**settings: Any) -> None:
-    """Be a script's `rlhf train`: train with these settings, which the command line's file and flags override."""
+    """Be a script's `rlhf train`: train with these settings, which the command line's file and flags override.
+
+    With `check` as the first argument, be its `rlhf check`.
+    """
     with _exit_on_error():
-        _train(sys.argv[1:], sys.argv[0], settings)
+        if sys.argv[1:2] == ["check"]:
+            _check(sys.argv[2:], f"{sys.argv[0]} check", settings)
+        else:
+            _train(sys.argv[1:], sys.argv[0], settings)
 
 
-def _train(arguments: Sequence[str], program: str, defaults: Mapping[str, Any]) -> None:
-    config, as_json = flags.parse(arguments, program, defaults)
-    from rlhf.training.trainer import Trainer  # loads torch, so only once the settings are known to be good
+# Each command imports torch only once its arguments are known to be good.
+
+
+def _train(arguments: Sequence[str], program: str = "rlhf train", defaults: Mapping[str, Any] = {}) -> None:
+    config, as_json, _ = flags.parse(arguments, program, PURPOSES["train"], defaults)
+    from rlhf.training.trainer import Trainer
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a reward that prints must not spoil the JSON
         result = Trainer(config).run()
-    if int(os.environ.get("RANK", 0)) > 0:
-        return
-    if as_json:
+    if as_json and _is_main():
         print(json.dumps({"output": str(result.output), "before": result.before, "after": result.after}))
-    elif not config.progress:
+    elif not config.progress and _is_main():
         print(printable(str(result.output)))
+
+
+def _check(arguments: Sequence[str], program: str = "rlhf check", defaults: Mapping[str, Any] = {}) -> None:
+    config, as_json, target = flags.parse(arguments, program, PURPOSES["check"], defaults, CheckSettings)
+    from rlhf.training.check import check
+
+    with redirect_stdout(sys.stderr):
+        report = check(config, target)
+    if as_json and _is_main():
+        print(json.dumps(report, default=str))
+    elif _is_main():
+        print_check(report)
+
+
+def _export(arguments: Sequence[str]) -> None:
+    parser = flags.Parser(prog="rlhf export", description=PURPOSES["export"], allow_abbrev=False)
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or a checkpoint in one.")
+    parser.add_argument("--output", type=Path, required=True, help="A new folder for the model.")
+    parser.add_argument("--checkpoint", help="last (the default), best, or an iteration's number.")
+    parser.add_argument("--merge", action="store_true", help="Merge the adapter into its base, in fp32.")
+    parser.add_argument("--model", help="The model that the run started from, if it has moved or was in memory.")
+    parser.add_argument("--tokenizer", help="The same, for its tokenizer.")
+    parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true", help="Run a model's code.")
+    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+    given = parser.parse_args(arguments)
+    from rlhf.training.export import export
+
+    # Trust is never taken from the run's own settings, which may be someone else's.
+    overrides = {
+        name: value for name in ("model", "tokenizer", "trust_remote_code") if (value := vars(given)[name]) is not None
+    }
+    output = given.output.expanduser()
+    checkpoint = export(given.run.expanduser(), output, given.checkpoint, given.merge, overrides)
+    result = {"output": str(output.resolve()), "checkpoint": str(checkpoint.resolve())}
+    print(json.dumps(result) if given.json else printable(f"Exported {checkpoint.name} to {result['output']}"))
+
+
+def _is_main() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
 
 
 @contextmanager
 def _exit_on_error() -> Iterator[None]:
     try:
         yield
-    except UsageError as error:
-        _exit(f"error: {error}", 2)
-    except TrainingError as error:
-        _exit(f"error: {error}", 1)
-    except KeyboardInterrupt:
-        _exit("Interrupted. With its folder as --output, the run goes on from its last checkpoint, if it has one.", 130)
+    except (UsageError, TrainingError) as error:
+        _exit(error, f"error: {error}", 2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt as error:
+        _exit(error, "Interrupted. With its folder as --output, the run goes on from its last checkpoint, if any.", 130)
 
 
-def _exit(message: str, status: int) -> NoReturn:
-    if int(os.environ.get("LOCAL_RANK", 0)) > 0:
-        # If the first process has this error too, it prints it and the launcher ends us here: one message.
-        time.sleep(10)
+def _exit(error: BaseException, message: str, status: int) -> NoReturn:
+    """Of several processes, one prints. The launcher ends them all when one exits, so the others give it time."""
+    if speaks(error) is False:
+        time.sleep(0 if isinstance(error, KeyboardInterrupt) else 2)
+        sys.exit(status)
+    if speaks(error) is None and int(os.environ.get("LOCAL_RANK", 0)) > 0:
+        time.sleep(10)  # they are not connected yet, and the first most likely has this error too
     print(printable(message), file=sys.stderr)
     sys.exit(status)

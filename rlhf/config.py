@@ -39,7 +39,7 @@ class Config(
         try:
             super().__init__(**merged(settings))
         except ValidationError as error:
-            raise UsageError(_explain(error)) from None
+            raise UsageError(explain(error)) from None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -91,7 +91,7 @@ def unknown_setting(name: str) -> str:
     return f"There is no setting '{name}'.{hint} `rlhf train --help` lists them."
 
 
-def _explain(error: ValidationError) -> str:
+def explain(error: ValidationError) -> str:
     """One sentence for the first fault. A misspelt name comes first, since it also makes the right one missing."""
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     path = [str(part) for part in fault["loc"]]

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import TypeVar
+
+Error = TypeVar("Error", bound=BaseException)
 
 
 class UsageError(ValueError):
@@ -10,6 +13,17 @@ class UsageError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run that cannot go on, or that trained nothing. Exit status 1."""
+
+
+def spoken_by(error: Error, this_process: bool) -> Error:
+    """Several processes raise for one cause. Mark whether this is the one that prints it."""
+    vars(error)["rlhf_speaks"] = this_process
+    return error
+
+
+def speaks(error: BaseException) -> bool | None:
+    """None if the processes have not settled which of them prints this error."""
+    return vars(error).get("rlhf_speaks")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

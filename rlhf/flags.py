@@ -5,14 +5,16 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, NamedTuple, NoReturn, get_args
 
 import yaml
+from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from rlhf.config import BRANCHES, Config, dotted, merged, unknown_setting
+from rlhf.config import BRANCHES, Config, dotted, explain, merged, unknown_setting
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
+from rlhf.settings import Settings
 
 # Their flags take JSON too. Any other flag's value is its text, whatever that looks like.
 STRUCTURED = {"reward", "stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"}
@@ -23,13 +25,21 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(arguments: Sequence[str], program: str, defaults: Mapping[str, Any]) -> tuple[Config, bool]:
-    """The settings, and whether the result is wanted as JSON. Flags beat the file, which beats `defaults`."""
-    fields, defaults = dict(Config.leaves()), dotted(defaults)
+class Arguments(NamedTuple):
+    config: Config
+    as_json: bool
+    own: Any  # the values of the command's own flags
+
+
+def parse(
+    arguments: Sequence[str], program: str, purpose: str, defaults: Mapping[str, Any], own: type[Settings] = Settings
+) -> Arguments:
+    """Flags beat the file, which beats `defaults`. `own` has the flags that the command takes besides the settings."""
+    fields, defaults = dict(own.leaves()) | dict(Config.leaves()), dotted(defaults)
     parser = Parser(
         prog=program,
         usage="%(prog)s [FILE] [--setting VALUE ...]",
-        description="Train a language model from a reward. Flags override the file. `null` unsets a setting.",
+        description=f"{purpose} Flags override the file. `null` unsets a setting.",
         allow_abbrev=False,
     )
     parser.add_argument("file", nargs="?", metavar="FILE", help="Settings in YAML.")
@@ -52,7 +62,12 @@ def parse(arguments: Sequence[str], program: str, defaults: Mapping[str, Any]) -
             print(f"warning: only the last {flag} counts. Give several as one JSON list.", file=sys.stderr)
     flags = {name: _value(name, fields[name], text) for name, text in vars(parsed).items() if name in fields}
     file = read_yaml(Path(parsed.file)) if parsed.file else {}
-    return Config(**merged(defaults, file, flags)), parsed.json
+    own_flags = {name: flags.pop(name) for name in own.model_fields if name in flags}
+    try:
+        own_values = own(**own_flags)
+    except ValidationError as error:
+        raise UsageError(explain(error)) from None
+    return Arguments(Config(**merged(defaults, file, flags)), parsed.json, own_values)
 
 
 def choices(field: FieldInfo) -> list[str]:

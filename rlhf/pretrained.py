@@ -1,12 +1,16 @@
 """Every read of a Hugging Face checkpoint: no pickle, no remote code unless asked for, and errors that help."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rlhf.errors import UsageError, brief
 
@@ -56,6 +60,30 @@ def load_weights(auto_class: Any, name: str, role: str, trust_remote_code: bool,
             f"random. Give a checkpoint that was trained as a {type(model).__name__}."
         )
     return model.eval()
+
+
+def map_weights(auto_class: Any, name: str, role: str, trust_remote_code: bool, dtype: torch.dtype) -> Any:
+    """A model for `dtype`, whose weights the caller has yet to convert to it.
+
+    Left in the checkpoint's dtype, they are views of its files, which all the processes of a machine share.
+    """
+    model = load_weights(auto_class, name, role, trust_remote_code, dtype="auto")
+    if model.dtype != dtype:  # a buffer that is computed, such as Gemma's embedding scale, has been rounded
+        stored = model.state_dict().keys()
+        for key, buffer in skeleton(auto_class, model.config, trust_remote_code, dtype).named_buffers():
+            if key not in stored:
+                model.get_buffer(key).data = buffer
+    return model
+
+
+def skeleton(auto_class: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype) -> Any:
+    """The model with real buffers, and weights that have a shape but take no memory."""
+
+    def emptied(_: nn.Module, __: str, weight: Any) -> Any:
+        return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with quiet(), register_module_parameter_registration_hook(emptied), torch.random.fork_rng(devices=[]):
+        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, dtype=dtype)
 
 
 def load_tokenizer(name: str, role: str, trust_remote_code: bool) -> Any:

@@ -1,7 +1,9 @@
-"""The one turn loop. Training and evaluation both call it."""
+"""The one turn loop. Training, evaluation and `check` all call it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,15 +13,17 @@ from rlhf.episode import Episode
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.policy.policy import Policy
 from rlhf.rewards.scorer import Scorer
+from rlhf.runtime import memory
 from rlhf.seeding import Stream, generator
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """One process's finished episodes."""
-
-    episodes: Sequence[Episode]
-    features: list[Tensor]  # for each episode, [A, H]: the policy's state at each action
+    episodes: list[Episode]  # of all processes, finished
+    own: Sequence[Episode]  # those that this process played
+    features: list[Tensor]  # for each of its own, [A, H]: the policy's state at each action
 
 
 def rollout(
@@ -31,28 +35,46 @@ def rollout(
     temperature: float | None,
     stopwatch: Stopwatch,
 ) -> Rollout:
-    """Play fresh episodes to their end, score them, and compare them with the reference.
+    """Collective: play fresh episodes to their end, score them, and compare them with the reference.
 
-    Call it inside `policy.acting()`. It has no collective. A temperature of None is greedy, and is measured at 1.
+    Every process gives the same episodes. A temperature of None is greedy, and is measured at 1.
     """
-    if not episodes:
-        return Rollout([], [])
+    runtime = policy.runtime
+    own = runtime.share(episodes, cost=lambda episode: len(episode.tokens) + env.max_new_tokens)
+    features: list[Tensor] = []
+
+    def stage(name: str, weights: AbstractContextManager[None], work: Callable[[], Item]) -> list[Item]:
+        """Only one stage's weights need to be whole, or on the device, at a time."""
+
+        def advised() -> Item:
+            with memory.advice(name):
+                return work()
+
+        with stopwatch.time(name), memory.advice(name), weights:
+            return runtime.attempt(advised)
+
+    def compare() -> Sequence[Episode]:
+        policy.compare_with_reference(own, features, temperature or 1)
+        return own
+
+    stage("sample", policy.acting(), lambda: features.extend(_play(own, env, policy, seed, temperature)))
+    stage("reward", scorer.ready(), lambda: scorer.score(env.prompts, own) if own else None)
+    shares = stage("reference", policy.comparing(), compare)
+    return Rollout([episode for share in shares for episode in share], own, features)
+
+
+def _play(
+    episodes: Sequence[Episode], env: TextEnv, policy: Policy, seed: int, temperature: float | None
+) -> list[Tensor]:
     features: dict[int, list[Tensor]] = {episode.id.number: [] for episode in episodes}
-    with stopwatch.time("sample"):
-        while live := [episode for episode in episodes if episode.ending is None]:
-            generators = [generator(seed, Stream(e.id.stream), *e.id[1:], len(e.tokens)) for e in live]
-            contexts = [episode.tokens for episode in live]
-            turns = policy.sampler.sample(
-                contexts, generators if temperature else None, env.ending, env.max_new_tokens, temperature or 1
-            )
-            for episode, turn in zip(live, turns, strict=True):
-                env.step(episode, turn.tokens)
-                episode.log_probs += turn.log_probs
-                features[episode.id.number] += turn.features
-    joined = [torch.cat(pieces) for pieces in features.values()]
-    # A user's reward may run a model of its own, which must not inherit our precision.
-    with stopwatch.time("reward"), torch.autocast(policy.runtime.device.type, enabled=False):
-        scorer.score(env.prompts, episodes)
-    with stopwatch.time("reference"):
-        policy.compare_with_reference(episodes, joined, temperature or 1)
-    return Rollout(episodes, joined)
+    while live := [episode for episode in episodes if episode.ending is None]:
+        generators = [generator(seed, Stream(e.id.stream), *e.id[1:], len(e.tokens)) for e in live]
+        contexts = [episode.tokens for episode in live]
+        turns = policy.sampler.sample(
+            contexts, generators if temperature else None, env.ending, env.max_new_tokens, temperature or 1
+        )
+        for episode, turn in zip(live, turns, strict=True):
+            env.step(episode, turn.tokens)
+            episode.log_probs += turn.log_probs
+            features[episode.id.number] += turn.features
+    return [torch.cat(pieces) for pieces in features.values()]

@@ -1,6 +1,8 @@
 """Runs the cases of test_processes.py in every process of a launch, and saves what each process saw."""
 
+import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -8,68 +10,166 @@ import torch
 from safetensors.torch import save_file
 
 import rlhf
+from rlhf.data.prompts import prompt_order
+from rlhf.errors import speaks
+from rlhf.runtime import sharding
 from tests import tiny
 
-RANK = int(os.environ.get("RANK", 0))
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # Seven episodes of unequal length, so that nothing divides evenly.
 COMMON = {"batch_size": 7, "micro_batch_tokens": 40, "iterations": 3, "learning_rate": 1e-3, "kl": {"target": 0.1}}
 
 
-def first_three_fail(completions):
-    """In a batch of seven on two processes, that is all of the first process's."""
-    whole_share_fails = len(completions) == 3
-    scores = tiny.lower_case(completions)
-    return [None] * 3 + scores[3:] if whole_share_fails or len(completions) == 7 else scores
+def fails_on_the_first_process(completions, number):
+    """Episodes of one length are shared out in their order, so the first process has only such."""
+    return [None if row < 4 else score for row, score in zip(number, tiny.lower_case(completions), strict=True)]
 
 
-CASES = {
-    "all": {"minibatches": 2},
-    "lora": {"lora": {"rank": 2}, "critic": {"model": "separate"}},
-    "top": {"top_layers": 1, "batch_size": 9, "group_size": 3},
-    "warm-up": {"critic": {"warmup": 1}},
-    "fewer episodes than processes": {"batch_size": 1, "eval_prompts": ["one"], "entropy_coef": 0.1},
-    "one process has no valid episode": {"reward": first_three_fail, "eval_prompts": ["a", "b"]},
-}
+def numbered_in_the_order_of_the_first_batch():
+    order = prompt_order(7, 0, 7, seed=0)
+    return [{"prompt": f"row {row}", "number": order.index(row)} for row in range(7)]
 
 
-def trainer(case, output, **overrides):
-    return tiny.trainer(**COMMON | CASES[case] | {"output": str(output)} | overrides)
+def cases(models):
+    """`models` is the folder that `save_models` has filled."""
+    reward, llama = str(models / "reward"), str(models / "llama")
+    return {
+        "all": {"minibatches": 2},
+        "all, own critic": {"model": llama, "critic": {"model": "reward"}, "reward": reward, "batch_size": 101},
+        "lora": {"model": llama, "lora": {"rank": 2}, "gradient_checkpointing": True},
+        "lora, own critic": {"lora": {"rank": 2}, "critic": {"model": "separate"}},
+        "top": {"top_layers": 1, "batch_size": 9, "group_size": 3, "reward": reward, "reward_device": "offload"},
+        "top, own critic": {"top_layers": 1, "critic": {"model": "separate"}},
+        "half on disk": {"model": str(models / "gemma"), "sampler_memory_gb": 1e-4},
+        "4-bit": {"model": llama, "lora": {"rank": 2}, "load_in_4bit": True, "critic": {"model": "separate"}},
+        "warm-up": {"critic": {"warmup": 1}},
+        "fewer episodes than processes": {"batch_size": 1, "eval_prompts": ["one"], "entropy_coef": 0.1},
+        "no valid episode": {
+            "reward": fails_on_the_first_process,
+            "prompts": numbered_in_the_order_of_the_first_batch(),
+            "eval_prompts": [{"prompt": "a", "number": 9}],
+            "iterations": 1,
+        },
+    }
 
 
-def run_case(case, folder):
-    run = trainer(case, folder / case)
+def save_models(models):
+    tiny.save(models / "reward", tiny.classifier("llama"))
+    tiny.save(models / "llama", tiny.model("llama"))
+    tiny.save(models / "gemma", tiny.model("gemma2").bfloat16())  # it computes its embedding scale in its dtype
+    return models
+
+
+def trainer(models, case, output, **overrides):
+    return tiny.trainer(**COMMON | cases(models)[case] | {"output": str(output)} | overrides)
+
+
+def run_case(models, case, folder):
+    run, seen = trainer(models, case, folder / case), []
+    observe = run._health.observe_episodes
+    run._health.observe_episodes = lambda episodes: (seen.append([e.tokens for e in episodes]), observe(episodes))
     if case == "warm-up":
         next(iter(run))
     gradients = tiny.gradients(run)
     run.run()
     if RANK == 0:
         save_file(gradients, folder / f"{case}.safetensors")
+        (folder / f"{case}.json").write_text(json.dumps(seen[0]))
 
 
-def faults(folder):
-    run = trainer("all", folder / "inf")
+def note(folder, name, value):
+    (folder / f"{name}-{RANK}.json").write_text(json.dumps(value))
+
+
+def held_bytes(tensors):
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in map(sharding.local, tensors)}.values()
+    )
+
+
+def measure_what_is_held(models, folder):
+    """Between steps, and the gradients just before one."""
+    run = trainer(models, "all, own critic", folder / "held", batch_size=12)
+    policy, optimizer, held = run._parts.policy, run._learner.optimizer, {}
+    step, reductions = optimizer.step, []
+
+    def measuring_step(rate):
+        held["gradients"] = held_bytes(w.grad for w in optimizer.weights.values() if w.grad is not None)
+        return step(rate)
+
+    optimizer.step = measuring_step
+    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
+        if original := getattr(torch.distributed, name, None):
+            setattr(torch.distributed, name, lambda *a, call=original, **k: (reductions.append(1), call(*a, **k))[1])
+    next(iter(run))
+    held["reductions"] = len(reductions)
+    run._learner.reduces_once = False
+    next(iter(run))
+    held["reductions in every pass"] = len(reductions) - held["reductions"]
+    reward = run._parts.scorer._weights[0]
+    held["weights"] = held_bytes(policy.module.parameters())
+    held["optimiser"] = held_bytes(tensor for state in optimizer.adam.state.values() for tensor in state.values())
+    held["reference"] = held_bytes(place.values for place in policy.reference._in_blocks + policy.reference._others)
+    held["reward model"] = held_bytes([*reward.model.parameters(), *(kept for _, kept in reward.stowed._weights)])
+    note(folder, "held", held)
+
+
+def faults(models, folder):
+    run = trainer(models, "all", folder / "inf")
     weight = next(iter(run.model.parameters()))
     step = run._learner.optimizer.step
 
     def poisoned_step(rate):
-        if RANK == 1 and run.iteration == 0:
-            (weight.grad.to_local() if hasattr(weight, "to_local") else weight.grad).fill_(torch.inf)
+        if RANK == SIZE - 1 and run.iteration == 0:
+            sharding.local(weight.grad).fill_(torch.inf)
         return step(rate)
 
     run._learner.optimizer.step = poisoned_step
     run.run()
-    (folder / f"layout-{RANK}").write_text(type(weight).__name__)
-    try:
-        trainer("all", folder / "mistake", reward=lambda completions: [0] * (len(completions) + RANK)).run()
-    except rlhf.UsageError as error:
-        (folder / f"mistake-{RANK}").write_text(str(error))
+    note(folder, "sharded", sharding.is_split(weight))
+    mistakes = {
+        "wrong count": {"reward": lambda completions: [0] * (len(completions) + (RANK == SIZE - 1))},
+        "other settings": {"seed": RANK, "iterations": 1},
+        "everywhere": {"prompts": [""]},
+    }
+    for name, settings in mistakes.items():
+        try:
+            trainer(models, "all", folder / name, **settings).run()
+        except rlhf.UsageError as error:
+            note(folder, name, [str(error), speaks(error)])
+
+
+def signalled_within_an_update(models, folder):
+    """Only the last process gets the signal. One run goes on in memory, and one from its checkpoint."""
+    for name in ("same trainer", "new trainer"):
+        run, passes = trainer(models, "all", folder / name, micro_batch_tokens=1), []
+        loss = run._learner._loss
+
+        def signalling_loss(*arguments, run=run, loss=loss, passes=passes):
+            if (run.iteration, len(run._learner.update.steps)) == (1, 1) and RANK == SIZE - 1 and not passes:
+                passes.append(1)
+                signal.raise_signal(signal.SIGTERM)
+            return loss(*arguments)
+
+        run._learner._loss = signalling_loss
+        try:
+            run.run()
+        except SystemExit as exit:
+            note(folder, name, [exit.code, sorted(os.listdir(folder / name / "checkpoints"))])
+        (run if name == "same trainer" else trainer(models, "all", folder / name, micro_batch_tokens=1)).run()
+    trainer(models, "all", folder / "unbroken", micro_batch_tokens=1).run()
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    folder = Path(sys.argv[1])
-    for case in CASES:
-        run_case(case, folder)
-    faults(folder)
-    trainer("lora", folder / "bf16", model=tiny.model("llama").bfloat16(), precision="bf16").run()
-    trainer("all", folder / "resumed", checkpoint={"every": 1}).run()
+    models, folder = map(Path, sys.argv[1:])
+    for case in cases(models):
+        run_case(models, case, folder)
+    measure_what_is_held(models, folder)
+    faults(models, folder)
+    signalled_within_an_update(models, folder)
+    for case in ("all", "lora, own critic"):
+        trainer(models, case, folder / f"bf16 {case}", model=tiny.model("llama").bfloat16(), precision="bf16").run()
+    for resumed in sorted(folder.glob("from *")):
+        trainer(models, "all", resumed, checkpoint={"every": 1}).run()
+    next(iter(trainer(models, "all", folder / "begun", checkpoint={"every": 1})))

@@ -16,7 +16,7 @@ REQUIRED = {"model": "m", "prompts": "p", "reward": "r"}
 
 
 def parse(*arguments):
-    return flags.parse(arguments, "rlhf train", REQUIRED)[0]
+    return flags.parse(arguments, "rlhf train", "", REQUIRED).config
 
 
 @pytest.fixture

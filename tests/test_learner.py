@@ -16,11 +16,11 @@ def test_gradient_equals_a_plain_implementation():
     network = tiny.model("llama")
     plain = copy.deepcopy(network)
     run = tiny.trainer(model=network, temperature=0.8, entropy_coef=0.3, lam=1, micro_batch_tokens=30)
-    played, play = [], run._play
-    run._play = lambda *arguments: played.append(play(*arguments)) or played[-1]
+    played = []
+    run._health.observe_episodes = played.append
     found = {name.removeprefix("actor.model."): g for name, g in tiny.gradients(run).items() if "actor" in name}
 
-    episodes = played[0][0]
+    episodes = played[0]
     # The critic is a constant at first and the KL is 0, so with λ = 1 an action's advantage is its whitened score.
     scores = torch.tensor([episode.score for episode in episodes for _ in episode.actions])
     advantages = (scores - scores.mean()) / scores.std(correction=0)

@@ -1,47 +1,82 @@
-"""Two CPU processes over gloo, replicated and sharded, against one process."""
+"""CPU processes over gloo, replicated and sharded, on one machine and on two, against one process."""
 
-import os
-import socket
-import subprocess
-import sys
+import json
+import shutil
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import transformers as tf
 from safetensors.torch import load_file
 
-import rlhf
-from rlhf.runtime.hardware import choose_threads
-from tests import on_processes, tiny
-from tests.on_processes import CASES
+from rlhf.cli import main
+from tests import launching, on_processes, tiny
+
+CASES = list(on_processes.cases(Path()))
 
 
-def launch(config, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", port]
-    command += ["--config_file", tiny.ROOT / "accelerate_configs" / f"{config}.yaml", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(tiny.ROOT), "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+class Layout(NamedTuple):
+    config: str
+    processes: int
+    machines: int = 1
 
 
-@pytest.fixture(scope="module", params=["multi_gpu", "fsdp2"], ids=["replicated", "sharded"])
-def two(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    next(iter(on_processes.trainer("all", folder / "resumed", checkpoint={"every": 1})))
-    done = launch(request.param, "-m", "tests.on_processes", folder)
-    assert done.returncode == 0, done.stderr
-    assert (folder / "layout-1").read_text() == ("DTensor" if request.param == "fsdp2" else "Parameter")
+LAYOUTS = {
+    "1 sharded": Layout("fsdp2", 1),
+    "2 replicated": Layout("multi_cpu", 2),
+    "2 sharded": Layout("fsdp2", 2),
+    "3 replicated": Layout("multi_gpu", 3),
+    "3 sharded": Layout("fsdp2", 3),
+    "2 machines": Layout("multi_machine", 2, 2),
+    "2 machines sharded": Layout("fsdp2", 2, 2),
+}
+SEVERAL = list(LAYOUTS)[1:]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return on_processes.save_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="module")
+def one(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("one")
+    for case in CASES:
+        on_processes.run_case(models, case, folder)
+    on_processes.measure_what_is_held(models, folder)
+    next(iter(on_processes.trainer(models, "all", folder / "begun", checkpoint={"every": 1})))
     return folder
 
 
 @pytest.fixture(scope="module")
-def one(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one")
-    for case in CASES:
-        on_processes.run_case(case, folder)
-    return folder
+def on(tmp_path_factory, models, one):
+    """The folder with a layout's results. Each is launched once."""
+
+    @cache
+    def outcome(name):
+        layout, folder = LAYOUTS[name], tmp_path_factory.mktemp("launch")
+        shutil.copytree(one / "begun", folder / "from one")
+        for earlier in ("2 sharded", "2 replicated") if layout.processes == 3 else ():
+            shutil.copytree(results(earlier) / "begun", folder / f"from {earlier}")
+        try:
+            arguments = ("-m", "tests.on_processes", models, folder)
+            launching.run(layout.config, *arguments, processes=layout.processes, machines=layout.machines)
+        except AssertionError as failure:
+            return failure
+        assert notes(folder, "sharded") == [layout.config == "fsdp2"] * layout.processes
+        return folder
+
+    def results(name):
+        if isinstance(found := outcome(name), AssertionError):
+            raise found
+        return found
+
+    return results
+
+
+def notes(folder, name):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{name}-?.json"))]
 
 
 def assert_same_log(found, expected):
@@ -52,71 +87,102 @@ def assert_same_log(found, expected):
     ]
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", CASES)
-def test_pitfall_12_two_processes_do_the_same_training(one, two, case):
-    found, expected = (load_file(folder / f"{case}.safetensors") for folder in (two, one))
-    print(f"relative error of the gradients: {tiny.relative_error(found, expected):.1e}")
-    assert tiny.relative_error(found, expected) < 1e-4
-    assert_same_log(two / case, one / case)
+def test_pitfall_12_any_number_of_processes_do_the_same_training(one, on, layout, case):
+    folders = (on(layout), one)
+    found, expected = (json.loads((folder / f"{case}.json").read_text()) for folder in folders)
+    same = sum(a == b for a, b in zip(found, expected, strict=True))
+    error = tiny.relative_error(*(load_file(folder / f"{case}.safetensors") for folder in folders))
+    print(f"{same} of {len(found)} completions are identical, and the gradients' relative error is {error:.1e}")
+    assert same >= 0.99 * len(found) and error < 1e-4
+    assert_same_log(*(folder / case for folder in folders))
 
 
-def test_pitfall_8_invalid_episodes_on_one_process_are_counted(two):
-    line = tiny.read_lines(two / "one process has no valid episode" / "metrics.jsonl")[1]
-    assert (line["reward/invalid"], line["update/steps"]) == (3, 1)
+@pytest.mark.parametrize("layout", ["2 sharded", "3 sharded"])
+def test_each_sharded_process_holds_its_part(one, on, layout):
+    (whole,), count = notes(one, "held"), LAYOUTS[layout].processes
+    for held in notes(on(layout), "held"):
+        parts = {name: held[name] / whole[name] for name in whole if not name.startswith("reductions")}
+        print(parts)
+        assert len(parts) == 5 and all(part == pytest.approx(1 / count, abs=0.03) for part in parts.values())
 
 
-def test_pitfall_10_all_processes_skip_a_step_together(two):
-    assert [line["update/skipped"] for line in tiny.read_lines(two / "inf" / "metrics.jsonl")[1:]] == [2, 0, 0]
+def test_sharded_gradients_are_reduced_once_in_a_step(on):
+    for held in notes(on("2 sharded"), "held"):
+        units = 2 + 2 + 1  # the policy's blocks, the critic's, and the root
+        assert held["reductions"] == units < held["reductions in every pass"]
 
 
-def test_bf16_trains_on_two_processes(two):
-    lines = tiny.read_lines(two / "bf16" / "metrics.jsonl")[1:]
-    assert all(line["policy/ratio_error"] < 0.05 and line["policy/grad_norm"] > 0 for line in lines)
+@pytest.mark.parametrize("layout", SEVERAL)
+def test_pitfall_13_a_process_without_a_valid_episode_carries_on(on, layout):
+    line = tiny.read_lines(on(layout) / "no valid episode" / "metrics.jsonl")[1]
+    assert (line["reward/invalid"], line["update/steps"]) == (4, 1)
 
 
-def test_one_processs_mistake_reaches_both(two):
-    assert (two / "mistake-0").read_text() == (two / "mistake-1").read_text() != ""
+@pytest.mark.parametrize("layout", SEVERAL)
+@pytest.mark.parametrize(
+    "mistake, cause", [("wrong count", "scores for"), ("other settings", "their seed"), ("everywhere", "is empty")]
+)
+def test_pitfall_13_a_mistake_reaches_every_process_and_one_speaks(on, layout, mistake, cause):
+    messages, speaking = zip(*notes(on(layout), mistake), strict=True)
+    assert len(messages) == LAYOUTS[layout].processes and all(cause in message for message in messages)
+    assert sum(speaking) == 1
 
 
-def test_a_run_saved_on_one_process_goes_on_on_two(one, two):
-    assert_same_log(two / "resumed", one / "all")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_pitfall_10_all_processes_skip_a_step_together(on, layout):
+    lines = tiny.read_lines(on(layout) / "inf" / "metrics.jsonl")
+    assert [line["update/skipped"] for line in lines[1:]] == [2, 0, 0]
 
 
-def test_the_saved_model_is_whole(one, two):
-    found, expected = (tf.AutoModelForCausalLM.from_pretrained(folder / "all" / "model") for folder in (two, one))
-    assert found.lm_head.weight is found.transformer.wte.weight
-    assert tiny.relative_error(tiny.weights(found), tiny.weights(expected)) < 1e-3
-    found, expected = (load_file(folder / "lora" / "model" / "adapter_model.safetensors") for folder in (two, one))
-    assert tiny.relative_error(found, expected) < 1e-3
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", ["all", "lora, own critic"])
+def test_bf16_trains_on_any_layout(on, layout, case):
+    lines = tiny.read_lines(on(layout) / f"bf16 {case}" / "metrics.jsonl")
+    assert lines[0]["eval/kl/mean"] < 0.01 and lines[-1]["eval/kl/mean"] > lines[0]["eval/kl/mean"]
+    assert all(line["policy/ratio_error"] < 0.05 and line["policy/grad_norm"] > 0 for line in lines[1:])
 
 
-@pytest.mark.parametrize("config", ["single_device", "fsdp2"])
-def test_the_recipe_runs_under_accelerate_with_any_setting_as_a_flag(config, model_folder):
-    options = (
-        "--reward reward_models.length:brevity --top_layers 1 --iterations 2 --seed 4 --cpu_threads 1 --output run"
-    )
-    done = launch(config, tiny.ROOT / "recipes" / "sentiment.py", "--model", model_folder, *options.split())
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("held-out prompts") == done.stderr.count("iteration 1/2") == 1
-    assert "seed: 4" in Path("run/config.yaml").read_text()
-
-
-def test_the_launchers_single_thread_gives_way_to_a_share_of_the_cores(monkeypatch):
-    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(6), raising=False)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert choose_threads(None) == 1
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    assert (choose_threads(None), choose_threads(1)) == (6, 1)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert choose_threads(None) == 3
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("way", ["same trainer", "new trainer"])
+def test_one_processs_signal_stops_all_within_an_update_and_nothing_is_lost(on, layout, way):
+    folder = on(layout)
+    stops = notes(folder, way)
+    assert len(stops) == LAYOUTS[layout].processes
+    assert all(status == 143 and any("-step-" in name for name in saved) for status, saved in stops)
+    assert tiny.outcome(folder / way) == tiny.outcome(folder / "unbroken")
 
 
 @pytest.mark.parametrize(
-    "variables", [{"ACCELERATE_USE_DEEPSPEED": "true"}, {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}]
+    "saved_on, layout",
+    [("one", name) for name in LAYOUTS]
+    + [(earlier, later) for earlier in ("2 sharded", "2 replicated") for later in ("3 sharded", "3 replicated")],
 )
-def test_unsupported_launches_are_refused(variables, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(rlhf.UsageError, match=r"fsdp2\.yaml"):
-        tiny.trainer()
+def test_a_run_goes_on_with_more_processes(one, on, saved_on, layout):
+    assert_same_log(on(layout) / f"from {saved_on}", one / "all")
+
+
+@pytest.mark.parametrize("layout", ["2 replicated", "2 sharded", "3 sharded"])
+def test_a_run_goes_on_with_one_process(models, one, on, layout):
+    run = on_processes.trainer(models, "all", shutil.copytree(on(layout) / "begun", "run"))
+    assert run.iteration == 1
+    assert_same_log(run.run().output, one / "all")
+
+
+@pytest.mark.parametrize("layout", ["2 replicated", "3 sharded"])
+def test_the_saved_model_is_whole(one, on, layout):
+    folders = (on(layout), one)
+    found, expected = (tf.AutoModelForCausalLM.from_pretrained(folder / "all" / "model") for folder in folders)
+    assert found.lm_head.weight is found.transformer.wte.weight
+    assert tiny.relative_error(tiny.weights(found), tiny.weights(expected)) < 1e-3
+    found, expected = (load_file(folder / "lora" / "model" / "adapter_model.safetensors") for folder in folders)
+    assert tiny.relative_error(found, expected) < 1e-3
+
+
+def test_a_sharded_checkpoint_is_exported_by_one_process(on):
+    run = on("3 sharded") / "all, own critic"
+    main(["export", str(run), "--output", "exported"])
+    assert (
+        tiny.relative_error(*(load_file(Path(path, "model.safetensors")) for path in ("exported", run / "model"))) == 0
+    )

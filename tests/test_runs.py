@@ -1,6 +1,5 @@
 """The Python interface, the run folder and resuming."""
 
-import json
 import logging
 from pathlib import Path
 
@@ -95,7 +94,6 @@ def test_resumed_run_equals_an_unbroken_one(model_folder, variant):
     assert not tiny.changed(tiny.weights(unbroken.model), resumed.model)
     assert tiny.without_times(resumed.metrics) == tiny.without_times(unbroken.metrics)
     assert Path("run/samples.jsonl").read_text() == (unbroken.output / "samples.jsonl").read_text()
-    assert sorted(path.name[-1] for path in Path("run/checkpoints").iterdir()) == ["4", "6"]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +130,7 @@ def test_lambdas_are_told_apart_by_their_code_and_bound_values():
 
     tiny.train(output="run", reward=counting("a"))
     tiny.train(output="run", reward=counting("a"))
-    with pytest.raises(rlhf.UsageError, match="other reward code"):
+    with pytest.raises(rlhf.UsageError, match=r"reward\[0\] has changed"):
         tiny.train(output="run", reward=counting("b"))
 
 
@@ -160,7 +158,7 @@ def test_two_runs_cannot_share_a_folder():
         early.run()
 
 
-@pytest.mark.parametrize("bad_call, done", [(4, 2), (5, 3)], ids=["in training", "in the last evaluation"])
+@pytest.mark.parametrize("bad_call, done", [(4, (2, None)), (5, (2, 1))], ids=["in training", "in the last evaluation"])
 def test_a_rewards_mistake_in_mid_run_loses_no_iteration(bad_call, done):
     calls = []
 
@@ -175,7 +173,7 @@ def test_a_rewards_mistake_in_mid_run_loses_no_iteration(bad_call, done):
         return tiny.lower_case(completions)
 
     run = tiny.trainer(reward={"spec": reward, "timeout": 50}, output="run", iterations=3)
-    assert run.iteration == done
+    assert checkpoints.Position.of(run._parts.checkpoint) == done
     resumed, unbroken = run.run(), tiny.train(iterations=3)
     assert resumed.after == unbroken.after
     assert saved_weights("run") == saved_weights(unbroken.output)
@@ -200,7 +198,7 @@ def test_an_interrupted_run_can_be_finished(bad_call, same_trainer):
     with pytest.raises(KeyboardInterrupt):
         run.run()
     run = run if same_trainer else tiny.trainer(reward=reward, output="run")
-    assert run.iteration == bad_call - 2
+    assert (run.iteration, run._learner.update is not None) == (1, bad_call == 4)
     unbroken = tiny.train()
     assert run.run().after == unbroken.after and saved_weights("run") == saved_weights(unbroken.output)
 
@@ -229,24 +227,3 @@ def test_work_that_has_no_checkpoint_is_not_overwritten_either():
 def test_a_setting_without_effect_is_pointed_out(settings, caplog):
     tiny.trainer(**settings)
     assert caplog.messages[0].startswith(*settings)
-
-
-def test_a_failed_save_leaves_the_last_checkpoint_whole(monkeypatch):
-    folder = Path("checkpoints")
-    checkpoints.save(folder, 1, {"part": {"weight": torch.ones(2), "coef": 0.5}}, keep=1)
-    monkeypatch.setattr(Path, "write_text", lambda *_, **__: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        checkpoints.save(folder, 2, {"part": {"weight": torch.zeros(2)}}, keep=1)
-    (only,) = folder.iterdir()
-    torch.testing.assert_close(checkpoints.load(only), {"part": {"weight": torch.ones(2), "coef": 0.5}})
-
-
-def test_damaged_and_newer_checkpoints_are_named():
-    checkpoints.save(Path("checkpoints"), 1, {"weight": torch.ones(99)}, keep=1)
-    (path,) = checkpoints.saved(Path("checkpoints"))
-    (path / "tensors.safetensors").write_bytes((path / "tensors.safetensors").read_bytes()[:-9])
-    with pytest.raises(rlhf.UsageError, match="iteration-00000001 is damaged"):
-        checkpoints.load(path)
-    (path / "state.json").write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(rlhf.UsageError, match="version 99"):
-        checkpoints.load(path)

@@ -1,5 +1,6 @@
 """Tiny random models, a tokenizer with one token for each byte, and short runs on them."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -132,9 +133,7 @@ def play(run, prompts=None, temperature=1.0):
     parts = run._parts
     numbered = prompts if isinstance(prompts, dict) else dict(enumerate(prompts or range(len(parts.env))))
     episodes = [parts.env.reset(row, id=EpisodeId(0, 1, number)) for number, row in numbered.items()]
-    with parts.policy.acting():
-        rollout(episodes, parts.env, parts.policy, parts.scorer, 0, temperature, Stopwatch())
-    return episodes
+    return rollout(episodes, parts.env, parts.policy, parts.scorer, 0, temperature, Stopwatch()).episodes
 
 
 @torch.no_grad()
@@ -194,3 +193,11 @@ def without_times(lines):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def outcome(run):
+    """What must be the same, bit for bit, however often a run was stopped."""
+    weights = [path.read_bytes() for path in sorted(Path(run, "model").glob("*.safetensors"))]
+    assert weights
+    lines = without_times(read_lines(Path(run, "metrics.jsonl")))
+    return lines, Path(run, "samples.jsonl").read_text(), [hashlib.sha256(data).hexdigest() for data in weights]

@@ -104,12 +104,12 @@ def print_result(before: Record, after: Record, pairs: Sequence[tuple[Record, Re
             column.overflow = "fold"
         for old, new in pairs:
             prompt = old["prompt"] if isinstance(old["prompt"], str) else old["prompt"][-1]["content"]
-            scored = (_cell(s["completion"]).append(f" ({_figure(s['reward'], '.2f')})", "bold") for s in (old, new))
-            samples.add_row(_cell(prompt), *scored)
+            scored = (cell(s["completion"]).append(f" ({_figure(s['reward'], '.2f')})", "bold") for s in (old, new))
+            samples.add_row(cell(prompt), *scored)
         console.print(samples)
     console.print(Text(printable(closing_line)), soft_wrap=True)
 
 
-def _cell(text: str) -> Text:
+def cell(text: str) -> Text:
     text = text.strip()
     return Text(printable(text[:240] + "…" * (len(text) > 240)))

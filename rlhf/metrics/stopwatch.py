@@ -13,5 +13,7 @@ class Stopwatch:
     @contextmanager
     def time(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
-        self.metrics[f"time/{stage}"] += time.perf_counter() - start
+        try:
+            yield
+        finally:
+            self.metrics[f"time/{stage}"] += time.perf_counter() - start

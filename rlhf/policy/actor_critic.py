@@ -5,10 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rlhf import anatomy
 from rlhf.batch import Batch
 from rlhf.policy.critic import ValueHead
 from rlhf.policy.log_probs import action_log_probs
 from rlhf.policy.network import Network, Trunk
+from rlhf.policy.recomputing import recomputed
 from rlhf.policy.settings import PolicySettings
 
 
@@ -25,21 +27,26 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.actor, self.critic, self.value_head = actor, critic, value_head
         self.temperature, self.vf_coef = settings.temperature, settings.critic.vf_coef
+        self.recomputes = settings.gradient_checkpointing
 
     def forward(self, batch: Batch | None, train_actor: bool = True, with_entropy: bool = False) -> Predictions | None:
         """An empty call does nothing but tell FSDP2 which module is the root."""
         if batch is None:
             return None
         with torch.set_grad_enabled(train_actor and torch.is_grad_enabled()):
-            features = self.actor.action_features(batch)
+            features = self._features(self.actor, batch)
             actions = batch.tokens.gather(1, batch.positions)[batch.mask]
             log_probs, entropies = action_log_probs(self.actor, features, actions, self.temperature, with_entropy)
         if self.critic is None:
             # The same numbers, with only `vf_coef` of the value loss's gradient let through to the policy.
             features = features.detach() + self.vf_coef * (features - features.detach())
         else:
-            features = self.critic.action_features(batch)
+            features = self._features(self.critic, batch)
         return Predictions(*map(batch.scatter, (log_probs, entropies, self.value_head(features))))
+
+    def _features(self, trunk: Trunk, batch: Batch) -> Tensor:
+        with recomputed(anatomy.blocks(trunk.model) if self.recomputes and torch.is_grad_enabled() else []):
+            return trunk.action_features(batch)
 
 
 def trained(module: nn.Module | None) -> list[nn.Parameter]:

@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from rlhf import pretrained
 from rlhf.errors import UsageError
+from rlhf.policy.loading import load_model
 from rlhf.policy.network import Trunk
 from rlhf.policy.settings import PolicySettings
 from rlhf.policy.tuning import choose_weights
+from rlhf.runtime import sharding
+from rlhf.runtime.processes import Runtime
 
 DECAY = 0.8  # how much of the past the running statistics keep at each iteration
 
@@ -50,7 +53,7 @@ class RunningMoments:
         return dict(vars(self.now))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.now = Moments(**state)
+        self.now = Moments(**copy.deepcopy(state))
 
 
 class ValueHead(nn.Module):
@@ -87,17 +90,17 @@ class ValueHead(nn.Module):
 
 
 def load_critic(
-    policy: Any, tokenizer: Any, settings: PolicySettings, seed: int, dtype: torch.dtype
+    policy: Any, tokenizer: Any, settings: PolicySettings, seed: int, runtime: Runtime
 ) -> tuple[Trunk | None, nn.Module | None]:
     """The critic's own trunk, tuned as the policy is, and its score layer if it is a reward model."""
     if settings.critic.model == "shared":
         return None, None
     if settings.critic.model == "separate":
-        model, score = copy.deepcopy(policy), None
+        model, score = _copy_of(policy, runtime.sharded), None
     else:
-        model = _load(settings.critic.model, tokenizer, settings.trust_remote_code)
-        score = copy.deepcopy(model.score).requires_grad_(False) if hasattr(model, "score") else None
-    choose_weights(model, settings, seed, dtype)
+        model = _load(settings, tokenizer, runtime)
+        score = copy.deepcopy(model.score).float().requires_grad_(False) if hasattr(model, "score") else None
+        choose_weights(model, settings, seed)
     trunk = Trunk(model)
     for child, module in list(trunk.model.named_children()):
         if module is not trunk.model.base_model:  # an output layer, which a critic never runs
@@ -105,7 +108,19 @@ def load_critic(
     return trunk, score
 
 
-def _load(name: str, tokenizer: Any, trust_remote_code: bool) -> Any:
+def _copy_of(policy: Any, sharded: bool) -> Any:
+    """Frozen weights are the policy's own. Sharding copies each weight that it splits, so those start as views."""
+    reused: dict[int, Any] = {}
+    for weight in policy.parameters():
+        if sharded and sharding.can_split(weight):
+            reused[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
+        elif not weight.requires_grad:
+            reused[id(weight)] = weight
+    return copy.deepcopy(policy, reused)
+
+
+def _load(settings: PolicySettings, tokenizer: Any, runtime: Runtime) -> Any:
+    name, trust_remote_code = settings.critic.model, settings.trust_remote_code
     config = pretrained.load(transformers.AutoConfig, name, "critic", trust_remote_code)
     vocabulary = pretrained.load_tokenizer(name, "critic", trust_remote_code).get_vocab()
     scores = any(architecture.endswith("ForSequenceClassification") for architecture in config.architectures or [])
@@ -115,7 +130,7 @@ def _load(name: str, tokenizer: Any, trust_remote_code: bool) -> Any:
             "Set critic.model to 'shared' or 'separate'."
         )
     auto_class = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
-    model = pretrained.load_weights(auto_class, name, "critic", trust_remote_code, dtype=torch.float32)
+    model = load_model(auto_class, name, "critic", config, settings, runtime.dtype, runtime.device, runtime.sharded)
     if scores and (not hasattr(model, "score") or config.num_labels != 1):
         raise UsageError(
             f"'{name}' cannot be the critic: only a decoder with one score can value each token. "

@@ -1,16 +1,17 @@
 """The `model` setting → a tokenizer and a configuration at once, and the weights when they are needed."""
 
-import hashlib
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 from transformers.utils import find_adapter_config_file
 
-from rlhf import pretrained
+from rlhf import anatomy, pretrained
 from rlhf.errors import UsageError
 from rlhf.policy.settings import PolicySettings
 from rlhf.settings import as_list
@@ -20,7 +21,7 @@ class ModelSource:
     """Reads only small files until `load`, so that a mistake in the data costs no wait for the weights."""
 
     def __init__(self, settings: PolicySettings) -> None:
-        self.given, self.trust = settings.model, settings.trust_remote_code
+        self.settings, self.given, self.trust = settings, settings.model, settings.trust_remote_code
         self.adapter: str | None = None
         if isinstance(self.given, str):
             self.base = _absolute(self.given)
@@ -34,6 +35,9 @@ class ModelSource:
             raise UsageError(f"model is of type {type(self.given).__name__}. Give a name, folder or loaded model.")
         if self.config.is_encoder_decoder:
             raise UsageError(f"The model '{self.base}' is an encoder-decoder. Give a causal language model.")
+        self.has_adapter = self.adapter is not None or anatomy.has_adapter(self.given)
+        self.quantised = settings.load_in_4bit or _comes_quantised(self.config)
+        self._check_quantisation()
         self.tokenizer = self._tokenizer(settings.tokenizer)
         self.vocabulary_size: int = self.config.get_text_config().vocab_size
         if (needed := self.tokenizer.vocab_size) > (known := self.vocabulary_size):
@@ -54,14 +58,23 @@ class ModelSource:
         sources = (generation, self.config.get_text_config())
         return [id for source in sources for id in as_list(getattr(source, "eos_token_id", None))]
 
-    def load(self, dtype: torch.dtype) -> Any:
-        """The model for computing in `dtype`, with its adapter if it has one."""
+    def load(self, dtype: torch.dtype, device: torch.device, sharded: bool = False) -> Any:
+        """The model for computing in `dtype`, with its adapter if it has one. It has yet to be placed."""
         if not isinstance(self.given, str):
             return self.given
-        # Half weights stay half only if that is how they were saved, so that loading never rounds anything.
-        stored = dtype if self.config.dtype == dtype else torch.float32
-        model = pretrained.load_weights(transformers.AutoModelForCausalLM, self.base, "model", self.trust, dtype=stored)
-        return model if self.adapter is None else _with_adapter(model, self.adapter)
+        model = self.load_base(dtype, device, sharded)
+        return model if self.adapter is None else with_adapter(model, self.adapter)
+
+    def load_base(self, dtype: torch.dtype, device: torch.device, sharded: bool = False) -> Any:
+        auto_class = transformers.AutoModelForCausalLM
+        return load_model(auto_class, self.base, "model", self.config, self.settings, dtype, device, sharded)
+
+    def _check_quantisation(self) -> None:
+        settings = self.settings
+        if settings.load_in_4bit and not _comes_quantised(self.config) and not isinstance(self.given, str):
+            raise UsageError("load_in_4bit cannot quantise a model that is already loaded. Give its name or folder.")
+        if self.quantised and not (settings.lora.rank or self.has_adapter):
+            raise UsageError("Quantised weights cannot be trained. Set lora.rank to train an adapter on them.")
 
     def _tokenizer(self, given: Any) -> Any:
         if isinstance(given, str):
@@ -91,20 +104,53 @@ def _adapter_config(name: str) -> dict[str, Any] | None:
     return json.loads(Path(path).read_text(encoding="utf-8")) if path else None
 
 
-def _with_adapter(model: Any, adapter: str) -> Any:
-    from peft import PeftModel
+def load_model(
+    auto_class: Any,
+    name: str,
+    role: str,
+    config: Any,
+    settings: PolicySettings,
+    compute: torch.dtype,
+    device: torch.device,
+    sharded: bool,
+) -> Any:
+    """The policy's or the critic's weights. Only quantised ones are put on the device at once."""
+    arguments = (auto_class, name, role, settings.trust_remote_code)
+    dtype = loaded_dtype(config, compute)
+    if settings.load_in_4bit or _comes_quantised(config):
+        options = {} if _comes_quantised(config) else {"quantization_config": _four_bits(compute)}
+        return pretrained.load_weights(*arguments, dtype=dtype, device_map={"": device}, **options)
+    return (pretrained.map_weights if sharded else pretrained.load_weights)(*arguments, dtype=dtype)
+
+
+def loaded_dtype(config: Any, compute: torch.dtype) -> torch.dtype:
+    """Half weights stay half only if that is how they were saved, so that loading never rounds anything."""
+    return compute if config.dtype == compute else torch.float32
+
+
+def _comes_quantised(config: Any) -> bool:
+    return getattr(config, "quantization_config", None) is not None
+
+
+def _four_bits(compute: torch.dtype) -> Any:
+    if find_spec("bitsandbytes") is None:
+        raise UsageError("load_in_4bit needs bitsandbytes. Run `pip install bitsandbytes`.")
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=compute
+    )
+
+
+def with_adapter(model: Any, adapter: str) -> Any:
+    from peft import PeftModel, set_peft_model_state_dict
 
     try:
-        transformers.utils.cached_file(adapter, "adapter_model.safetensors")
+        file = transformers.utils.cached_file(adapter, "adapter_model.safetensors")
     except OSError:  # peft would fall back on a pickle
         raise UsageError(f"The adapter '{adapter}' has no adapter_model.safetensors. Save it in that form.") from None
-    return PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
-
-
-def fingerprint(model: nn.Module) -> str:
-    """Tells starting models apart by a sample of every weight. The same on every device and in every precision."""
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        flat = parameter.detach().flatten()
-        digest.update(flat[:: len(flat) // 1021 + 1].float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
+    model = PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+    # peft loads `modules_to_save` in the base's dtype, which would round away most of their training.
+    if rounded := [weight for weight in model.parameters() if weight.requires_grad and weight.dtype != torch.float32]:
+        for weight in rounded:
+            weight.data = weight.data.float()
+        set_peft_model_state_dict(model, load_file(file))
+    return model

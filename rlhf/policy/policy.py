@@ -1,27 +1,30 @@
 """The policy with its sampler, reference and critic, ready on its device."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf import pretrained
+from rlhf import anatomy, pretrained
 from rlhf.algorithms.kl import kl_and_entropy
 from rlhf.batch import Batch, micro_batches
 from rlhf.episode import Episode
+from rlhf.errors import UsageError
 from rlhf.policy.actor_critic import ActorCritic
 from rlhf.policy.critic import ValueHead, load_critic
-from rlhf.policy.loading import ModelSource, fingerprint
+from rlhf.policy.footprint import Footprint
+from rlhf.policy.loading import ModelSource
 from rlhf.policy.log_probs import chosen, chunk_rows, distribution
-from rlhf.policy.network import Trunk, fuse_activations
+from rlhf.policy.network import Network, Trunk, fuse_activations
+from rlhf.policy.placement import place
 from rlhf.policy.proof import STEPS, fastest_exact
-from rlhf.policy.reference import reference_of
-from rlhf.policy.sampler import Sampler
+from rlhf.policy.reference import Reference
+from rlhf.policy.sampler import Sampler, sampler_budget
 from rlhf.policy.settings import PolicySettings
-from rlhf.policy.tuning import blocks, choose_weights
-from rlhf.runtime import sharding
+from rlhf.policy.tuning import choose_weights
+from rlhf.runtime import memory, sharding
 from rlhf.runtime.processes import Runtime
 
 PROBE_TEXT = "Some plain words, to see how the model reads them: 1, 2 and 3."
@@ -32,34 +35,53 @@ class Policy:
         self, source: ModelSource, settings: PolicySettings, seed: int, micro_batch_tokens: int, runtime: Runtime
     ) -> None:
         self.runtime, self.tokenizer, self.micro_batch_tokens = runtime, source.tokenizer, micro_batch_tokens
-        self.model: Any = source.load(runtime.dtype)
+        self.model: Any = source.load(runtime.dtype, runtime.device, runtime.sharded)
+        self.fingerprint = anatomy.fingerprint(self.model)
         fuse_activations(self.model)
-        critic, score = load_critic(self.model, self.tokenizer, settings, seed, runtime.dtype)
-        choose_weights(self.model, settings, seed, runtime.dtype)
-        self.fingerprint = fingerprint(self.model)
-        self.model.to(runtime.device)
-
-        with runtime.autocast(), pretrained.quiet():
-            network, decoder = fastest_exact(self.model, self._probe(source.context_length))
-        assert network.typical_features is not None
-        width = len(network.typical_features)
-        self.sampler = Sampler(network, decoder)
-        self.reference = reference_of(self.model)
-        value_head = ValueHead(critic.model.config.get_text_config().hidden_size if critic else width, score)
-        self.module = ActorCritic(network, critic, value_head, settings).to(runtime.device)
+        choose_weights(self.model, settings, seed)
+        network = Network(self.model)
+        if network.output_layer is None:
+            name = type(self.model).__name__
+            raise UsageError(f"The model, a {name}, has no output layer. Load it with AutoModelForCausalLM.")
+        critic, score = load_critic(self.model, self.tokenizer, settings, seed, runtime)
+        width = critic.model.config.get_text_config().hidden_size if critic else network.output_layer.weight.shape[-1]
+        self.module = ActorCritic(network, critic, ValueHead(width, score).to(runtime.device), settings)
+        for model in (self.model, critic.model) if critic else (self.model,):
+            place(model, runtime)
         if runtime.sharded:
-            stacks = [blocks(trunk.model) for trunk in (network, critic) if trunk is not None]
-            sharding.shard(self.module, [block for stack in stacks for block in stack], runtime)
+            sharding.shard_root(self.module, self.module.value_head, runtime)
+        self.reference = Reference(self.model, runtime.dtype)
+
+        with self.acting(), pretrained.quiet():
+            self.module.actor, decoder = fastest_exact(self.model, self._probe(source.context_length))
+        budget = sampler_budget(settings, memory.capacity(runtime.device))
+        self.sampler = Sampler(self.module.actor, decoder, Footprint.of(self.model, runtime.dtype), budget)
 
     def _probe(self, context_length: int | None) -> list[int]:
         ids = self.tokenizer.encode(PROBE_TEXT, add_special_tokens=False) or [0]
         length = max(min(24, context_length or 24), STEPS + 2)
         return (ids * length)[:length]
 
+    # Each of these three is collective on entry. Inside, each process may do as much or as little as it has to.
+
+    def acting(self) -> AbstractContextManager[None]:
+        """For `sampler`."""
+        return self._whole(self.module.actor)
+
     @contextmanager
-    def acting(self) -> Iterator[None]:
-        """Collective on entry. Inside, each process may sample and measure as much or as little as it has to."""
-        with sharding.gathered(self.module), torch.no_grad(), self.runtime.autocast():
+    def comparing(self) -> Iterator[None]:
+        """For `compare_with_reference`."""
+        with self.acting(), self.reference.fetched():
+            yield
+
+    def valuing(self) -> AbstractContextManager[None]:
+        """For `critic_features` and the value head."""
+        return self._whole(self.module.critic)
+
+    @contextmanager
+    def _whole(self, trunk: Trunk | None) -> Iterator[None]:
+        gathered = nullcontext() if trunk is None else sharding.gathered(self.module, trunk)
+        with gathered, torch.no_grad(), self.runtime.autocast():
             yield
 
     def compare_with_reference(self, episodes: Sequence[Episode], features: list[Tensor], temperature: float) -> None:

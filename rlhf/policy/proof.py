@@ -10,7 +10,8 @@ from torch import Tensor
 from rlhf.errors import UsageError, brief
 from rlhf.policy.decoders import DECODERS, Decoder, PlainDecoder
 from rlhf.policy.network import Network, PlainNetwork
-from rlhf.policy.reference import SubstituteWeights
+from rlhf.policy.reference import places, substituted
+from rlhf.runtime import memory
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +23,9 @@ def fastest_exact(model: Any, probe: list[int]) -> tuple[Network, type[Decoder]]
     """Call under the run's autocast. `probe` is the ids of some ordinary text, at least a few tokens long."""
     name = type(model).__name__
     plain = PlainNetwork(model)
-    if plain.output_layer is None:
-        raise UsageError(f"The model, a {name}, has no output layer. Load it with AutoModelForCausalLM.")
     tokens = torch.tensor([probe], device=plain.device)
     # A fresh adapter is zero, and a path that skipped it would pass.
-    with SubstituteWeights(model, _never_zero).active():
+    with substituted(places(model, _never_zero)):
         network = Network(model)
         if reason := _failure(lambda: _head_error(network, tokens), network):
             network = plain
@@ -54,9 +53,9 @@ def _never_zero(weight: Tensor) -> Tensor:
 def _failure(measure_error: Callable[[], float], network: Network) -> str | None:
     try:
         error = measure_error()
-    except torch.OutOfMemoryError:
-        raise
     except Exception as exception:  # an architecture that we have never seen may fail in any way
+        if memory.ran_out(exception):
+            raise
         return brief(exception)
     tolerance = 0.05 if torch.is_autocast_enabled(network.device.type) else 2e-4
     return None if error < tolerance else f"relative error {error:.1g}"

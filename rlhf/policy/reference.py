@@ -1,38 +1,73 @@
 """The reference model: the policy, with its trained weights as they were at step 0."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from rlhf import anatomy
+from rlhf.runtime import sharding
 
-class SubstituteWeights:
-    """Other values for a model's trained weights. The frozen ones, and all of the code, are the model's own."""
 
-    def __init__(self, model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
-        made = {parameter: make(parameter.detach()) for parameter in model.parameters() if parameter.requires_grad}
-        # By module and name, not by tensor: a tied weight has two places, and sharding replaces the tensors.
-        self._places: list[tuple[dict[str, Any], str, Tensor]] = [
-            (module._parameters, name, made[parameter])
-            for module in model.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if parameter in made
-        ]
+class Place(NamedTuple):
+    """By module and name, not by tensor: a tied weight has two places, and sharding replaces the tensors."""
+
+    slots: dict[str, Any]
+    name: str
+    values: Tensor
+
+
+def places(model: nn.Module, make: Callable[[Tensor], Tensor]) -> list[Place]:
+    """Other values for a model's trained weights."""
+    made = {weight: make(weight) for weight in model.parameters() if weight.requires_grad}
+    return [
+        Place(module._parameters, name, made[weight])
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight in made
+    ]
+
+
+@contextmanager
+def substituted(substitutes: list[Place]) -> Iterator[None]:
+    """Inside, the model computes with these values. Nothing is copied."""
+    originals = [slots[name] for slots, name, _ in substitutes]
+    try:
+        for slots, name, values in substitutes:
+            slots[name] = values
+        yield
+    finally:
+        for (slots, name, _), original in zip(substitutes, originals, strict=True):
+            slots[name] = original
+
+
+class Reference:
+    """Make it before the first update and before a checkpoint is loaded. It is sharded if the model is."""
+
+    def __init__(self, model: Any, compute: torch.dtype) -> None:
+        in_blocks = {weight for weight in anatomy.weights_in_blocks(model) if sharding.is_split(weight)}
+        kept = places(model, lambda weight: weight.detach().to(compute if weight in in_blocks else None, copy=True))
+        self._in_blocks = [place for place in kept if place.slots[place.name] in in_blocks]
+        self._others = self._ready = [place for place in kept if place.slots[place.name] not in in_blocks]
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Inside, the model computes with these weights. Nothing is copied."""
-        originals = [slots[name] for slots, name, _ in self._places]
+    def fetched(self) -> Iterator[None]:
+        """Collective on entry, while the policy is gathered.
+
+        A sharded policy's gathered blocks are mere copies, so the reference's take their place, and need no room of
+        their own. Until it is gathered again, only the policy's head is of use.
+        """
+        for slots, name, values in self._in_blocks:
+            slots[name].detach().copy_(sharding.joined(values))
+        whole = {values: sharding.joined(values) for values in dict.fromkeys(place.values for place in self._others)}
+        self._ready = [place._replace(values=whole[place.values]) for place in self._others]
         try:
-            for slots, name, weight in self._places:
-                slots[name] = weight
             yield
         finally:
-            for (slots, name, _), original in zip(self._places, originals, strict=True):
-                slots[name] = original
+            self._ready = self._others
 
-
-def reference_of(model: nn.Module) -> SubstituteWeights:
-    """Take this before the first update and before a checkpoint is loaded."""
-    return SubstituteWeights(model, Tensor.clone)
+    def active(self) -> AbstractContextManager[None]:
+        """Inside this, and `fetched`, the model is the reference."""
+        return substituted(self._ready)

@@ -10,8 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.policy.decoders import Decoder
+from rlhf.policy.footprint import Footprint
 from rlhf.policy.log_probs import chosen, distribution
-from rlhf.policy.network import Network
+from rlhf.policy.network import Head, Network
+from rlhf.policy.settings import PolicySettings
+from rlhf.runtime.memory import GB
 
 # Reading tokens stalls a GPU, so it decodes this many between looks. What a row draws past its end is thrown away.
 GPU_STEPS_PER_LOOK = 16
@@ -24,9 +27,13 @@ class Turn:
     features: list[Tensor] = field(default_factory=list)  # pieces [steps, H]; joined, a row for each token
 
 
+def sampler_budget(settings: PolicySettings, device_bytes: int) -> int:
+    return int(settings.sampler_memory_gb * GB) if settings.sampler_memory_gb else device_bytes // 5
+
+
 class Sampler:
-    def __init__(self, network: Network, decoder: type[Decoder]) -> None:
-        self.network, self.decoder = network, decoder
+    def __init__(self, network: Network, decoder: type[Decoder], footprint: Footprint, budget: int) -> None:
+        self.network, self.decoder, self.footprint, self.budget = network, decoder, footprint, budget
         self.steps_per_look = 1 if network.device.type == "cpu" else GPU_STEPS_PER_LOOK
 
     @torch.no_grad()
@@ -39,7 +46,26 @@ class Sampler:
         temperature: float,
     ) -> list[Turn]:
         """A turn for each context, until `ends(context, turn)` is true. Without generators, it is greedy."""
-        device, head, decoder = self.network.device, self.network.head(), self.decoder(self.network)
+        head = self.network.head()
+        turns: dict[int, Turn] = {}
+        for rows in self.footprint.waves([len(context) for context in contexts], max_tokens, self.budget):
+            own_generators = None if generators is None else [generators[row] for row in rows]
+            wave = self._sample_together(
+                head, [contexts[row] for row in rows], own_generators, ends, max_tokens, temperature
+            )
+            turns.update(zip(rows, wave, strict=True))
+        return [turns[row] for row in range(len(contexts))]
+
+    def _sample_together(
+        self,
+        head: Head,
+        contexts: Sequence[Sequence[int]],
+        generators: Sequence[np.random.Generator] | None,
+        ends: Callable[[Sequence[int], Sequence[int]], object],
+        max_tokens: int,
+        temperature: float,
+    ) -> list[Turn]:
+        device, decoder = self.network.device, self.decoder(self.network)
         features = _start_each_context_once(decoder, contexts)
         turns = [Turn() for _ in contexts]
         live = list(range(len(contexts)))
@@ -84,7 +110,7 @@ class Sampler:
 def _start_each_context_once(decoder: Decoder, contexts: Sequence[Sequence[int]]) -> Tensor:
     places: dict[tuple[int, ...], int] = {}
     rows = [places.setdefault(tuple(context), len(places)) for context in contexts]
-    features = decoder.start(list(places))
+    features = decoder.start(list(places)).clone()  # a view would keep every position's alive
     if len(places) == len(contexts):
         return features
     repeats = torch.tensor(rows, device=features.device)

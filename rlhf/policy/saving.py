@@ -1,45 +1,44 @@
 """The trained model → a folder for stock transformers or peft."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from rlhf import pretrained
-from rlhf.policy.policy import Policy
+from rlhf import anatomy, pretrained
+from rlhf.policy.network import Trunk
 from rlhf.runtime import sharding
 from rlhf.settings import as_list
 
 
-def model_writer(policy: Policy, stop_ids: Collection[int]) -> Callable[[Path], None]:
-    """Collective. On the main process, the function that it returns saves the model or adapter, and the tokenizer."""
-    weights, model = _weights(policy), policy.module.actor.model
-
-    def write(folder: Path) -> None:
-        original = model.generation_config
-        model.generation_config = _generation_config(original, stop_ids)
-        try:
-            with pretrained.quiet():
-                policy.model.save_pretrained(folder, state_dict=weights)
-                policy.tokenizer.save_pretrained(folder)
-        finally:
-            model.generation_config = original
-
-    return write
+def save(model: Any, tokenizer: Any, weights: dict[str, Tensor], stop_ids: Collection[int], folder: Path) -> None:
+    """The model or its adapter, with `weights` from `whole_weights`."""
+    inner = Trunk(model).model
+    original, quantiser = inner.generation_config, getattr(inner, "hf_quantizer", None)
+    inner.generation_config = _generation_config(original, stop_ids)
+    if quantiser and anatomy.has_adapter(model):
+        inner.hf_quantizer = None  # with one, transformers ignores `weights` and reads the model's own
+    try:
+        with pretrained.quiet():
+            model.save_pretrained(folder, state_dict=weights)
+            tokenizer.save_pretrained(folder)
+    finally:
+        inner.generation_config, inner.hf_quantizer = original, quantiser
 
 
-def _weights(policy: Policy) -> dict[str, Tensor]:
-    """A tied weight stays one tensor in a model. In an adapter, transformers can save it only as two."""
-    has_adapter = bool(getattr(policy.model, "peft_config", None))
+def whole_weights(model: Any) -> dict[str, Tensor]:
+    """Collective. A tied weight stays one tensor in a model. In an adapter, transformers can save it only as two."""
+    has_adapter = anatomy.has_adapter(model)
+    unneeded = {id(w) for w in anatomy.weights_in_blocks(model) if not w.requires_grad and has_adapter}
     weights: dict[str, Tensor] = {}
     seen: dict[int, Tensor] = {}
-    for name, tensor in policy.model.state_dict(keep_vars=True).items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) in seen:
             weights[name] = seen[id(tensor)].clone() if has_adapter else seen[id(tensor)]
-        else:
-            weights[name] = seen[id(tensor)] = sharding.whole(tensor) if policy.runtime.sharded else tensor.detach()
+        elif id(tensor) not in unneeded:
+            weights[name] = seen[id(tensor)] = sharding.whole(tensor) if sharding.is_split(tensor) else tensor.detach()
     return weights
 
 

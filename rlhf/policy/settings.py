@@ -48,6 +48,12 @@ class PolicySettings(Settings):
     critic: CriticSettings = Field(default_factory=CriticSettings)
     temperature: float = Field(default=1.0, gt=0)
     """Tokens are drawn from softmax(logits / temperature), and from nothing else."""
+    load_in_4bit: bool = False
+    """Keep the frozen model under an adapter in 4 bits (NF4). It needs bitsandbytes."""
+    gradient_checkpointing: bool = False
+    """Compute each block's activations again in the backward pass, instead of keeping them."""
+    sampler_memory_gb: float | None = Field(default=None, gt=0)
+    """The most that a process's sampler takes, mainly for its cache. By default, a fifth of the device's memory."""
 
     @model_validator(mode="after")
     def _trains_one_way(self) -> Self:

@@ -5,8 +5,8 @@ import warnings
 from typing import Any
 
 import torch
-from torch import nn
 
+from rlhf import anatomy
 from rlhf.errors import UsageError, brief, suggestion
 from rlhf.policy.loading import ModelSource
 from rlhf.policy.settings import LoraSettings, PolicySettings
@@ -16,14 +16,14 @@ log = logging.getLogger(__name__)
 TRAINED_IN_PLACE = "_rlhf_trained_in_place"
 
 
-def choose_weights(model: Any, settings: PolicySettings, seed: int, dtype: torch.dtype) -> None:
-    """Set `requires_grad`, switch dropout off, and make the trained weights fp32, so that small steps count."""
-    if getattr(model, "peft_config", None):
+def choose_weights(model: Any, settings: PolicySettings, seed: int) -> None:
+    """Add the adapter, set `requires_grad`, and switch dropout off."""
+    if anatomy.has_adapter(model):
         _continue_adapter(model, settings)
     elif settings.lora.rank:
         _add_adapter(model, settings.lora, seed)
     elif settings.top_layers:
-        stack = blocks(model)
+        stack = anatomy.blocks(model)
         if settings.top_layers > len(stack):
             raise UsageError(f"top_layers is {settings.top_layers}, but the model has {len(stack)} blocks. Lower it.")
         model.requires_grad_(False)
@@ -31,25 +31,16 @@ def choose_weights(model: Any, settings: PolicySettings, seed: int, dtype: torch
             block.requires_grad_(True)
     else:
         model.requires_grad_(True)
-    # Only a base under an adapter stays half. Stock transformers would load a model of mixed dtypes in the lower one.
-    has_adapter = bool(getattr(model, "peft_config", None))
-    stays = dtype if has_adapter else torch.float32
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and (parameter.requires_grad or parameter.dtype != stays):
-            parameter.data = parameter.data.float()
-    setattr(model, TRAINED_IN_PLACE, not has_adapter)
+    setattr(model, TRAINED_IN_PLACE, not anatomy.has_adapter(model))
+    for module in model.modules():
+        # On such a CPU, bitsandbytes would repack its weights into a form that has no backward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     model.eval()
 
 
-def blocks(model: Any) -> list[nn.Module]:
-    """The decoder blocks, bottom to top."""
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
-    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
-
-
 def default_learning_rate(source: ModelSource, settings: PolicySettings) -> float:
-    if settings.lora.rank or source.adapter or getattr(source.given, "peft_config", None):
+    if settings.lora.rank or source.has_adapter:
         return 3e-4
     # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
     width = getattr(source.config.get_text_config(), "hidden_size", 768)
@@ -78,11 +69,24 @@ def _add_adapter(model: Any, lora: LoraSettings, seed: int) -> None:
     )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft corrects it, for each GPT-2 layer
-        torch.default_generator.manual_seed(seed)
         try:
             model.add_adapter(config)
         except ValueError as error:
             raise UsageError(f"Cannot add the adapter ({brief(error)}). Check lora.target_modules.") from error
+    _draw_adapter(model, seed)
+
+
+def _draw_adapter(model: Any, seed: int) -> None:
+    """From peft's distributions. Its own draw is rounded to the dtype in which the base happens to be loaded."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        if weight.is_meta:  # only its shape is wanted
+            continue
+        if ".lora_A." in name:
+            bound = weight.shape[1:].numel() ** -0.5
+            weight.data = torch.empty(weight.shape).uniform_(-bound, bound, generator=generator).to(weight.device)
+        elif ".lora_embedding_B." in name:
+            weight.data = torch.randn(weight.shape, generator=generator).to(weight.device)
 
 
 def _continue_adapter(model: Any, settings: PolicySettings) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from rlhf import pretrained
 from rlhf.batch import micro_batches
 from rlhf.episode import Message
 from rlhf.errors import UsageError, suggestion
+from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
 from rlhf.settings import as_list
 
@@ -28,16 +28,13 @@ class Classifier:
         policy_chats: bool,
         micro_batch_tokens: int,
         trust_remote_code: bool,
+        where: str,
         runtime: Runtime,
     ) -> None:
         name, _, label = spec.partition("#")
-        self.policy_chats, self.micro_batch_tokens, self.device = policy_chats, micro_batch_tokens, runtime.device
-        auto_class = transformers.AutoModelForSequenceClassification
-        self.model = pretrained.load_weights(auto_class, name, "reward model", trust_remote_code, dtype=runtime.dtype)
-        self.model.requires_grad_(False).to(self.device)
-        for part in self.model.children():
-            if part is not self.model.base_model:  # its head: a half-precision score has under three digits
-                part.float().register_forward_pre_hook(lambda _, inputs: tuple(tensor.float() for tensor in inputs))
+        self.policy_chats, self.micro_batch_tokens = policy_chats, micro_batch_tokens
+        self.weights = RewardWeights(name, trust_remote_code, where, runtime)
+        self.model, self.device = self.weights.model, self.weights.device
         self.tokenizer = pretrained.load_tokenizer(name, "reward model", trust_remote_code)
         self.tokenizer.truncation_side = "left"
         self.label = self._label_index(name, label)

@@ -14,6 +14,7 @@ from rlhf.episode import Episode, Failure, Prompt
 from rlhf.errors import UsageError, brief, suggestion
 from rlhf.rewards import calls
 from rlhf.rewards.settings import RewardEntry
+from rlhf.runtime import memory
 
 Outcome = float | Failure | None
 Attempt = tuple[Prompt, Episode]
@@ -23,8 +24,8 @@ LARGEST_SCORE = 1e18  # its square must be finite in fp32
 
 
 class Reward:
-    def __init__(self, name: str, function: Callable[..., Any], entry: RewardEntry) -> None:
-        self.name, self.function, self.entry = name, function, entry
+    def __init__(self, name: str, function: Callable[..., Any], entry: RewardEntry, is_model: bool = False) -> None:
+        self.name, self.function, self.entry, self.is_model = name, function, entry, is_model
         self.as_messages = bool(entry.messages)
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -75,6 +76,8 @@ class Reward:
             return Failure(f"'{self.name}' took over {self.entry.timeout:g} s")
         if error is None:
             return [self._outcome(value) for value in self._values(future.result(), count)]
+        if self.is_model and memory.ran_out(error):  # no fault of the completions
+            raise error
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return Failure(f"'{self.name}' raised {brief(error)} at {frame.filename}:{frame.lineno}", _unreachable(error))
 

@@ -1,14 +1,17 @@
 """All of a run's rewards together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rlhf.episode import Episode, Failure, Prompt
 from rlhf.errors import UsageError
 from rlhf.rewards.classifier import Classifier
+from rlhf.rewards.identity import code_digest
 from rlhf.rewards.reward import BUILT_IN_KEYWORDS, Reward
 from rlhf.rewards.settings import RewardEntry, RewardSettings
 from rlhf.rewards.specs import function_name, load_function, names_a_function
+from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
 
 
@@ -23,13 +26,25 @@ class Scorer:
     ) -> None:
         self.raises = settings.on_invalid_reward == "raise"
         self.rewards: list[Reward] = []
+        self.fingerprints: list[str] = []  # of each reward's code or weights
+        self._weights: list[RewardWeights] = []
         for entry in settings.reward:
             spec = entry.spec
             if isinstance(spec, str) and not names_a_function(spec):
                 model, _, label = spec.partition("#")
-                function = Classifier(spec, entry.kwargs, policy_chats, micro_batch_tokens, trust_remote_code, runtime)
+                function = Classifier(
+                    spec,
+                    entry.kwargs,
+                    policy_chats,
+                    micro_batch_tokens,
+                    trust_remote_code,
+                    settings.reward_device,
+                    runtime,
+                )
                 plain = RewardEntry(spec=spec, weight=entry.weight, timeout=entry.timeout, messages=False)
-                self._add(Reward(entry.name or label or Path(model).name, function, plain))
+                self._add(Reward(entry.name or label or Path(model).name, function, plain, is_model=True))
+                self._weights.append(function.weights)
+                self.fingerprints.append(function.weights.fingerprint)
             elif hasattr(spec, "save_pretrained"):
                 raise UsageError(
                     f"The reward is a loaded {type(spec).__name__}. Give its name or folder, or a function."
@@ -37,6 +52,7 @@ class Scorer:
             else:
                 loaded = load_function(spec) if isinstance(spec, str) else spec
                 self._add(Reward(entry.name or function_name(loaded), loaded, entry))
+                self.fingerprints.append(code_digest(spec, loaded))
 
     def _add(self, reward: Reward) -> None:
         if reward.name in self.names:
@@ -58,6 +74,14 @@ class Scorer:
         for reward in self.rewards:
             if reward.entry.messages is None:
                 reward.as_messages = conversations
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        """Collective on entry. Inside, `score` may be called any number of times."""
+        with ExitStack() as stack:
+            for weights in self._weights:
+                stack.enter_context(weights.stowed.fetched())
+            yield
 
     def score(self, prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> None:
         """Give each episode a score or a failure. `prompts` is the whole data set."""

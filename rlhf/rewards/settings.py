@@ -32,6 +32,8 @@ def _entries(value: Any) -> list[Any]:
 class RewardSettings(Settings):
     reward: Annotated[list[RewardEntry], BeforeValidator(_entries), Field(min_length=1)]
     """A callable, `file.py:function`, `package.module:function`, a reward model (`NAME`, `NAME#LABEL`), or a list."""
+    reward_device: str = "auto"
+    """Where reward models run. `auto`: beside the policy. `offload`: there, a block at a time. Or `cpu`, `cuda:1`."""
     on_invalid_reward: Literal["auto", "floor", "exclude", "raise"] = "auto"
     """What an episode without a finite score gets. `auto`: the lowest score, unless it cannot be to blame."""
     invalid_reward_patience: int | None = Field(default=3, gt=0)

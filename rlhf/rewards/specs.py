@@ -2,15 +2,15 @@
 
 import hashlib
 import importlib
-import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from rlhf.errors import UsageError, brief, suggestion
+from rlhf.rewards.settings import RewardEntry
 
 
 def names_a_function(spec: str) -> bool:
@@ -21,6 +21,11 @@ def names_a_function(spec: str) -> bool:
         raise UsageError(f"The reward '{spec}' names a file but no function. Write it as {spec}:function.")
     _, colon, name = spec.rpartition(":")
     return bool(colon) and "#" not in spec and all(part.isidentifier() for part in name.split("."))
+
+
+def model_names(entries: Sequence[RewardEntry]) -> list[str]:
+    specs = [entry.spec for entry in entries if isinstance(entry.spec, str)]
+    return [spec.partition("#")[0] for spec in specs if not names_a_function(spec)]
 
 
 def load_function(spec: str) -> Callable[..., Any]:
@@ -77,28 +82,7 @@ def stored_spec(spec: str | Callable[..., Any]) -> str:
     return f"<{name}>"
 
 
-def code_digest(spec: str | Callable[..., Any]) -> str:
-    """Tells apart rewards that a name cannot, such as lambdas. Empty for the rest."""
-    return hashlib.sha256(_identity(spec).encode()).hexdigest()[:8] if stored_spec(spec).startswith("<") else ""
-
-
 def function_name(function: Callable[..., Any]) -> str:
     if isinstance(function, partial):
         return function_name(function.func)
     return getattr(function, "__name__", type(function).__name__).strip("<>")
-
-
-def _identity(value: Any) -> str:
-    """Enough of a callable to tell it from another of the same name: its code, and the plain values bound to it."""
-    if isinstance(value, CodeType):
-        return repr((value.co_code, value.co_names, [_identity(constant) for constant in value.co_consts]))
-    if isinstance(value, partial):
-        return repr([_identity(part) for part in (value.func, *value.args, *value.keywords.values())])
-    if inspect.isfunction(value):
-        closure = inspect.getclosurevars(value)
-        bound = [*(value.__defaults__ or ()), *closure.nonlocals.values(), *closure.globals.values()]
-        return repr([_identity(value.__code__), *(item for item in bound if isinstance(item, str | int | float))])
-    if isinstance(value, str | int | float):
-        return repr(value)
-    attributes = getattr(getattr(value, "__self__", value), "__dict__", {}).values()
-    return repr([type(value).__name__, *(item for item in attributes if isinstance(item, str | int | float))])

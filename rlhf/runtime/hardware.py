@@ -14,11 +14,20 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def choose_device_type(wanted: str) -> str:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    available["mps"] &= int(os.environ.get("WORLD_SIZE", 1)) == 1  # it has no collectives
     if wanted == "auto":
         return "cpu" if launcher_flag("ACCELERATE_USE_CPU") else next(name for name in available if available[name])
     if not available[wanted]:
         raise UsageError(f"device is '{wanted}', but torch {torch.__version__} finds none here. Set device to 'auto'.")
     return wanted
+
+
+def named_device(name: str, setting: str) -> torch.device:
+    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    known += ["mps"] * torch.backends.mps.is_available()
+    if name not in known:
+        raise UsageError(f"{setting} is '{name}', but this machine has only {known}. Choose one of those, or 'auto'.")
+    return torch.device(name)
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:

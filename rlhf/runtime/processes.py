@@ -1,18 +1,20 @@
 """One process or many: devices, precision and collectives."""
 
-import atexit
 import os
-import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+import signal
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar, cast
 
 import torch
-from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from rlhf.errors import TrainingError, UsageError, brief
-from rlhf.runtime import hardware
+from rlhf.errors import TrainingError, UsageError, brief, speaks, spoken_by
+from rlhf.runtime import hardware, interrupts, launch
+from rlhf.runtime.lifeline import Lifeline, lifeline
 from rlhf.runtime.settings import RuntimeSettings
 
 Item = TypeVar("Item")
@@ -24,25 +26,16 @@ class Runtime:
     """Every process must call the collective methods in the same order, whatever its own data."""
 
     def __init__(self, settings: RuntimeSettings) -> None:
-        _refuse_unsupported_launch()
         device_type = hardware.choose_device_type(settings.device)
-        launched = int(os.environ.get("WORLD_SIZE", 1))
-        # Accelerate's state is set once in a process. Alone, we leave it so that a later run can use another device.
-        state = PartialState(cpu=device_type == "cpu" and launched > 1)
-        if state.num_processes != launched:
-            raise UsageError(
-                f"{launched} processes were started, but they are not connected. "
-                "Start them with `accelerate launch` and one of the files in accelerate_configs/."
-            )
-        if launched > 1:
-            atexit.unregister(_disconnect)
-            atexit.register(_disconnect, state)
+        state = launch.connect(device_type)
         self.rank: int = state.process_index
         self.size: int = state.num_processes
+        self.on_one_machine = self.size == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.device: torch.device = state.device if device_type == "cuda" else torch.device(device_type)
-        self.sharded = self.size > 1 and hardware.launcher_flag("ACCELERATE_USE_FSDP")
+        self.sharded = torch.distributed.is_initialized() and hardware.launcher_flag("ACCELERATE_USE_FSDP")
         self.precision = hardware.choose_precision(settings.precision, self.device)
         self.dtype = hardware.DTYPES[self.precision]
+        self._lifeline = lifeline() if self.size > 1 else Lifeline(0, {})
         if device_type == "cpu":
             torch.set_num_threads(hardware.choose_threads(settings.cpu_threads))
             hardware.keep_freed_memory()
@@ -60,32 +53,91 @@ class Runtime:
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
 
-    def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This process's part. The parts, joined in rank order, are the items in their order."""
-        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+    def share(self, items: Sequence[Item], cost: Callable[[Item], int]) -> Sequence[Item]:
+        """This process's part, of about equal cost. The parts, joined in rank order, are the items in their order."""
+        ends = [0, *accumulate(map(cost, items))]
+        middles = [(start + end) / 2 for start, end in pairwise(ends)]
+        first, last = (bisect_left(middles, ends[-1] * rank / self.size) for rank in (self.rank, self.rank + 1))
+        return items[first:last]
 
-    def gather(self, work: Callable[[], Item], has_collectives: bool = False) -> list[Item]:
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Around all code with collectives. If a process fails or dies inside, all end, and one prints the cause."""
+        with self._lifeline.watching():
+            try:
+                yield
+            except Exception as error:
+                if self.size == 1 or speaks(error) is not None:
+                    raise
+                death, mine_to_print = self._lifeline.report_failure()
+                if death:
+                    raise spoken_by(TrainingError(death), mine_to_print) from error
+                spoken_by(error, mine_to_print)
+                raise
+
+    def gather(self, work: Callable[[], Item]) -> list[Item]:
         """Collective: every process's result of `work`, in rank order. If it raises anywhere, it raises everywhere.
 
-        Work that has collectives of its own cannot tell the others, who wait in one. Its error ends this process.
+        The work must have no collective of its own.
         """
-        if self.size == 1:
-            return [work()]
+        results, error = self._outcomes(work)
+        if error is not None:
+            raise error
+        return results
+
+    def attempt(self, work: Callable[[], Item]) -> list[Item]:
+        """`gather` for work that changes nothing that a checkpoint holds.
+
+        A signal, or an error on another process, cuts it short. The run can then be saved: see `stopped_cleanly`.
+        """
+        line = self._lifeline
+        number = line.attempts = line.attempts + 1
+
+        def or_cancel() -> Item:
+            try:
+                return interrupts.interruptibly(work, lambda: line.cancelled == number)
+            except BaseException:
+                line.cancel(number)
+                raise
+
+        results, error = self._outcomes(or_cancel)
+        if error is not None:
+            vars(error)["rlhf_stopped_cleanly"] = True
+            raise error
+        return results
+
+    def stop_if_asked(self) -> None:
+        """Collective: raise on every process if one has had a signal."""
+        self.attempt(lambda: None)
+
+    @staticmethod
+    def stopped_cleanly(error: BaseException) -> bool:
+        """Whether every process has raised, at a point where the run's state is whole."""
+        return hasattr(error, "rlhf_stopped_cleanly")
+
+    def _outcomes(self, work: Callable[[], Item]) -> tuple[list[Item], BaseException | None]:
+        result, mine = None, None
+        problem: Exception | int | None = None  # what the others are told: an error, or the number of a signal
         try:
             result = work()
+        except interrupts.CutShort:
+            problem = interrupts.received()
+        except KeyboardInterrupt:
+            problem = int(signal.SIGINT)
         except Exception as error:
-            if not has_collectives:
-                gather_object([(None, self._for_the_others(error))])
-            raise
-        outcomes = gather_object([(result, None)])
-        for _, failure in outcomes:
-            if failure is not None:
-                raise failure
-        return [result for result, _ in outcomes]
+            mine, problem = error, self._for_the_others(error)
+        outcomes: list[tuple[Any, Any]] = [(result, problem)] if self.size == 1 else gather_object([(result, problem)])
+        for rank, (_, problem) in enumerate(outcomes):
+            if isinstance(problem, Exception):
+                return [], spoken_by(mine or problem, rank == self.rank)
+        for _, problem in outcomes:
+            if problem is not None:
+                return [], spoken_by(interrupts.as_error(cast(int, problem)), self.is_main)
+        return [result for result, _ in outcomes], None
 
     def _for_the_others(self, error: Exception) -> Exception:
-        if isinstance(error, UsageError):
-            return UsageError(str(error))
+        if isinstance(error, UsageError | TrainingError):
+            return (UsageError if isinstance(error, UsageError) else TrainingError)(str(error))
         return TrainingError(f"Process {self.rank} failed with {brief(error)}")
 
     def on_main(self, work: Callable[[], Item]) -> Item:
@@ -106,16 +158,3 @@ class Runtime:
                 for member, total in zip(bucket, flat.split(sizes), strict=True):
                     member.copy_(total.view_as(member))
                 bucket = []
-
-
-def _disconnect(state: PartialState) -> None:
-    state.destroy_process_group()
-    # A sharded model keeps gloo's threads alive. They need the GIL to free the last message's tensors, and abort
-    # the process if they ask for it once the interpreter has begun to shut down.
-    time.sleep(0.5)
-
-
-def _refuse_unsupported_launch() -> None:
-    fsdp1 = hardware.launcher_flag("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "2") != "2"
-    if fsdp1 or hardware.launcher_flag("ACCELERATE_USE_DEEPSPEED"):
-        raise UsageError("DeepSpeed and FSDP1 are not supported. To shard a model, use accelerate_configs/fsdp2.yaml.")

@@ -1,89 +1,142 @@
-"""A checkpoint is a folder with `state.json` and `tensors.safetensors`. It appears whole, or not at all."""
+"""The checkpoint format, which docs/runs.md describes. A checkpoint appears whole, or not at all."""
 
+import hashlib
 import json
-import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rlhf.errors import UsageError, brief
+from rlhf.errors import TrainingError, UsageError, brief
+from rlhf.runtime import sharding
+from rlhf.runtime.processes import Runtime
+from rlhf.training import disk
 
 FORMAT_VERSION = 1
-State = dict[str, Any]  # nested dicts of CPU tensors and JSON values
+STATE, CHECKSUMS = "state.json", "checksums.json"
+State = dict[str, Any]  # nested dicts of tensors and JSON values
 
 
 class Stateful(Protocol):
     def state_dict(self) -> State: ...
 
-    def load_state_dict(self, state: State) -> None: ...
+    def load_state_dict(self, state: State) -> None:
+        """A tensor that was split comes as the list of its pieces. All are views of files: copy what is kept."""
 
 
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which then takes the place of `path`."""
-    partial = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for file in filter(Path.is_file, partial.rglob("*")):
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        _remove(path)
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+class Position(NamedTuple):
+    iteration: int  # how many are done
+    steps: int | None = None  # of the next one's update, if that has begun
 
+    @property
+    def name(self) -> str:
+        return f"iteration-{self.iteration:08}" + ("" if self.steps is None else f"-step-{self.steps:06}")
 
-def _remove(path: Path) -> None:
-    """Renamed first, so that a half-deleted folder never passes for a whole one."""
-    doomed = path.with_name(f".{path.name}.old")
-    shutil.rmtree(doomed, ignore_errors=True)
-    if path.exists():
-        shutil.rmtree(path.rename(doomed))
+    @staticmethod
+    def of(path: Path) -> "Position":
+        return Position(*map(int, re.findall(r"\d+", path.name)))
 
 
 def saved(folder: Path) -> list[Path]:
     """Oldest first."""
-    return sorted(folder.glob("iteration-" + "[0-9]" * 8))
+    return sorted(path for path in folder.glob("*") if re.fullmatch(r"iteration-\d{8}(-step-\d{6})?", path.name))
 
 
-def iteration_of(path: Path) -> int:
-    return int(path.name.removeprefix("iteration-"))
+def best(found: list[Path], rewards: Mapping[int, float]) -> Path | None:
+    """`rewards` are the held-out ones, by iteration. Of equals, the earliest."""
+    places = {path: Position.of(path) for path in found}
+    measured = [path for path, place in places.items() if place.steps is None and place.iteration in rewards]
+    return max(measured, key=lambda path: rewards[places[path].iteration], default=None)
 
 
-def save(folder: Path, iteration: int, state: State, keep: int) -> None:
+def save(path: Path, state: State, runtime: Runtime) -> None:
+    """Collective. Each process writes its own rows of the split tensors, and the first one everything else."""
     tensors: dict[str, Tensor] = {}
 
     def without_tensors(value: Any, name: str) -> Any:
-        if isinstance(value, Tensor):
-            tensors[name] = value.contiguous()
-            return {"$tensor": name}
         if isinstance(value, dict):
             return {key: without_tensors(inner, f"{name}/{key}") for key, inner in value.items()}
-        return value
+        if not isinstance(value, Tensor):
+            return value
+        if sharding.is_split(value) or runtime.is_main:
+            tensors[name] = sharding.local(value.detach())
+        return {"$pieces" if sharding.is_split(value) else "$tensor": name}
 
-    document = {"format_version": FORMAT_VERSION, "state": without_tensors(state, "")}
-    with atomic_folder(folder / f"iteration-{iteration:08}") as partial:
-        save_file(tensors, partial / "tensors.safetensors")
-        (partial / "state.json").write_text(json.dumps(document), encoding="utf-8")
-    for old in saved(folder)[:-keep]:
-        _remove(old)
+    files = [f"tensors-{rank}.safetensors" for rank in range(runtime.size if runtime.sharded else 1)]
+    document = {"format_version": FORMAT_VERSION, "tensor_files": files, "state": without_tensors(state, "")}
+    draft = disk.draft_of(path)
+
+    def write_tensors() -> dict[str, str]:
+        if runtime.rank >= len(files):
+            return {}
+        file = draft / files[runtime.rank]
+        with disk.writing(path), ThreadPoolExecutor() as pool:
+            draft.mkdir(parents=True, exist_ok=True)
+            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, file)
+            checksum = pool.submit(_checksum, file)  # while we wait for the disk
+            disk.sync(file)
+            return {file.name: checksum.result()}
+
+    def publish(shares: list[dict[str, str]]) -> None:
+        if missing := [name for name in files if not (draft / name).exists()]:
+            raise TrainingError(f"{draft / missing[0]} is not to be seen from the first machine. {disk.MUST_BE_SHARED}")
+        with disk.writing(path):
+            (draft / STATE).write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
+            checksums = {name: digest for share in shares for name, digest in share.items()}
+            (draft / CHECKSUMS).write_text(json.dumps(checksums | {STATE: _checksum(draft / STATE)}), encoding="utf-8")
+            disk.publish(path)
+
+    try:
+        shares = runtime.gather(write_tensors)
+        runtime.on_main(lambda: publish(shares))
+    except TrainingError:
+        if runtime.is_main:
+            disk.discard_draft(path)
+        raise
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def damage(path: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything."""
+    name = STATE
+    try:
+        document = json.loads((path / STATE).read_bytes())
+        if (version := document["format_version"]) > FORMAT_VERSION:
+            raise UsageError(f"The checkpoint {path} has format version {version}, from a newer rlhf. Upgrade rlhf.")
+        files, name = [STATE, *document["tensor_files"]], CHECKSUMS
+        expected = json.loads((path / CHECKSUMS).read_bytes())
+        if set(files) != set(expected) or not set(files) <= {file.name for file in path.iterdir()}:
+            return "it lacks a file, or a checksum"
+        with ThreadPoolExecutor() as pool:
+            found = list(pool.map(_checksum, [path / name for name in files]))
+        wrong = [name for name, checksum in zip(files, found, strict=True) if checksum != expected[name]]
+        return f"{wrong[0]} has been cut short or altered" if wrong else None
+    except UsageError:
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+        return f"{name} cannot be read: {brief(error)}"
+    except OSError as error:  # it may be whole, and out of reach
+        raise UsageError(f"Cannot read the checkpoint {path} ({brief(error)}). Check its disk and rights.") from error
 
 
 def load(path: Path) -> State:
-    try:
-        text = (path / "state.json").read_text(encoding="utf-8")
-        version = json.loads(text)["format_version"]
-        if version == FORMAT_VERSION:
-            tensors = load_file(path / "tensors.safetensors")
-            return json.loads(text, object_hook=lambda d: tensors[d["$tensor"]] if "$tensor" in d else d)["state"]
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise UsageError(f"The checkpoint {path} is damaged ({brief(error)}). Move it away to do without.") from error
-    raise UsageError(f"The checkpoint {path} has format version {version}, from a newer rlhf. Upgrade to resume it.")
+    """Ask for its `damage` first."""
+    if not path.is_dir():
+        raise UsageError(f"The checkpoint {path} is not to be seen from every machine. {disk.MUST_BE_SHARED}")
+    text = (path / STATE).read_bytes()
+    files = [load_file(path / name) for name in json.loads(text)["tensor_files"]]
+
+    def with_tensors(value: dict[str, Any]) -> Any:
+        if "$pieces" in value:
+            return [tensors[value["$pieces"]] for tensors in files]
+        return files[0][value["$tensor"]] if "$tensor" in value else value
+
+    return json.loads(text, object_hook=with_tensors)["state"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from rlhf.episode import Episode, EpisodeId
 from rlhf.policy.critic import Moments
 from rlhf.policy.policy import Policy
 from rlhf.rollout import Rollout
+from rlhf.runtime import memory
 from rlhf.seeding import Stream
 from rlhf.training.settings import LearnerSettings
 
@@ -29,31 +31,32 @@ def fresh_episodes(env: TextEnv, iteration: int, settings: LearnerSettings) -> l
     ]
 
 
-def with_values(batch: Batch, episodes: Sequence[Episode], own: Rollout, policy: Policy, gamma: float) -> Batch:
-    """Collective, inside `policy.acting()`. `batch` holds `episodes`; each process values those that it played.
+def with_values(batch: Batch, episodes: Sequence[Episode], played: Rollout, policy: Policy, gamma: float) -> Batch:
+    """Collective. `batch` holds `episodes`; each process values those that it played.
 
     The head's statistics take in this batch first, so that even the first values are on the rewards' scale.
     """
     head, runtime = policy.module.value_head, policy.runtime
     rows = {episode.id: row for row, episode in enumerate(episodes)}
-    mine = [index for index, episode in enumerate(own.episodes) if episode.id in rows]
-    my_rows = [rows[own.episodes[index].id] for index in mine]
+    mine = [index for index, episode in enumerate(played.own) if episode.id in rows]
+    my_rows = [rows[played.own[index].id] for index in mine]
     features: list[Tensor] = []
 
     def moments() -> list[tuple[Moments, Moments]]:
         if not mine:
             return []
-        features.extend(policy.critic_features([own.episodes[i] for i in mine], [own.features[i] for i in mine]))
+        with memory.advice("reference"):
+            features.extend(policy.critic_features([played.own[i] for i in mine], [played.features[i] for i in mine]))
         flat = torch.cat(features)
         returns = rewards_to_go(batch.rewards[my_rows], batch.mask[my_rows], gamma)[batch.mask[my_rows]]
         return [(Moments.of(flat), Moments.of(returns - head.start(flat).cpu()))]
-
-    feature_moments, return_moments = zip(*(pair for share in runtime.gather(moments) for pair in share), strict=True)
-    head.features.add(feature_moments)
-    head.returns.add(return_moments)
 
     def values() -> list[list[float]]:
         flat = head(torch.cat(features)).cpu() if features else torch.zeros(0)
         return [row.tolist() for row in flat.split([len(row) for row in features])]
 
-    return replace(batch, values=padded(row for share in runtime.gather(values) for row in share))
+    with memory.advice("reference"), policy.valuing():
+        feature_moments, return_moments = zip(*chain(*runtime.attempt(moments)), strict=True)
+        head.features.add(feature_moments)
+        head.returns.add(return_moments)
+        return replace(batch, values=padded(chain(*runtime.gather(values))))

@@ -24,6 +24,7 @@ class Health:
         self.patience = invalid_reward_patience
         self.ratio_error_limit = 1e-3 if precision == "fp32" else 0.1
         self.invalid_streak = self.constant_streak = 0
+        self.usual_cause = ""
         self._said: set[str] = set()
         self._causes: set[str] = set()
 
@@ -33,8 +34,8 @@ class Health:
                 self._causes.add(cause)
                 log.warning(f"{count} of {len(episodes)} episodes have no valid reward: {cause}")
 
-    def observe(self, episodes: Sequence[Episode], metrics: Metrics) -> str | None:
-        """Warn about a training iteration. Returns why the run must stop, if it must."""
+    def observe_episodes(self, episodes: Sequence[Episode]) -> None:
+        """Of a training iteration."""
         self.report_failures(episodes)
         scores = [episode.score for episode in episodes if episode.score is not None]
         self.constant_streak = self.constant_streak + 1 if len(scores) > 1 and len(set(scores)) == 1 else 0
@@ -44,6 +45,11 @@ class Health:
                 "nothing to learn from. Read samples.jsonl, and check the reward: for conversations, it gets "
                 "messages and not strings."
             )
+        self.invalid_streak = self.invalid_streak + 1 if 2 * len(scores) < len(episodes) else 0
+        self.usual_cause = _causes(episodes).most_common(1)[0][0] if self.invalid_streak else ""
+
+    def observe_update(self, metrics: Metrics) -> str | None:
+        """Returns why the run must stop, if it must."""
         if metrics["update/skipped"]:
             self._once("A gradient was not finite, so its step was skipped. update/skipped counts such steps.")
         if (metrics["policy/ratio_error"] or 0) > self.ratio_error_limit:
@@ -51,13 +57,11 @@ class Health:
                 f"The sampler and the learner differ by over {self.ratio_error_limit} nats a token "
                 "(policy/ratio_error), which biases PPO. Try precision 'fp32', or shorter sequences."
             )
-
-        self.invalid_streak = self.invalid_streak + 1 if 2 * len(scores) < len(episodes) else 0
         if self.patience is None or self.invalid_streak < self.patience:
             return None
         self.invalid_streak = 0  # so that a resumed run gets its full patience
-        cause = _causes(episodes).most_common(1)[0][0]
-        return f"Over half of the episodes had no valid reward for {self.patience} iterations in a row: {cause}."
+        streak = f"{self.patience} iterations in a row"
+        return f"Over half of the episodes had no valid reward for {streak}: {self.usual_cause}."
 
     def _once(self, message: str) -> None:
         if message not in self._said:
@@ -65,10 +69,11 @@ class Health:
             log.warning(message)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"invalid_streak": self.invalid_streak, "constant_streak": self.constant_streak}
+        return {name: getattr(self, name) for name in ("invalid_streak", "constant_streak", "usual_cause")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.invalid_streak, self.constant_streak = state["invalid_streak"], state["constant_streak"]
+        self.usual_cause = state["usual_cause"]
 
 
 def _causes(episodes: Sequence[Episode]) -> Counter[str]:

@@ -1,7 +1,9 @@
 """A batch with advantages → optimiser steps. Every process holds the whole batch, and computes a share of it."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from itertools import islice, zip_longest
 from typing import Any, cast
 
 import numpy as np
@@ -12,10 +14,11 @@ from rlhf.algorithms.kl import estimated_kl
 from rlhf.algorithms.losses import clipped_value_loss, log_ratio
 from rlhf.algorithms.ppo import PPO
 from rlhf.algorithms.statistics import explained_variance, masked_sum
-from rlhf.batch import Batch, micro_batches
+from rlhf.batch import Batch, balanced_shares, micro_batches
 from rlhf.config import Config
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.policy.policy import Policy
+from rlhf.runtime import interrupts, memory, sharding
 from rlhf.seeding import Stream, generator
 from rlhf.training.optimizer import Norms, Optimizer, rate_factor
 
@@ -23,31 +26,56 @@ MEANS = ("policy/loss", "policy/approx_kl", "policy/clip_fraction", "critic/loss
 MEASURED = (*MEANS, "policy/ratio_error")
 
 
+@dataclass
+class Update:
+    """An iteration's update, as far as it has got. A checkpoint holds it, so a run can stop between any two steps."""
+
+    batch: Batch | None  # None if no episode is fit to train on
+    measured: list[list[float]] = field(default_factory=list)  # for each minibatch, the figures in MEASURED
+    steps: list[Norms | None] = field(default_factory=list)  # None for a skipped one
+
+    @property
+    def stopped_early(self) -> bool:
+        return len(self.measured) > len(self.steps)
+
+
 class Learner:
+    """`begin`, then `take_steps` until it returns, then `finish`."""
+
     def __init__(self, policy: Policy, algorithm: PPO, config: Config) -> None:
         self.module, self.runtime, self.algorithm, self.config = policy.module, policy.runtime, algorithm, config
         self.optimizer = Optimizer(
             self.module, cast(float, config.critic.learning_rate), config.max_grad_norm, self.runtime
         )
         self.policy_steps, self.has_moved = 0, False
+        self.update: Update | None = None
+        smallest_device = min(self.runtime.gather(lambda: memory.capacity(self.runtime.device)))
+        trained_count = sum(weight.numel() for weight in self.optimizer.weights.values())
+        self.reduces_once = fits_whole_gradient(trained_count, smallest_device)
 
-    def update(self, batch: Batch | None, iteration: int, kl_coef: float) -> Metrics:
-        """Collective. The batch is None if no episode is fit to train on."""
-        rate, limit = self._policy_rate(iteration), self.config.kl.early_stop
-        self.optimizer.discard_gradients()  # a loaded model, or an interrupted pass, may have left some
-        measured: list[dict[str, float]] = []
-        steps: list[Norms | None] = []
-        for rows in self._minibatches(len(batch) if batch else 0, iteration):
-            assert batch is not None
-            backward = partial(self._backward, batch, rows, kl_coef, rate is not None)
-            shares = self.runtime.gather(backward, has_collectives=self.runtime.sharded)
-            measured.append(dict(zip(MEASURED, np.sum(shares, axis=0).tolist(), strict=True)))
-            if steps and limit is not None and measured[-1]["policy/approx_kl"] > limit:
+    def begin(self, batch: Batch | None) -> None:
+        self.update = Update(batch)
+
+    def take_steps(self, iteration: int, kl_coef: float) -> None:
+        """Collective: those that remain."""
+        update, rate, limit = cast(Update, self.update), self._policy_rate(iteration), self.config.kl.early_stop
+        if update.batch is None or update.stopped_early:
+            return
+        for rows in islice(self._minibatches(len(update.batch), iteration), len(update.steps), None):
+            try:
+                self.optimizer.discard_gradients()  # a loaded model may come with some
+                figures = self.backward(update.batch, rows, kl_coef, rate is not None)
+                update.measured.append(figures)
+                if update.steps and limit is not None and figures[MEASURED.index("policy/approx_kl")] > limit:
+                    break
+                update.steps.append(self.optimizer.step(rate))
+            finally:
                 self.optimizer.discard_gradients()
-                break
-            steps.append(self.optimizer.step(rate))
 
-        taken = [norms for norms in steps if norms is not None]
+    def finish(self, iteration: int) -> Metrics:
+        update, rate, self.update = cast(Update, self.update), self._policy_rate(iteration), None
+        batch, taken = update.batch, [norms for norms in update.steps if norms is not None]
+        measured = [dict(zip(MEASURED, figures, strict=True)) for figures in update.measured]
         self.policy_steps += len(taken) if rate is not None else 0
         self.has_moved |= any(norms.policy for norms in taken)
         return {
@@ -58,7 +86,7 @@ class Learner:
             "critic/grad_norm": mean(norms.critic for norms in taken),
             "critic/explained_variance": explained_variance(batch.values, batch.returns, batch.mask) if batch else None,
             "update/steps": len(taken),
-            "update/skipped": len(steps) - len(taken),
+            "update/skipped": len(update.steps) - len(taken),
         }
 
     def _policy_rate(self, iteration: int) -> float | None:
@@ -75,15 +103,48 @@ class Learner:
             order = generator(self.config.seed, Stream.MINIBATCHES, iteration, epoch).permutation(size)
             yield from (rows.tolist() for rows in np.array_split(order, self.config.minibatches) if len(rows))
 
-    def _backward(self, batch: Batch, rows: list[int], kl_coef: float, train_actor: bool) -> list[float]:
-        """Add this process's part of the minibatch's gradient, and return its part of each mean in MEASURED."""
+    def backward(self, batch: Batch, rows: list[int], kl_coef: float, train_actor: bool) -> list[float]:
+        """Collective: add this process's part of the minibatch's gradient. Returns each mean in MEASURED."""
+        runtime, lengths = self.runtime, batch.lengths.tolist()
         actions = int(batch.mask[rows].sum())  # of all processes: every action weighs the same, wherever it runs
-        totals = torch.zeros(len(MEASURED), device=self.runtime.device)
-        for micro_rows, weight in self._my_micro_batches(batch.lengths.tolist(), rows):
-            loss, sums = self._loss(batch.select(micro_rows, self.runtime.device), kl_coef, train_actor)
-            (loss * (weight * self.optimizer.loss_scale / actions)).backward()
-            totals += sums * (weight / actions)
-        return totals.tolist()
+        totals = torch.zeros(len(MEASURED), device=runtime.device)
+        shares_of_rows = balanced_shares(lengths, rows, runtime.size)
+        plans = [micro_batches(lengths, self.config.micro_batch_tokens, share) for share in shares_of_rows]
+
+        def one_pass(micro_rows: list[int] | None) -> None:
+            """None is a pass of no weight."""
+            weight = 0.0 if micro_rows is None else 1 / actions
+            micro_batch = batch.select(micro_rows or [min(rows, key=lengths.__getitem__)], runtime.device)
+            with memory.advice("update"):
+                with interrupts.in_backward_passes() if runtime.device.type == "cpu" else nullcontext():
+                    loss, sums = self._loss(micro_batch, kl_coef, train_actor)
+                (loss * (weight * self.optimizer.loss_scale)).backward()
+            totals.add_(sums * weight)
+
+        def all_passes() -> list[float]:
+            for micro_rows in plans[runtime.rank]:
+                one_pass(micro_rows)
+            return totals.tolist()
+
+        if runtime.sharded:
+            self._in_step(one_pass, plans[runtime.rank], max(map(len, plans)))
+            shares = runtime.gather(totals.tolist)
+        else:
+            shares = runtime.attempt(all_passes)
+        return np.sum(shares, axis=0).tolist()
+
+    def _in_step(self, one_pass: Callable[[list[int] | None], None], mine: list[list[int]], count: int) -> None:
+        """Sharded processes talk in every pass. So all make as many, and can stop only between them."""
+        for number, micro_rows in zip_longest(range(1, count + 1), mine):
+            try:
+                self.runtime.stop_if_asked()
+            except BaseException as error:
+                if number > 1 and self.reduces_once and self.runtime.stopped_cleanly(error):
+                    sharding.reduce_in_backward(self.module, True)
+                    one_pass(None)  # FSDP2 lets go of what it has summed only in a pass that reduces
+                raise
+            sharding.reduce_in_backward(self.module, number == count or not self.reduces_once)
+            one_pass(micro_rows)
 
     def _loss(self, batch: Batch, kl_coef: float, train_actor: bool) -> tuple[Tensor, Tensor]:
         """The loss and each figure in MEASURED, summed over the actions."""
@@ -102,22 +163,24 @@ class Learner:
             sums = torch.stack([masked_sum(figure, batch.mask) for figure in figures])
         return masked_sum(policy_loss + value_loss, batch.mask), sums
 
-    def _my_micro_batches(self, lengths: Sequence[int], rows: list[int]) -> list[tuple[list[int], float]]:
-        """Rows and their weight. Every process makes the same plan, in which each has about as many tokens."""
-        shares: list[list[int]] = [[] for _ in range(self.runtime.size)]
-        loads = [0] * self.runtime.size
-        for row in sorted(rows, key=lambda row: -lengths[row]):
-            lightest = loads.index(min(loads))
-            shares[lightest].append(row)
-            loads[lightest] += lengths[row]
-        plans = [micro_batches(lengths, self.config.micro_batch_tokens, share) for share in shares]
-        mine = plans[self.runtime.rank]
-        # Sharded processes talk in every pass, so those with fewer make up the number with passes of no weight.
-        fillers = max(map(len, plans)) - len(mine) if self.runtime.sharded else 0
-        return [(micro_rows, 1.0) for micro_rows in mine] + [([min(rows, key=lengths.__getitem__)], 0.0)] * fillers
-
     def state_dict(self) -> dict[str, Any]:
-        return {"policy_steps": self.policy_steps, "has_moved": self.has_moved}
+        state: dict[str, Any] = {"policy_steps": self.policy_steps, "has_moved": self.has_moved, "update": None}
+        if update := self.update:
+            state["update"] = {
+                "batch": update.batch and {name: tensor.clone() for name, tensor in vars(update.batch).items()},
+                "measured": torch.tensor(update.measured, dtype=torch.float64),  # JSON has no NaN
+                "steps": update.steps,
+            }
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.policy_steps, self.has_moved = state["policy_steps"], state["has_moved"]
+        if update := state["update"]:
+            batch = update["batch"] and Batch(**{name: tensor.clone() for name, tensor in update["batch"].items()})
+            steps = [norms and Norms(*norms) for norms in update["steps"]]
+            self.update = Update(batch, update["measured"].tolist(), steps)
+
+
+def fits_whole_gradient(trained_weights: int, device_bytes: int) -> bool:
+    """If so, a sharded process sums its micro-batches' gradients itself, and sends them once for each step."""
+    return 4 * trained_weights <= device_bytes / 8

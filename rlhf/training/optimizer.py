@@ -38,10 +38,11 @@ class Optimizer:
         self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.policy, head, trunk = trained(module.actor), trained(module.value_head), trained(module.critic)
         self.critic = head + trunk
+        rates = {"policy": 0.0, "head": VALUE_HEAD_RATE if trunk else critic_rate, "trunk": critic_rate}
         groups: list[dict[str, Any]] = [
-            {"params": self.policy},
-            {"params": head, "lr": VALUE_HEAD_RATE if trunk else critic_rate},
-            {"params": trunk, "lr": critic_rate},
+            {"params": [w for w in weights if sharding.is_split(w) == split], "lr": rates[part], "part": part}
+            for part, weights in zip(rates, (self.policy, head, trunk), strict=True)
+            for split in (False, True)  # one fused step cannot take both kinds
         ]
         self.adam = torch.optim.Adam(groups, fused=True)
         # Small fp16 gradients underflow unless the loss is scaled up.
@@ -57,7 +58,9 @@ class Optimizer:
         if finite:
             for part, norm in zip(parts, norms, strict=True):
                 self._multiply_gradients(part, self.max_grad_norm / max(norm, self.max_grad_norm) / self.loss_scale)
-            self.adam.param_groups[0]["lr"] = policy_rate or 0.0
+            for group in self.adam.param_groups:
+                if group["part"] == "policy":
+                    group["lr"] = policy_rate or 0.0
             self.adam.step()
         self.discard_gradients()
         self._adapt_loss_scale(finite)
@@ -77,13 +80,11 @@ class Optimizer:
             self.loss_scale *= 2 if finite else 0.25
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective. Whole tensors, by name, so that any number of processes can load them."""
+        """By name, so that any number of processes can load them."""
         return {
-            "weights": {name: sharding.whole(weight) for name, weight in self.weights.items()},
+            "weights": dict(self.weights),
             "adam": {
-                name: {key: sharding.whole(tensor) for key, tensor in self.adam.state[weight].items()}
-                for name, weight in self.weights.items()
-                if weight in self.adam.state
+                name: self.adam.state[weight] for name, weight in self.weights.items() if weight in self.adam.state
             },
             "loss_scale": self.loss_scale,
             "steps_since_overflow": self.steps_since_overflow,
@@ -92,12 +93,12 @@ class Optimizer:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, weight in self.weights.items():
-            weight.copy_(sharding.placed_like(state["weights"][name], weight))
+            sharding.fill(weight, state["weights"][name])
             if saved := state["adam"].get(name):
-                self.adam.state[weight] = {
-                    key: tensor.to(weight.device, copy=True) if key == "step" else sharding.placed_like(tensor, weight)
-                    for key, tensor in saved.items()
+                moments = {
+                    key: sharding.fill(torch.empty_like(weight), saved[key]) for key in ("exp_avg", "exp_avg_sq")
                 }
+                self.adam.state[weight] = moments | {"step": saved["step"].to(weight.device, copy=True)}
         if self.scales_loss:
             self.loss_scale = state["loss_scale"]
         self.steps_since_overflow = state["steps_since_overflow"]

@@ -1,8 +1,6 @@
-"""The run folder. Only the main process touches it, and nothing is written until there is a result to write."""
+"""The run folder. Nothing is written until there is a result to write, and then only by the main process."""
 
 import json
-import math
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -12,31 +10,13 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from rlhf.config import dotted
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
-from rlhf.training import checkpoints
+from rlhf.training import checkpoints, disk
 
-MODEL_NOTE = "rlhf.json"
+LOCK, MODEL_NOTE, DAMAGED = ".lock", "rlhf.json", "damaged-"
 LOGS = ("metrics.jsonl", "samples.jsonl")
-# These may change when a run is resumed.
-FREE_SETTINGS = (
-    "output",
-    "resume",
-    "progress",
-    "iterations",
-    "device",
-    "precision",
-    "cpu_threads",
-    "micro_batch_tokens",
-    "on_invalid_reward",
-    "invalid_reward_patience",
-    "trust_remote_code",
-    "checkpoint.",
-    "evaluation.every",
-)
-# A checkpoint knows these by their content, so they may move.
-FINGERPRINTED = ("model", "prompts", "eval_prompts")
+SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file was not there
 
 
 def fresh_output() -> str:
@@ -47,50 +27,25 @@ class RunFolder:
     def __init__(self, path: Path, settings: Mapping[str, Any], data_files: Mapping[str, str]) -> None:
         """`settings` go into config.yaml, and `data_files` (name → text) beside it."""
         self.path, self.settings, self.data_files = path, settings, data_files
-        self.checkpoints, self.model, self._config = path / "checkpoints", path / "model", path / "config.yaml"
-        self._lock = FileLock(path / ".lock", blocking=False, thread_local=False)
+        self.checkpoints, self.model, self.config = path / "checkpoints", path / "model", path / "config.yaml"
+        self.damaged: list[Path] = []  # checkpoints to set aside
+        self._lock = FileLock(path / LOCK, blocking=False, thread_local=False)
         self._found: list[Path] | None = None
 
-    def checkpoint_to_resume(self, resume: str) -> Path | None:
-        """Refuses a folder in which this run would destroy anything."""
-        found = checkpoints.saved(self.checkpoints)
-        if self._config.is_file():
-            self._check_existing_run(resume, found)
-            self._found = found
-        elif self.path.is_dir() and any(item.name != ".lock" for item in self.path.iterdir()):
-            raise UsageError(f"The output folder '{self.path}' holds files, but no run. Choose an empty or new one.")
-        parent = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
-        if not parent.is_dir() or not os.access(parent, os.W_OK):
-            raise UsageError(f"Cannot write a run to '{self.path}': '{parent}' is no writable folder. Change output.")
-        if resume == "must" and not found:
-            raise UsageError(f"resume is 'must', but '{self.path}' has no checkpoint. Check output, or use 'auto'.")
-        return found[-1] if found else None
-
-    def _check_existing_run(self, resume: str, found: list[Path]) -> None:
-        resumed_at = checkpoints.iteration_of(found[-1]) if found else 0
-        if resume == "never" or (self.model.exists() and (self.model_iteration() or math.inf) > resumed_at):
-            why = "resume is 'never'" if resume == "never" else "its model has no checkpoint to go on from"
-            raise UsageError(f"'{self.path}' already holds a run, and {why}. Choose another output.")
+    def stored_settings(self) -> dict[str, Any]:
         try:
-            stored = _comparable(yaml.safe_load(read_text(self._config, "run's settings")))
-        except (yaml.YAMLError, AttributeError, KeyError, TypeError):
-            raise UsageError(f"{self._config} is not a run's settings file. Choose another output.") from None
-        free = FREE_SETTINGS + FINGERPRINTED if found else FREE_SETTINGS
-        changes = [
-            f"{name} was {stored.get(name)!r} and is now {value!r}"
-            for name, value in _comparable(self.settings).items()
-            if not name.startswith(free) and stored.get(name) != value
-        ]
-        for name, text in self.data_files.items() if not found else ():
-            if (self.path / name).exists() and read_text(self.path / name, "run's data") != text:
-                changes.append(f"the rows of {name} differ")
-        if changes:
-            raise UsageError(
-                f"'{self.path}' holds a run with other settings: {'; '.join(changes[:3])}. "
-                "Choose another output, or resume with the same settings."
-            )
+            settings = yaml.safe_load(read_text(self.config, "run's settings"))
+            if all(isinstance(entry["spec"], str) for entry in settings["reward"]):
+                return settings
+        except (yaml.YAMLError, KeyError, TypeError):
+            pass
+        raise UsageError(f"{self.config} is not a run's settings file. Choose another folder.")
+
+    def expect(self, found: list[Path]) -> None:
+        """The folder holds an earlier run with these checkpoints. No other may write to it until `open`."""
+        self._found = found
         self._acquire()
-        self.close()
+        self._lock.release()
 
     def _acquire(self) -> None:
         try:
@@ -102,59 +57,87 @@ class RunFolder:
         """Take the folder, if we do not hold it, and drop what was logged after `last_iteration`."""
         if self._lock.is_locked:
             return
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._acquire()
-        if self._found != (checkpoints.saved(self.checkpoints) if self._config.exists() else None):
-            self._lock.release()
-            raise UsageError(f"Another run has written to '{self.path}' since this one began. Choose another output.")
-        _write(self._config, yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True))
-        for name, text in self.data_files.items():
-            _write(self.path / name, text)
-        for name in LOGS:
-            _write(self.path / name, _lines(self.read(name, last_iteration)))
+        with disk.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._acquire()
+            if self._found != (checkpoints.saved(self.checkpoints) if self.config.exists() else None):
+                self._lock.release()
+                raise UsageError(f"Another run has written to '{self.path}' since this one began. Change output.")
+            for folder in (self.path, self.checkpoints):
+                disk.clear_leftovers(folder)
+            while self.damaged:
+                self._set_aside(self.damaged.pop())
+        files = {self.config.name: yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True)}
+        files |= {**self.data_files, **{name: _lines(self.read(name, last_iteration)) for name in LOGS}}
+        for name, text in files.items():
+            with disk.atomically(self.path / name) as draft:
+                draft.write_text(text, encoding="utf-8")
+
+    def _set_aside(self, checkpoint: Path) -> None:
+        place = checkpoint.with_name(DAMAGED + checkpoint.name)
+        while place.exists():
+            place = place.with_name(DAMAGED + place.name)
+        checkpoint.rename(place)
 
     def close(self) -> None:
         if self._lock.is_locked:
-            self._found = checkpoints.saved(self.checkpoints)
+            self._found = checkpoints.saved(self.checkpoints) if self.config.exists() else None
             self._lock.release()
+
+    def wait_until_seen(self) -> None:
+        """On another machine, once the main process has opened the folder."""
+        deadline = time.monotonic() + SECONDS_TO_APPEAR
+        while not self.config.exists():
+            if time.monotonic() > deadline:
+                raise UsageError(f"'{self.path}' is not to be seen from every machine. {disk.MUST_BE_SHARED}")
+            time.sleep(0.5)
 
     def save_model(self, iteration: int, write: Callable[[Path], None]) -> None:
         self.open(iteration)
-        with checkpoints.atomic_folder(self.model) as partial:
-            write(partial)
-            (partial / MODEL_NOTE).write_text(json.dumps({"iteration": iteration}), encoding="utf-8")
+        write_model(self.model, iteration, write)
 
     def model_iteration(self) -> int | None:
         """After how many iterations `model/` was saved."""
-        note = self.model / MODEL_NOTE
-        return json.loads(note.read_bytes())["iteration"] if note.exists() else None
+        try:
+            return int(json.loads((self.model / MODEL_NOTE).read_bytes())["iteration"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
+        with disk.writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.write(_lines(records))
 
-    def read(self, name: str, last_iteration: int) -> list[dict[str, Any]]:
+    def sync_logs(self) -> None:
+        """Before a checkpoint, so that a power cut leaves no gap behind it."""
+        for name in LOGS:
+            with disk.writing(self.path / name):
+                disk.sync(self.path / name)
+
+    def read(self, name: str, last_iteration: float) -> list[dict[str, Any]]:
         """A last line without its newline was cut off by a crash, and is left out."""
         path = self.path / name
-        records = map(json.loads, path.read_bytes().split(b"\n")[:-1]) if path.exists() else ()
-        return [record for record in records if record["iteration"] <= last_iteration]
+        records: list[dict[str, Any]] = []
+        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+            try:
+                if (record := json.loads(line))["iteration"] <= last_iteration:
+                    records.append(record)
+            except (ValueError, KeyError, TypeError):
+                raise UsageError(f"{path}, line {number}, is damaged. Remove that line.") from None
+        return records
+
+    def held_out_rewards(self, last_iteration: float) -> dict[int, float]:
+        """By iteration, without the untrained model's."""
+        lines = self.read("metrics.jsonl", last_iteration)
+        rewards = {line["iteration"]: line["eval/reward/mean"] for line in lines if "eval/reward/mean" in line}
+        return {iteration: reward for iteration, reward in rewards.items() if iteration > 0 and reward is not None}
 
 
-def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat, and with each reward's keys apart, so that a message can name the one that differs."""
-    flat = dotted(settings)
-    entries = flat.pop("reward")
-    flat["the number of rewards"] = len(entries)
-    for index, entry in enumerate(entries):
-        flat |= {f"reward[{index}].{key}": value for key, value in entry.items() if key != "timeout"}
-    return flat
+def write_model(path: Path, iteration: int, write: Callable[[Path], None]) -> None:
+    with disk.atomically(path) as draft:
+        draft.mkdir(parents=True)
+        write(draft)
+        (draft / MODEL_NOTE).write_text(json.dumps({"iteration": iteration}), encoding="utf-8")
 
 
 def _lines(records: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(record, allow_nan=False, default=str) + "\n" for record in records)
-
-
-def _write(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)

@@ -7,9 +7,9 @@ from rlhf.settings import PathAsText, Settings
 
 class CheckpointSettings(Settings):
     every: int = Field(default=50, ge=0)
-    """Save a checkpoint every N iterations, and after the last. 0: only when the run is stopped early."""
-    keep: int = Field(default=1, gt=0)
-    """How many of the newest checkpoints to keep."""
+    """Save every N iterations, after the last, and at the best evaluation. 0: only when the run is stopped early."""
+    keep: int = Field(default=2, gt=0)
+    """How many of the newest checkpoints to keep, besides the one with the best held-out reward."""
 
 
 class RunSettings(Settings):
@@ -17,9 +17,24 @@ class RunSettings(Settings):
     """The run folder. By default, a fresh one under `runs/`."""
     resume: Literal["auto", "never", "must"] = "auto"
     """Whether to continue the run in `output`. A run is never overwritten."""
+    allow_reward_edit: bool = False
+    """Resume although a reward's code or weights, or `on_invalid_reward`, have changed."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     progress: bool = True
     """Show progress and the closing table. Warnings are always shown."""
+
+
+class CheckSettings(Settings):
+    """The flags that only `rlhf check` has."""
+
+    no_weights: bool = False
+    """Load no weights, and estimate only memory. `--device cuda` then needs no GPU."""
+    processes: int | None = Field(default=None, gt=0)
+    """Estimate memory for this many processes. By default, those of this launch."""
+    sharded: bool = False
+    """Estimate memory for a sharded run."""
+    device_gb: float | None = Field(default=None, gt=0)
+    """Estimate memory for a device of this size. By default this one's, or 80 for a GPU that is not here."""
 
 
 class LearnerSettings(Settings):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import Config
+from rlhf.config import Config, dotted
 from rlhf.data.prompts import as_json_lines, hold_out, read_prompts
 from rlhf.env.settings import EnvSettings
 from rlhf.env.text import TextEnv
@@ -18,14 +18,34 @@ from rlhf.policy.loading import ModelSource
 from rlhf.policy.policy import Policy
 from rlhf.policy.tuning import default_learning_rate
 from rlhf.rewards.scorer import Scorer
-from rlhf.rewards.specs import code_digest, names_a_function, stored_spec
+from rlhf.rewards.specs import model_names, stored_spec
 from rlhf.runtime.processes import Runtime
 from rlhf.training.optimizer import VALUE_HEAD_RATE
+from rlhf.training.resuming import checkpoint_to_resume
 from rlhf.training.run_folder import RunFolder, fresh_output
 
 log = logging.getLogger(__name__)
 
-REWARD_CODE = "reward code"
+# Paths may differ between machines, since what they lead to is compared.
+EACH_PROCESS_MAY_CHOOSE = (
+    "model",
+    "tokenizer",
+    "eval_prompts",
+    "reward",
+    "cpu_threads",
+    "sampler_memory_gb",
+    "progress",
+)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that is known before any weights are loaded."""
+
+    source: ModelSource
+    env: TextEnv
+    eval_env: TextEnv
+    given: dict[str, list[Prompt]]  # by setting, before any are held out
 
 
 @dataclass(frozen=True)
@@ -37,13 +57,12 @@ class Parts:
     policy: Policy
     folder: RunFolder
     checkpoint: Path | None  # the one to resume from
-    fingerprints: dict[str, str]  # of what must be the same after a resume
+    # What must be the same after a resume. Stored runs depend on the keys, which messages also quote.
+    fingerprints: dict[str, str]
+    reward_fingerprints: dict[str, str]
 
 
-def set_up(config: Config) -> Parts:
-    """Collective."""
-    runtime = Runtime(config)
-    show_notices(runtime.is_main, config.progress)
+def read_inputs(config: Config) -> Inputs:
     given = {"prompts": read_prompts(config.prompts, config.prompt_column)}
     if config.eval_prompts is None:
         training, held_out = hold_out(given["prompts"], config.seed)
@@ -61,20 +80,40 @@ def set_up(config: Config) -> Parts:
     if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < source.vocabulary_size]:
         raise UsageError(f"stop has the token id {outside[0]}, which the model does not have. Remove it.")
     _point_out_idle_settings(config, env)
+    return Inputs(source, env, eval_env, given)
 
-    config = _resolved(config, source, env, runtime)
-    folder = _run_folder(config, given)
-    checkpoint = runtime.on_main(lambda: folder.checkpoint_to_resume(config.resume))
+
+def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Parts:
+    """Collective."""
+    show_notices(runtime.is_main, config.progress)
+    inputs = inputs or read_inputs(config)
+    env, eval_env = inputs.env, inputs.eval_env
+    config = _resolved(config, inputs.source, env, runtime)
+    folder = _run_folder(config, inputs.given)
+    fingerprints = {"prompts": _digest(env.prompts), "held-out prompts": _digest(eval_env.prompts)}
+    _require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
+    checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config.resume))
+
     scorer = Scorer(config, env.chat, config.micro_batch_tokens, config.trust_remote_code, runtime)
-    scorer.adapt_to(list(given.values()))
-    policy = Policy(source, config, config.seed, config.micro_batch_tokens, runtime)
+    scorer.adapt_to(list(inputs.given.values()))
+    policy = Policy(inputs.source, config, config.seed, config.micro_batch_tokens, runtime)
+    fingerprints["weights"] = policy.fingerprint
+    _require_the_same_everywhere(fingerprints, runtime)
+    of_rewards = {f"the code or model of reward[{index}]": digest for index, digest in enumerate(scorer.fingerprints)}
+    # A script's function may hold its process's rank.
+    of_rewards = runtime.on_main(lambda: of_rewards | {"on_invalid_reward": config.on_invalid_reward})
+    return Parts(config, env, eval_env, scorer, policy, folder, checkpoint, fingerprints, of_rewards)
 
-    fingerprints = {"weights": policy.fingerprint, "prompts": _digest(training), "held-out prompts": _digest(held_out)}
-    for other in runtime.gather(lambda: fingerprints):
-        if differing := [name for name in fingerprints if other[name] != fingerprints[name]]:
-            raise UsageError(f"The processes differ in their {differing[0]}. Seed whatever makes them.")
-    fingerprints[REWARD_CODE] = " ".join(code_digest(entry.spec) for entry in config.reward)
-    return Parts(config, env, eval_env, scorer, policy, folder, checkpoint, fingerprints)
+
+def _require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> None:
+    compared = {name: value for name, value in values.items() if name not in EACH_PROCESS_MAY_CHOOSE}
+    first, *others = runtime.gather(lambda: compared)
+    for rank, other in enumerate(others, 1):
+        if name := next((name for name in first if other[name] != first[name]), None):
+            raise UsageError(
+                f"Processes 0 and {rank} differ in their {name}: {first[name]!r:.80} and {other[name]!r:.80}. "
+                "Give every process the same settings, and seed whatever makes the data or the model."
+            )
 
 
 def _point_out_idle_settings(config: Config, env: TextEnv) -> None:
@@ -89,7 +128,7 @@ def _point_out_idle_settings(config: Config, env: TextEnv) -> None:
 def _resolved(config: Config, source: ModelSource, env: TextEnv, runtime: Runtime) -> Config:
     rate = config.learning_rate or default_learning_rate(source, config)
     critic_rate = config.critic.learning_rate or (VALUE_HEAD_RATE if config.critic.model == "shared" else rate)
-    critic = config.critic.model_copy(update={"model": _critic_model(config), "learning_rate": critic_rate})
+    critic = config.critic.model_copy(update={"model": critic_model(config), "learning_rate": critic_rate})
     return config.model_copy(
         update={
             "output": str(Path(config.output or runtime.on_main(fresh_output)).resolve()),
@@ -102,11 +141,10 @@ def _resolved(config: Config, source: ModelSource, env: TextEnv, runtime: Runtim
     )
 
 
-def _critic_model(config: Config) -> str:
+def critic_model(config: Config) -> str:
     name = config.critic.model
     if name == "reward":
-        specs = [entry.spec for entry in config.reward if isinstance(entry.spec, str)]
-        models = [spec.partition("#")[0] for spec in specs if not names_a_function(spec)]
+        models = model_names(config.reward)
         if len(models) != 1:
             raise UsageError(
                 f"critic.model is 'reward', but the run has {len(models)} reward models. "

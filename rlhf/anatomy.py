@@ -1,0 +1,32 @@
+"""Reading the make-up of any transformers model."""
+
+import hashlib
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def blocks(model: Any) -> list[nn.Module]:
+    """The stack of transformer blocks, bottom to top."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
+    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
+
+
+def weights_in_blocks(model: Any) -> set[Tensor]:
+    return {weight for block in blocks(model) for weight in block.parameters()}
+
+
+def has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells models apart by a sample of each weight. Stored runs depend on it.
+
+    It ignores the device, the precision, and the weights' names and order. It leaves out quantised weights, whose
+    last bit depends on the device that rounded them.
+    """
+    flat = (weight.detach().flatten() for weight in model.parameters() if weight.is_floating_point())
+    samples = sorted(values[:: len(values) // 1021 + 1].float().cpu().numpy().tobytes() for values in flat)
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:16]

@@ -1,0 +1,82 @@
+"""Joining the processes that a launcher started, and refusing the launches that would go wrong."""
+
+import atexit
+import os
+import sys
+import time
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import psutil
+import torch
+from accelerate import PartialState
+
+from rlhf.errors import UsageError, speaks
+from rlhf.runtime.hardware import launcher_flag
+
+# A process may wait for another's whole rollout. One that has died is noticed by the lifeline, not by this.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+FIX = "Launch with one of the files in accelerate_configs/, such as multi_gpu.yaml or multi_cpu.yaml."
+
+
+def connect(device_type: str) -> PartialState:
+    _refuse_unsupported()
+    launched, here = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device_type == "cuda" and here > torch.cuda.device_count():
+        raise UsageError(
+            f"{here} processes were started on this machine, which has {torch.cuda.device_count()} GPUs. "
+            "Lower --num_processes."
+        )
+    if launched > 1 and not {"RANK", "MASTER_ADDR"} <= os.environ.keys():
+        raise UsageError(f"WORLD_SIZE is {launched}, but nothing says how to reach the other processes. {FIX}")
+    # Accelerate's state is set once in a process. Alone, we leave it so that a later run can use another device.
+    on_cpus = device_type == "cpu" and (launched > 1 or "LOCAL_RANK" in os.environ)
+    state = PartialState(cpu=on_cpus, timeout=COLLECTIVE_TIMEOUT)
+    if state.num_processes != launched:
+        raise UsageError(f"{launched} processes were started, but they are not connected. {FIX}")
+    if torch.distributed.is_initialized():
+        _prepare_to_exit()
+    return state
+
+
+def _refuse_unsupported() -> None:
+    fsdp1 = launcher_flag("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "2") != "2"
+    if fsdp1 or launcher_flag("ACCELERATE_USE_DEEPSPEED") or launcher_flag("ACCELERATE_USE_MEGATRON_LM"):
+        raise UsageError(
+            "DeepSpeed, FSDP1 and Megatron are not supported. To shard a model, use accelerate_configs/fsdp2.yaml."
+        )
+    if "WORLD_SIZE" not in os.environ and "ACCELERATE_USE_CPU" in os.environ and _launcher_set("MASTER_ADDR"):
+        raise UsageError(f"`accelerate launch` was asked for several processes, but has not connected any. {FIX}")
+
+
+def _launcher_set(variable: str) -> bool:
+    """As opposed to a cluster that sets it for every job."""
+    try:
+        process = psutil.Process()
+        parent = process.parent()
+        return parent is not None and variable in process.environ() and variable not in parent.environ()
+    except psutil.Error:
+        return False
+
+
+@cache
+def _prepare_to_exit() -> None:
+    print_traceback = sys.excepthook
+
+    def print_once(kind: Any, error: BaseException, traceback: Any) -> None:
+        if speaks(error) is False:
+            time.sleep(2)  # the launcher ends every process when one exits, and another has yet to print
+        else:
+            print_traceback(kind, error, traceback)
+
+    sys.excepthook = print_once
+    atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    # A sharded model keeps gloo's threads alive. They need the GIL to free the last message's tensors, and abort
+    # the process if they ask for it once the interpreter has begun to shut down.
+    time.sleep(0.5)

@@ -1,0 +1,134 @@
+"""`rlhf check`: everything that a run does, once and in small, with nothing written."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlhf.algorithms.ppo import PPO
+from rlhf.batch import Batch
+from rlhf.config import Config
+from rlhf.episode import Episode, EpisodeId
+from rlhf.metrics.console import show_notices
+from rlhf.metrics.stopwatch import Stopwatch
+from rlhf.rollout import rollout
+from rlhf.runtime import hardware, memory
+from rlhf.runtime.processes import Runtime
+from rlhf.seeding import Stream
+from rlhf.training.estimate import Layout, estimate
+from rlhf.training.experience import fresh_episodes
+from rlhf.training.learner import Learner
+from rlhf.training.settings import CheckSettings
+from rlhf.training.setup import Inputs, Parts, read_inputs, set_up
+
+Report = dict[str, Any]
+
+SHOWN = 4  # completions
+TIMED_STEPS = 6  # of the sampler
+TIMED_CPU_TOKENS = 512  # enough to keep a CPU busy. A GPU needs a whole micro-batch.
+
+
+def check(config: Config, target: CheckSettings) -> Report:
+    """Collective. The report is plain JSON values."""
+    if target.no_weights:
+        show_notices(True, config.progress)
+        inputs = read_inputs(config)
+        return _on_paper(config, inputs, _layout(config, target, None))
+    runtime = Runtime(config)
+    with runtime.together(), memory.advice("load"):
+        show_notices(runtime.is_main, config.progress)
+        inputs = read_inputs(config)
+        report = _on_paper(config, inputs, _layout(config, target, runtime))
+        parts = set_up(config, runtime, inputs)
+        fresh = [parts.env.reset(row % len(parts.env), id=EpisodeId(Stream.TRAINING, 0, row)) for row in range(SHOWN)]
+        played = rollout(fresh, parts.env, parts.policy, parts.scorer, config.seed, config.temperature, Stopwatch())
+        report["samples"] = [_sample(episode, parts) for episode in played.episodes]
+        report["resumes_from"] = parts.checkpoint and str(parts.checkpoint)
+        report["seconds"] = _seconds(parts, played.episodes)
+    return report
+
+
+def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> Layout:
+    """What this launch has, except where `target` asks about other hardware."""
+    imagined = runtime is None and config.device == "cuda" and not torch.cuda.is_available()
+    device = torch.device("cuda" if imagined else hardware.choose_device_type(config.device))
+    if imagined:
+        precision, capacity = config.precision.replace("auto", "bf16"), 80 * memory.GB
+    else:
+        precision, capacity = hardware.choose_precision(config.precision, device), memory.capacity(device)
+    return Layout(
+        device.type,
+        int(target.device_gb * memory.GB) if target.device_gb else capacity,
+        hardware.DTYPES[precision],
+        target.processes or (runtime.size if runtime else 1),
+        target.sharded or bool(runtime and runtime.sharded),
+    )
+
+
+def _on_paper(config: Config, inputs: Inputs, layout: Layout) -> Report:
+    env = inputs.env
+    lengths = [len(env.reset(row).tokens) for row in range(len(env))]
+    needs = estimate(config, inputs.source, lengths, layout)
+    sharing_the_device = layout.processes if layout.device == "cpu" else 1
+    return {
+        "rows": len(inputs.given["prompts"]),
+        "training_prompts": len(env),
+        "held_out_prompts": len(inputs.eval_env),
+        "columns": list(env.prompts[0].columns),
+        "prompt_tokens": {"median": int(np.median(lengths)), "longest": max(lengths)},
+        "rendered_prompt": env.tokenizer.decode(env.reset(0).tokens),
+        "stop_tokens": [env.tokenizer.decode([id]) for id in sorted(env.stop_ids)],
+        "layout": asdict(layout) | {"dtype": str(layout.dtype).removeprefix("torch.")},
+        "memory": asdict(needs) | {"peak": needs.peak, "fits": needs.peak * sharing_the_device <= layout.device_bytes},
+    }
+
+
+def _sample(episode: Episode, parts: Parts) -> Report:
+    return {
+        "prompt": parts.env.prompts[episode.prompt_index].content,
+        "completion": episode.completion,
+        "reward": episode.score,
+        "ending": episode.ending,
+        "failure": episode.failure and episode.failure.cause,
+    }
+
+
+def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
+    """Each stage is timed on a slice of an iteration, and scaled to all of it."""
+    config, policy, runtime = parts.config, parts.policy, parts.policy.runtime
+    batch = fresh_episodes(parts.env, 1, config)
+    new_tokens = [sum(episode.is_action) for episode in sampled]
+    tokens = np.mean([len(episode.tokens) for episode in batch]) * len(batch) + np.mean(new_tokens) * len(batch)
+    budget = min(config.micro_batch_tokens, TIMED_CPU_TOKENS if runtime.device.type == "cpu" else 2**62)
+    copies = max(int(min(budget * runtime.size, tokens) // sum(len(episode.tokens) for episode in sampled)), 1)
+    some = [replace(episode) for episode in sampled * copies]
+    own, scale = runtime.share(some, lambda e: len(e.tokens)), tokens / sum(len(episode.tokens) for episode in some)
+    contexts = [episode.tokens for episode in runtime.share(batch, lambda episode: len(episode.tokens))]
+    stopwatch, steps = Stopwatch(), min(TIMED_STEPS, config.max_new_tokens)
+
+    with policy.acting(), memory.advice("sample"):
+        for name, count in (("first", 1), ("several", steps)):
+            with stopwatch.time(name):
+                runtime.gather(lambda: len(policy.sampler.sample(contexts, None, lambda *_: False, count, 1)))  # noqa: B023
+    with stopwatch.time("reward"), parts.scorer.ready(), memory.advice("reward"):
+        runtime.gather(lambda: parts.scorer.score(parts.env.prompts, own) if own else None)
+    width = policy.module.actor.output_layer.weight.shape[-1]
+    features = [torch.zeros(sum(episode.is_action), width, device=runtime.device) for episode in own]
+    with stopwatch.time("reference"), policy.comparing(), memory.advice("reference"):
+        runtime.gather(lambda: policy.compare_with_reference(own, features, config.temperature))
+    learner = Learner(policy, PPO(config), config)
+    with stopwatch.time("backward"):
+        learner.backward(Batch.of(some), list(range(len(some))), 0, True)
+    with stopwatch.time("step"), memory.advice("update"):
+        learner.optimizer.step(0.0)
+
+    timed = {key.removeprefix("time/"): seconds for key, seconds in stopwatch.metrics.items()}
+    step = max(timed["several"] - timed["first"], 0) / max(steps - 1, 1)
+    # Rows that end leave the batch, but the longest one sets the number of steps.
+    sampling = timed["first"] + step * ((np.mean(new_tokens) + max(new_tokens)) / 2 - 1)
+    playing = sampling + scale * (timed["reward"] + timed["reference"])
+    iteration = playing + config.update_epochs * (scale * timed["backward"] + config.minibatches * timed["step"])
+    evaluations = 1 + -(-config.iterations // config.evaluation.every) if config.evaluation.every else 0
+    evaluation = playing * len(parts.eval_env) / config.batch_size
+    return {"iteration": float(iteration), "run": float(config.iterations * iteration + evaluations * evaluation)}

@@ -1,0 +1,235 @@
+"""The memory that one process needs, from the models' shapes alone. docs/scaling.md gives the same arithmetic."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from rlhf import anatomy, pretrained
+from rlhf.config import Config
+from rlhf.policy.footprint import Footprint
+from rlhf.policy.loading import ModelSource, loaded_dtype
+from rlhf.policy.log_probs import CHUNK_ELEMENTS
+from rlhf.policy.placement import kept_dtype
+from rlhf.policy.sampler import sampler_budget
+from rlhf.policy.tuning import choose_weights
+from rlhf.rewards.specs import model_names
+from rlhf.runtime import sharding
+from rlhf.runtime.memory import GB
+from rlhf.training.learner import fits_whole_gradient
+from rlhf.training.setup import critic_model
+
+NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights
+LIBRARIES = {"cpu": 0.5 * GB, "cuda": 0.8 * GB, "mps": 0.5 * GB}  # on a GPU, CUDA's context and work spaces
+SLACK = 1.2  # on a stage's own tensors: an allocator cannot reuse every gap
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: str
+    device_bytes: int
+    dtype: torch.dtype
+    processes: int
+    sharded: bool
+
+    @property
+    def parts(self) -> int:
+        """Into how many each weight is split."""
+        return self.processes if self.sharded else 1
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes."""
+
+    held: dict[str, int]  # all the time
+    stages: dict[str, int]  # besides, during each stage
+    checkpoint: int  # on disk
+
+    @property
+    def peak(self) -> int:
+        return sum(self.held.values()) + max(self.stages.values())
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Bytes of a model that is tuned, before any split."""
+
+    footprint: Footprint
+    frozen: float
+    quantised: float  # these are never split
+    trained: int  # in fp32
+    reference: int
+    gathered: float  # whole, in a sharded run
+    gathered_in_update: float  # the root and two blocks
+    cast: int  # the half-precision copies that autocast makes of the blocks' fp32 matrices
+    cast_trained: int
+    trained_depth: int  # blocks that the backward pass goes through
+    head_is_trained: bool
+
+    @classmethod
+    def of(cls, model: Any, config: Config, quantised: bool, layout: Layout, without: Tensor | None = None) -> Self:
+        stack, in_blocks, half = anatomy.blocks(model), anatomy.weights_in_blocks(model), layout.dtype.itemsize < 4
+        layers = [m.weight for block in stack for m in block.modules() if isinstance(m, nn.Linear | Conv1D)]
+        packed = {weight for weight in layers if quantised and not weight.requires_grad}
+        sizes = {
+            weight: kept_dtype(weight, anatomy.has_adapter(model), layout.dtype).itemsize
+            for weight in model.parameters()
+            if weight not in packed and weight is not without
+        }
+        matrices = {weight for weight in sizes if weight in in_blocks and sharding.can_split(weight)}
+        gathered = {w: w.numel() * (layout.dtype.itemsize if w in matrices else size) for w, size in sizes.items()}
+        cast = [weight for weight in matrices if half and sizes[weight] == 4 and not layout.sharded]
+        trained = [weight for weight in sizes if weight.requires_grad]
+        in_root = sum(size for weight, size in gathered.items() if weight not in in_blocks)
+        head = model.get_output_embeddings()
+        return cls(
+            footprint=Footprint.of(model, layout.dtype),
+            frozen=sum(weight.numel() * size for weight, size in sizes.items() if not weight.requires_grad),
+            quantised=NF4_BYTES * sum(weight.numel() for weight in packed),
+            trained=sum(4 * weight.numel() for weight in trained),
+            reference=sum(gathered[weight] if layout.sharded else 4 * weight.numel() for weight in trained),
+            gathered=sum(gathered.values()) * layout.sharded,
+            gathered_in_update=(in_root + 4 * (sum(gathered.values()) - in_root) / max(len(stack), 1)) * layout.sharded,
+            cast=sum(2 * weight.numel() for weight in cast),
+            cast_trained=sum(2 * weight.numel() for weight in cast if weight.requires_grad),
+            trained_depth=config.top_layers or len(stack),
+            head_is_trained=head is not None and head.weight.requires_grad,
+        )
+
+
+def estimate(config: Config, source: ModelSource, prompt_lengths: Sequence[int], layout: Layout) -> Estimate:
+    """For the worst case, in which every completion runs to `max_new_tokens`."""
+    policy, critic = _tuned_models(config, source, layout)
+    tuned, own = [policy, *filter(None, [critic])], policy.footprint
+    work = _Work.of(config, prompt_lengths, layout)
+    trained = sum(model.trained for model in tuned)
+    reward_held, reward_stage = _reward_models(config, work, layout)
+
+    held = {
+        "libraries": LIBRARIES[layout.device],
+        "policy": (policy.frozen + policy.trained) / layout.parts + policy.quantised,
+        "reference": policy.reference / layout.parts,
+        "critic": 0.0,
+        "optimiser": 2 * trained / layout.parts,
+        "reward models": reward_held,
+    }
+    if critic:
+        is_copy = config.critic.model == "separate"  # which shares the policy's frozen weights, unless they are split
+        frozen = critic.frozen * (layout.sharded or not is_copy)
+        held["critic"] = (frozen + critic.trained) / layout.parts + critic.quantised * (not is_copy)
+
+    half = layout.dtype.itemsize < 4
+    head = own.vocabulary * own.width  # in half precision it is copied, by way of fp32
+    features = 2 * 4 * own.width * work.episodes * config.max_new_tokens
+    acting = policy.gathered + policy.cast_trained + features
+    row = own.sampling(1, work.longest_prompt, config.max_new_tokens)
+    waves = min(work.episodes, max(sampler_budget(config, layout.device_bytes) // row, 1)) * row
+    chunk = min(4 * CHUNK_ELEMENTS, 4 * own.vocabulary * work.micro_actions)
+
+    whole_gradient = not layout.sharded or fits_whole_gradient(trained // 4, layout.device_bytes)
+    gradient = trained * whole_gradient + trained / layout.parts * layout.sharded
+    activations = work.micro_tokens * sum(_kept_for_backward(model, config) for model in tuned)
+    casts = sum(model.cast_trained if config.gradient_checkpointing else model.cast for model in tuned)
+    logits = 3 * chunk + head * (2 * half + 4 * policy.head_is_trained)
+    stages = {
+        "sample": acting + 2 * head * half + max(waves, 4 * head * half),
+        "reward": reward_stage + features,
+        "reference": acting + 4 * head * half + max(work.tokens * own.in_passing + chunk, 4 * head * half),
+        "update": sum(model.gathered_in_update for model in tuned)
+        + gradient
+        + activations
+        + casts
+        + max(logits, 6 * head * half),
+    }
+    return Estimate(
+        {name: int(size) for name, size in held.items()},
+        {name: int(SLACK * size) for name, size in stages.items()},
+        3 * trained,
+    )
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One process's."""
+
+    episodes: int
+    longest_prompt: int  # that a batch is likely to hold
+    tokens: int  # in a pass without gradients
+    micro_tokens: int  # in a training pass
+    micro_actions: int
+
+    @classmethod
+    def of(cls, config: Config, prompt_lengths: Sequence[int], layout: Layout) -> Self:
+        drawn = config.batch_size // config.group_size * config.iterations
+        longest = int(np.quantile(prompt_lengths, drawn / (drawn + 1), method="higher"))
+        length = float(np.mean(prompt_lengths)) + config.max_new_tokens
+        episodes = -(-config.batch_size // layout.processes)
+        budget = max(config.micro_batch_tokens, longest + config.max_new_tokens)
+        micro_tokens = min(budget, int(length * -(-episodes // config.minibatches)))
+        micro_actions = int(micro_tokens * config.max_new_tokens / length)
+        return cls(episodes, longest, min(budget, int(length * episodes)), micro_tokens, micro_actions)
+
+
+def _kept_for_backward(model: Weights, config: Config) -> int:
+    """Bytes for each token."""
+    own = model.footprint
+    if config.gradient_checkpointing:
+        return model.trained_depth * 4 * own.width + own.saved + own.in_passing
+    return model.trained_depth * own.saved + own.in_passing
+
+
+def _tuned_models(config: Config, source: ModelSource, layout: Layout) -> tuple[Weights, Weights | None]:
+    def tuned(auto_class: Any, model_config: Any) -> Any:
+        model = _skeleton(auto_class, model_config, config, loaded_dtype(model_config, layout.dtype))
+        if source.adapter and model_config is source.config:
+            from peft import PeftConfig
+
+            model.add_adapter(PeftConfig.from_pretrained(source.adapter))
+        choose_weights(model, config, config.seed)
+        return model
+
+    model, name = tuned(transformers.AutoModelForCausalLM, source.config), critic_model(config)
+    policy = Weights.of(model, config, source.quantised, layout)
+    if name == "shared":
+        return policy, None
+    if name != "separate":
+        model = tuned(transformers.AutoModelForCausalLM, _config_of(name, "critic", config))
+    head, tied = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    return policy, Weights.of(model, config, source.quantised, layout, without=None if head is tied else head)
+
+
+def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, float]:
+    """Bytes held all the time, and besides while scoring."""
+    where = config.reward_device
+    held, fetched, passing = 0.0, 0.0, 0
+    for name in model_names(config.reward) if where in ("auto", "offload", "cuda:0", layout.device) else ():
+        auto_class = transformers.AutoModelForSequenceClassification
+        model = _skeleton(auto_class, _config_of(name, "reward model", config), config, layout.dtype)
+        size = sum(weight.nbytes for weight in model.parameters())
+        in_blocks = sum(weight.nbytes for weight in anatomy.weights_in_blocks(model))
+        footprint = Footprint.of(model, layout.dtype)
+        passing = max(passing, work.tokens * footprint.in_passing)
+        if where == "offload" and layout.device != "cpu":
+            fetched += size - in_blocks + in_blocks / footprint.depth
+        elif where == "auto" and layout.sharded:
+            held, fetched = held + size / layout.parts, fetched + size
+        else:
+            held += size
+    return held, fetched + passing
+
+
+def _config_of(name: str, role: str, config: Config) -> Any:
+    return pretrained.load(transformers.AutoConfig, name, role, config.trust_remote_code)
+
+
+def _skeleton(auto_class: Any, model_config: Any, config: Config, dtype: torch.dtype) -> Any:
+    plain = copy.deepcopy(model_config)
+    vars(plain).pop("quantization_config", None)
+    return pretrained.skeleton(auto_class, plain, config.trust_remote_code, dtype)

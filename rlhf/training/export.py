@@ -1,0 +1,117 @@
+"""`rlhf export`: a checkpoint → a folder for stock transformers or peft."""
+
+import logging
+import math
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlhf import anatomy
+from rlhf.config import dotted, merged
+from rlhf.errors import UsageError
+from rlhf.metrics.console import show_notices
+from rlhf.policy import saving
+from rlhf.policy.loading import ModelSource, with_adapter
+from rlhf.policy.network import Trunk
+from rlhf.policy.settings import PolicySettings
+from rlhf.policy.tuning import choose_weights
+from rlhf.runtime import sharding
+from rlhf.training import checkpoints, disk
+from rlhf.training.checkpoints import Position
+from rlhf.training.resuming import newest_whole
+from rlhf.training.run_folder import RunFolder, write_model
+
+log = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+IN_CHECKPOINT = "actor.model."
+
+
+def export(path: Path, output: Path, which: str | None, merge: bool, overrides: dict[str, Any]) -> Path:
+    """`path` is a run folder or one of its checkpoints. Returns the checkpoint that was exported."""
+    show_notices(True, True)
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UsageError(f"'{output}' already exists. Choose a new or empty folder.")
+    folder, checkpoint = _find(path, which)
+    settings, seed = _policy_settings(folder, overrides)
+    state, source = checkpoints.load(checkpoint), ModelSource(settings)
+    model = source.load(torch.float32, CPU)
+    if anatomy.fingerprint(model) != state["fingerprints"]["weights"]:
+        raise UsageError(f"'{settings.model}' is not the model that this run started from. Give that one with --model.")
+    choose_weights(model, settings, seed)
+    for name, weight in Trunk(model).model.named_parameters():
+        if weight.requires_grad:
+            sharding.fill(weight, state["optimizer"]["weights"][IN_CHECKPOINT + name])
+
+    def save(model: Any, into: Path) -> None:
+        saving.save(model, source.tokenizer, saving.whole_weights(model), state["stop_ids"], into)
+
+    if merge and not anatomy.has_adapter(model):
+        log.warning("This run trained no adapter, so there is nothing to merge.")
+    elif merge:
+        with TemporaryDirectory() as adapter, disk.writing(Path(adapter)):
+            save(model, Path(adapter))
+            del model
+            model = _merged(source, adapter)
+    write_model(output.resolve(), Position.of(checkpoint).iteration, partial(save, model))
+    return checkpoint
+
+
+def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
+    named = path.resolve() in checkpoints.saved(path.resolve().parent)
+    folder = RunFolder(path.resolve().parent.parent if named else path, {}, {})
+    found = checkpoints.saved(folder.checkpoints)
+    if not folder.config.is_file() or not found:
+        raise UsageError(
+            f"'{path}' is neither a run folder with a checkpoint, nor a checkpoint in one. Check the path."
+        )
+    if named and which:
+        raise UsageError(f"'{path}' is a checkpoint already. Leave out --checkpoint, or give the run folder.")
+    if named:
+        return folder, newest_whole([path])
+    if which in (None, "last"):
+        return folder, newest_whole(found)
+    if which == "best":
+        if best := checkpoints.best(found, folder.held_out_rewards(math.inf)):
+            return folder, newest_whole([best])
+        raise UsageError(f"No checkpoint of '{path}' was evaluated, so none is the best. Use --checkpoint last.")
+    whole = {str(Position.of(each).iteration): each for each in found if Position.of(each).steps is None}
+    if which not in whole:
+        raise UsageError(f"'{path}' has no checkpoint '{which}'. Choose from {', '.join(['last', 'best', *whole])}.")
+    return folder, newest_whole([whole[which]])
+
+
+def _policy_settings(folder: RunFolder, overrides: dict[str, Any]) -> tuple[PolicySettings, int]:
+    stored = dotted(folder.stored_settings()) | overrides
+    for name in ("model", "tokenizer"):
+        if str(stored.get(name)).startswith("<"):
+            raise UsageError(f"The run's {name} was an object in memory. Give its name or folder with --{name}.")
+    known = dict(PolicySettings.leaves())
+    try:
+        return PolicySettings(**merged({name: stored[name] for name in stored if name in known})), stored["seed"]
+    except (ValueError, KeyError):
+        raise UsageError(f"{folder.config} is not a run's settings file. Restore it.") from None
+
+
+def _merged(source: ModelSource, adapter: str) -> Any:
+    """In fp32, since a half-precision sum would round most of the training away.
+
+    A quantised base is merged with the values that it had in training, not with those that it was rounded from.
+    """
+    base = source.load_base(torch.float32, CPU)
+    if source.quantised:
+        base = base.dequantize(dtype=torch.float32)
+    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    tied = head.weight is embedding.weight
+    if tied:  # an adapter on one of them must not change the other
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        base.config.tie_word_embeddings = False
+    model = with_adapter(base, adapter).merge_and_unload()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if tied and torch.equal(head.weight, embedding.weight):
+        head.weight, model.config.tie_word_embeddings = embedding.weight, True
+    return model

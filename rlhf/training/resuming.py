@@ -1,0 +1,116 @@
+"""Whether a run may use its output folder, and from which checkpoint it goes on. Nothing here writes."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlhf.config import Config, dotted
+from rlhf.data.files import read_text
+from rlhf.errors import UsageError
+from rlhf.rewards.settings import RewardEntry
+from rlhf.training import checkpoints, disk
+from rlhf.training.checkpoints import Position
+from rlhf.training.run_folder import DAMAGED, LOCK, RunFolder
+
+log = logging.getLogger(__name__)
+
+# These change the training by rounding at most, or only say where it stops.
+FREE_SETTINGS = (
+    "output",
+    "resume",
+    "progress",
+    "iterations",
+    "device",
+    "reward_device",
+    "precision",
+    "cpu_threads",
+    "micro_batch_tokens",
+    "gradient_checkpointing",
+    "sampler_memory_gb",
+    "invalid_reward_patience",
+    "allow_reward_edit",
+    "trust_remote_code",
+    "checkpoint.",
+    "evaluation.every",
+)
+# A checkpoint knows these by their content, so files may move.
+FINGERPRINTED = ("model", "prompts", "eval_prompts", "on_invalid_reward")
+
+
+def checkpoint_to_resume(folder: RunFolder, resume: str) -> Path | None:
+    """Refuses a folder in which this run would destroy anything."""
+    path, found = folder.path, checkpoints.saved(folder.checkpoints)
+    if folder.config.is_file():
+        _refuse_to_overwrite(folder, resume, found)
+        _refuse_other_settings(folder, bool(found))
+        folder.expect(found)
+    elif path.is_dir() and any(item.name != LOCK and not disk.is_leftover(item) for item in path.iterdir()):
+        raise UsageError(f"The output folder '{path}' holds files, but no run. Choose an empty or new one.")
+    parent = next(place for place in (path, *path.parents) if place.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UsageError(f"Cannot write a run to '{path}': '{parent}' is no writable folder. Change output.")
+    if resume == "must" and not found:
+        raise UsageError(f"resume is 'must', but '{path}' has no checkpoint. Check output, or use 'auto'.")
+    if not found:
+        return None
+    whole = newest_whole(found)
+    folder.damaged = found[found.index(whole) + 1 :]
+    return whole
+
+
+def newest_whole(found: list[Path]) -> Path:
+    notices: list[str] = []
+    for path in reversed(found):
+        if (damage := checkpoints.damage(path)) is None:
+            for notice in notices:
+                log.warning(f"{notice} {path.name} is used instead.")
+            return path
+        notices.append(f"The checkpoint {path} is damaged ({damage}).")
+    raise UsageError(f"{' '.join(notices)} There is none before it. Restore a copy, or train to another output.")
+
+
+def _refuse_to_overwrite(folder: RunFolder, resume: str, found: list[Path]) -> None:
+    # A run that fell back on an earlier checkpoint is on its way to the same model.
+    reached = [*found[-1:], *(folder.checkpoints.glob(f"{DAMAGED}*") if found else ())]
+    furthest = max((Position.of(path).iteration for path in reached), default=0)
+    if resume == "never" or (folder.model.exists() and (folder.model_iteration() or math.inf) > furthest):
+        why = "resume is 'never'" if resume == "never" else "its model has no checkpoint to go on from"
+        raise UsageError(f"'{folder.path}' already holds a run, and {why}. Choose another output.")
+
+
+def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool) -> None:
+    stored = _comparable(folder.stored_settings())
+    free = FREE_SETTINGS + FINGERPRINTED if has_checkpoint else (*FREE_SETTINGS, "on_invalid_reward")
+    changes = [
+        f"{name} was {stored.get(name)!r} and is now {value!r}"
+        for name, value in _comparable(folder.settings).items()
+        if stored.get(name) != value and not any(name == f or (f[-1] == "." and name.startswith(f)) for f in free)
+    ]
+    for name, text in () if has_checkpoint else folder.data_files.items():
+        if (folder.path / name).exists() and read_text(folder.path / name, "run's data") != text:
+            changes.append(f"the rows of {name} differ")
+    if changes:
+        raise UsageError(
+            f"'{folder.path}' holds a run with other settings: {'; '.join(changes)}. "
+            "Choose another output, or resume with the same settings."
+        )
+
+
+def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat, and with each reward's keys apart, so that a message can name the one that differs.
+
+    A setting that the release which stored them did not have counts as its default.
+    """
+    defaults, entry_defaults = (
+        {name: field.get_default(call_default_factory=True) for name, field in tree.leaves()}
+        for tree in (Config, RewardEntry)
+    )
+    flat = defaults | dotted(settings)
+    entries = flat.pop("reward")
+    flat["the number of rewards"] = len(entries)
+    for index, entry in enumerate(entries):
+        flat |= {f"reward[{index}].{key}": value for key, value in (entry_defaults | entry).items() if key != "timeout"}
+    return flat
