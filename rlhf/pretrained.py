@@ -1,9 +1,12 @@
 """Every read of a Hugging Face checkpoint: no pickle, no remote code unless asked for, and errors that help."""
 
 import copy
+import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -28,6 +31,20 @@ def quiet() -> Iterator[None]:
         log.set_verbosity(verbosity)
         if bars:
             log.enable_progress_bar()
+
+
+def import_bitsandbytes() -> None:
+    """Before peft does. On a CPU with bf16, that import downloads and runs a kernel, which training never uses."""
+    if "bitsandbytes" in sys.modules:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would ask for that kernel
+    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), ModuleType("kernels")
+    try:
+        with suppress(ImportError):
+            import bitsandbytes  # noqa: F401
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
 
 
 def load(auto_class: Any, name: str, role: str, trust_remote_code: bool, **options: Any) -> Any:

@@ -1,11 +1,15 @@
+from contextlib import suppress
+
 import pytest
 import torch
-from hypothesis import settings
 
 from tests import tiny
 
-settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
-settings.load_profile("quick")
+with suppress(ImportError):  # the device tests must run on a machine that has only pytest
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+    settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)

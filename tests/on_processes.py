@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ COMMON = {"batch_size": 7, "micro_batch_tokens": 40, "iterations": 3, "learning_
 
 def fails_on_the_first_process(completions, number):
     """Episodes of one length are shared out in their order, so the first process has only such."""
-    return [None if row < 4 else score for row, score in zip(number, tiny.lower_case(completions), strict=True)]
+    return [None if row < 4 else row + len(text) for row, text in zip(number, completions, strict=True)]
 
 
 def numbered_in_the_order_of_the_first_batch():
@@ -64,8 +65,8 @@ def trainer(models, case, output, **overrides):
     return tiny.trainer(**COMMON | cases(models)[case] | {"output": str(output)} | overrides)
 
 
-def run_case(models, case, folder):
-    run, seen = trainer(models, case, folder / case), []
+def run_case(models, case, folder, **overrides):
+    run, seen = trainer(models, case, folder / case, **overrides), []
     observe = run._health.observe_episodes
     run._health.observe_episodes = lambda episodes: (seen.append([e.tokens for e in episodes]), observe(episodes))
     if case == "warm-up":
@@ -141,8 +142,9 @@ def faults(models, folder):
 
 def signalled_within_an_update(models, folder):
     """Only the last process gets the signal. One run goes on in memory, and one from its checkpoint."""
+    many_passes = {"micro_batch_tokens": 1, "batch_size": 12, "iterations": 2}
     for name in ("same trainer", "new trainer"):
-        run, passes = trainer(models, "all", folder / name, micro_batch_tokens=1), []
+        run, passes = trainer(models, "all", folder / name, **many_passes), []
         loss = run._learner._loss
 
         def signalling_loss(*arguments, run=run, loss=loss, passes=passes):
@@ -156,15 +158,17 @@ def signalled_within_an_update(models, folder):
             run.run()
         except SystemExit as exit:
             note(folder, name, [exit.code, sorted(os.listdir(folder / name / "checkpoints"))])
-        (run if name == "same trainer" else trainer(models, "all", folder / name, micro_batch_tokens=1)).run()
-    trainer(models, "all", folder / "unbroken", micro_batch_tokens=1).run()
+        (run if name == "same trainer" else trainer(models, "all", folder / name, **many_passes)).run()
+    trainer(models, "all", folder / "unbroken", **many_passes).run()
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    models, folder = map(Path, sys.argv[1:])
+    models, folder = map(Path, sys.argv[1:3])
+    COMMON["device"] = (*sys.argv, "cpu")[3]
     for case in cases(models):
-        run_case(models, case, folder)
+        if case != "4-bit" or find_spec("bitsandbytes"):
+            run_case(models, case, folder)
     measure_what_is_held(models, folder)
     faults(models, folder)
     signalled_within_an_update(models, folder)

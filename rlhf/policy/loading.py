@@ -38,6 +38,8 @@ class ModelSource:
         self.has_adapter = self.adapter is not None or anatomy.has_adapter(self.given)
         self.quantised = settings.load_in_4bit or _comes_quantised(self.config)
         self._check_quantisation()
+        if self.has_adapter or settings.lora.rank:
+            pretrained.import_bitsandbytes()
         self.tokenizer = self._tokenizer(settings.tokenizer)
         self.vocabulary_size: int = self.config.get_text_config().vocab_size
         if (needed := self.tokenizer.vocab_size) > (known := self.vocabulary_size):
@@ -119,7 +121,10 @@ def load_model(
     dtype = loaded_dtype(config, compute)
     if settings.load_in_4bit or _comes_quantised(config):
         options = {} if _comes_quantised(config) else {"quantization_config": _four_bits(compute)}
-        return pretrained.load_weights(*arguments, dtype=dtype, device_map={"": device}, **options)
+        model = pretrained.load_weights(*arguments, dtype=dtype, device_map={"": device}, **options)
+        for weight in filter(torch.is_floating_point, model.parameters()) if device.type == "cpu" else ():
+            weight.data = weight.data.clone()  # one view of the checkpoint would keep all of it in memory
+        return model
     return (pretrained.map_weights if sharded else pretrained.load_weights)(*arguments, dtype=dtype)
 
 

@@ -19,6 +19,8 @@ from rlhf.runtime import products
 
 Head = Callable[[Tensor], Tensor]  # features [N, H] → fp32 logits [N, V]
 
+CENTRED_AT_ONCE = 2**22  # weights: an fp32 copy of a large model's whole output layer takes gigabytes
+
 
 class Trunk(nn.Module):
     """The first half. It is all that a separate critic needs."""
@@ -125,11 +127,14 @@ def _centred(layer: nn.Linear, typical_features: Tensor | None) -> Head:
     device_type = layer.weight.device.type
     half = torch.get_autocast_dtype(device_type)
     with torch.autocast(device_type, enabled=False):
-        mean_row = layer.weight.detach().mean(0, dtype=torch.float32)
+        pieces = layer.weight.split(max(CENTRED_AT_ONCE // layer.in_features, 1))
+        mean_row = (
+            torch.stack([rows.detach().sum(0, dtype=torch.float32) for rows in pieces]).sum(0) / layer.out_features
+        )
         typical = torch.zeros_like(mean_row) if typical_features is None else typical_features
-        weight = layer.weight - mean_row
-        offsets = F.linear(typical, weight, None if layer.bias is None else layer.bias.float())
-        weight = weight.to(half)
+        centred = ((F.linear(typical, rows), rows.to(half)) for rows in (piece - mean_row for piece in pieces))
+        offsets, weight = map(torch.cat, zip(*centred, strict=True))
+        offsets = offsets if layer.bias is None else offsets + layer.bias.float()
 
     def project(features: Tensor) -> Tensor:
         features = features.float()

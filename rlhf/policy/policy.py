@@ -12,7 +12,7 @@ from rlhf.algorithms.kl import kl_and_entropy
 from rlhf.batch import Batch, micro_batches
 from rlhf.episode import Episode
 from rlhf.errors import UsageError
-from rlhf.policy.actor_critic import ActorCritic
+from rlhf.policy.actor_critic import ActorCritic, trained
 from rlhf.policy.critic import ValueHead, load_critic
 from rlhf.policy.footprint import Footprint
 from rlhf.policy.loading import ModelSource
@@ -87,9 +87,10 @@ class Policy:
     def compare_with_reference(self, episodes: Sequence[Episode], features: list[Tensor], temperature: float) -> None:
         """Fill in reference log-probs, exact KLs and entropies. The sampler's `features` spare the policy a pass."""
         network = self.module.actor
-        head = network.head()
-        with self.reference.active():
-            reference_head = network.head()
+        head = reference_head = network.head()
+        if trained(network.output_layer):
+            with self.reference.active():
+                reference_head = network.head()
         rows_at_once = max(chunk_rows(network) // 8, 1)  # several tensors of that size are alive together
         for rows, batch in self._micro_batches(episodes):
             with self.reference.active():

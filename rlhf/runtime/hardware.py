@@ -57,10 +57,14 @@ def choose_threads(wanted: int | None) -> int:
     return wanted or torch.get_num_threads()
 
 
-def keep_freed_memory() -> None:
-    """By default glibc returns each large tensor to the kernel, and the next one pays a fault for every page."""
+def keep_freed_memory(keep: bool) -> None:
+    """By default glibc returns each large tensor to the kernel, and the next one pays a fault for every page.
+
+    Not while models load: their weights would pin the gaps between them, which can add up to several models.
+    """
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
+        m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(m_mmap_max, 0)
+        mallopt(m_mmap_max, 0 if keep else 2**15)
+        mallopt(m_mmap_threshold, 2**17)
         mallopt(m_trim_threshold, 2**31 - 1)

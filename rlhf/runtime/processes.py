@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from rlhf.errors import TrainingError, UsageError, brief, speaks, spoken_by
-from rlhf.runtime import hardware, interrupts, launch
+from rlhf.runtime import hardware, interrupts, launch, memory
 from rlhf.runtime.lifeline import Lifeline, lifeline
 from rlhf.runtime.settings import RuntimeSettings
 
@@ -38,7 +38,6 @@ class Runtime:
         self._lifeline = lifeline() if self.size > 1 else Lifeline(0, {})
         if device_type == "cpu":
             torch.set_num_threads(hardware.choose_threads(settings.cpu_threads))
-            hardware.keep_freed_memory()
 
     def __str__(self) -> str:
         processes = "" if self.size == 1 else f"{self.size} {'sharded' if self.sharded else 'replicated'} processes, "
@@ -48,6 +47,18 @@ class Runtime:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around the loading of a run's models."""
+        if self.device.type == "cpu":
+            hardware.keep_freed_memory(False)
+        try:
+            with memory.advice("load"):
+                yield
+        finally:
+            if self.device.type == "cpu":
+                hardware.keep_freed_memory(True)
 
     def autocast(self) -> torch.autocast:
         half = self.dtype != torch.float32

@@ -36,11 +36,12 @@ def check(config: Config, target: CheckSettings) -> Report:
         inputs = read_inputs(config)
         return _on_paper(config, inputs, _layout(config, target, None))
     runtime = Runtime(config)
-    with runtime.together(), memory.advice("load"):
+    with runtime.together():
         show_notices(runtime.is_main, config.progress)
         inputs = read_inputs(config)
         report = _on_paper(config, inputs, _layout(config, target, runtime))
-        parts = set_up(config, runtime, inputs)
+        with runtime.loading():
+            parts = set_up(config, runtime, inputs)
         fresh = [parts.env.reset(row % len(parts.env), id=EpisodeId(Stream.TRAINING, 0, row)) for row in range(SHOWN)]
         played = rollout(fresh, parts.env, parts.policy, parts.scorer, config.seed, config.temperature, Stopwatch())
         report["samples"] = [_sample(episode, parts) for episode in played.episodes]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf import anatomy, pretrained
+from rlhf.batch import micro_batches
 from rlhf.config import Config
 from rlhf.policy.footprint import Footprint
 from rlhf.policy.loading import ModelSource, loaded_dtype
@@ -26,8 +27,9 @@ from rlhf.training.learner import fits_whole_gradient
 from rlhf.training.setup import critic_model
 
 NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights
-LIBRARIES = {"cpu": 0.5 * GB, "cuda": 0.8 * GB, "mps": 0.5 * GB}  # on a GPU, CUDA's context and work spaces
-SLACK = 1.2  # on a stage's own tensors: an allocator cannot reuse every gap
+# An allocator cannot reuse every gap. The CPU's figures are fitted to glibc's, and the others are unmeasured.
+LIBRARIES = {"cpu": 0.8 * GB, "cuda": 0.8 * GB, "mps": 0.5 * GB}  # on a GPU, CUDA's context and work spaces
+SLACK = {"cpu": 1.4, "cuda": 1.2, "mps": 1.2}  # on a stage's own tensors
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Weights:
     reference: int
     gathered: float  # whole, in a sharded run
     gathered_in_update: float  # the root and two blocks
-    cast: int  # the half-precision copies that autocast makes of the blocks' fp32 matrices
+    cast: int  # the half-precision copies that autocast makes of fp32 matrices, and the backward pass needs
     cast_trained: int
     trained_depth: int  # blocks that the backward pass goes through
     head_is_trained: bool
@@ -97,7 +99,7 @@ class Weights:
             reference=sum(gathered[weight] if layout.sharded else 4 * weight.numel() for weight in trained),
             gathered=sum(gathered.values()) * layout.sharded,
             gathered_in_update=(in_root + 4 * (sum(gathered.values()) - in_root) / max(len(stack), 1)) * layout.sharded,
-            cast=sum(2 * weight.numel() for weight in cast),
+            cast=sum(2 * weight.numel() for weight in cast) * (config.top_layers or len(stack)) // max(len(stack), 1),
             cast_trained=sum(2 * weight.numel() for weight in cast if weight.requires_grad),
             trained_depth=config.top_layers or len(stack),
             head_is_trained=head is not None and head.weight.requires_grad,
@@ -126,7 +128,8 @@ def estimate(config: Config, source: ModelSource, prompt_lengths: Sequence[int],
         held["critic"] = (frozen + critic.trained) / layout.parts + critic.quantised * (not is_copy)
 
     half = layout.dtype.itemsize < 4
-    head = own.vocabulary * own.width  # in half precision it is copied, by way of fp32
+    head = own.vocabulary * own.width
+    head_copy = 2 * head * half  # centred, and twice that while it is made
     features = 2 * 4 * own.width * work.episodes * config.max_new_tokens
     acting = policy.gathered + policy.cast_trained + features
     row = own.sampling(1, work.longest_prompt, config.max_new_tokens)
@@ -137,20 +140,20 @@ def estimate(config: Config, source: ModelSource, prompt_lengths: Sequence[int],
     gradient = trained * whole_gradient + trained / layout.parts * layout.sharded
     activations = work.micro_tokens * sum(_kept_for_backward(model, config) for model in tuned)
     casts = sum(model.cast_trained if config.gradient_checkpointing else model.cast for model in tuned)
-    logits = 3 * chunk + head * (2 * half + 4 * policy.head_is_trained)
+    logits = 3 * chunk + 4 * head * policy.head_is_trained
+    one_pass = activations + casts + head_copy + max(logits, head_copy)
+    # The first pass frees its activations as it makes the gradient. Any other finds the gradient there.
+    in_update = one_pass + gradient if work.accumulates else max(one_pass, gradient)
+    heads = head_copy * (1 + policy.head_is_trained)
     stages = {
-        "sample": acting + 2 * head * half + max(waves, 4 * head * half),
+        "sample": acting + head_copy + max(waves, head_copy),
         "reward": reward_stage + features,
-        "reference": acting + 4 * head * half + max(work.tokens * own.in_passing + chunk, 4 * head * half),
-        "update": sum(model.gathered_in_update for model in tuned)
-        + gradient
-        + activations
-        + casts
-        + max(logits, 6 * head * half),
+        "reference": acting + heads + max(work.tokens * own.in_passing + chunk, head_copy),
+        "update": sum(model.gathered_in_update for model in tuned) + in_update,
     }
     return Estimate(
         {name: int(size) for name, size in held.items()},
-        {name: int(SLACK * size) for name, size in stages.items()},
+        {name: int(SLACK[layout.device] * size) for name, size in stages.items()},
         3 * trained,
     )
 
@@ -164,6 +167,7 @@ class _Work:
     tokens: int  # in a pass without gradients
     micro_tokens: int  # in a training pass
     micro_actions: int
+    accumulates: bool  # whether a step has several passes
 
     @classmethod
     def of(cls, config: Config, prompt_lengths: Sequence[int], layout: Layout) -> Self:
@@ -172,9 +176,12 @@ class _Work:
         length = float(np.mean(prompt_lengths)) + config.max_new_tokens
         episodes = -(-config.batch_size // layout.processes)
         budget = max(config.micro_batch_tokens, longest + config.max_new_tokens)
-        micro_tokens = min(budget, int(length * -(-episodes // config.minibatches)))
+        in_a_step = -(-episodes // config.minibatches)
+        micro_tokens = min(budget, int(length * in_a_step))
         micro_actions = int(micro_tokens * config.max_new_tokens / length)
-        return cls(episodes, longest, min(budget, int(length * episodes)), micro_tokens, micro_actions)
+        widest, narrowest = longest + config.max_new_tokens, min(prompt_lengths) + config.max_new_tokens
+        accumulates = len(micro_batches([widest] * (in_a_step - 1) + [narrowest], budget)) > 1
+        return cls(episodes, longest, min(budget, int(length * episodes)), micro_tokens, micro_actions, accumulates)
 
 
 def _kept_for_backward(model: Weights, config: Config) -> int:

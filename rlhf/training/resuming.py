@@ -82,11 +82,11 @@ def _refuse_to_overwrite(folder: RunFolder, resume: str, found: list[Path]) -> N
 
 
 def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool) -> None:
-    stored = _comparable(folder.stored_settings())
+    stored = _comparable(folder.stored_settings(), has_checkpoint)
     free = FREE_SETTINGS + FINGERPRINTED if has_checkpoint else (*FREE_SETTINGS, "on_invalid_reward")
     changes = [
         f"{name} was {stored.get(name)!r} and is now {value!r}"
-        for name, value in _comparable(folder.settings).items()
+        for name, value in _comparable(folder.settings, has_checkpoint).items()
         if stored.get(name) != value and not any(name == f or (f[-1] == "." and name.startswith(f)) for f in free)
     ]
     for name, text in () if has_checkpoint else folder.data_files.items():
@@ -99,7 +99,7 @@ def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool) -> None:
         )
 
 
-def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _comparable(settings: Mapping[str, Any], has_checkpoint: bool) -> dict[str, Any]:
     """Flat, and with each reward's keys apart, so that a message can name the one that differs.
 
     A setting that the release which stored them did not have counts as its default.
@@ -113,4 +113,6 @@ def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     flat["the number of rewards"] = len(entries)
     for index, entry in enumerate(entries):
         flat |= {f"reward[{index}].{key}": value for key, value in (entry_defaults | entry).items() if key != "timeout"}
+        if has_checkpoint and Path(entry["spec"]).is_absolute():  # it knows the content of that file or folder
+            flat[f"reward[{index}].spec"] = Path(entry["spec"]).name
     return flat

@@ -55,7 +55,7 @@ class Trainer:
         if not isinstance(config, Config):
             raise UsageError(f"Trainer got a {type(config).__name__}. Give it rlhf.Config(**settings).")
         self._runtime = Runtime(config)
-        with self._runtime.together(), memory.advice("load"):
+        with self._runtime.together(), self._runtime.loading():
             self._assemble(set_up(config, self._runtime))
 
     def _assemble(self, parts: Parts) -> None:

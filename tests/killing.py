@@ -1,0 +1,97 @@
+"""Kills a run again and again, and lets it finish. Each try is a fork of this process, which spares it the imports.
+
+Prints, for each kill, the last checkpoint, and whether one was left half made or half deleted.
+"""
+
+import itertools
+import json
+import os
+import random
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+import peft  # noqa: F401
+import torch
+
+import rlhf
+from rlhf.training import checkpoints, disk
+from tests import tiny
+
+KILLS, ITERATIONS_IN_A_TRY = 20, 2
+SETTINGS = {
+    "iterations": KILLS * ITERATIONS_IN_A_TRY + 1,
+    "minibatches": 2,
+    "learning_rate": 1e-3,
+    "kl": {"target": 0.1},
+    "checkpoint": {"every": 1},
+    "evaluation": {"every": 3},
+}
+LIBRARY, WRITING = str(Path(rlhf.__file__).parent), (disk.__file__, checkpoints.__file__)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def traced_try(model, output, at_each_line):
+    def trace(frame, event, _):
+        # The loop over a checkpoint's tensors has many lines, and writes nothing.
+        if not frame.f_code.co_filename.startswith(LIBRARY) or frame.f_code.co_name.endswith("_tensors"):
+            return None
+        if event == "line":
+            at_each_line(frame.f_code.co_filename in WRITING)
+        return trace
+
+    sys.settrace(trace)
+    run = iter(tiny.trainer(model=model, output=output, **SETTINGS))
+    for _ in range(ITERATIONS_IN_A_TRY):
+        next(run)
+    sys.settrace(None)
+
+
+def count_lines(model):
+    seen = []
+    traced_try(model, "counted", seen.append)
+    Path("lines.json").write_text(json.dumps([len(seen), sum(seen)]))
+
+
+def train_until_killed(model, only_writing, lines, delay):
+    """The kill comes `delay` seconds after so many lines, and so may fall inside native code."""
+    counter = itertools.count(1)
+
+    def count(is_writing):
+        if (is_writing or not only_writing) and next(counter) == lines:
+            threading.Timer(delay, die).start() if delay else die()
+
+    traced_try(model, "killed", count)
+    die()
+
+
+def in_a_fork(work, *arguments):
+    if (child := os.fork()) == 0:
+        try:
+            work(*arguments)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    model, chance, kills = sys.argv[1], random.Random(0), []
+    assert in_a_fork(lambda: tiny.train(model=model, output="unbroken", **SETTINGS)) == 0
+    assert in_a_fork(count_lines, model) == 0
+    for only_writing in [False, True] * (KILLS // 2):
+        lines = chance.randint(1, json.loads(Path("lines.json").read_text())[only_writing])
+        delay = 0 if only_writing else chance.uniform(0, 0.005)
+        assert in_a_fork(train_until_killed, model, only_writing, lines, delay) == -signal.SIGKILL
+        found = checkpoints.saved(folder := Path("killed/checkpoints"))
+        assert not any(map(checkpoints.damage, found))
+        kills.append([found[-1].name if found else None, any(map(disk.is_leftover, folder.glob(".*")))])
+    assert in_a_fork(lambda: tiny.train(model=model, output="killed", resume="must", **SETTINGS)) == 0
+    print(json.dumps(kills))

@@ -1,0 +1,95 @@
+model: base
+tokenizer: null
+trust_remote_code: false
+lora:
+  rank: null
+  alpha: 32
+  target_modules: all-linear
+  modules_to_save: null
+top_layers: null
+critic:
+  model: separate
+  learning_rate: 0.01
+  warmup: 0
+  cliprange: 1.0
+  vf_coef: 0.1
+temperature: 1.0
+load_in_4bit: false
+gradient_checkpointing: false
+sampler_memory_gb: null
+prompts: prompts.jsonl
+eval_prompts: null
+prompt_column: null
+reward:
+- spec: reward.py:length
+  name: null
+  weight: 1.0
+  kwargs: {}
+  columns: {}
+  messages: null
+  timeout: null
+reward_device: auto
+on_invalid_reward: auto
+invalid_reward_patience: 3
+missing_eos_penalty: 0.0
+prompt_format: text
+chat_template_kwargs: {}
+max_new_tokens: 6
+max_prompt_tokens: null
+stop:
+- 200
+- 201
+- 202
+- 203
+- 204
+- 205
+- 206
+- 207
+- 208
+- 209
+- 210
+- 211
+- 212
+- 213
+- 214
+- 215
+- 216
+- 217
+- 218
+- 219
+seed: 0
+iterations: 4
+batch_size: 4
+group_size: 1
+update_epochs: 1
+minibatches: 2
+micro_batch_tokens: 4096
+learning_rate: 0.01
+lr_scheduler_type: linear
+warmup_iterations: 0
+max_grad_norm: 1.0
+algorithm: ppo
+cliprange: 0.2
+gamma: 1.0
+lam: 0.95
+whiten_advantages: true
+entropy_coef: 0.0
+kl:
+  coef: 0.05
+  target: 0.1
+  horizon: 128
+  placement: reward
+  early_stop: null
+output: stopped
+resume: auto
+allow_reward_edit: false
+checkpoint:
+  every: 50
+  keep: 2
+progress: true
+device: cpu
+precision: fp32
+cpu_threads: null
+evaluation:
+  every: 2
+  greedy: false
