@@ -25,7 +25,7 @@ def v1():
 
 
 def tensors_of_the_stopped_run():
-    """Read as docs/runs.md describes the format, without the library."""
+    """Read as docs/checkpoints.md describes the format, without the library."""
     files = sorted(Path("stopped/checkpoints/iteration-00000002-step-000001").glob("tensors-*"))
     first, second = map(load_file, files)
     return {name: torch.cat([first[name], second[name]]) if name in second else first[name] for name in first}

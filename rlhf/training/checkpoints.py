@@ -1,4 +1,4 @@
-"""The checkpoint format, which docs/runs.md describes. A checkpoint appears whole, or not at all."""
+"""The checkpoint format, which docs/checkpoints.md describes. A checkpoint appears whole, or not at all."""
 
 import hashlib
 import json
