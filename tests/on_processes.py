@@ -164,6 +164,7 @@ def signalled_within_an_update(models, folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"  # as some versions of the launcher set it
     models, folder = map(Path, sys.argv[1:3])
     COMMON["device"] = (*sys.argv, "cpu")[3]
     for case in cases(models):

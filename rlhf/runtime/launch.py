@@ -22,6 +22,8 @@ FIX = "Launch with one of the files in accelerate_configs/, such as multi_gpu.ya
 
 def connect(device_type: str) -> PartialState:
     _refuse_unsupported()
+    # With this on, transformers leaves every model empty on all but the first process, a reward's own models too.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     launched, here = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device_type == "cuda" and here > torch.cuda.device_count():
         raise UsageError(
