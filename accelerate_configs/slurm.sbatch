@@ -13,6 +13,7 @@
 #SBATCH --signal=TERM@120
 #SBATCH --requeue
 set -euo pipefail
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110 # the time to save. In torch 2.11 it is always 30 s
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # The inner shell runs on each machine, where SLURM_NODEID is that machine's number.

@@ -14,7 +14,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -125,8 +124,6 @@ def in_a_process(*words: str) -> Any:
 
 def compare(name: str, folder: Path) -> str:
     workload = WORKLOADS[name]
-    if "4bit" in workload.flags and not find_spec("bitsandbytes"):
-        return "skipped, since bitsandbytes is not installed"
     if not (folder / workload.shape).exists():
         in_a_process(__file__, name, "--step", "save", "--folder", str(folder))
     predicted = in_a_process("-m", "rlhf", "check", *arguments(workload, folder), "--json")

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+BEFORE_QUANTISING = "rlhf_fingerprint_before_quantising"
+
 
 def blocks(model: Any) -> list[nn.Module]:
     """The stack of transformer blocks, bottom to top."""
@@ -24,9 +26,12 @@ def has_adapter(model: Any) -> bool:
 def fingerprint(model: nn.Module) -> str:
     """Tells models apart by a sample of each weight. Stored runs depend on it.
 
-    It ignores the device, the precision, and the weights' names and order. It leaves out quantised weights, whose
-    last bit depends on the device that rounded them.
+    It ignores the device, the precision, and the weights' names and order. The last bit of a weight that we quantise
+    depends on the device, so such a model is known by what it was before.
     """
-    flat = (weight.detach().flatten() for weight in model.parameters() if weight.is_floating_point())
+    before = [
+        vars(module)[BEFORE_QUANTISING].encode() for module in model.modules() if BEFORE_QUANTISING in vars(module)
+    ]
+    flat = (weight.data.flatten() for weight in model.parameters() if weight.is_floating_point() or not before)
     samples = sorted(values[:: len(values) // 1021 + 1].float().cpu().numpy().tobytes() for values in flat)
-    return hashlib.sha256(b"".join(samples)).hexdigest()[:16]
+    return hashlib.sha256(b"".join(samples + before)).hexdigest()[:16]

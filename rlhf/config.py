@@ -1,6 +1,6 @@
 """The tree of settings. Each component's part is defined beside it, in its `settings.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
@@ -84,11 +84,11 @@ def _is_description(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("<") and value.endswith(">")
 
 
-def unknown_setting(name: str) -> str:
-    names = [leaf for leaf, _ in Config.leaves()]
+def unknown_setting(name: str, program: str = "rlhf train", own_flags: Iterable[str] = ()) -> str:
+    names = [*(leaf for leaf, _ in Config.leaves()), *own_flags]
     same_leaf = [leaf for leaf in names if leaf.endswith(f".{name}") or name.endswith(f".{leaf}")]
     hint = f" Did you mean '{same_leaf[0]}'?" if same_leaf else suggestion(name, names)
-    return f"There is no setting '{name}'.{hint} `rlhf train --help` lists them."
+    return f"There is no setting '{name}'.{hint} `{program} --help` lists them."
 
 
 def explain(error: ValidationError) -> str:

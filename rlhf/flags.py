@@ -56,7 +56,8 @@ def parse(
             parser.error(f"Unexpected argument '{unknown[0]}'. Give several values as one JSON list")
         name = flag[2:].partition("=")[0]
         leaves = [leaf for leaf in fields if leaf.startswith(f"{name}.")]
-        raise UsageError(f"'{name}' is a group. Set one of {leaves}." if name in BRANCHES else unknown_setting(name))
+        group = f"'{name}' is a group. Set one of {leaves}."
+        raise UsageError(group if name in BRANCHES else unknown_setting(name, program, own.model_fields))
     for flag in ("--reward", "--stop"):
         if [argument.partition("=")[0] for argument in arguments].count(flag) > 1:
             print(f"warning: only the last {flag} counts. Give several as one JSON list.", file=sys.stderr)

@@ -13,11 +13,11 @@ with suppress(ImportError):  # the device tests must run on a machine that has o
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch, request):
+def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Tiny models gain nothing from a second thread, and lose much when its core is busy.
     threads = torch.get_num_threads()
-    torch.set_num_threads(threads if request.node.get_closest_marker("real") else 1)
+    torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
 

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -168,8 +167,7 @@ if __name__ == "__main__":
     models, folder = map(Path, sys.argv[1:3])
     COMMON["device"] = (*sys.argv, "cpu")[3]
     for case in cases(models):
-        if case != "4-bit" or find_spec("bitsandbytes"):
-            run_case(models, case, folder)
+        run_case(models, case, folder)
     measure_what_is_held(models, folder)
     faults(models, folder)
     signalled_within_an_update(models, folder)

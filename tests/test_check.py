@@ -44,6 +44,19 @@ def test_it_names_the_checkpoint_that_a_run_would_resume_from(arguments, capsys)
     before, _ = tiny.contents("."), capsys.readouterr()
     assert report(capsys, *arguments)["resumes_from"].endswith("iteration-00000001")
     assert tiny.contents(".") == before
+    Path("prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
+    with pytest.raises(SystemExit):
+        main(["check", *arguments])
+    assert "other prompts" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags, message", [("--no_weight", "'no_weights'? `rlhf check --help`"), ("--reward_device ofload", "offload, cpu")]
+)
+def test_a_misspelling_is_refused(arguments, flags, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["check", *arguments, *flags.split()])
+    assert message in capsys.readouterr().err
 
 
 def test_a_recipe_takes_check_too(arguments, capsys, monkeypatch):

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import rlhf
+from rlhf.rewards.identity import code_digest
 from rlhf.training import checkpoints
 from tests import launching, tiny
 
@@ -171,9 +172,68 @@ def test_a_rewards_file_may_change_only_where_the_reward_does_not():
     assert len(train_with(bonus=20, iterations=5).metrics) == 6
 
 
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "W = set()\nW.add('{}')",
+        "W = dict()\nW['{}'] = 1",
+        "if True:\n    W = '{}'",
+        "try:\n    W = '{}'\nfinally:\n    pass",
+        "for W in ['{}']:\n    pass",
+        "from string import {} as W",
+    ],
+)
+def test_an_edit_is_noticed_however_the_file_binds_the_name(definition):
+    def digest(value, script=""):
+        rest = f"score = lambda text: text in W\nif __name__ == '__main__':\n    W = {script!r}"
+        Path("reward.py").write_text(f"{definition.format(value)}\n{rest}")
+        return code_digest("reward.py:score", len)
+
+    assert digest("digits") == digest("digits", script="other") != digest("printable")
+
+
+def test_lambdas_differ_by_their_tuples_and_sets():
+    lambdas = [
+        lambda t: t in ("a", "b"),
+        lambda t: t in ("c", "d"),
+        lambda t: t in {"a", "e"},
+        lambda t: t in {"c", "e"},
+    ]
+    assert len({code_digest(function, function) for function in lambdas}) == 4
+
+
+@pytest.mark.parametrize(
+    "settings, folder, change, message",
+    [
+        ({"load_in_4bit": True, "lora.rank": 2}, "base", {"blocks": 2}, "other weights"),
+        ({"critic.model": "critic", "top_layers": 1}, "critic", {"blocks": 2}, "weights for the critic"),
+        ({}, "base", {"reverse": True}, "other tokens"),
+        ({}, "base", {"template": "!" + tiny.TEMPLATE}, "chat template"),
+    ],
+)
+def test_a_change_inside_a_models_folder_is_noticed(settings, folder, change, message):
+    def save(folder, blocks=1, template=tiny.TEMPLATE, reverse=False):
+        network = tiny.model("llama")
+        network.model.layers[0].mlp.up_proj.weight.data *= blocks
+        tiny.save(folder, network, tiny.tokenizer(template, reverse=reverse))
+
+    save("base"), save("critic")
+    stop_after(1, model="base", **settings)
+    assert tiny.trainer(output="run", model="base", **EVERY_ITERATION | settings).iteration == 1
+    save(folder, **change)
+    with pytest.raises(rlhf.UsageError, match=message):
+        tiny.trainer(output="run", model="base", **EVERY_ITERATION | settings)
+
+
+def test_a_run_that_goes_on_in_fp16_scales_its_loss():
+    stop_after(1)
+    assert tiny.trainer(output="run", precision="fp16", **EVERY_ITERATION)._learner.optimizer.loss_scale == 1024
+
+
 def test_a_reward_model_is_known_by_its_weights():
     folder = tiny.save("reward", tiny.classifier("llama"))
     tiny.train(output="run", reward=folder)
+    assert tiny.trainer(output="run", reward=str(shutil.copytree(folder, "moved/reward"))).iteration == 2
     tiny.save("reward", tiny.classifier("llama", initializer_range=0.1))
     with pytest.raises(rlhf.UsageError, match=r"reward\[0\] has changed"):
         tiny.trainer(output="run", reward=folder, iterations=3)

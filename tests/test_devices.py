@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -73,8 +72,6 @@ def test_every_architecture_keeps_its_fast_paths(architecture, caplog):
     "tuning", [{}, {"lora.rank": 8, "gradient_checkpointing": True}, {"lora.rank": 8, "load_in_4bit": True}], ids=str
 )
 def test_half_precision_learns(precision, tuning):
-    if "load_in_4bit" in tuning and not find_spec("bitsandbytes"):
-        pytest.skip("needs bitsandbytes")
     base = tiny.save("base", tiny.model("llama", hidden_size=64, intermediate_size=128).bfloat16())
     settings = {"iterations": 20, "batch_size": 64, "learning_rate": 5e-3, "kl.coef": 0.0}
     lines = tiny.train(model=base, device=DEVICE, precision=precision, **settings | tuning).metrics[1:]

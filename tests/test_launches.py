@@ -4,6 +4,7 @@ Where a process is meant to end without waiting, the thing that it would wait fo
 """
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -138,6 +140,29 @@ def test_a_signal_to_one_launcher_saves_and_stops_every_process(config, machines
         print(f"all had ended after {time.time() - start:.1f} s")
     assert saved() == [(1, None)]
     assert "".join(launcher.stderr for launcher in launchers).count("Stopped, and saved") == 1
+
+
+def test_a_killed_launchers_processes_save_and_stop(small_run):
+    with launching.launched("multi_cpu", "-m", "tests.faulty", "slow", *small_run) as (launcher,):
+        launching.wait_for(lambda: len(list(Path().glob("waiting-*"))) == 2, [launcher])
+        workers = psutil.Process(launcher.process.pid).children()
+        launcher.process.kill()
+        _, left = psutil.wait_procs(workers, PATIENCE)
+        running = [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE]
+        for worker in running:
+            worker.kill()
+    assert not running and saved() == [(1, None)]
+
+
+def test_a_rewards_forked_worker_dies_when_it_is_terminated():
+    def reward(completions):
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(PATIENCE,))
+        worker.start()
+        worker.terminate()
+        worker.join()
+        return [worker.exitcode] * len(completions)
+
+    assert [line["reward/mean"] for line in tiny.train(reward=reward).metrics[1:]] == [-signal.SIGTERM] * 2
 
 
 @pytest.mark.parametrize("number, status", [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

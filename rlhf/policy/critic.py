@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rlhf import pretrained
+from rlhf import anatomy, pretrained
 from rlhf.errors import UsageError
 from rlhf.policy.loading import load_model
 from rlhf.policy.network import Trunk
@@ -91,21 +91,22 @@ class ValueHead(nn.Module):
 
 def load_critic(
     policy: Any, tokenizer: Any, settings: PolicySettings, seed: int, runtime: Runtime
-) -> tuple[Trunk | None, nn.Module | None]:
-    """The critic's own trunk, tuned as the policy is, and its score layer if it is a reward model."""
+) -> tuple[Trunk | None, nn.Module | None, str]:
+    """The critic's own trunk, tuned as the policy is. A reward model's score layer. A named model's fingerprint."""
     if settings.critic.model == "shared":
-        return None, None
+        return None, None, ""
     if settings.critic.model == "separate":
-        model, score = _copy_of(policy, runtime.sharded), None
+        model, score, fingerprint = _copy_of(policy, runtime.sharded), None, ""
     else:
         model = _load(settings, tokenizer, runtime)
+        fingerprint = anatomy.fingerprint(model)
         score = copy.deepcopy(model.score).float().requires_grad_(False) if hasattr(model, "score") else None
         choose_weights(model, settings, seed)
     trunk = Trunk(model)
     for child, module in list(trunk.model.named_children()):
         if module is not trunk.model.base_model:  # an output layer, which a critic never runs
             setattr(trunk.model, child, None)
-    return trunk, score
+    return trunk, score, fingerprint
 
 
 def _copy_of(policy: Any, sharded: bool) -> Any:

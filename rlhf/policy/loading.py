@@ -119,13 +119,17 @@ def load_model(
     """The policy's or the critic's weights. Only quantised ones are put on the device at once."""
     arguments = (auto_class, name, role, settings.trust_remote_code)
     dtype = loaded_dtype(config, compute)
-    if settings.load_in_4bit or _comes_quantised(config):
-        options = {} if _comes_quantised(config) else {"quantization_config": _four_bits(compute)}
-        model = pretrained.load_weights(*arguments, dtype=dtype, device_map={"": device}, **options)
-        for weight in filter(torch.is_floating_point, model.parameters()) if device.type == "cpu" else ():
-            weight.data = weight.data.clone()  # one view of the checkpoint would keep all of it in memory
-        return model
-    return (pretrained.map_weights if sharded else pretrained.load_weights)(*arguments, dtype=dtype)
+    if _comes_quantised(config):
+        return pretrained.load_weights(*arguments, dtype=dtype, device_map={"": device})
+    if not settings.load_in_4bit:
+        return (pretrained.map_weights if sharded else pretrained.load_weights)(*arguments, dtype=dtype)
+    four_bits = _four_bits(compute)
+    before = anatomy.fingerprint(pretrained.load_weights(*arguments, dtype="auto"))  # mapped, not read
+    model = pretrained.load_weights(*arguments, dtype=dtype, device_map={"": device}, quantization_config=four_bits)
+    vars(model)[anatomy.BEFORE_QUANTISING] = before
+    for weight in filter(torch.is_floating_point, model.parameters()) if device.type == "cpu" else ():
+        weight.data = weight.data.clone()  # one view of the checkpoint would keep all of it in memory
+    return model
 
 
 def loaded_dtype(config: Any, compute: torch.dtype) -> torch.dtype:

@@ -43,7 +43,7 @@ class Policy:
         if network.output_layer is None:
             name = type(self.model).__name__
             raise UsageError(f"The model, a {name}, has no output layer. Load it with AutoModelForCausalLM.")
-        critic, score = load_critic(self.model, self.tokenizer, settings, seed, runtime)
+        critic, score, self.critic_fingerprint = load_critic(self.model, self.tokenizer, settings, seed, runtime)
         width = critic.model.config.get_text_config().hidden_size if critic else network.output_layer.weight.shape[-1]
         self.module = ActorCritic(network, critic, ValueHead(width, score).to(runtime.device), settings)
         for model in (self.model, critic.model) if critic else (self.model,):

@@ -13,6 +13,7 @@ from typing import Any
 from rlhf.rewards.specs import stored_spec
 
 INSTALLED = {"site-packages", "dist-packages"}
+PLAIN = str | int | float | tuple | frozenset  # a list or a dict may be a cache, which changes as the reward runs
 
 
 def code_digest(spec: str | Callable[..., Any], function: Callable[..., Any]) -> str:
@@ -48,13 +49,22 @@ def _source_behind(name: str, file: Path) -> str:
     return "\n".join(map(ast.unparse, used))
 
 
-def _defined_by(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
-    return set()
+def _defined_by(node: ast.AST) -> set[str]:
+    """The names that a statement binds or may change. A script's own block does not run when it is imported."""
+    match node:
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+            return {name}
+        case ast.alias(name=name, asname=other):
+            return {other or name.partition(".")[0]}
+        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))):
+            return set()
+        case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+            return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner))):
+            return {inner.id for inner in ast.walk(owner) if isinstance(inner, ast.Name)}
+        case ast.Lambda() | ast.comprehension():  # their variables are their own
+            return set()
+    return set().union(*map(_defined_by, ast.iter_child_nodes(node)))
 
 
 def _identity(value: Any) -> str:
@@ -66,8 +76,11 @@ def _identity(value: Any) -> str:
     if inspect.isfunction(value):
         closure = inspect.getclosurevars(value)
         bound = [*(value.__defaults__ or ()), *closure.nonlocals.values(), *closure.globals.values()]
-        return repr([_identity(value.__code__), *(item for item in bound if isinstance(item, str | int | float))])
-    if isinstance(value, str | int | float):
+        return repr([_identity(value.__code__), *(_identity(item) for item in bound if isinstance(item, PLAIN))])
+    if isinstance(value, tuple | frozenset):
+        items = [_identity(item) for item in value if isinstance(item, PLAIN)]
+        return repr(items if isinstance(value, tuple) else sorted(items))
+    if isinstance(value, PLAIN):
         return repr(value)
     attributes = getattr(getattr(value, "__self__", value), "__dict__", {}).values()
-    return repr([type(value).__name__, *(item for item in attributes if isinstance(item, str | int | float))])
+    return repr([type(value).__name__, *(_identity(item) for item in attributes if isinstance(item, PLAIN))])

@@ -1,10 +1,17 @@
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from rlhf.settings import Settings, as_list
+
+
+def _names_a_place(where: str) -> str:
+    if not re.fullmatch(r"auto|offload|cpu|mps|cuda:\d+", where):
+        raise ValueError(f"reward_device cannot be {where!r:.60}. Give auto, offload, cpu, or a GPU such as cuda:1")
+    return where
 
 
 class RewardEntry(Settings):
@@ -32,7 +39,7 @@ def _entries(value: Any) -> list[Any]:
 class RewardSettings(Settings):
     reward: Annotated[list[RewardEntry], BeforeValidator(_entries), Field(min_length=1)]
     """A callable, `file.py:function`, `package.module:function`, a reward model (`NAME`, `NAME#LABEL`), or a list."""
-    reward_device: str = "auto"
+    reward_device: Annotated[str, AfterValidator(_names_a_place)] = "auto"
     """Where reward models run. `auto`: beside the policy. `offload`: there, a block at a time. Or `cpu`, `cuda:1`."""
     on_invalid_reward: Literal["auto", "floor", "exclude", "raise"] = "auto"
     """What an episode without a finite score gets. `auto`: the lowest score, unless it cannot be to blame."""

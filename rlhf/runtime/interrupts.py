@@ -1,13 +1,14 @@
 """Ctrl-C and SIGTERM: they cut short work that changes nothing, and wait for any other."""
 
+import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +17,7 @@ Item = TypeVar("Item")
 NUDGE = getattr(signal, "SIGURG", None)  # ignored by default, so a late one is harmless
 NUDGE_SECONDS = 0.05
 MOST_POSTPONEMENTS = 20
+PARENTS = {os.getpid(): os.getppid()}  # as they were at start-up
 
 
 class CutShort(BaseException):
@@ -24,7 +26,7 @@ class CutShort(BaseException):
 
 @dataclass
 class _State:
-    catching: bool = False
+    previous: dict[int, Any] = field(default_factory=dict)  # the handlers that ours have replaced
     received: int | None = None  # the first signal
     cancelled: Callable[[], bool] | None = None  # set while work may be cut short
     postponed: int = 0
@@ -44,23 +46,47 @@ def as_error(number: int) -> BaseException:
 @contextmanager
 def caught() -> Iterator[None]:
     """Inside, a signal acts only in `interruptibly`. One that finds no such work acts as usual at the end."""
-    if _state.catching or threading.current_thread() is not threading.main_thread():
+    if _state.previous or threading.current_thread() is not threading.main_thread():
         yield
         return
     numbers = [signal.SIGINT, signal.SIGTERM, *([NUDGE] if NUDGE else [])]
-    previous = {number: signal.signal(number, _handle) for number in numbers}
-    done, _state.catching = threading.Event(), True
+    _state.previous = {number: signal.signal(number, _handle) for number in numbers}
+    done = threading.Event()
     if NUDGE:
-        threading.Thread(target=_nudge, args=(done,), name="rlhf-interrupts", daemon=True).start()
+        threading.Thread(target=_nudge, args=(done, _launcher()), name="rlhf-interrupts", daemon=True).start()
     try:
         yield
     finally:
         done.set()
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        unanswered, _state.received, _state.catching = _state.received, None, False
+        unanswered = _stop_catching()
     if unanswered:
         signal.raise_signal(unanswered)
+
+
+def _stop_catching() -> int | None:
+    for number, handler in _state.previous.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    unanswered = _state.received
+    vars(_state).update(vars(_State()))
+    return unanswered
+
+
+def _spare_forked_children() -> None:
+    """A reward's workers must die when it terminates them, even in the instant after the fork."""
+    own = threading.local()
+
+    def block() -> None:
+        own.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, own.mask)
+
+    os.register_at_fork(after_in_child=_stop_catching)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
+
+
+if hasattr(os, "register_at_fork"):
+    _spare_forked_children()
 
 
 def interruptibly(work: Callable[[], Item], cancelled: Callable[[], bool]) -> Item:
@@ -86,9 +112,17 @@ def _is_wanted() -> bool:
     return cancelled is not None and (_state.received is not None or cancelled())
 
 
-def _nudge(done: threading.Event) -> None:
+def _launcher() -> int | None:
+    """One that is killed would leave its processes training unseen. Any other parent may well exit, as under nohup."""
+    launched = {"TORCHELASTIC_RUN_ID", "ACCELERATE_USE_CPU"} & os.environ.keys()
+    return PARENTS.get(os.getpid()) if launched else None
+
+
+def _nudge(done: threading.Event, launcher: int | None) -> None:
     """Again and again, since the work may swallow the exception. A real signal also wakes a reward that waits."""
     while not done.wait(NUDGE_SECONDS):
+        if launcher not in (None, os.getppid()):
+            _state.received = _state.received or signal.SIGTERM
         if _is_wanted() and NUDGE:
             signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
 

@@ -47,5 +47,6 @@ def advice(stage: str) -> Iterator[None]:
             raise
         traceback.clear_frames(error.__traceback__)  # they hold the tensors, and saving the run needs a little room
         raise TrainingError(
-            f"Out of memory while {ADVICE[stage]}. `rlhf check` shows what each stage needs. ({brief(error)})"
+            f"Out of memory while {ADVICE[stage]}. `rlhf check --no_weights` shows what each stage needs. "
+            f"({brief(error)})"
         ) from error

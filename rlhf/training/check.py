@@ -16,8 +16,10 @@ from rlhf.rollout import rollout
 from rlhf.runtime import hardware, memory
 from rlhf.runtime.processes import Runtime
 from rlhf.seeding import Stream
+from rlhf.training import checkpoints
 from rlhf.training.estimate import Layout, estimate
 from rlhf.training.experience import fresh_episodes
+from rlhf.training.keeper import refuse_another_run
 from rlhf.training.learner import Learner
 from rlhf.training.settings import CheckSettings
 from rlhf.training.setup import Inputs, Parts, read_inputs, set_up
@@ -42,6 +44,8 @@ def check(config: Config, target: CheckSettings) -> Report:
         report = _on_paper(config, inputs, _layout(config, target, runtime))
         with runtime.loading():
             parts = set_up(config, runtime, inputs)
+        if parts.checkpoint:
+            refuse_another_run(parts, checkpoints.load(parts.checkpoint))
         fresh = [parts.env.reset(row % len(parts.env), id=EpisodeId(Stream.TRAINING, 0, row)) for row in range(SHOWN)]
         played = rollout(fresh, parts.env, parts.policy, parts.scorer, config.seed, config.temperature, Stopwatch())
         report["samples"] = [_sample(episode, parts) for episode in played.episodes]

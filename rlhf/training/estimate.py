@@ -215,8 +215,12 @@ def _tuned_models(config: Config, source: ModelSource, layout: Layout) -> tuple[
 def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, float]:
     """Bytes held all the time, and besides while scoring."""
     where = config.reward_device
+    if layout.device == "cuda" and where.startswith("cuda:"):  # every process has a copy there, perhaps beside a policy
+        copies = layout.processes * (int(where.removeprefix("cuda:")) < layout.processes)
+    else:
+        copies = where in ("auto", "offload", layout.device)
     held, fetched, passing = 0.0, 0.0, 0
-    for name in model_names(config.reward) if where in ("auto", "offload", "cuda:0", layout.device) else ():
+    for name in model_names(config.reward) if copies else ():
         auto_class = transformers.AutoModelForSequenceClassification
         model = _skeleton(auto_class, _config_of(name, "reward model", config), config, layout.dtype)
         size = sum(weight.nbytes for weight in model.parameters())
@@ -228,7 +232,7 @@ def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, 
         elif where == "auto" and layout.sharded:
             held, fetched = held + size / layout.parts, fetched + size
         else:
-            held += size
+            held += size * copies
     return held, fetched + passing
 
 

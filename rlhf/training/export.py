@@ -69,20 +69,21 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
         raise UsageError(
             f"'{path}' is neither a run folder with a checkpoint, nor a checkpoint in one. Check the path."
         )
+    otherwise = f"Restore a copy, or export another. The run has {', '.join(each.name for each in found)}."
     if named and which:
         raise UsageError(f"'{path}' is a checkpoint already. Leave out --checkpoint, or give the run folder.")
     if named:
-        return folder, newest_whole([path])
+        return folder, newest_whole([path], otherwise)
     if which in (None, "last"):
-        return folder, newest_whole(found)
+        return folder, newest_whole(found, otherwise)
     if which == "best":
         if best := checkpoints.best(found, folder.held_out_rewards(math.inf)):
-            return folder, newest_whole([best])
+            return folder, newest_whole([best], otherwise)
         raise UsageError(f"No checkpoint of '{path}' was evaluated, so none is the best. Use --checkpoint last.")
     whole = {str(Position.of(each).iteration): each for each in found if Position.of(each).steps is None}
     if which not in whole:
         raise UsageError(f"'{path}' has no checkpoint '{which}'. Choose from {', '.join(['last', 'best', *whole])}.")
-    return folder, newest_whole([whole[which]])
+    return folder, newest_whole([whole[which]], otherwise)
 
 
 def _policy_settings(folder: RunFolder, overrides: dict[str, Any]) -> tuple[PolicySettings, int]:

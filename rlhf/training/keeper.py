@@ -64,12 +64,7 @@ class Keeper:
         state = checkpoints.load(checkpoint)
         position, iterations = Position(**state["position"]), self.parts.config.iterations
         done, underway = position.iteration, position.steps is not None
-        self._refuse_another_run(state)
-        if done + underway > iterations:
-            more = " and a part of the next" if underway else ""
-            raise UsageError(
-                f"'{self.folder.path}' has done {done} iterations{more}. Raise iterations, or change output."
-            )
+        refuse_another_run(self.parts, state)
         for name, part in self.stateful.items():
             part.load_state_dict(state[name])
         self._saved = position, state["reward_failed"]
@@ -83,20 +78,25 @@ class Keeper:
         best = checkpoints.best(checkpoints.saved(self.folder.checkpoints), rewards)
         return -math.inf if best is None else rewards[Position.of(best).iteration]
 
-    def _refuse_another_run(self, state: State) -> None:
-        run = self.folder.path
-        for name, fingerprint in self.parts.fingerprints.items():
-            if state["fingerprints"].get(name, fingerprint) != fingerprint:
-                hint = " A loaded model is trained in place, so load it afresh." if name == "weights" else ""
-                raise UsageError(
-                    f"'{run}' holds a run that started from other {name}. "
-                    f"Choose another output or, to resume, give the same as then.{hint}"
-                )
-        if state["reward_failed"] or self.parts.config.allow_reward_edit:
-            return
-        for name, fingerprint in self.parts.reward_fingerprints.items():
-            if state["reward_fingerprints"].get(name, fingerprint) != fingerprint:
-                raise UsageError(
-                    f"'{run}' holds a run with another reward: {name} has changed. "
-                    "Choose another output, undo the change, or set allow_reward_edit to go on with it."
-                )
+
+def refuse_another_run(parts: Parts, state: State) -> None:
+    """Unless these parts may go on from this checkpoint."""
+    run, (done, steps) = parts.folder.path, Position(**state["position"])
+    if done + (steps is not None) > parts.config.iterations:
+        more = "" if steps is None else " and a part of the next"
+        raise UsageError(f"'{run}' has done {done} iterations{more}. Raise iterations, or change output.")
+    for name, fingerprint in parts.fingerprints.items():
+        if state["fingerprints"].get(name, fingerprint) != fingerprint:
+            hint = " A loaded model is trained in place, so load it afresh." if name == "weights" else ""
+            raise UsageError(
+                f"'{run}' holds a run that started from other {name}. "
+                f"Choose another output or, to resume, give the same as then.{hint}"
+            )
+    if state["reward_failed"] or parts.config.allow_reward_edit:
+        return
+    for name, fingerprint in parts.reward_fingerprints.items():
+        if state["reward_fingerprints"].get(name, fingerprint) != fingerprint:
+            raise UsageError(
+                f"'{run}' holds a run with another reward: {name} has changed. "
+                "Choose another output, undo the change, or set allow_reward_edit to go on with it."
+            )

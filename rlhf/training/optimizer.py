@@ -86,7 +86,7 @@ class Optimizer:
             "adam": {
                 name: self.adam.state[weight] for name, weight in self.weights.items() if weight in self.adam.state
             },
-            "loss_scale": self.loss_scale,
+            "loss_scale": self.loss_scale if self.scales_loss else None,
             "steps_since_overflow": self.steps_since_overflow,
         }
 
@@ -99,6 +99,6 @@ class Optimizer:
                     key: sharding.fill(torch.empty_like(weight), saved[key]) for key in ("exp_avg", "exp_avg_sq")
                 }
                 self.adam.state[weight] = moments | {"step": saved["step"].to(weight.device, copy=True)}
-        if self.scales_loss:
+        if self.scales_loss and state["loss_scale"]:
             self.loss_scale = state["loss_scale"]
         self.steps_since_overflow = state["steps_since_overflow"]

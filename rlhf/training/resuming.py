@@ -56,12 +56,12 @@ def checkpoint_to_resume(folder: RunFolder, resume: str) -> Path | None:
         raise UsageError(f"resume is 'must', but '{path}' has no checkpoint. Check output, or use 'auto'.")
     if not found:
         return None
-    whole = newest_whole(found)
+    whole = newest_whole(found, "There is none before it. Restore a copy, or train to another output.")
     folder.damaged = found[found.index(whole) + 1 :]
     return whole
 
 
-def newest_whole(found: list[Path]) -> Path:
+def newest_whole(found: list[Path], otherwise: str) -> Path:
     notices: list[str] = []
     for path in reversed(found):
         if (damage := checkpoints.damage(path)) is None:
@@ -69,7 +69,7 @@ def newest_whole(found: list[Path]) -> Path:
                 log.warning(f"{notice} {path.name} is used instead.")
             return path
         notices.append(f"The checkpoint {path} is damaged ({damage}).")
-    raise UsageError(f"{' '.join(notices)} There is none before it. Restore a copy, or train to another output.")
+    raise UsageError(f"{' '.join(notices)} {otherwise}")
 
 
 def _refuse_to_overwrite(folder: RunFolder, resume: str, found: list[Path]) -> None:
@@ -113,6 +113,7 @@ def _comparable(settings: Mapping[str, Any], has_checkpoint: bool) -> dict[str, 
     flat["the number of rewards"] = len(entries)
     for index, entry in enumerate(entries):
         flat |= {f"reward[{index}].{key}": value for key, value in (entry_defaults | entry).items() if key != "timeout"}
-        if has_checkpoint and Path(entry["spec"]).is_absolute():  # it knows the content of that file or folder
-            flat[f"reward[{index}].spec"] = Path(entry["spec"]).name
+    for name in ("critic.model", *(f"reward[{index}].spec" for index in range(len(entries)))):
+        if has_checkpoint and Path(flat[name]).is_absolute():  # it knows the content of that file or folder
+            flat[name] = Path(flat[name]).name
     return flat

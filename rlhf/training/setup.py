@@ -91,13 +91,14 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
     config = _resolved(config, inputs.source, env, runtime)
     folder = _run_folder(config, inputs.given)
     fingerprints = {"prompts": _digest(env.prompts), "held-out prompts": _digest(eval_env.prompts)}
+    fingerprints["tokens, stop tokens or chat template"] = _tokenizer_digest(env)
     _require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config.resume))
 
     scorer = Scorer(config, env.chat, config.micro_batch_tokens, config.trust_remote_code, runtime)
     scorer.adapt_to(list(inputs.given.values()))
     policy = Policy(inputs.source, config, config.seed, config.micro_batch_tokens, runtime)
-    fingerprints["weights"] = policy.fingerprint
+    fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
     _require_the_same_everywhere(fingerprints, runtime)
     of_rewards = {f"the code or model of reward[{index}]": digest for index, digest in enumerate(scorer.fingerprints)}
     # A script's function may hold its process's rank.
@@ -176,6 +177,12 @@ def _run_folder(config: Config, given: dict[str, list[Prompt]]) -> RunFolder:
     settings = {name: stored[name] if name in stored else dumped[name] for name in Config.model_fields}
     plain = json.loads(json.dumps(settings, default=lambda value: f"<{type(value).__name__}>"))
     return RunFolder(Path(config.output), plain, files)
+
+
+def _tokenizer_digest(env: TextEnv) -> str:
+    """Of the template and not of what it renders, which may hold today's date."""
+    parts = [env.tokenizer.get_vocab(), sorted(env.stop_ids), env.chat and env.tokenizer.chat_template]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _digest(prompts: list[Prompt]) -> str:
