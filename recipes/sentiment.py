@@ -2,7 +2,7 @@
 
     accelerate launch --config_file accelerate_configs/single_device.yaml recipes/sentiment.py --output runs/sentiment
 
-It takes about six minutes on two CPU cores, and any setting as a flag. The prompts in review_openings.jsonl are
+It takes three to six minutes on two CPU cores, and any setting as a flag. The prompts in review_openings.jsonl are
 model-written openings of reviews. Few are positive, since a prompt that already earns the reward teaches little.
 """
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlhf import anatomy
+from rlhf import anatomy, pretrained
 from rlhf.config import dotted, merged
 from rlhf.errors import UsageError
 from rlhf.metrics.console import show_notices
@@ -105,7 +105,8 @@ def _merged(source: ModelSource, adapter: str) -> Any:
     """
     base = source.load_base(torch.float32, CPU)
     if source.quantised:
-        base = base.dequantize(dtype=torch.float32)
+        with pretrained.quiet():
+            base = base.dequantize(dtype=torch.float32)
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
     tied = head.weight is embedding.weight
     if tied:  # an adapter on one of them must not change the other
