@@ -36,13 +36,25 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def has_leftover(output):
+    return any(map(disk.is_leftover, Path(output, "checkpoints").glob(".*")))
+
+
 def traced_try(model, output, at_each_line):
+    earlier = has_leftover(output)  # the last kill's, until the run clears it away
+
+    def is_saving():
+        nonlocal earlier
+        found = has_leftover(output)
+        earlier &= found
+        return found and not earlier
+
     def trace(frame, event, _):
         # The loop over a checkpoint's tensors has many lines, and writes nothing.
         if not frame.f_code.co_filename.startswith(LIBRARY) or frame.f_code.co_name.endswith("_tensors"):
             return None
         if event == "line":
-            at_each_line(frame.f_code.co_filename in WRITING)
+            at_each_line(frame.f_code.co_filename in WRITING and is_saving())
         return trace
 
     sys.settrace(trace)
@@ -90,8 +102,8 @@ if __name__ == "__main__":
         lines = chance.randint(1, json.loads(Path("lines.json").read_text())[only_writing])
         delay = 0 if only_writing else chance.uniform(0, 0.005)
         assert in_a_fork(train_until_killed, model, only_writing, lines, delay) == -signal.SIGKILL
-        found = checkpoints.saved(folder := Path("killed/checkpoints"))
+        found = checkpoints.saved(Path("killed/checkpoints"))
         assert not any(map(checkpoints.damage, found))
-        kills.append([found[-1].name if found else None, any(map(disk.is_leftover, folder.glob(".*")))])
+        kills.append([found[-1].name if found else None, has_leftover("killed")])
     assert in_a_fork(lambda: tiny.train(model=model, output="killed", resume="must", **SETTINGS)) == 0
     print(json.dumps(kills))

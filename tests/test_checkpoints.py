@@ -35,7 +35,7 @@ def test_pitfall_15_killed_twenty_times_a_run_equals_an_unbroken_one(model_folde
     printed = subprocess.check_output(command, env=launching.environment(CUDA_VISIBLE_DEVICES=""))
     resumed_from, in_a_save = zip(*json.loads(printed), strict=True)
     print(f"{sum(in_a_save)} of {len(in_a_save)} kills left a checkpoint half made or half deleted")
-    assert len(in_a_save) == 20 and sum(in_a_save) >= 3 and len(set(resumed_from)) >= 6
+    assert len(in_a_save) == 20 and sum(in_a_save) >= 10 and len(set(resumed_from)) >= 6
     assert tiny.outcome("killed") == tiny.outcome("unbroken")
     assert sorted(os.listdir("killed/checkpoints")) == sorted(os.listdir("unbroken/checkpoints"))
 
