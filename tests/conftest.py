@@ -3,7 +3,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from tests import tiny
+from tests import on_processes, tiny
 
 with suppress(ImportError):  # the device tests must run on a machine that has only pytest
     from hypothesis import settings
@@ -25,3 +25,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("model"), tiny.model("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """For the cases of on_processes.py."""
+    return on_processes.save_models(tmp_path_factory.mktemp("models"))

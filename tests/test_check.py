@@ -101,7 +101,7 @@ def test_an_8b_policy_and_an_8b_reward_model_on_24_gb(arguments, capsys):
     for folder in ("policy", "reward"):
         config.save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
-    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": f"{row:0512}"}) + "\n" for row in range(99)))
+    tiny.write_prompts("prompts.jsonl", [f"{row:0512}" for row in range(99)])
     arguments += "--model policy --reward reward --max_new_tokens 512 --batch_size 64 --lora.rank 16".split()  # noqa: SIM905
     arguments += "--no_weights --device cuda --precision bf16 --device_gb 24".split()  # noqa: SIM905
     savings = [["--load_in_4bit"], ["--gradient_checkpointing"], ["--reward_device", "offload"]]

@@ -240,7 +240,7 @@ def test_a_reward_model_is_known_by_its_weights():
 
 
 def test_a_run_may_move_and_so_may_its_model_data_and_reward(model_folder):
-    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in tiny.PROMPTS))
+    tiny.write_prompts("rows.jsonl")
     Path("reward.py").write_text(REWARD.format(bonus=1, unused=1, comment=""))
     stop_after(2, model=model_folder, prompts="rows.jsonl", reward="reward.py:score")
     moved = {"model": shutil.copytree(model_folder, "base"), "prompts": shutil.move("rows.jsonl", "moved.jsonl")}

@@ -21,7 +21,7 @@ def parse(*arguments):
 
 @pytest.fixture
 def command(model_folder):
-    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in tiny.PROMPTS))
+    tiny.write_prompts("prompts.jsonl")
     Path("rewards.py").write_text(
         "def length(completions):\n    print('chatter')\n    return [len(text) for text in completions]\n"
         "def short(completions):\n    return [1.0] * (len(completions) + 1)\n"

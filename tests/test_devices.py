@@ -25,11 +25,6 @@ CASES = [case for case in on_processes.cases(Path()) if case != "4-bit"]  # each
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return on_processes.save_models(tmp_path_factory.mktemp("models"))
-
-
-@pytest.fixture(scope="module")
 def on_the_cpu(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("cpu")
     for case in CASES:

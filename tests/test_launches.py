@@ -3,7 +3,6 @@
 Where a process is meant to end without waiting, the thing that it would wait for takes far longer than the test does.
 """
 
-import json
 import multiprocessing
 import os
 import signal
@@ -28,7 +27,7 @@ PATIENCE = 60  # seconds
 
 @pytest.fixture
 def small_run(model_folder):
-    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in tiny.PROMPTS))
+    tiny.write_prompts("prompts.jsonl")
     options = "--prompts prompts.jsonl --output run --iterations 3 --batch_size 6 --max_new_tokens 4"
     return ["--model", model_folder, *options.split(), "--evaluation.every", "0", "--cpu_threads", "1"]
 

@@ -35,11 +35,6 @@ SEVERAL = list(LAYOUTS)[1:]
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return on_processes.save_models(tmp_path_factory.mktemp("models"))
-
-
-@pytest.fixture(scope="module")
 def one(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("one")
     for case in CASES:

@@ -93,6 +93,10 @@ def save(folder, network, its_tokenizer=None):
     return str(folder)
 
 
+def write_prompts(path, texts=PROMPTS):
+    Path(path).write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
+
+
 def lower_case(completions):
     """The share of characters that are a to z."""
     return [sum("a" <= character <= "z" for character in text) / max(len(text), 1) for text in completions]

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.metrics.console import cell, printable
+from rlhf.metrics.console import cell, printable, prompt_cell
 
 
 def print_check(report: Mapping[str, Any]) -> None:
@@ -55,9 +55,8 @@ def _samples(samples: list[Mapping[str, Any]]) -> Table:
     for column in table.columns:
         column.overflow = "fold"
     for sample in samples:
-        prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
         reward = f"invalid: {sample['failure']}" if sample["failure"] else f"{sample['reward']:.3f}"
-        table.add_row(cell(prompt), cell(sample["completion"]), sample["ending"], cell(reward))
+        table.add_row(prompt_cell(sample["prompt"]), cell(sample["completion"]), sample["ending"], cell(reward))
     return table
 
 

@@ -103,11 +103,15 @@ def print_result(before: Record, after: Record, pairs: Sequence[tuple[Record, Re
         for column in samples.columns:
             column.overflow = "fold"
         for old, new in pairs:
-            prompt = old["prompt"] if isinstance(old["prompt"], str) else old["prompt"][-1]["content"]
             scored = (cell(s["completion"]).append(f" ({_figure(s['reward'], '.2f')})", "bold") for s in (old, new))
-            samples.add_row(cell(prompt), *scored)
+            samples.add_row(prompt_cell(old["prompt"]), *scored)
         console.print(samples)
     console.print(Text(printable(closing_line)), soft_wrap=True)
+
+
+def prompt_cell(prompt: str | Sequence[Record]) -> Text:
+    """Of a conversation, its last message."""
+    return cell(prompt if isinstance(prompt, str) else prompt[-1]["content"])
 
 
 def cell(text: str) -> Text:

@@ -19,6 +19,7 @@ from rlhf.seeding import Stream
 from rlhf.training import checkpoints
 from rlhf.training.estimate import Layout, estimate
 from rlhf.training.experience import fresh_episodes
+from rlhf.training.journal import sample_of
 from rlhf.training.keeper import refuse_another_run
 from rlhf.training.learner import Learner
 from rlhf.training.settings import CheckSettings
@@ -48,7 +49,7 @@ def check(config: Config, target: CheckSettings) -> Report:
             refuse_another_run(parts, checkpoints.load(parts.checkpoint))
         fresh = [parts.env.reset(row % len(parts.env), id=EpisodeId(Stream.TRAINING, 0, row)) for row in range(SHOWN)]
         played = rollout(fresh, parts.env, parts.policy, parts.scorer, config.seed, config.temperature, Stopwatch())
-        report["samples"] = [_sample(episode, parts) for episode in played.episodes]
+        report["samples"] = [sample_of(episode, parts.env.prompts) for episode in played.episodes]
         report["resumes_from"] = parts.checkpoint and str(parts.checkpoint)
         report["seconds"] = _seconds(parts, played.episodes)
     return report
@@ -86,16 +87,6 @@ def _on_paper(config: Config, inputs: Inputs, layout: Layout) -> Report:
         "stop_tokens": [env.tokenizer.decode([id]) for id in sorted(env.stop_ids)],
         "layout": asdict(layout) | {"dtype": str(layout.dtype).removeprefix("torch.")},
         "memory": asdict(needs) | {"peak": needs.peak, "fits": needs.peak * sharing_the_device <= layout.device_bytes},
-    }
-
-
-def _sample(episode: Episode, parts: Parts) -> Report:
-    return {
-        "prompt": parts.env.prompts[episode.prompt_index].content,
-        "completion": episode.completion,
-        "reward": episode.score,
-        "ending": episode.ending,
-        "failure": episode.failure and episode.failure.cause,
     }
 
 

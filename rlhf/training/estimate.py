@@ -193,7 +193,8 @@ def _kept_for_backward(model: Weights, config: Config) -> int:
 
 
 def _tuned_models(config: Config, source: ModelSource, layout: Layout) -> tuple[Weights, Weights | None]:
-    def tuned(auto_class: Any, model_config: Any) -> Any:
+    def tuned(model_config: Any) -> Any:
+        auto_class = transformers.AutoModelForCausalLM
         model = _skeleton(auto_class, model_config, config, loaded_dtype(model_config, layout.dtype))
         if source.adapter and model_config is source.config:
             from peft import PeftConfig
@@ -202,12 +203,12 @@ def _tuned_models(config: Config, source: ModelSource, layout: Layout) -> tuple[
         choose_weights(model, config, config.seed)
         return model
 
-    model, name = tuned(transformers.AutoModelForCausalLM, source.config), critic_model(config)
+    model, name = tuned(source.config), critic_model(config)
     policy = Weights.of(model, config, source.quantised, layout)
     if name == "shared":
         return policy, None
     if name != "separate":
-        model = tuned(transformers.AutoModelForCausalLM, _config_of(name, "critic", config))
+        model = tuned(_config_of(name, "critic", config))
     head, tied = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     return policy, Weights.of(model, config, source.quantised, layout, without=None if head is tied else head)
 

@@ -19,6 +19,16 @@ SHOWN = 4
 Sample = dict[str, Any]
 
 
+def sample_of(episode: Episode, prompts: Sequence[Prompt]) -> Sample:
+    return {
+        "prompt": prompts[episode.prompt_index].content,
+        "completion": episode.completion,
+        "reward": episode.score,
+        "ending": episode.ending,
+        "failure": episode.failure and episode.failure.cause,
+    }
+
+
 class Journal:
     """Gathers an iteration's figures, and writes them as one line. Writing and reading are collective."""
 
@@ -34,14 +44,7 @@ class Journal:
         self.metrics |= metrics
         valid, invalid = ([e for e in episodes if (e.failure is None) == wanted] for wanted in (True, False))
         self._samples += [
-            {
-                "split": split,
-                "prompt": prompts[episode.prompt_index].content,
-                "completion": episode.completion,
-                "reward": episode.score,
-                "ending": episode.ending,
-                "failure": episode.failure and episode.failure.cause,
-            }
+            {"split": split} | sample_of(episode, prompts)
             for episode in valid[: LOGGED[split]] + invalid[: LOGGED[split]]
         ]
 

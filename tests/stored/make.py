@@ -3,7 +3,6 @@
 `stopped` was trained whole on two sharded processes, and signalled within its third update. `finished` is a LoRA run.
 """
 
-import json
 import os
 import signal
 import sys
@@ -48,7 +47,7 @@ def make(folder):
     os.chdir(folder)
     tiny.save("base", tiny.model(hidden_size=4, num_attention_heads=2, max_position_embeddings=40))
     Path("reward.py").write_text(REWARD)
-    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in tiny.PROMPTS))
+    tiny.write_prompts("prompts.jsonl")
     launching.run("fsdp2", "-m", "tests.stored.make")
     rlhf.train(**COMMON, output="finished", iterations=2, lora={"rank": 2})
     for file in (*Path().glob("*/config.yaml"), *Path().glob("*/model/*.json"), *Path().glob("*/model/*.md")):
