@@ -5,21 +5,56 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlhf.cli import run_recipe
+    from rlhf.comparison.commands import evaluate
     from rlhf.config import Config
+    from rlhf.env.connectors import ClipReward, LengthPenalty, MeanStdFilter, PromptTemplate, StripReasoning, Truncate
     from rlhf.env.text import TextEnv
     from rlhf.errors import TrainingError, UsageError
+    from rlhf.hooks.interfaces import Callback, Connector, Reducer
+    from rlhf.metrics.reducers import ClearingEMA
     from rlhf.training.trainer import Result, Trainer, train
 
-__all__ = ["Config", "Result", "TextEnv", "Trainer", "TrainingError", "UsageError", "run_recipe", "train"]
+__all__ = [
+    "Callback",
+    "ClearingEMA",
+    "ClipReward",
+    "Config",
+    "Connector",
+    "LengthPenalty",
+    "MeanStdFilter",
+    "PromptTemplate",
+    "Reducer",
+    "Result",
+    "StripReasoning",
+    "TextEnv",
+    "Trainer",
+    "TrainingError",
+    "Truncate",
+    "UsageError",
+    "evaluate",
+    "run_recipe",
+    "train",
+]
 
 # Imported on first use, because torch takes seconds to load and `rlhf --help` should not.
 _HOMES = {
+    "Callback": "rlhf.hooks.interfaces",
+    "ClearingEMA": "rlhf.metrics.reducers",
+    "ClipReward": "rlhf.env.connectors",
     "Config": "rlhf.config",
+    "Connector": "rlhf.hooks.interfaces",
+    "LengthPenalty": "rlhf.env.connectors",
+    "MeanStdFilter": "rlhf.env.connectors",
+    "PromptTemplate": "rlhf.env.connectors",
+    "Reducer": "rlhf.hooks.interfaces",
     "Result": "rlhf.training.trainer",
+    "StripReasoning": "rlhf.env.connectors",
     "TextEnv": "rlhf.env.text",
     "Trainer": "rlhf.training.trainer",
     "TrainingError": "rlhf.errors",
+    "Truncate": "rlhf.env.connectors",
     "UsageError": "rlhf.errors",
+    "evaluate": "rlhf.comparison.commands",
     "run_recipe": "rlhf.cli",
     "train": "rlhf.training.trainer",
 }

@@ -4,21 +4,24 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rlhf import flags
+from rlhf.comparison.settings import comparison_fields
 from rlhf.errors import TrainingError, UsageError, speaks
 from rlhf.metrics.check_report import print_check
-from rlhf.metrics.console import printable
+from rlhf.metrics.console import print_result, printable, show_notices
 from rlhf.training.settings import CheckSettings
 
 PURPOSES = {
     "train": "Train a language model from a reward.",
     "check": "Try a run's settings without training, and estimate its memory and time.",
+    "evaluate": "Measure a model, an adapter or a run on held-out prompts, against a baseline.",
+    "generate": "Show a model's completions beside its baseline's.",
     "export": "Turn a checkpoint into a folder for stock transformers or peft.",
 }
 
@@ -37,7 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         elif parsed.command is None:
             parser.error("Name a command, such as train")
         else:
-            {"train": _train, "check": _check, "export": _export}[parsed.command](arguments[1:])
+            handlers: dict[str, Callable[[Sequence[str]], None]]
+            handlers = {"train": _train, "check": _check, "evaluate": _evaluate, "generate": _generate}
+            (handlers | {"export": _export})[parsed.command](arguments[1:])
 
 
 def run_recipe(**settings: Any) -> None:
@@ -61,8 +66,9 @@ def _train(arguments: Sequence[str], program: str = "rlhf train", defaults: Mapp
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a reward that prints must not spoil the JSON
         result = Trainer(config).run()
+    outcome = {"stopped": result.stopped, "warnings": result.warnings}
     if as_json and _is_main():
-        print(json.dumps({"output": str(result.output), "before": result.before, "after": result.after}))
+        print(json.dumps({"output": str(result.output), "before": result.before, "after": result.after} | outcome))
     elif not config.progress and _is_main():
         print(printable(str(result.output)))
 
@@ -79,6 +85,48 @@ def _check(arguments: Sequence[str], program: str = "rlhf check", defaults: Mapp
         print_check(report)
 
 
+def _comparison_flags(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], bool]:
+    usage = "%(prog)s MODEL [--setting VALUE ...]"
+    parser = flags.Parser(prog=f"rlhf {command}", usage=usage, description=PURPOSES[command], allow_abbrev=False)
+    parser.add_argument("given", nargs="?", metavar="MODEL", help="The same as --model.")
+    if command == "generate":
+        parser.add_argument("--prompt", action="append", metavar="TEXT", help="A prompt. Give the flag again for more.")
+    parsed, settings = flags.read(parser, arguments, comparison_fields(command), {})
+    if (parsed.given is None) == ("model" not in settings):
+        parser.error("Give one model, adapter or run folder")
+    if getattr(parsed, "prompt", None):
+        if "prompts" in settings:
+            parser.error("Give --prompt or --prompts, not both")
+        settings = {"count": len(parsed.prompt)} | settings | {"prompts": parsed.prompt}
+    return {"model": parsed.given} | settings, parsed.json
+
+
+def _evaluate(arguments: Sequence[str]) -> None:
+    settings, as_json = _comparison_flags("evaluate", arguments)
+    from rlhf.comparison.commands import evaluate
+
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        found = evaluate(**settings)
+    if as_json and _is_main():
+        print(json.dumps(found.summary()))
+    elif settings.get("progress") == "false" and _is_main():
+        print(printable(str(found.output)))
+
+
+def _generate(arguments: Sequence[str]) -> None:
+    settings, as_json = _comparison_flags("generate", arguments)
+    from rlhf.comparison.commands import generate
+
+    with redirect_stdout(sys.stderr):
+        rows = generate(**settings)
+    if as_json and _is_main():
+        print(json.dumps({"samples": rows}, default=str))
+    elif _is_main():
+        sides = [side for side in ("before", "after") if side in rows[0]]
+        pairs = [[{"prompt": row["prompt"], "completion": row[side]} for side in sides] for row in rows]
+        print_result({}, {}, pairs, [], sides if len(sides) > 1 else ["completion"], whole_texts=True)
+
+
 def _export(arguments: Sequence[str]) -> None:
     parser = flags.Parser(prog="rlhf export", description=PURPOSES["export"], allow_abbrev=False)
     parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or a checkpoint in one.")
@@ -92,6 +140,7 @@ def _export(arguments: Sequence[str]) -> None:
     given = parser.parse_args(arguments)
     from rlhf.training.export import export
 
+    show_notices(True, True)
     # Trust is never taken from the run's own settings, which may be someone else's.
     overrides = {
         name: value for name in ("model", "tokenizer", "trust_remote_code") if (value := vars(given)[name]) is not None

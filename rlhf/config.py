@@ -11,15 +11,18 @@ from rlhf.data.settings import DataSettings
 from rlhf.env.settings import EnvSettings
 from rlhf.errors import UsageError, suggestion
 from rlhf.evaluation.settings import EvaluationSettings
+from rlhf.hooks.settings import HookEntry, HookSettings
 from rlhf.policy.settings import PolicySettings
 from rlhf.rewards.settings import RewardEntry, RewardSettings
 from rlhf.runtime.settings import RuntimeSettings
+from rlhf.specs import is_description
 from rlhf.training.settings import LearnerSettings, RunSettings
 
 
 # The last base's settings are listed first.
 class Config(
     RuntimeSettings,
+    HookSettings,
     RunSettings,
     AlgorithmSettings,
     LearnerSettings,
@@ -47,14 +50,24 @@ class Config(
             raise ValueError(f"critic.warmup ({self.critic.warmup}) must be less than iterations ({self.iterations})")
         if self.kl.target is not None and self.kl.coef == 0:
             raise ValueError("kl.target scales kl.coef, which is 0. Start kl.coef above 0")
-        if any(_is_description(value) for value in (self.model, self.tokenizer, *(e.spec for e in self.reward))):
+        if not self.evaluation.every and (self.stop_when.reward is not None or self.stop_when.no_gain):
+            raise ValueError("stop_when.reward and stop_when.no_gain need evaluations. Set evaluation.every above 0")
+        flat = dotted(dict(self))
+        given = {name: [entry.spec for entry in flat[name]] for name in ENTRIES}
+        given |= {"model": [self.model], "tokenizer": [self.tokenizer], "reducers": list(self.reducers.values())}
+        if lost := [f"{name} {value}" for name, values in given.items() for value in values if is_description(value)]:
             raise ValueError(
-                "A model, tokenizer or reward in <brackets> was an object in memory, which a file cannot hold. "
-                "Give it again, with --model, --tokenizer or --reward"
+                f"What is in <brackets> was an object in memory, which a file cannot hold: {', '.join(lost)}. "
+                f"Give it again, as with --{lost[0].partition(' ')[0]}"
             )
         return self
 
 
+ENTRIES: dict[str, type[BaseModel]] = {
+    "reward": RewardEntry,
+    "evaluation.judges": RewardEntry,
+    **dict.fromkeys(("evaluation.evaluators", "connectors", "callbacks", "report_to"), HookEntry),
+}
 BRANCHES = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}
 
 
@@ -80,12 +93,8 @@ def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _is_description(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("<") and value.endswith(">")
-
-
-def unknown_setting(name: str, program: str = "rlhf train", own_flags: Iterable[str] = ()) -> str:
-    names = [*(leaf for leaf, _ in Config.leaves()), *own_flags]
+def unknown_setting(name: str, program: str = "rlhf train", known: Iterable[str] = ()) -> str:
+    names = list(known) or [leaf for leaf, _ in Config.leaves()]
     same_leaf = [leaf for leaf in names if leaf.endswith(f".{name}") or name.endswith(f".{leaf}")]
     hint = f" Did you mean '{same_leaf[0]}'?" if same_leaf else suggestion(name, names)
     return f"There is no setting '{name}'.{hint} `{program} --help` lists them."
@@ -96,13 +105,16 @@ def explain(error: ValidationError) -> str:
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     path = [str(part) for part in fault["loc"]]
     name = ".".join(path[: 2 if path[:1] and path[0] in BRANCHES else 1])
-    if path[:1] == ["reward"] and len(path) > 2:
-        name = f"reward[{path[1]}].{path[2]}"
+    if name in ENTRIES and len(inside := path[name.count(".") + 1 :]) > 1:
+        place, key, keys = f"{name}[{inside[0]}]", inside[1], list(ENTRIES[name].model_fields)
         if fault["type"] == "extra_forbidden":
-            keys = list(RewardEntry.model_fields)
-            return f"A reward has no setting '{path[2]}'.{suggestion(path[2], keys)} It takes {keys}."
-        if path[2] == "spec" and fault["type"] != "missing":
+            hint = suggestion(key, keys) or " Put the arguments of its function or class in 'kwargs'."
+            return f"{place} has no setting '{key}'.{hint} It takes {keys}."
+        if key == "spec" and fault["type"] == "missing":
+            return f"{place} has no 'spec'. Add that."
+        if key == "spec":
             return f"The reward {fault['input']!r:.60} is neither a callable nor a spec. Give one of those."
+        name = f"{place}.{key}"
     match fault["type"]:
         case "extra_forbidden":
             return unknown_setting(name)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]
-Ending = Literal["stop_token", "stop_string", "length"]
+Observation = str | list[Message]
+Ending = Literal["stop_token", "stop_string", "length", "budget"]  # the last: an evaluation's tokens ran out
 
 
 @dataclass(frozen=True)
 class Prompt:
-    content: str | list[Message]
+    content: Observation
     columns: Mapping[str, Any] = field(default_factory=dict)  # the rest of its row, for the reward
     origin: str = ""  # where it stands, for error messages
 
@@ -41,7 +42,12 @@ class Episode:
     tokens: list[int]
     is_action: list[bool]  # one for each token
     ending: Ending | None = None  # None while it runs
-    completion: str = ""
+    completion: str = ""  # as the connectors have left it, like `observations`, `columns` and `reward`
+    raw_completion: str = ""
+    observations: list[Observation] = field(default_factory=list)  # the prompt and, at the end, the whole text
+    columns: dict[str, Any] = field(default_factory=dict)
+    origin: str = ""  # where its row stands, for error messages
+    notes: dict[str, Any] = field(default_factory=dict)  # for connectors and callbacks to keep things in
 
     # One for each action.
     log_probs: list[float] = field(default_factory=list)  # log π_old, as sampled
@@ -54,6 +60,12 @@ class Episode:
     score: float | None = None  # the raw weighted sum of the rewards
     failure: Failure | None = None
     parts: dict[str, float] = field(default_factory=dict)  # each reward's own score, by name
+    reward: float | None = None  # what a valid episode is trained on: the score after penalty and connectors
+    judged: dict[str, float | Failure] = field(default_factory=dict)  # each judge's score, by name
+
+    @property
+    def prompt(self) -> Observation:
+        return self.observations[0]
 
     @property
     def action_positions(self) -> list[int]:

@@ -11,13 +11,18 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from rlhf.config import BRANCHES, Config, dotted, explain, merged, unknown_setting
+from rlhf.config import BRANCHES, ENTRIES, Config, dotted, explain, merged, unknown_setting
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.settings import Settings
 
 # Their flags take JSON too. Any other flag's value is its text, whatever that looks like.
-STRUCTURED = {"reward", "stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"}
+STRUCTURED = {
+    *ENTRIES,
+    *("stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"),
+    *("reducers", "evaluation.devices", "evaluation.by"),
+}
+NAMED_SETS = ("prompts", "eval_prompts")  # a file, unless it is a JSON object
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,7 +40,6 @@ def parse(
     arguments: Sequence[str], program: str, purpose: str, defaults: Mapping[str, Any], own: type[Settings] = Settings
 ) -> Arguments:
     """Flags beat the file, which beats `defaults`. `own` has the flags that the command takes besides the settings."""
-    fields, defaults = dict(own.leaves()) | dict(Config.leaves()), dotted(defaults)
     parser = Parser(
         prog=program,
         usage="%(prog)s [FILE] [--setting VALUE ...]",
@@ -43,6 +47,20 @@ def parse(
         allow_abbrev=False,
     )
     parser.add_argument("file", nargs="?", metavar="FILE", help="Settings in YAML.")
+    parsed, flags = read(parser, arguments, dict(own.leaves()) | dict(Config.leaves()), dotted(defaults))
+    file = read_yaml(Path(parsed.file)) if parsed.file else {}
+    own_flags = {name: flags.pop(name) for name in own.model_fields if name in flags}
+    try:
+        own_values = own(**own_flags)
+    except ValidationError as error:
+        raise UsageError(explain(error)) from None
+    return Arguments(Config(**merged(defaults, file, flags)), parsed.json, own_values)
+
+
+def read(
+    parser: Parser, arguments: Sequence[str], fields: Mapping[str, FieldInfo], defaults: Mapping[str, Any]
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """Adds `--json` and a flag for each of the fields. Returns all that was parsed, and those flags' values."""
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
     for name, field in fields.items():
         bare = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
@@ -57,18 +75,11 @@ def parse(
         name = flag[2:].partition("=")[0]
         leaves = [leaf for leaf in fields if leaf.startswith(f"{name}.")]
         group = f"'{name}' is a group. Set one of {leaves}."
-        raise UsageError(group if name in BRANCHES else unknown_setting(name, program, own.model_fields))
-    for flag in ("--reward", "--stop"):
+        raise UsageError(group if name in BRANCHES and leaves else unknown_setting(name, parser.prog, fields))
+    for flag in (f"--{name}" for name in sorted(STRUCTURED)):
         if [argument.partition("=")[0] for argument in arguments].count(flag) > 1:
             print(f"warning: only the last {flag} counts. Give several as one JSON list.", file=sys.stderr)
-    flags = {name: _value(name, fields[name], text) for name, text in vars(parsed).items() if name in fields}
-    file = read_yaml(Path(parsed.file)) if parsed.file else {}
-    own_flags = {name: flags.pop(name) for name in own.model_fields if name in flags}
-    try:
-        own_values = own(**own_flags)
-    except ValidationError as error:
-        raise UsageError(explain(error)) from None
-    return Arguments(Config(**merged(defaults, file, flags)), parsed.json, own_values)
+    return parsed, {name: _value(name, fields[name], text) for name, text in vars(parsed).items() if name in fields}
 
 
 def choices(field: FieldInfo) -> list[str]:
@@ -90,7 +101,7 @@ def _with_underscores(argument: str) -> str:
 def _value(name: str, field: FieldInfo, text: str) -> Any:
     if text == "null":
         return None
-    if name in STRUCTURED:
+    if name in STRUCTURED or (name in NAMED_SETS and text.startswith("{")):
         try:
             if isinstance(value := json.loads(text), list | dict):
                 return value

@@ -1,22 +1,35 @@
-"""The one turn loop. Training, evaluation and `check` all call it."""
+"""The one turn loop. Training, evaluation, `generate` and `check` all call it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from rlhf.env.text import TextEnv
+from rlhf.env.connected import ConnectedEnv, shape_reward
 from rlhf.episode import Episode
+from rlhf.events import Heard, Run, heard, tell
+from rlhf.hooks.interfaces import Connector, overrides
 from rlhf.metrics.stopwatch import Stopwatch
-from rlhf.policy.policy import Policy
+from rlhf.policy.actor import Actor
 from rlhf.rewards.scorer import Scorer
 from rlhf.runtime import memory
 from rlhf.seeding import Stream, generator
 
-Item = TypeVar("Item")
+
+@dataclass(frozen=True)
+class Game:
+    """Who plays what, and how it is scored."""
+
+    env: ConnectedEnv
+    actor: Actor
+    seed: int
+    temperature: float | None  # None is greedy, and is measured at 1
+    scorer: Scorer | None = None  # without one, episodes are only sampled
+    judges: Scorer | None = None
 
 
 @dataclass(frozen=True)
@@ -24,57 +37,72 @@ class Rollout:
     episodes: list[Episode]  # of all processes, finished
     own: Sequence[Episode]  # those that this process played
     features: list[Tensor]  # for each of its own, [A, H]: the policy's state at each action
+    heard: list[Heard]  # from each process's callbacks
 
 
 def rollout(
-    episodes: Sequence[Episode],
-    env: TextEnv,
-    policy: Policy,
-    scorer: Scorer,
-    seed: int,
-    temperature: float | None,
-    stopwatch: Stopwatch,
+    game: Game, episodes: Sequence[Episode], run: Run, stopwatch: Stopwatch, budget: int | None = None
 ) -> Rollout:
     """Collective: play fresh episodes to their end, score them, and compare them with the reference.
 
-    Every process gives the same episodes. A temperature of None is greedy, and is measured at 1.
+    Every process gives the same episodes. One that has not ended within `budget` tokens is cut, and is not scored.
     """
-    runtime = policy.runtime
+    env, actor, runtime = game.env, game.actor, game.actor.runtime
     own = runtime.share(episodes, cost=lambda episode: len(episode.tokens) + env.max_new_tokens)
     features: list[Tensor] = []
 
-    def stage(name: str, weights: AbstractContextManager[None], work: Callable[[], Item]) -> list[Item]:
+    @contextmanager
+    def stage(name: str, weights: AbstractContextManager[None]) -> Iterator[Callable[[Callable[[], None]], object]]:
         """Only one stage's weights need to be whole, or on the device, at a time."""
-
-        def advised() -> Item:
-            with memory.advice(name):
-                return work()
-
         with stopwatch.time(name), memory.advice(name), weights:
-            return runtime.attempt(advised)
+            yield lambda work: runtime.attempt(memory.advice(name)(work))
 
-    def compare() -> Sequence[Episode]:
-        policy.compare_with_reference(own, features, temperature or 1)
-        return own
+    def shape(connector: Connector, batch: Sequence[Episode] | None) -> None:
+        if batch is not None:
+            connector.update(batch)
+        for episode in own:
+            shape_reward(connector, episode)
 
-    stage("sample", policy.acting(), lambda: features.extend(_play(own, env, policy, seed, temperature)))
-    stage("reward", scorer.ready(), lambda: scorer.score(env.prompts, own) if own else None)
-    shares = stage("reference", policy.comparing(), compare)
-    return Rollout([episode for share in shares for episode in share], own, features)
+    def end() -> tuple[Sequence[Episode], Heard]:
+        for episode in own:
+            tell(run, "on_episode_end", episode)
+        return own, heard(run)
+
+    with stage("sample", actor.acting()) as attempt:
+        attempt(lambda: features.extend(_play(game, own, run, budget)))
+    if game.scorer:
+        whole = [episode for episode in own if episode.ending != "budget"]
+        with stage("reward", game.scorer.ready()) as attempt:
+            attempt(partial(game.scorer.score, whole))
+        if game.judges:
+            with stage("reward", game.judges.ready()) as attempt:
+                attempt(partial(game.judges.judge, whole))
+        with stage("reference", actor.comparing()) as attempt:
+            attempt(lambda: actor.compare_with_reference(own, features, game.temperature or 1))
+        for connector in env.connectors:
+            learns = overrides(connector, "update") and not run.evaluating
+            runtime.attempt(partial(shape, connector, list(chain(*runtime.attempt(lambda: own))) if learns else None))
+    shares, answers = zip(*runtime.attempt(end), strict=True)
+    return Rollout(list(chain(*shares)), own, features, list(answers))
 
 
-def _play(
-    episodes: Sequence[Episode], env: TextEnv, policy: Policy, seed: int, temperature: float | None
-) -> list[Tensor]:
+def _play(game: Game, episodes: Sequence[Episode], run: Run, budget: int | None) -> list[Tensor]:
+    env, temperature = game.env, game.temperature
     features: dict[int, list[Tensor]] = {episode.id.number: [] for episode in episodes}
+    for episode in episodes:
+        env.open(episode)
+        tell(run, "on_episode_start", episode)
     while live := [episode for episode in episodes if episode.ending is None]:
-        generators = [generator(seed, Stream(e.id.stream), *e.id[1:], len(e.tokens)) for e in live]
+        generators = [generator(game.seed, Stream(e.id.stream), *e.id[1:], len(e.tokens)) for e in live]
         contexts = [episode.tokens for episode in live]
-        turns = policy.sampler.sample(
-            contexts, generators if temperature else None, env.ending, env.max_new_tokens, temperature or 1
+        turns = game.actor.sampler.sample(
+            contexts, generators if temperature else None, env.ending, budget or env.max_new_tokens, temperature or 1
         )
         for episode, turn in zip(live, turns, strict=True):
             env.step(episode, turn.tokens)
+            episode.ending = episode.ending or ("budget" if budget else None)
             episode.log_probs += turn.log_probs
             features[episode.id.number] += turn.features
+            env.close_turn(episode)
+            tell(run, "on_episode_step", episode)
     return [torch.cat(pieces) for pieces in features.values()]

@@ -13,6 +13,8 @@ class Stream(IntEnum):
     HOLD_OUT = 2
     PROMPT_ORDER = 3
     MINIBATCHES = 4
+    HELD_OUT_ORDER = 5
+    EVALUATORS = 6
 
 
 def generator(seed: int, stream: Stream, *indices: int) -> np.random.Generator:

@@ -1,13 +1,18 @@
 """What every branch of the tree of settings has in common."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 from pydantic.fields import FieldInfo
 
-PathAsText = BeforeValidator(lambda value: os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value)
+
+def path_as_text(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
+
+
+PathAsText = BeforeValidator(path_as_text)
 
 
 class Settings(BaseModel):
@@ -36,3 +41,9 @@ def as_list(value: Any) -> Any:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_entries(value: Any) -> list[Any]:
+    """Lets a list of entries take bare specs."""
+    specs = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in as_list(value)]
+    return [item if isinstance(item, Mapping | Settings) else {"spec": item} for item in specs]

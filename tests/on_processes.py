@@ -1,6 +1,7 @@
 """Runs the cases of test_processes.py in every process of a launch, and saves what each process saw."""
 
 import json
+import math
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from tests import tiny
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # Seven episodes of unequal length, so that nothing divides evenly.
 COMMON = {"batch_size": 7, "micro_batch_tokens": 40, "iterations": 3, "learning_rate": 1e-3, "kl": {"target": 0.1}}
+LOCAL = {"precision": "fp32", "progress": False}
 
 
 def fails_on_the_first_process(completions, number):
@@ -106,7 +108,7 @@ def measure_what_is_held(models, folder):
     run._learner.reduces_once = False
     next(iter(run))
     held["reductions in every pass"] = len(reductions) - held["reductions"]
-    reward = run._parts.scorer._weights[0]
+    reward = run._parts.game.scorer._weights[0]
     held["weights"] = held_bytes(policy.module.parameters())
     held["optimiser"] = held_bytes(tensor for state in optimizer.adam.state.values() for tensor in state.values())
     held["reference"] = held_bytes(place.values for place in policy.reference._in_blocks + policy.reference._others)
@@ -137,6 +139,53 @@ def faults(models, folder):
             trainer(models, "all", folder / name, **settings).run()
         except rlhf.UsageError as error:
             note(folder, name, [str(error), speaks(error)])
+
+
+class PerProcess(rlhf.Callback):
+    def __init__(self):
+        self.played = 0
+
+    def on_episode_end(self, run, episode):
+        self.played += not run.evaluating
+        run.log(f"row {episode.prompt_index}", 1, "sum")
+        run.log("shaped", [episode.reward, math.nan], "ema")
+        if RANK == SIZE - 1 and (run.iteration, run.evaluating) == (3, False):
+            run.stop("the last process asked")
+
+    def on_iteration_end(self, run, metrics):
+        run.log("played", self.played, "sum")
+
+    def state_dict(self):
+        return {"played": self.played}
+
+    def load_state_dict(self, state):
+        self.played = state["played"]
+
+
+def generates_and_scores(policy):
+    assert RANK == 0
+    return {"own": sum(policy.score(list("abcde"), policy.generate(list("abcde"))))}
+
+
+def with_hooks(models, folder, parallel=False):
+    """Stopped after an iteration, and resumed."""
+    evaluation = {
+        "every": 1,
+        "evaluators": generates_and_scores,
+        "judges": str(models / "reward"),
+        "parallel": parallel,
+    }
+    settings = {"eval_prompts": list("ABCDEFG"), "evaluation": evaluation, "iterations": 9, "checkpoint": {"every": 1}}
+    settings |= {"callbacks": PerProcess, "connectors": [rlhf.LengthPenalty(0.1), rlhf.MeanStdFilter]}
+    next(iter(trainer(models, "lora", folder / "hooks", **settings)))
+    trainer(models, "lora", folder / "hooks", **settings).run()
+    in_tokens = {"evaluation": {"duration": 61, "unit": "tokens"}, "iterations": 1}
+    compared = rlhf.evaluate(
+        trainer(models, "lora", folder / "tokens", **in_tokens).run(),
+        output=folder / "compared",
+        **LOCAL | {"device": COMMON.get("device", "cpu")},
+    )
+    note(folder, "compared", compared.after)
 
 
 def signalled_within_an_update(models, folder):
@@ -170,6 +219,7 @@ if __name__ == "__main__":
         run_case(models, case, folder)
     measure_what_is_held(models, folder)
     faults(models, folder)
+    with_hooks(models, folder, parallel=SIZE == 2 and "ACCELERATE_USE_FSDP" in os.environ)
     signalled_within_an_update(models, folder)
     for case in ("all", "lora, own critic"):
         trainer(models, case, folder / f"bf16 {case}", model=tiny.model("llama").bfloat16(), precision="bf16").run()

@@ -33,7 +33,9 @@ def batch_of(*rows, value=0.0):
     for number, (pattern, score, group) in enumerate(rows):
         actions = pattern.count("1")
         episode = Episode(EpisodeId(0, 0, number), 0, group, [7] * len(pattern), [c == "1" for c in pattern])
-        episodes.append(replace(episode, score=score, log_probs=[-1.0] * actions, reference_log_probs=[-1.5] * actions))
+        episodes.append(
+            replace(episode, reward=score, log_probs=[-1.0] * actions, reference_log_probs=[-1.5] * actions)
+        )
     batch = Batch.of(assign_rewards(episodes, RewardSettings(reward=len)))
     return replace(batch, values=torch.full(batch.mask.shape, value))
 

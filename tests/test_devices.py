@@ -120,3 +120,17 @@ def test_a_real_lack_of_memory_names_the_settings_and_they_help():
         assert train(micro_batch_tokens=2048, gradient_checkpointing=True).metrics[-1]["update/steps"] == 1
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_workers_on_the_gpu_and_the_cpu_report_what_the_trainer_does(models):
+    def after(**evaluation):
+        settings = {"model": str(models / "llama"), "reward": str(models / "reward"), "learning_rate": 1e-3}
+        return tiny.train(**settings, device=DEVICE, evaluation={"samples": 4} | evaluation)
+
+    blocking = after()
+    parallel = after(parallel=True, devices=["cuda:0" if GPUS else DEVICE, "cpu"])
+    assert parallel.after["eval/tokens"] == blocking.after["eval/tokens"]
+    for key in ("eval/reward/mean", "eval/kl/mean"):
+        assert parallel.after[key] == pytest.approx(blocking.after[key], abs=1e-3)
+        again = rlhf.evaluate(blocking, device=DEVICE, precision="fp32", progress=False)
+        assert again.after[key] == pytest.approx(blocking.after[key], abs=1e-3)

@@ -2,8 +2,10 @@
 
 import re
 
+import rlhf
 from rlhf.config import Config
 from rlhf.flags import choices
+from rlhf.hooks.settings import HookEntry
 from rlhf.rewards.settings import RewardEntry
 from tests import tiny
 
@@ -26,7 +28,9 @@ def table(settings):
 
 
 def settings_page():
-    return f"{INTRODUCTION}\n{table(Config)}\n## An entry of `reward`\n\n{table(RewardEntry)}"
+    entries = f"## An entry of `reward`\n\nJudges take the same, but no weight.\n\n{table(RewardEntry)}"
+    entries += f"\n## An entry of the hooks, evaluators and trackers\n\n{table(HookEntry)}"
+    return f"{INTRODUCTION}\n{table(Config)}\n{entries}"
 
 
 def test_settings_page_is_current():
@@ -34,9 +38,21 @@ def test_settings_page_is_current():
 
 
 def test_metrics_page_defines_every_metric_and_no_other():
-    logged = {key for line in tiny.train(reward=[tiny.lower_case] * 2).metrics for key in line}
-    documented = set(re.findall(r"^\| `([^`]+)` \|", (DOCS / "metrics.md").read_text(), re.MULTILINE))
-    assert {re.sub("part/.*", "part/NAME", key.removeprefix("eval/")) for key in logged} == documented
+    evaluation = {"samples": 2, "judges": tiny.lower_case, "parallel": True}
+    lines = tiny.train(reward=[tiny.lower_case] * 2, evaluation=evaluation).metrics
+    logged = {re.sub(r"@\d+", "@K", re.sub("^eval/|_low$|_high$", "", key)) for line in lines for key in line}
+    page = (DOCS / "metrics.md").read_text().partition("## Trackers")[0]
+    documented = set(re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE))
+    assert {re.sub("(part|judge)/[^/]*", r"\1/NAME", key) for key in logged} == documented
+
+
+def test_the_hooks_and_the_evaluator_of_the_manual_run():
+    pages, names = ((DOCS / f"{page}.md").read_text() for page in ("hooks", "evaluation")), {"rlhf": rlhf}
+    for example in re.findall(r"```python\n((?:class|def) .*?)```", "".join(pages), re.DOTALL):
+        exec(example, names)
+    hooks = {"callbacks": names["Questions"], "connectors": names["FirstLine"]}
+    after = tiny.train(**hooks, evaluation={"evaluators": names["capitals"]}).after
+    assert after["eval/capitals"] == 0 and 0 <= after["eval/questions"] <= 1
 
 
 def test_links_lead_somewhere():

@@ -40,6 +40,7 @@ def one(tmp_path_factory, models):
     for case in CASES:
         on_processes.run_case(models, case, folder)
     on_processes.measure_what_is_held(models, folder)
+    on_processes.with_hooks(models, folder)
     next(iter(on_processes.trainer(models, "all", folder / "begun", checkpoint={"every": 1})))
     return folder
 
@@ -181,3 +182,19 @@ def test_a_sharded_checkpoint_is_exported_by_one_process(on):
     assert (
         tiny.relative_error(*(load_file(Path(path, "model.safetensors")) for path in ("exported", run / "model"))) == 0
     )
+
+
+@pytest.mark.parametrize("layout", SEVERAL)
+def test_pitfall_14_evaluation_and_hooks_count_each_episode_once(on, one, layout):
+    """Two sharded processes have a parallel worker, and the others evaluate by themselves."""
+
+    def figures(run):
+        lines = tiny.without_times(tiny.read_lines(run / "metrics.jsonl"))
+        return {(line["iteration"], key): value for line in lines for key, value in line.items()}
+
+    found, in_tokens = figures(on(layout) / "hooks"), figures(on(layout) / "tokens")
+    assert [found[3, f"eval/row {row}"] for row in range(7)] == [1] * 7 and found[3, "eval/episodes"] == 7
+    assert (found[3, "played"], max(found)[0], in_tokens[1, "eval/tokens"]) == (21, 3, 61)
+    assert found == pytest.approx(figures(one / "hooks"), abs=2e-3)
+    assert in_tokens == pytest.approx(figures(one / "tokens"), abs=2e-3)
+    assert notes(on(layout), "compared")[-1] == pytest.approx(notes(one, "compared")[0], abs=2e-3)

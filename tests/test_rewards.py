@@ -2,6 +2,7 @@ import asyncio
 import math
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def scored(reward, completions, prompt=None, precision="fp32", **settings):
         Episode(EpisodeId(0, 0, row), 0, row, [1, 2, 3], [False, True, True], "length" if "cut" in text else None, text)
         for row, text in enumerate(completions)
     ]
-    scorer.score([prompt], episodes)
+    row = {"observations": [prompt.content], "columns": prompt.columns, "origin": prompt.origin}
+    scorer.score(episodes := [replace(episode, **row) for episode in episodes])
     kept = assign_rewards(episodes, settings)
     return episodes, [episode.rewards[-1] if episode in kept else None for episode in episodes]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -131,13 +132,14 @@ def train(**overrides):
 def play(run, prompts=None, temperature=1.0):
     """Finished episodes of a trainer's training prompts, given by row."""
     from rlhf.episode import EpisodeId
+    from rlhf.events import Audience, Run
     from rlhf.metrics.stopwatch import Stopwatch
     from rlhf.rollout import rollout
 
-    parts = run._parts
-    numbered = prompts if isinstance(prompts, dict) else dict(enumerate(prompts or range(len(parts.env))))
-    episodes = [parts.env.reset(row, id=EpisodeId(0, 1, number)) for number, row in numbered.items()]
-    return rollout(episodes, parts.env, parts.policy, parts.scorer, 0, temperature, Stopwatch()).episodes
+    game = replace(run._parts.game, seed=0, temperature=temperature)
+    numbered = prompts if isinstance(prompts, dict) else dict(enumerate(prompts or range(len(game.env))))
+    episodes = [game.env.reset(row, id=EpisodeId(0, 1, number)) for number, row in numbered.items()]
+    return rollout(game, episodes, Run(Audience(), 1), Stopwatch()).episodes
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data.files import read_json_lines
-from rlhf.episode import Message, Prompt
+from rlhf.episode import Observation, Prompt
 from rlhf.errors import UsageError
 from rlhf.seeding import Stream, generator
 
@@ -46,7 +46,7 @@ def _prompt(row: Any, column: str | None, origin: str) -> Prompt:
     if isinstance(row, Prompt):
         return row
     if not isinstance(row, Mapping):
-        return Prompt(_content(row, origin), {}, origin)
+        return Prompt(checked_content(row, origin), {}, origin)
     wanted = (column,) if column else PROMPT_COLUMNS
     name = next((name for name in wanted if name in row), None)
     if name is None:
@@ -55,10 +55,10 @@ def _prompt(row: Any, column: str | None, origin: str) -> Prompt:
             "Add it, or set prompt_column to the field that holds the prompt."
         )
     others = {key: value for key, value in row.items() if key != name}
-    return Prompt(_content(row[name], f"{origin}, field '{name}'"), others, origin)
+    return Prompt(checked_content(row[name], f"{origin}, field '{name}'"), others, origin)
 
 
-def _content(value: Any, where: str) -> str | list[Message]:
+def checked_content(value: Any, where: str) -> Observation:
     if not isinstance(value, list):
         return _text(value, where)
     for number, message in enumerate(value, 1):
@@ -95,6 +95,17 @@ def hold_out(prompts: Sequence[Prompt], seed: int) -> tuple[list[Prompt], list[P
     held = {distinct[index] for index in generator(seed, Stream.HOLD_OUT).permutation(len(distinct))[:count]}
     pairs = list(zip(keys, prompts, strict=True))
     return [prompt for key, prompt in pairs if key not in held], [prompt for key, prompt in pairs if key in held]
+
+
+def overlap(training: Iterable[Prompt], held_out: Iterable[Prompt]) -> list[Prompt]:
+    """The held-out prompts that are also trained on, whatever their letter case and spacing."""
+
+    def words(prompt: Prompt) -> tuple[str, ...]:
+        texts = [prompt.content] if isinstance(prompt.content, str) else [m["content"] for m in prompt.content]
+        return tuple(" ".join(text.casefold().split()) for text in texts)
+
+    trained_on = set(map(words, training))
+    return [prompt for prompt in held_out if words(prompt) in trained_on]
 
 
 def prompt_order(size: int, start: int, count: int, seed: int) -> list[int]:

@@ -33,7 +33,8 @@ class TextEnv:
         self.stop_ids, self._stop_strings = self._stops(self._settings.stop)
         # A token holds at least a byte of a stop string.
         self._stop_window = max((len(text.encode()) for text in self._stop_strings), default=0) + DECODE_CONTEXT
-        self._prompt_ids = self._encode_all(context_length)
+        self._context_length = context_length
+        self._prompt_ids = self._encode_all()
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -48,8 +49,12 @@ class TextEnv:
 
     def reset(self, index: int, *, id: EpisodeId = EpisodeId(), group: int = 0) -> Episode:  # noqa: B008
         """A new episode that holds the prompt of row `index`."""
-        tokens = list(self._prompt_ids[index])
-        return Episode(id, index, group, tokens, is_action=[False] * len(tokens))
+        return self._episode(self.prompts[index], index, id, group, list(self._prompt_ids[index]))
+
+    @staticmethod
+    def _episode(prompt: Prompt, index: int, id: EpisodeId, group: int, tokens: list[int]) -> Episode:
+        row: dict[str, Any] = {"observations": [prompt.content], "columns": dict(prompt.columns)}
+        return Episode(id, index, group, tokens, [False] * len(tokens), origin=prompt.origin, **row)
 
     def step(self, episode: Episode, actions: Iterable[int]) -> Episode:
         """Add the token ids to the episode, up to and including the one that ends it, and return the episode."""
@@ -78,15 +83,6 @@ class TextEnv:
                 return "stop_string"
         return "length" if len(turn) >= self.max_new_tokens else None
 
-    def check_vocabulary(self, size: int) -> None:
-        """A token that was added to the tokenizer, but not to the model, would crash the model."""
-        for prompt, ids in zip(self.prompts, self._prompt_ids, strict=True):
-            if (highest := max(ids)) >= size:
-                raise UsageError(
-                    f"{prompt.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}. "
-                    "Give the model's own tokenizer, or resize its embeddings."
-                )
-
     def _text(self, before: Sequence[int], tokens: Sequence[int]) -> str:
         def decode(ids: Sequence[int]) -> str:
             return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -104,23 +100,30 @@ class TextEnv:
         candidates = [*resolved, self.tokenizer.eos_token_id, self._encoder.end_of_turn_id()]
         return {id for id in candidates if isinstance(id, int)}, [text for text in resolved if isinstance(text, str)]
 
-    def _encode_all(self, context_length: int | None) -> list[Sequence[int]]:
+    def _encode_all(self) -> list[Sequence[int]]:
         limit = self._settings.max_prompt_tokens
         encoded: list[Sequence[int]] = []
         truncated = 0
         for prompt in self.prompts:
-            ids = self._encoder.encode(prompt)
-            if limit is not None and len(ids) > limit:
-                ids = self._encoder.encode_ending(prompt, limit)
-                truncated += 1
-            self._check_length(prompt, len(ids), context_length)
+            ids, was_cut = self._first_tokens(prompt)
+            truncated += was_cut
             encoded.append(array("i", ids))
         if truncated:
             log.warning(f"{truncated} of {len(encoded)} prompts lost their beginning to max_prompt_tokens ({limit}).")
         return encoded
 
-    def _check_length(self, prompt: Prompt, length: int, context_length: int | None) -> None:
-        new = self.max_new_tokens
+    def _first_tokens(self, prompt: Prompt) -> tuple[list[int], bool]:
+        return self._fitted(prompt)
+
+    def _fitted(self, prompt: Prompt) -> tuple[list[int], bool]:
+        """The prompt's ids, and whether they have lost their beginning."""
+        limit, ids = self._settings.max_prompt_tokens, self._encoder.encode(prompt)
+        fitted = ids if limit is None or len(ids) <= limit else self._encoder.encode_ending(prompt, limit)
+        self._check_length(prompt, len(fitted))
+        return fitted, fitted is not ids
+
+    def _check_length(self, prompt: Prompt, length: int) -> None:
+        new, context_length = self.max_new_tokens, self._context_length
         if length == 0:
             raise UsageError(f"{prompt.origin}: the tokenizer finds no token in this prompt. Remove the row.")
         if context_length is not None and length + new > context_length:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import repeat
 from typing import Any
 
 from rich import box
@@ -17,14 +18,16 @@ from rich.text import Text
 
 Record = Mapping[str, Any]
 
+SHORT = 240  # characters of a text in a table
 TABLE_ROWS = {
-    "eval/reward/mean": ("reward", ".3f"),
-    "eval/kl/mean": ("KL (nats per sequence)", ".2f"),
-    "eval/length/mean": ("length (tokens)", ".1f"),
-    "eval/text/truncated": ("cut off at the length limit", ".0%"),
-    "eval/text/distinct_2": ("distinct bigrams", ".0%"),
-    "eval/reward/invalid": ("invalid rewards", "d"),
+    "kl/mean": ("KL (nats per sequence)", ".2f"),
+    "length/mean": ("length (tokens)", ".1f"),
+    "text/truncated": ("cut off at the length limit", ".0%"),
+    "text/distinct_2": ("distinct bigrams", ".0%"),
+    "reward/invalid": ("invalid rewards", ".0f"),
 }
+# The figures that the table leaves to the files. Any other is a user's own.
+NOT_IN_TABLE = r"(.*/)?(episodes|tokens|prompts|overlap|(reward|kl|length|text|policy|judge)/.*)|.*_(low|high)"
 
 
 def printable(text: str) -> str:
@@ -65,13 +68,13 @@ def progress(done: int, total: int, visible: bool) -> Iterator[Callable[[Record]
     def show(metrics: Record) -> None:
         nonlocal started
         iteration, lines = metrics["iteration"], []
-        if iteration == 0:
+        if iteration == done == 0 and bar.tasks[0].completed == 0:
             started = time.monotonic()
-        else:
+        if "episodes" in metrics:
             left = timedelta(seconds=round((time.monotonic() - started) / (iteration - done) * (total - iteration)))
             bar.update(task, completed=iteration, description=f"{_status(metrics, '')}  {left} left")
             lines += [] if draws_bar else [f"{_status(metrics, '')}  {left} left"]
-        if "eval/episodes" in metrics:
+        if "time/evaluation" in metrics:
             lines.append(f"held-out {_status(metrics, 'eval/')}")
         for line in lines if visible else ():
             print(f"iteration {iteration}/{total}  {line}", file=sys.stderr, flush=True)
@@ -86,27 +89,69 @@ def progress(done: int, total: int, visible: bool) -> Iterator[Callable[[Record]
 
 
 def _status(metrics: Record, prefix: str) -> str:
-    reward, kl, invalid = (metrics[prefix + key] for key in ("reward/mean", "kl/mean", "reward/invalid"))
-    return f"reward {_figure(reward, '.3f')}  KL {_figure(kl, '.2f')}" + (f"  invalid {invalid}" if invalid else "")
+    reward, kl, invalid = (metrics.get(prefix + key) for key in ("reward/mean", "kl/mean", "reward/invalid"))
+    status = f"reward {_figure(reward, '.3f')}  KL {_figure(kl, '.2f')}" + (f"  invalid {invalid}" if invalid else "")
+    judges = {match[1]: metrics[key] for key in metrics if (match := re.fullmatch(f"{prefix}judge/(.*)/mean", key))}
+    return status + "".join(f"  {printable(name)} {_figure(score, '.3f')}" for name, score in judges.items())
 
 
-def print_result(before: Record, after: Record, pairs: Sequence[tuple[Record, Record]], closing_line: str) -> None:
-    """`pairs` are held-out samples of the same prompt, before and after."""
+def _with_interval(metrics: Record, key: str, form: str) -> str:
+    low, high = metrics.get(f"{key}_low"), metrics.get(f"{key}_high")
+    return _figure(metrics.get(key), form) + (
+        "" if low is None or high is None else f" ({low:{form}} to {high:{form}})"
+    )
+
+
+def _figures(before: Record, after: Record, headings: Sequence[str]) -> Table:
+    """Both have the prefix `eval/`. An interval follows in brackets."""
+    keys, sides = dict.fromkeys([*after, *before]), [before, after][-len(headings) :]
+    count = (after or before).get("eval/prompts", (after or before).get("eval/episodes"))
+    table = Table(f"{count or ''} held-out prompts".strip(), *headings, box=box.SIMPLE, caption="(95% interval)")
+    for column in table.columns:
+        column.overflow = "fold"
+
+    def add(label: str, key: str, form: str, gain: bool = False) -> None:
+        if key in keys and (not gain or after.get(key) is not None):
+            cells = ("" if gain and side is before else _with_interval(side, key, form) for side in sides)
+            table.add_row(Text(printable(label)), *cells)
+
+    for key in keys:
+        if match := re.fullmatch(r"eval/(.*?)(reward|judge/.*)/mean", key):
+            stem, whole = key.removesuffix("mean"), not match[1]
+            add(f"{match[1].removeprefix('by/').rstrip('/')} {match[2].replace('/', ' ', 1)}".strip(), key, ".3f")
+            add("  gain", f"{stem}gain", "+.3f", gain=True)
+            add("  win rate", f"{stem}win_rate" if whole else "", ".0%", gain=True)
+    for key, (label, form) in TABLE_ROWS.items():
+        add(label, f"eval/{key}", form)
+    for name in (key.removeprefix("eval/") for key in keys):
+        if not re.fullmatch(NOT_IN_TABLE, name):
+            add(name, f"eval/{name}", ".3g")
+    return table
+
+
+def print_result(
+    before: Record,
+    after: Record,
+    pairs: Sequence[Sequence[Record]],
+    closing_lines: Sequence[str],
+    headings: Sequence[str] = ("before", "after"),
+    whole_texts: bool = False,
+) -> None:
+    """`pairs` are samples of the same prompt, one for each heading. With one heading, `before` is not shown."""
     console = Console()
     if before or after:
-        figures = Table(f"{(after or before)['eval/episodes']} held-out prompts", "before", "after", box=box.SIMPLE)
-        for key, (label, form) in TABLE_ROWS.items():
-            figures.add_row(label, _figure(before.get(key), form), _figure(after.get(key), form))
-        console.print(figures)
+        console.print(_figures(before, after, headings))
     if pairs:
-        samples = Table("prompt", "before", "after", box=box.HORIZONTALS, show_lines=True)
+        samples = Table("prompt", *headings, box=box.HORIZONTALS, show_lines=True)
         for column in samples.columns:
             column.overflow = "fold"
-        for old, new in pairs:
-            scored = (cell(s["completion"]).append(f" ({_figure(s['reward'], '.2f')})", "bold") for s in (old, new))
-            samples.add_row(prompt_cell(old["prompt"]), *scored)
+        for pair in pairs:
+            texts = (cell(s["completion"], None if whole_texts else SHORT) for s in pair)
+            scores = (f" ({_figure(s['reward'], '.2f')})" if "reward" in s else "" for s in pair)
+            samples.add_row(prompt_cell(pair[0]["prompt"]), *map(Text.append, texts, scores, repeat("bold")))
         console.print(samples)
-    console.print(Text(printable(closing_line)), soft_wrap=True)
+    for line in closing_lines:
+        console.print(Text(printable(line)), soft_wrap=True)
 
 
 def prompt_cell(prompt: str | Sequence[Record]) -> Text:
@@ -114,6 +159,9 @@ def prompt_cell(prompt: str | Sequence[Record]) -> Text:
     return cell(prompt if isinstance(prompt, str) else prompt[-1]["content"])
 
 
-def cell(text: str) -> Text:
+def cell(text: str, limit: int | None = SHORT) -> Text:
+    """Without a limit, its lines stay lines."""
     text = text.strip()
-    return Text(printable(text[:240] + "…" * (len(text) > 240)))
+    if limit is None:
+        return Text("\n".join(map(printable, text.split("\n"))))
+    return Text(printable(text[:limit] + "…" * (len(text) > limit)))

@@ -2,38 +2,77 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
+from numbers import Integral
 from statistics import fmean, pstdev
+from typing import Any
 
 from rlhf.episode import Episode
+from rlhf.errors import UsageError
 
 Metrics = dict[str, float | None]  # no data is None, never NaN or 0
 
 
 def mean(values: Iterable[float]) -> float | None:
-    finite = [value for value in values if math.isfinite(value)]
-    return fmean(finite) if finite else None
+    numbers = [value for value in values if math.isfinite(value)]
+    return fmean(numbers) if numbers else None
 
 
-def without_nan(metrics: Mapping[str, float | None]) -> Metrics:
-    return {key: value if value is not None and math.isfinite(value) else None for key, value in metrics.items()}
+def finite(value: Any) -> float | None:
+    """Any kind of number as a plain one, or None. Raises TypeError for what is no number."""
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{value!r:.40} is not a number")
+    try:
+        number = math.nan if value is None else float(value)
+    except OverflowError:
+        return None
+    except (ValueError, RuntimeError) as error:  # a tensor of several numbers
+        raise TypeError(str(error)) from None
+    return None if not math.isfinite(number) else int(value) if isinstance(value, Integral) else number
+
+
+def without_nan(metrics: Mapping[str, Any]) -> Metrics:
+    return {key: finite(value) for key, value in metrics.items()}
+
+
+def joined(line: Metrics, added: Metrics, source: str) -> Metrics:
+    """A user's figure must not silently take the place of another."""
+    if taken := next((key for key in added if key in line), None):
+        raise UsageError(f"{source} the figure '{taken}', which the line has already. Choose another name.")
+    return line | added
+
+
+def averaged(episodes: Sequence[Episode], reward_names: Sequence[str]) -> dict[str, list[list[float]]]:
+    """For each figure that is a mean, the values that each episode adds to it."""
+    actions = [episode.actions for episode in episodes]
+    parts = reward_names if len(reward_names) > 1 else ()
+    return {
+        "reward/mean": [[] if episode.score is None else [episode.score] for episode in episodes],
+        **{f"reward/part/{name}": [[e.parts[name]] if name in e.parts else [] for e in episodes] for name in parts},
+        "kl/mean": [[sum(episode.kls)] if episode.kls else [] for episode in episodes],
+        "length/mean": [[len(ids)] for ids in actions],
+        "text/truncated": [[episode.ending == "length"] for episode in episodes],
+        "text/empty": [[not episode.completion.strip()] for episode in episodes],
+        "text/repetition": [_repeated_trigrams(ids) for ids in actions],
+        "policy/entropy": [episode.entropies for episode in episodes],
+    }
+
+
+def _repeated_trigrams(ids: list[int]) -> list[float]:
+    trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
+    return [1 - len(set(trigrams)) / len(trigrams)] if trigrams else []
 
 
 def summarise(episodes: Sequence[Episode], reward_names: Sequence[str]) -> Metrics:
     scores = [episode.score for episode in episodes if episode.score is not None]
-    actions = [episode.actions for episode in episodes]
+    actions = [tuple(episode.actions) for episode in episodes]
     bigrams = [pair for ids in actions for pair in pairwise(ids)]
-    parts = {f"reward/part/{name}": mean(e.parts[name] for e in episodes if name in e.parts) for name in reward_names}
     return {
         "episodes": len(episodes),
-        "reward/mean": mean(scores),
+        "tokens": sum(map(len, actions)),
+        **{key: mean(chain(*values)) for key, values in averaged(episodes, reward_names).items()},
         "reward/std": pstdev(scores) if scores else None,
         "reward/invalid": len(episodes) - len(scores),
-        **(parts if len(parts) > 1 else {}),
-        "kl/mean": mean(sum(episode.kls) for episode in episodes),
-        "length/mean": mean(map(len, actions)),
-        "text/truncated": mean(episode.ending == "length" for episode in episodes),
-        "text/empty": mean(not episode.completion.strip() for episode in episodes),
         "text/distinct_2": len(set(bigrams)) / len(bigrams) if bigrams else None,
-        "policy/entropy": mean(entropy for episode in episodes for entropy in episode.entropies),
+        "text/duplicates": 1 - len(set(actions)) / len(actions) if actions else None,
     }

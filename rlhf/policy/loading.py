@@ -20,13 +20,13 @@ from rlhf.settings import as_list
 class ModelSource:
     """Reads only small files until `load`, so that a mistake in the data costs no wait for the weights."""
 
-    def __init__(self, settings: PolicySettings) -> None:
+    def __init__(self, settings: PolicySettings, trains: bool = True) -> None:
         self.settings, self.given, self.trust = settings, settings.model, settings.trust_remote_code
         self.adapter: str | None = None
         if isinstance(self.given, str):
             self.base = _absolute(self.given)
-            if adapter_config := _adapter_config(self.base):
-                self.adapter, self.base = self.base, adapter_config["base_model_name_or_path"] or ""
+            if (base := adapter_base(self.base)) is not None:
+                self.adapter, self.base = self.base, base
             self.config = pretrained.load(transformers.AutoConfig, self.base, "model", self.trust)
         elif isinstance(self.given, nn.Module) and hasattr(self.given, "config"):
             self.config = self.given.config
@@ -37,7 +37,7 @@ class ModelSource:
             raise UsageError(f"The model '{self.base}' is an encoder-decoder. Give a causal language model.")
         self.has_adapter = self.adapter is not None or anatomy.has_adapter(self.given)
         self.quantised = settings.load_in_4bit or _comes_quantised(self.config)
-        self._check_quantisation()
+        self._check_quantisation(trains)
         if self.has_adapter or settings.lora.rank:
             pretrained.import_bitsandbytes()
         self.tokenizer = self._tokenizer(settings.tokenizer)
@@ -71,11 +71,11 @@ class ModelSource:
         auto_class = transformers.AutoModelForCausalLM
         return load_model(auto_class, self.base, "model", self.config, self.settings, dtype, device, sharded)
 
-    def _check_quantisation(self) -> None:
+    def _check_quantisation(self, trains: bool) -> None:
         settings = self.settings
         if settings.load_in_4bit and not _comes_quantised(self.config) and not isinstance(self.given, str):
             raise UsageError("load_in_4bit cannot quantise a model that is already loaded. Give its name or folder.")
-        if self.quantised and not (settings.lora.rank or self.has_adapter):
+        if trains and self.quantised and not (settings.lora.rank or self.has_adapter):
             raise UsageError("Quantised weights cannot be trained. Set lora.rank to train an adapter on them.")
 
     def _tokenizer(self, given: Any) -> Any:
@@ -98,12 +98,13 @@ def _absolute(name: str) -> str:
     return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
 
-def _adapter_config(name: str) -> dict[str, Any] | None:
+def adapter_base(name: str) -> str | None:
+    """None unless this names an adapter."""
     try:
         path = find_adapter_config_file(name)
     except (OSError, ValueError):  # loading it as a model will say what is wrong
         return None
-    return json.loads(Path(path).read_text(encoding="utf-8")) if path else None
+    return (json.loads(Path(path).read_text(encoding="utf-8"))["base_model_name_or_path"] or "") if path else None
 
 
 def load_model(

@@ -10,14 +10,13 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from rlhf.episode import Episode, Failure, Prompt
+from rlhf.episode import Episode, Failure
 from rlhf.errors import UsageError, brief, suggestion
 from rlhf.rewards import calls
 from rlhf.rewards.settings import RewardEntry
 from rlhf.runtime import memory
 
 Outcome = float | Failure | None
-Attempt = tuple[Prompt, Episode]
 
 BUILT_IN_KEYWORDS = ("prompts", "completions", "completion_ids")
 LARGEST_SCORE = 1e18  # its square must be finite in fp32
@@ -53,17 +52,17 @@ class Reward:
     def _takes(self, keyword: str) -> bool:
         return self._takes_any or keyword in self._accepted
 
-    def __call__(self, attempts: Sequence[Attempt]) -> list[Outcome]:
-        (outcomes,) = self._call_each([attempts])
+    def __call__(self, episodes: Sequence[Episode]) -> list[Outcome]:
+        (outcomes,) = self._call_each([episodes])
         if not isinstance(outcomes, Failure):
             return outcomes
-        if outcomes.blameless or len(attempts) == 1:
-            return [outcomes] * len(attempts)
+        if outcomes.blameless or len(episodes) == 1:
+            return [outcomes] * len(episodes)
         # One bad completion must not spoil the rest, nor hide among them.
-        singly = self._call_each([[attempt] for attempt in attempts])
+        singly = self._call_each([[episode] for episode in episodes])
         return [result if isinstance(result, Failure) else result[0] for result in singly]
 
-    def _call_each(self, batches: Sequence[Sequence[Attempt]]) -> list[list[Outcome] | Failure]:
+    def _call_each(self, batches: Sequence[Sequence[Episode]]) -> list[list[Outcome] | Failure]:
         timeout = self.entry.timeout
         futures = [calls.start(partial(self.function, **self._keywords(batch)), timeout) for batch in batches]
         deadline = time.monotonic() + (timeout or 0)
@@ -81,11 +80,11 @@ class Reward:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return Failure(f"'{self.name}' raised {brief(error)} at {frame.filename}:{frame.lineno}", _unreachable(error))
 
-    def _keywords(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
-        prompts, episodes = zip(*attempts, strict=True)
-        contents, texts = [prompt.content for prompt in prompts], [episode.completion for episode in episodes]
-        columns = {name: [prompt.columns[name] for prompt in prompts] for name in prompts[0].columns}
-        offered = columns | {keyword: columns[name] for keyword, name in self.entry.columns.items()}
+    def _keywords(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        contents, texts = [episode.prompt for episode in episodes], [episode.completion for episode in episodes]
+        names = dict.fromkeys(name for episode in episodes for name in episode.columns)
+        columns = {name: [episode.columns.get(name) for episode in episodes] for name in names}
+        offered: dict[str, Any] = columns | {keyword: columns[name] for keyword, name in self.entry.columns.items()}
         offered["completion_ids"] = [episode.actions for episode in episodes]
         offered["prompts"] = [_messages("user", content) for content in contents] if self.as_messages else contents
         offered["completions"] = [_messages("assistant", text) for text in texts] if self.as_messages else texts

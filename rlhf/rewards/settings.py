@@ -1,11 +1,10 @@
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from rlhf.settings import Settings, as_list
+from rlhf.settings import Settings, as_entries
 
 
 def _names_a_place(where: str) -> str:
@@ -31,13 +30,11 @@ class RewardEntry(Settings):
     """Seconds for one call, after which its episodes are tried again singly, and are invalid if that is too slow."""
 
 
-def _entries(value: Any) -> list[Any]:
-    specs = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in as_list(value)]
-    return [item if isinstance(item, Mapping | RewardEntry) else {"spec": item} for item in specs]
+RewardEntries = Annotated[list[RewardEntry], BeforeValidator(as_entries)]
 
 
 class RewardSettings(Settings):
-    reward: Annotated[list[RewardEntry], BeforeValidator(_entries), Field(min_length=1)]
+    reward: Annotated[RewardEntries, Field(min_length=1)]
     """A callable, `file.py:function`, `package.module:function`, a reward model (`NAME`, `NAME#LABEL`), or a list."""
     reward_device: Annotated[str, AfterValidator(_names_a_place)] = "auto"
     """Where reward models run. `auto`: beside the policy. `offload`: there, a block at a time. Or `cpu`, `cuda:1`."""

@@ -1,4 +1,4 @@
-"""Raw scores → what is trained on."""
+"""Episodes' rewards → a reward for each action."""
 
 from collections.abc import Sequence
 
@@ -7,21 +7,15 @@ from rlhf.rewards.settings import RewardSettings
 
 
 def assign_rewards(episodes: Sequence[Episode], settings: RewardSettings) -> list[Episode]:
-    """Put each score on its episode's last action, and return the episodes to train on. Give it the whole batch.
+    """Put each reward on its episode's last action, and return the episodes to train on. Give it the whole batch.
 
     An invalid episode gets the lowest reward that a valid one got. If it were left out, breaking the grader would be
     a free way out of a bad score, and the policy would learn to.
     """
-
-    def penalised(episode: Episode, score: float) -> float:
-        return score - settings.missing_eos_penalty * (episode.ending == "length")
-
-    floor = min((penalised(e, e.score) for e in episodes if e.score is not None), default=None)
+    floor = min((episode.reward for episode in episodes if episode.reward is not None), default=None)
     kept = []
     for episode in episodes:
-        if episode.score is not None:
-            reward = penalised(episode, episode.score)
-        else:
+        if (reward := episode.reward) is None:
             blameless = episode.failure is not None and episode.failure.blameless
             mode = settings.on_invalid_reward
             if floor is None or mode == "exclude" or (mode == "auto" and blameless):

@@ -51,10 +51,14 @@ def choose_threads(wanted: int | None) -> int:
     """`accelerate launch` sets OMP_NUM_THREADS to 1 unless told otherwise, which leaves a CPU's other cores idle."""
     under_launcher = "ACCELERATE_MIXED_PRECISION" in os.environ
     if wanted is None and under_launcher and os.environ.get("OMP_NUM_THREADS") == "1":
-        cores = psutil.cpu_count(logical=False) or 1
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-        return max(min(cores, allowed) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+        return max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
     return wanted or torch.get_num_threads()
+
+
+def cores() -> int:
+    """Physical ones that this process may use."""
+    present = psutil.cpu_count(logical=False) or 1
+    return min(present, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else present
 
 
 def keep_freed_memory(keep: bool) -> None:

@@ -4,6 +4,7 @@ import os
 import signal
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar, cast
@@ -25,13 +26,17 @@ BUCKET_ELEMENTS = 2**24
 class Runtime:
     """Every process must call the collective methods in the same order, whatever its own data."""
 
-    def __init__(self, settings: RuntimeSettings) -> None:
-        device_type = hardware.choose_device_type(settings.device)
+    def __init__(self, settings: RuntimeSettings, device: torch.device | None = None) -> None:
+        """`device` is for a process that runs alone, on one GPU of several."""
+        device_type = device.type if device else hardware.choose_device_type(settings.device)
         state = launch.connect(device_type)
         self.rank: int = state.process_index
         self.size: int = state.num_processes
-        self.on_one_machine = self.size == int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self.device: torch.device = state.device if device_type == "cuda" else torch.device(device_type)
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.on_one_machine = self.size == self.local_size
+        self.device: torch.device = device or (state.device if device_type == "cuda" else torch.device(device_type))
+        if device and device_type == "cuda":
+            torch.cuda.set_device(device.index or 0)
         self.sharded = torch.distributed.is_initialized() and hardware.launcher_flag("ACCELERATE_USE_FSDP")
         self.precision = hardware.choose_precision(settings.precision, self.device)
         self.dtype = hardware.DTYPES[self.precision]
@@ -154,6 +159,37 @@ class Runtime:
     def on_main(self, work: Callable[[], Item]) -> Item:
         """Collective: the main process does the work, and all get its result or its error."""
         return cast(Item, self.gather(lambda: work() if self.is_main else None)[0])
+
+    def led(self, lead: Callable[[Callable[..., Any]], Item], work: Callable[..., Any]) -> Item:
+        """Collective: the main process runs `lead(ask)`, and all get its result or its error, as from `attempt`.
+
+        Each `ask(*request)` has every process run `work(*request)`, which may be collective.
+        """
+        if not self.is_main:
+            while (request := self.on_main(lambda: cast(Any, None))) is not None:
+                work(*request)
+            return cast(Item, self.attempt(lambda: None)[0])
+        shared: list[BaseException] = []  # an error of the work, with which the others have left
+
+        def ask(*request: Any) -> Any:
+            if shared:
+                raise shared[0]
+            self.on_main(lambda: request)
+            try:
+                return work(*request)
+            except BaseException as error:
+                shared.append(error)
+                raise
+
+        outcome: Future[Item] = Future()
+        try:
+            outcome.set_result(lead(ask))
+        except BaseException as error:
+            outcome.set_exception(error)
+        if shared:
+            raise shared[0]
+        self.on_main(lambda: None)
+        return self.attempt(outcome.result)[0]
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
         """Collective: replace each tensor with its sum over the processes, in a few large messages."""

@@ -1,7 +1,7 @@
 """`rlhf check`: everything that a run does, once and in small, with nothing written."""
 
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from rlhf.algorithms.ppo import PPO
 from rlhf.batch import Batch
 from rlhf.config import Config
 from rlhf.episode import Episode, EpisodeId
+from rlhf.events import Audience, Run
 from rlhf.metrics.console import show_notices
 from rlhf.metrics.stopwatch import Stopwatch
+from rlhf.rewards.scorer import Scorer
 from rlhf.rollout import rollout
 from rlhf.runtime import hardware, memory
 from rlhf.runtime.processes import Runtime
@@ -19,11 +21,12 @@ from rlhf.seeding import Stream
 from rlhf.training import checkpoints
 from rlhf.training.estimate import Layout, estimate
 from rlhf.training.experience import fresh_episodes
+from rlhf.training.inputs import Inputs, read_inputs
 from rlhf.training.journal import sample_of
 from rlhf.training.keeper import refuse_another_run
 from rlhf.training.learner import Learner
 from rlhf.training.settings import CheckSettings
-from rlhf.training.setup import Inputs, Parts, read_inputs, set_up
+from rlhf.training.setup import Parts, set_up
 
 Report = dict[str, Any]
 
@@ -45,11 +48,13 @@ def check(config: Config, target: CheckSettings) -> Report:
         report = _on_paper(config, inputs, _layout(config, target, runtime))
         with runtime.loading():
             parts = set_up(config, runtime, inputs)
+        if parts.crew:  # they have shown that they can start
+            parts.crew.close()
         if parts.checkpoint:
             refuse_another_run(parts, checkpoints.load(parts.checkpoint))
-        fresh = [parts.env.reset(row % len(parts.env), id=EpisodeId(Stream.TRAINING, 0, row)) for row in range(SHOWN)]
-        played = rollout(fresh, parts.env, parts.policy, parts.scorer, config.seed, config.temperature, Stopwatch())
-        report["samples"] = [sample_of(episode, parts.env.prompts) for episode in played.episodes]
+        fresh = [inputs.env.reset(row % len(inputs.env), id=EpisodeId(Stream.TRAINING, 0, row)) for row in range(SHOWN)]
+        played = rollout(parts.game, fresh, Run(Audience(), 0), Stopwatch())
+        report["samples"] = [sample_of(episode) for episode in played.episodes]
         report["resumes_from"] = parts.checkpoint and str(parts.checkpoint)
         report["seconds"] = _seconds(parts, played.episodes)
     return report
@@ -75,15 +80,16 @@ def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> L
 def _on_paper(config: Config, inputs: Inputs, layout: Layout) -> Report:
     env = inputs.env
     lengths = [len(env.reset(row).tokens) for row in range(len(env))]
-    needs = estimate(config, inputs.source, lengths, layout)
+    needs = estimate(config, inputs.stage.source, lengths, layout)
+    env.open(first := env.reset(0))
     sharing_the_device = layout.processes if layout.device == "cpu" else 1
     return {
-        "rows": len(inputs.given["prompts"]),
+        "rows": len(inputs.rows),
         "training_prompts": len(env),
-        "held_out_prompts": len(inputs.eval_env),
+        "held_out_prompts": sum(map(len, inputs.stage.plan.envs.values())),
         "columns": list(env.prompts[0].columns),
         "prompt_tokens": {"median": int(np.median(lengths)), "longest": max(lengths)},
-        "rendered_prompt": env.tokenizer.decode(env.reset(0).tokens),
+        "rendered_prompt": env.tokenizer.decode(first.tokens),
         "stop_tokens": [env.tokenizer.decode([id]) for id in sorted(env.stop_ids)],
         "layout": asdict(layout) | {"dtype": str(layout.dtype).removeprefix("torch.")},
         "memory": asdict(needs) | {"peak": needs.peak, "fits": needs.peak * sharing_the_device <= layout.device_bytes},
@@ -93,7 +99,7 @@ def _on_paper(config: Config, inputs: Inputs, layout: Layout) -> Report:
 def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
     """Each stage is timed on a slice of an iteration, and scaled to all of it."""
     config, policy, runtime = parts.config, parts.policy, parts.policy.runtime
-    batch = fresh_episodes(parts.env, 1, config)
+    batch = fresh_episodes(parts.game.env, 1, config)
     new_tokens = [sum(episode.is_action) for episode in sampled]
     tokens = np.mean([len(episode.tokens) for episode in batch]) * len(batch) + np.mean(new_tokens) * len(batch)
     budget = min(config.micro_batch_tokens, TIMED_CPU_TOKENS if runtime.device.type == "cpu" else 2**62)
@@ -107,8 +113,9 @@ def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
         for name, count in (("first", 1), ("several", steps)):
             with stopwatch.time(name):
                 runtime.gather(lambda: len(policy.sampler.sample(contexts, None, lambda *_: False, count, 1)))  # noqa: B023
-    with stopwatch.time("reward"), parts.scorer.ready(), memory.advice("reward"):
-        runtime.gather(lambda: parts.scorer.score(parts.env.prompts, own) if own else None)
+    scorer = cast(Scorer, parts.game.scorer)
+    with stopwatch.time("reward"), scorer.ready(), memory.advice("reward"):
+        runtime.gather(lambda: scorer.score(own))
     width = policy.module.actor.output_layer.weight.shape[-1]
     features = [torch.zeros(sum(episode.is_action), width, device=runtime.device) for episode in own]
     with stopwatch.time("reference"), policy.comparing(), memory.advice("reference"):
@@ -126,5 +133,17 @@ def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
     playing = sampling + scale * (timed["reward"] + timed["reference"])
     iteration = playing + config.update_epochs * (scale * timed["backward"] + config.minibatches * timed["step"])
     evaluations = 1 + -(-config.iterations // config.evaluation.every) if config.evaluation.every else 0
-    evaluation = playing * len(parts.eval_env) / config.batch_size
-    return {"iteration": float(iteration), "run": float(config.iterations * iteration + evaluations * evaluation)}
+    training = config.iterations * iteration
+    evaluating = evaluations * _evaluation_seconds(parts, playing / config.batch_size, iteration, np.mean(new_tokens))
+    run = max(training, evaluating) if config.evaluation.parallel else training + evaluating
+    return {"iteration": float(iteration), "run": float(run)}
+
+
+def _evaluation_seconds(parts: Parts, per_episode: float, per_iteration: float, episode_tokens: Any) -> float:
+    """Without judges and evaluators, and as if workers were as fast as the training processes."""
+    settings, envs = parts.config.evaluation, parts.inputs.stage.plan.envs
+    if settings.duration == "auto":
+        return per_iteration
+    if settings.duration is None:
+        return per_episode * settings.samples * sum(map(len, envs.values()))
+    return per_episode * len(envs) * settings.duration / (episode_tokens if settings.unit == "tokens" else 1)

@@ -221,7 +221,8 @@ def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, 
     else:
         copies = where in ("auto", "offload", layout.device)
     held, fetched, passing = 0.0, 0.0, 0
-    for name in model_names(config.reward) if copies else ():
+    judges = config.evaluation.judges if config.evaluation.every and not config.evaluation.worker_count else []
+    for name in model_names([*config.reward, *judges]) if copies else ():
         auto_class = transformers.AutoModelForSequenceClassification
         model = _skeleton(auto_class, _config_of(name, "reward model", config), config, layout.dtype)
         size = sum(weight.nbytes for weight in model.parameters())

@@ -13,7 +13,6 @@ from torch import nn
 from rlhf import anatomy, pretrained
 from rlhf.config import dotted, merged
 from rlhf.errors import UsageError
-from rlhf.metrics.console import show_notices
 from rlhf.policy import saving
 from rlhf.policy.loading import ModelSource, with_adapter
 from rlhf.policy.network import Trunk
@@ -33,7 +32,6 @@ IN_CHECKPOINT = "actor.model."
 
 def export(path: Path, output: Path, which: str | None, merge: bool, overrides: dict[str, Any]) -> Path:
     """`path` is a run folder or one of its checkpoints. Returns the checkpoint that was exported."""
-    show_notices(True, True)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UsageError(f"'{output}' already exists. Choose a new or empty folder.")
     folder, checkpoint = _find(path, which)
@@ -57,7 +55,8 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
             save(model, Path(adapter))
             del model
             model = _merged(source, adapter)
-    write_model(output.resolve(), Position.of(checkpoint).iteration, partial(save, model))
+    connectors = state["hooks"]["connectors"][0] if "hooks" in state else "{}"
+    write_model(output.resolve(), Position.of(checkpoint).iteration, connectors, partial(save, model))
     return checkpoint
 
 

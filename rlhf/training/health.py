@@ -2,16 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Failure
 from rlhf.errors import TrainingError
+from rlhf.evaluation.verdicts import TEXT_FIGURES, rot
 from rlhf.metrics.summary import Metrics
 
 log = logging.getLogger(__name__)
 
-CONSTANT_REWARD_PATIENCE = 3
+CONSTANT_REWARD_PATIENCE = ROT_PATIENCE = 3
 MOST_CAUSES_SHOWN = 5
 
 
@@ -25,11 +26,15 @@ class Health:
         self.ratio_error_limit = 1e-3 if precision == "fp32" else 0.1
         self.invalid_streak = self.constant_streak = 0
         self.usual_cause = ""
+        self.unwritten: list[str] = []  # warnings that are not in warnings.jsonl yet
         self._said: set[str] = set()
+        self._first_text: dict[str, Metrics] = {}  # by split
+        self._rot_streaks: dict[str, int] = {}
         self._causes: set[str] = set()
 
     def report_failures(self, episodes: Sequence[Episode]) -> None:
-        for cause, count in _causes(episodes).most_common():
+        of_judges = (found.cause for e in episodes for found in e.judged.values() if isinstance(found, Failure))
+        for cause, count in (_causes(episodes) + Counter(f"the judge {cause}" for cause in of_judges)).most_common():
             if cause not in self._causes and len(self._causes) < MOST_CAUSES_SHOWN:
                 self._causes.add(cause)
                 log.warning(f"{count} of {len(episodes)} episodes have no valid reward: {cause}")
@@ -48,6 +53,17 @@ class Health:
         self.invalid_streak = self.invalid_streak + 1 if 2 * len(scores) < len(episodes) else 0
         self.usual_cause = _causes(episodes).most_common(1)[0][0] if self.invalid_streak else ""
 
+    def observe_text(self, metrics: Metrics) -> None:
+        """Of a training iteration. One batch may be odd by chance."""
+        first = self._first_text.setdefault("train", {key: metrics[key] for key in TEXT_FIGURES})
+        symptoms = rot(first, metrics)
+        self._rot_streaks = {key: self._rot_streaks.get(key, 0) + 1 for key in symptoms}
+        self.warn({key: text for key, text in symptoms.items() if self._rot_streaks[key] >= ROT_PATIENCE})
+
+    def observe_evaluation(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
+        self.report_failures(episodes)
+        self.warn(rot(self._first_text.setdefault("eval", {key: metrics[key] for key in TEXT_FIGURES}), metrics))
+
     def observe_update(self, metrics: Metrics) -> str | None:
         """Returns why the run must stop, if it must."""
         if metrics["update/skipped"]:
@@ -64,16 +80,25 @@ class Health:
         return f"Over half of the episodes had no valid reward for {streak}: {self.usual_cause}."
 
     def _once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning(message)
+        self.warn({message: message})
+
+    def warn(self, by_topic: Mapping[str, str]) -> None:
+        """Once in a run for each topic."""
+        for topic, message in by_topic.items():
+            if topic not in self._said:
+                self._said.add(topic)
+                self.unwritten.append(message)
+                log.warning(message)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("invalid_streak", "constant_streak", "usual_cause")}
+        state = {name: getattr(self, name) for name in ("invalid_streak", "constant_streak", "usual_cause")}
+        return state | {"warnings": [sorted(self._said), self.unwritten, self._first_text, self._rot_streaks]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.invalid_streak, self.constant_streak = state["invalid_streak"], state["constant_streak"]
         self.usual_cause = state["usual_cause"]
+        said, self.unwritten, self._first_text, self._rot_streaks = state.get("warnings", [[], [], {}, {}])
+        self._said = set(said)
 
 
 def _causes(episodes: Sequence[Episode]) -> Counter[str]:

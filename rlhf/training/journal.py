@@ -1,15 +1,17 @@
-"""metrics.jsonl and samples.jsonl: what goes into them, and reading it back."""
+"""The run folder's logs: what goes into them, and reading it back."""
 
 import json
 import logging
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from rlhf.episode import Episode, Prompt
+from rlhf.episode import Episode
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.metrics.summary import Metrics, without_nan
 from rlhf.runtime.processes import Runtime
+from rlhf.training.health import Health
 from rlhf.training.run_folder import RunFolder
+from rlhf.training.sinks import Sink
 
 log = logging.getLogger(__name__)
 
@@ -19,52 +21,67 @@ SHOWN = 4
 Sample = dict[str, Any]
 
 
-def sample_of(episode: Episode, prompts: Sequence[Prompt]) -> Sample:
+def sample_of(episode: Episode) -> Sample:
+    changed = {"raw_completion": episode.raw_completion} if episode.raw_completion != episode.completion else {}
     return {
-        "prompt": prompts[episode.prompt_index].content,
+        "prompt": episode.prompt,
         "completion": episode.completion,
+        **changed,
         "reward": episode.score,
         "ending": episode.ending,
         "failure": episode.failure and episode.failure.cause,
     }
 
 
+def samples_of(episodes: Sequence[Episode], split: Literal["train", "eval"], held_out: str = "") -> list[Sample]:
+    valid, invalid = [e for e in episodes if e.score is not None], [e for e in episodes if e.failure]
+    place = {"split": split} | ({"held_out": held_out} if held_out else {})
+    return [place | sample_of(episode) for episode in valid[: LOGGED[split]] + invalid[: LOGGED[split]]]
+
+
 class Journal:
     """Gathers an iteration's figures, and writes them as one line. Writing and reading are collective."""
 
-    def __init__(self, folder: RunFolder, runtime: Runtime) -> None:
-        self.folder, self.runtime = folder, runtime
+    def __init__(self, folder: RunFolder, health: Health, sinks: Sequence[Sink], runtime: Runtime) -> None:
+        self.folder, self.health, self.sinks, self.runtime = folder, health, sinks, runtime
         self.last_written = -1
         self.metrics: Metrics = {}  # of the line to come
         self._samples: list[Sample] = []
 
-    def add(
-        self, metrics: Metrics, split: Literal["train", "eval"], prompts: Sequence[Prompt], episodes: Sequence[Episode]
-    ) -> None:
+    def add(self, metrics: Metrics, samples: list[Sample]) -> None:
         self.metrics |= metrics
-        valid, invalid = ([e for e in episodes if (e.failure is None) == wanted] for wanted in (True, False))
-        self._samples += [
-            {"split": split} | sample_of(episode, prompts)
-            for episode in valid[: LOGGED[split]] + invalid[: LOGGED[split]]
-        ]
+        self._samples += samples
 
-    def write(self, iteration: int) -> Metrics:
-        """Write what has been added, if anything, and return the line."""
-        line = without_nan({"iteration": iteration} | self.metrics)
+    def write_iteration(self, iteration: int) -> Metrics:
+        """Write what has been added, and return the line."""
+        line = self.write(iteration, self.metrics, self._samples)
+        self.metrics, self._samples = {}, []
+        return line
+
+    def write(self, iteration: int, metrics: Metrics, samples: list[Sample]) -> Metrics:
+        line, stamp = without_nan({"iteration": iteration} | metrics), {"iteration": iteration}
+        split = {"split": "train" if "episodes" in line else "eval"}
 
         def append() -> None:
             self.folder.open(self.last_written)
-            self.folder.append("samples.jsonl", ({"iteration": iteration} | sample for sample in self._samples))
+            self.folder.append("samples.jsonl", (stamp | sample for sample in samples))
+            self.folder.append("warnings.jsonl", (stamp | split | {"text": text} for text in self.health.unwritten))
             self.folder.append("metrics.jsonl", [line])
+            for sink in self.sinks:
+                sink.send(line, samples, self.last_written + 1)
 
-        if self.metrics:
-            self.runtime.on_main(append)
-            if self.last_written < 0 and not self.runtime.on_one_machine:
-                self.runtime.gather(self.folder.wait_until_seen)
-            if self.last_written < 0:
-                log.info(f"Run folder: {self.folder.path} ({self.runtime})")
-            self.last_written, self.metrics, self._samples = iteration, {}, []
+        self.runtime.on_main(append)
+        if self.last_written < 0 and not self.runtime.on_one_machine:
+            self.runtime.gather(self.folder.wait_until_seen)
+        if self.last_written < 0:
+            log.info(f"Run folder: {self.folder.path} ({self.runtime})")
+        self.last_written, self.health.unwritten = max(self.last_written, iteration), []
         return line
+
+    def close(self) -> None:
+        for sink in self.sinks:
+            sink.close()
+        self.folder.close()
 
     def add_times(self, stopwatch: Stopwatch) -> None:
         """An iteration that was stopped and resumed took the sum of its parts."""
@@ -77,19 +94,19 @@ class Journal:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.metrics, self._samples = state["metrics"], json.loads(state["samples"])
 
-    def lines(self) -> list[Metrics]:
-        return self.runtime.on_main(lambda: self.folder.read("metrics.jsonl", self.last_written))
+    def read(self, name: str) -> list[dict[str, Any]]:
+        return self.runtime.on_main(lambda: self.folder.read(name, self.last_written))
 
     def evaluation(self, iteration: int) -> Metrics:
         """Empty if there was none then."""
-        lines = [line for line in self.lines() if line["iteration"] == iteration]
+        lines = [line for line in self.read("metrics.jsonl") if line["iteration"] == iteration]
         return {key: value for line in lines for key, value in line.items() if key.startswith("eval/")}
 
     def before_and_after(self) -> list[tuple[Sample, Sample]]:
         """The first held-out prompts, not the best, each with its first and last completion."""
-        logged = self.runtime.on_main(lambda: self.folder.read("samples.jsonl", self.last_written))
+        logged = self.read("samples.jsonl")[::-1]  # so that, of several of one prompt, the first is kept
         before, after = (
             {repr(s["prompt"]): s for s in logged if s["split"] == "eval" and s["iteration"] == iteration}
             for iteration in (0, self.last_written)
         )
-        return [(before[prompt], after[prompt]) for prompt in before if prompt in after][:SHOWN]
+        return [(before[prompt], after[prompt]) for prompt in reversed(before) if prompt in after][:SHOWN]

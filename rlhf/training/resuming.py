@@ -35,6 +35,15 @@ FREE_SETTINGS = (
     "trust_remote_code",
     "checkpoint.",
     "evaluation.every",
+    "evaluation.parallel",
+    "evaluation.workers",
+    "evaluation.devices",
+    "evaluation.evaluators",
+    "evaluation.by",
+    "evaluation.pass_score",
+    "stop_when.",
+    "callbacks",
+    "report_to",
 )
 # A checkpoint knows these by their content, so files may move.
 FINGERPRINTED = ("model", "prompts", "eval_prompts", "on_invalid_reward")
@@ -116,4 +125,7 @@ def _comparable(settings: Mapping[str, Any], has_checkpoint: bool) -> dict[str, 
     for name in ("critic.model", *(f"reward[{index}].spec" for index in range(len(entries)))):
         if has_checkpoint and Path(flat[name]).is_absolute():  # it knows the content of that file or folder
             flat[name] = Path(flat[name]).name
+    for name in ("connectors", "evaluation.judges"):  # their files may move
+        flat[name] = [(Path(e["spec"]).name, e["kwargs"], *filter(None, [e.get("name")])) for e in flat[name]]
+    flat["reducers"] = {name: Path(spec).name for name, spec in flat["reducers"].items()}
     return flat

@@ -1,6 +1,7 @@
 """The run folder. Nothing is written until there is a result to write, and then only by the main process."""
 
 import json
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -15,12 +16,12 @@ from rlhf.errors import UsageError
 from rlhf.training import checkpoints, disk
 
 LOCK, MODEL_NOTE, DAMAGED = ".lock", "rlhf.json", "damaged-"
-LOGS = ("metrics.jsonl", "samples.jsonl")
+LOGS = ("metrics.jsonl", "samples.jsonl", "warnings.jsonl")
 SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file was not there
 
 
-def fresh_output() -> str:
-    return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+def fresh_output(parent: str = "runs") -> str:
+    return f"{parent}/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 class RunFolder:
@@ -29,6 +30,7 @@ class RunFolder:
         self.path, self.settings, self.data_files = path, settings, data_files
         self.checkpoints, self.model, self.config = path / "checkpoints", path / "model", path / "config.yaml"
         self.damaged: list[Path] = []  # checkpoints to set aside
+        self.last_evaluation: float = math.inf  # until `open`, later ones count as not logged
         self._lock = FileLock(path / LOCK, blocking=False, thread_local=False)
         self._found: list[Path] | None = None
 
@@ -68,10 +70,11 @@ class RunFolder:
             while self.damaged:
                 self._set_aside(self.damaged.pop())
         files = {self.config.name: yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True)}
-        files |= {**self.data_files, **{name: _lines(self.read(name, last_iteration)) for name in LOGS}}
+        files |= {**self.data_files, **{name: json_lines(self.read(name, last_iteration)) for name in LOGS}}
         for name, text in files.items():
             with disk.atomically(self.path / name) as draft:
                 draft.write_text(text, encoding="utf-8")
+        self.last_evaluation = math.inf
 
     def _set_aside(self, checkpoint: Path) -> None:
         place = checkpoint.with_name(DAMAGED + checkpoint.name)
@@ -92,9 +95,9 @@ class RunFolder:
                 raise UsageError(f"'{self.path}' is not to be seen from every machine. {disk.MUST_BE_SHARED}")
             time.sleep(0.5)
 
-    def save_model(self, iteration: int, write: Callable[[Path], None]) -> None:
+    def save_model(self, iteration: int, connectors: str, write: Callable[[Path], None]) -> None:
         self.open(iteration)
-        write_model(self.model, iteration, write)
+        write_model(self.model, iteration, connectors, write)
 
     def model_iteration(self) -> int | None:
         """After how many iterations `model/` was saved."""
@@ -105,7 +108,7 @@ class RunFolder:
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         with disk.writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(_lines(records))
+            file.write(json_lines(records))
 
     def sync_logs(self) -> None:
         """Before a checkpoint, so that a power cut leaves no gap behind it."""
@@ -119,7 +122,9 @@ class RunFolder:
         records: list[dict[str, Any]] = []
         for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
             try:
-                if (record := json.loads(line))["iteration"] <= last_iteration:
+                record = json.loads(line)
+                of_evaluation = record["split"] == "eval" if "split" in record else "episodes" not in record
+                if record["iteration"] <= min(last_iteration, self.last_evaluation if of_evaluation else math.inf):
                     records.append(record)
             except (ValueError, KeyError, TypeError):
                 raise UsageError(f"{path}, line {number}, is damaged. Remove that line.") from None
@@ -132,12 +137,14 @@ class RunFolder:
         return {iteration: reward for iteration, reward in rewards.items() if iteration > 0 and reward is not None}
 
 
-def write_model(path: Path, iteration: int, write: Callable[[Path], None]) -> None:
+def write_model(path: Path, iteration: int, connectors: str, write: Callable[[Path], None]) -> None:
+    """`connectors` is their state, without which the model may not get the prompts that it was trained on."""
+    note = {"iteration": iteration} | ({} if connectors == "{}" else {"connectors": connectors})
     with disk.atomically(path) as draft:
         draft.mkdir(parents=True)
         write(draft)
-        (draft / MODEL_NOTE).write_text(json.dumps({"iteration": iteration}), encoding="utf-8")
+        (draft / MODEL_NOTE).write_text(json.dumps(note), encoding="utf-8")
 
 
-def _lines(records: Iterable[Mapping[str, Any]]) -> str:
+def json_lines(records: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(record, allow_nan=False, default=str) + "\n" for record in records)

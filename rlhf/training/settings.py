@@ -2,6 +2,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rlhf.hooks.settings import HookEntries
 from rlhf.settings import PathAsText, Settings
 
 
@@ -12,6 +13,21 @@ class CheckpointSettings(Settings):
     """How many of the newest checkpoints to keep, besides the one with the best held-out reward."""
 
 
+class StopSettings(Settings):
+    reward: float | None = None
+    """Stop when the held-out reward is at least this."""
+    kl: float | None = Field(default=None, gt=0)
+    """Stop when an iteration's `kl/mean` is at least this."""
+    tokens: int | None = Field(default=None, gt=0)
+    """Stop when the training has sampled this many tokens."""
+    seconds: float | None = Field(default=None, gt=0)
+    """Stop when the run has taken this long, over all its resumes."""
+    no_gain: int | None = Field(default=None, gt=0)
+    """Stop after this many evaluations in a row that do not beat the best held-out reward."""
+    min_gain: float = Field(default=0.0, ge=0)
+    """By how much an evaluation must beat it, for `no_gain`."""
+
+
 class RunSettings(Settings):
     output: Annotated[str | None, PathAsText] = None
     """The run folder. By default, a fresh one under `runs/`."""
@@ -20,6 +36,9 @@ class RunSettings(Settings):
     allow_reward_edit: bool = False
     """Resume although a reward's code or weights, or `on_invalid_reward`, have changed."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    stop_when: StopSettings = Field(default_factory=StopSettings)
+    report_to: HookEntries = Field(default_factory=list)
+    """Trackers that get the metrics too: `tensorboard`, `wandb`, `mlflow`, or one of Accelerate's `GeneralTracker`s."""
     progress: bool = True
     """Show progress and the closing table. Warnings are always shown."""
 

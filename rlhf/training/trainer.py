@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,24 +13,31 @@ from rlhf.algorithms.ppo import PPO
 from rlhf.batch import Batch
 from rlhf.config import Config, merged
 from rlhf.errors import TrainingError, UsageError
-from rlhf.evaluation.held_out import evaluate
+from rlhf.events import Run
+from rlhf.hooks import state
 from rlhf.metrics import console
 from rlhf.metrics.stopwatch import Stopwatch
-from rlhf.metrics.summary import Metrics, summarise
+from rlhf.metrics.summary import Metrics, mean, summarise
 from rlhf.policy import saving
 from rlhf.rewards.shaping import assign_rewards
 from rlhf.rollout import rollout
 from rlhf.runtime import interrupts, memory
 from rlhf.runtime.processes import Runtime
 from rlhf.training.checkpoints import Position, Stateful
+from rlhf.training.examiner import Examiner, Findings
 from rlhf.training.experience import fresh_episodes, with_values
 from rlhf.training.health import Health, RewardFailing
-from rlhf.training.journal import Journal
+from rlhf.training.hosting import Host
+from rlhf.training.journal import Journal, samples_of
 from rlhf.training.keeper import Keeper
 from rlhf.training.learner import Learner
 from rlhf.training.setup import Parts, set_up
+from rlhf.training.sinks import Sink
+from rlhf.training.stopping import Stopper
 
 log = logging.getLogger(__name__)
+
+Show = Callable[[Metrics], None]
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Result:
     metrics: list[Metrics] = field(repr=False)  # the lines of metrics.jsonl
     model: Any = field(repr=False)
     tokenizer: Any = field(repr=False)
+    stopped: str | None = None  # why the run ended before its last iteration
+    warnings: list[str] = field(default_factory=list)  # those in warnings.jsonl
 
 
 def train(config: Config | None = None, /, **settings: Any) -> Result:
@@ -59,13 +68,19 @@ class Trainer:
             self._assemble(set_up(config, self._runtime))
 
     def _assemble(self, parts: Parts) -> None:
+        config, runtime = parts.config, self._runtime
         self._parts, self._folder = parts, parts.folder
-        self.config, self.model, self.tokenizer = parts.config, parts.policy.model, parts.policy.tokenizer
+        self.config, self.model, self.tokenizer = config, parts.policy.model, parts.policy.tokenizer
         self.iteration = 0  # how many are done
-        self._algorithm, self._kl = PPO(self.config), KLController(self.config.kl)
-        self._learner = Learner(parts.policy, self._algorithm, self.config)
-        self._health = Health(self.config.invalid_reward_patience, self._runtime.precision)
-        self._journal = Journal(self._folder, self._runtime)
+        self._has_started = self._has_ended = False
+        self._algorithm, self._kl = PPO(config), KLController(config.kl)
+        self._learner = Learner(parts.policy, self._algorithm, config)
+        self._health = Health(config.invalid_reward_patience, runtime.precision)
+        sinks = [Sink(tracker, self._folder) for tracker in parts.trackers]
+        self._journal = Journal(self._folder, self._health, sinks, runtime)
+        self._stopper = Stopper(config, config.iterations, runtime)
+        self._host = Host(parts.inputs.stage.hooks, parts.player.audience, self._stopper, runtime)
+        self._examiner = Examiner(parts, self._host, self._health)
         # All that a resume needs. The data's position, the schedule and all randomness follow from the iteration.
         stateful: dict[str, Stateful] = {
             "optimizer": self._learner.optimizer,
@@ -75,58 +90,79 @@ class Trainer:
             "journal": self._journal,
             "value_features": parts.policy.module.value_head.features,
             "value_returns": parts.policy.module.value_head.returns,
+            "hooks": self._host,
+            "stopping": self._stopper,
+            "evaluation": self._examiner,
         }
-        self._keeper = Keeper(stateful, parts)
+        self._keeper = Keeper(stateful, parts, self._host, self._examiner)
         if parts.checkpoint:
-            self.iteration = self._journal.last_written = self._keeper.restore(parts.checkpoint)
+            try:
+                self.iteration = self._journal.last_written = self._keeper.restore(parts.checkpoint)
+            except BaseException:
+                self._examiner.close()
+                raise
 
     def run(self) -> Result:
         with interrupts.caught():
             for _ in self:
                 pass
+        journal, stopped = self._journal, self._stopper.reason if self.iteration < self.config.iterations else None
         with self._runtime.together():
-            before, after = self._journal.evaluation(0), self._journal.evaluation(self.iteration)
-            pairs, lines = self._journal.before_and_after(), self._journal.lines()
+            before, after = journal.evaluation(0), journal.evaluation(self.iteration)
+            pairs, lines = journal.before_and_after(), journal.read("metrics.jsonl")
+            warnings = [record["text"] for record in journal.read("warnings.jsonl")]
         if self.config.progress and self._runtime.is_main:
-            console.print_result(before, after, pairs, f"The trained model is in {self._folder.model}")
-        return Result(self._folder.path, before, after, lines, self.model, self.tokenizer)
+            notes = [f"warning: {text}" for text in warnings]
+            notes += [f"Stopped after iteration {self.iteration}: {stopped}."] if stopped else []
+            console.print_result(before, after, pairs, [*notes, f"The trained model is in {self._folder.model}"])
+        return Result(self._folder.path, before, after, lines, self.model, self.tokenizer, stopped, warnings)
 
     def __iter__(self) -> Iterator[Metrics]:
         config, visible = self.config, self.config.progress and self._runtime.is_main
-        with closing(self._folder), console.progress(self.iteration, config.iterations, visible) as show:
+        progress = console.progress(self.iteration, config.iterations, visible)
+        with closing(self._journal), closing(self._examiner), progress as show:
             with self._keeping_the_work():
-                if self._journal.last_written < 0 and config.evaluation.every:
-                    self._evaluate()
-                    show(self._journal.write(0))
-                if self.iteration == config.iterations:
-                    self._finish()
-            while self.iteration < config.iterations:
+                self._start()
+                self._between_iterations(show)
+            while not self._is_finished():
                 with self._keeping_the_work():
                     iteration = self.iteration + 1
                     if self._learner.update is None:  # otherwise it was stopped part of the way through
                         self._collect(iteration)
                     self._update(iteration)
-                    if self._is_due(config.evaluation.every, iteration):
-                        self._evaluate()
+                    if self._is_due(config.evaluation.every, iteration) and not config.evaluation.parallel:
+                        self._journal.add(*self._evaluate(iteration))
                     metrics = self._conclude(iteration, show)
-                    if iteration == config.iterations:
-                        self._finish()
-                    self._runtime.stop_if_asked()
+                    self._between_iterations(show)
                 yield metrics
 
+    def _start(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self._host.fire("on_run_start", self.iteration)
+            self._host.stop_if_asked()
+
     def _collect(self, iteration: int) -> None:
-        config, parts, stopwatch, batch = self.config, self._parts, Stopwatch(), None
-        with stopwatch.time("iteration"):
-            fresh = fresh_episodes(parts.env, iteration, config)
-            played = rollout(fresh, parts.env, parts.policy, parts.scorer, config.seed, config.temperature, stopwatch)
+        config, game, host, stopwatch, batch = self.config, self._parts.game, self._host, Stopwatch(), None
+        with host.undone_on_error(), stopwatch.time("iteration"):
+            host.fire("on_iteration_start", iteration)
+            host.stop_if_asked()
+            fresh = fresh_episodes(game.env, iteration, config)
+            played = rollout(game, fresh, Run(host.audience, iteration), stopwatch)
             if kept := assign_rewards(played.episodes, config):
                 # Until the policy moves, its log-ratio is mere rounding, which whitening would blow up.
                 batch = self._algorithm.penalised(Batch.of(kept), self._kl.coef if self._learner.has_moved else 0)
-                batch = self._algorithm.with_advantages(with_values(batch, kept, played, parts.policy, config.gamma))
+                batch = with_values(batch, kept, played, self._parts.policy, config.gamma)
+                batch = self._algorithm.with_advantages(batch)
             self._learner.begin(batch)
-            metrics = summarise(played.episodes, parts.scorer.names) | {"kl/coef": self._kl.coef}
+            metrics = summarise(played.episodes, self._parts.player.names.rewards)
+        host.hear(played.heard, evaluating=False)
+        self._stopper.tokens += int(metrics["tokens"] or 0)
         self._health.observe_episodes(played.episodes)
-        self._journal.add(metrics | stopwatch.metrics, "train", parts.env.prompts, played.episodes)
+        self._health.observe_text(metrics)
+        metrics["reward/trained"] = mean(episode.rewards[-1] for episode in kept)
+        metrics |= {"kl/coef": self._kl.coef, "total_tokens": self._stopper.tokens}
+        self._journal.add(metrics | stopwatch.metrics, samples_of(played.episodes, "train"))
 
     def _update(self, iteration: int) -> None:
         stopwatch = Stopwatch()
@@ -135,49 +171,106 @@ class Trainer:
                 self._learner.take_steps(iteration, self._kl.coef)
         finally:
             self._journal.add_times(stopwatch)
+        self._stopper.observe_training(self._journal.metrics)
 
-    def _evaluate(self) -> None:
-        config, parts, stopwatch = self.config, self._parts, Stopwatch()
-        temperature = None if config.evaluation.greedy else config.temperature
-        with stopwatch.time("evaluation"):
-            episodes = evaluate(parts.eval_env, parts.policy, parts.scorer, config.seed, temperature, config.batch_size)
-        self._health.report_failures(episodes)
-        metrics = {f"eval/{key}": value for key, value in summarise(episodes, parts.scorer.names).items()}
-        self._journal.add(metrics | stopwatch.metrics, "eval", parts.eval_env.prompts, episodes)
+    def _evaluate(self, iteration: int) -> Findings:
+        """While the training waits."""
+        lends = iteration > 0 and self.config.evaluation.worker_count
+        with self._keeper.lent(iteration) if lends else nullcontext() as snapshot:
+            seconds = None if self._is_last(iteration) else self._journal.metrics.get("time/iteration")
+            return self._examiner.evaluate(iteration, seconds, snapshot)
 
-    def _conclude(self, iteration: int, show: Callable[[Metrics], None]) -> Metrics:
-        """Count the iteration as done, log it, and save a checkpoint if one is due."""
-        self._journal.metrics |= self._learner.finish(iteration)
-        metrics, every = self._journal.write(iteration), self.config.checkpoint.every
-        if metrics["policy/grad_norm"] and (kl := metrics["kl/mean"]) is not None:
+    def _conclude(self, iteration: int, show: Show) -> Metrics:
+        """Count the iteration as done, and log it."""
+        journal = self._journal
+        journal.metrics |= self._learner.finish(iteration)
+        if journal.metrics["policy/grad_norm"] and (kl := journal.metrics["kl/mean"]) is not None:
             self._kl.update(kl, self.config.batch_size)  # only when the policy could answer the last change
-        self.iteration = iteration
-        show(metrics)
-        if stop := self._health.observe_update(metrics):
-            raise RewardFailing(f"{stop} Mend the reward, and resume with output '{self._folder.path}'.")
-        if every and (self._keeper.is_best(metrics.get("eval/reward/mean")) or self._is_due(every, iteration)):
-            self._keeper.save(Position(iteration))
+        self.iteration, failing = iteration, self._health.observe_update(journal.metrics)
+        journal.metrics = self._host.finish_line("on_iteration_end", iteration, journal.metrics)
+        show(metrics := journal.write_iteration(iteration))
+        if failing:
+            raise RewardFailing(f"{failing} Mend the reward, and resume with output '{self._folder.path}'.")
+        self._keeper.note_held_out_reward(iteration, metrics.get("eval/reward/mean"))
         return metrics
 
+    def _between_iterations(self, show: Show) -> None:
+        """Evaluate, save and finish, as far as each is due and not done. So a run can stop anywhere in this."""
+        config, iteration, was_finished = self.config, self.iteration, self._is_finished()
+        beside = config.evaluation.parallel and config.evaluation.every > 0
+        if beside:
+            self._evaluate_beside(show)
+        else:
+            self._examiner.give_up(iteration, "evaluation is no longer parallel")
+            if self._lacks_evaluation():
+                show(self._journal.write(iteration, *self._evaluate(iteration)))
+        is_best = config.checkpoint.every and self._keeper.best_iteration == iteration
+        if is_best or self._is_due(config.checkpoint.every, iteration) or (beside and was_finished):
+            self._keeper.save_between_iterations(self._position())
+        if not self._is_finished():
+            self._host.stop_if_asked()
+        elif was_finished:
+            self._finish()
+        else:  # it has been stopped just now, which makes more things due
+            self._between_iterations(show)
+
+    def _evaluate_beside(self, show: Show) -> None:
+        examiner = self._examiner
+
+        def collect(wait: bool) -> None:
+            if (iteration := examiner.pending) is not None and (findings := examiner.collect(wait)):
+                show(self._journal.write(iteration, *findings))
+
+        def hand_over() -> None:
+            examiner.resume(self._keeper.snapshot(), bool(examiner.pending) and not self._is_finished())
+
+        was_at_work = examiner.is_at_work
+        hand_over()
+        if was_at_work or self._lacks_evaluation():
+            collect(wait=self._lacks_evaluation())  # the training waits, so that snapshots cannot pile up
+        if self._lacks_evaluation():
+            examiner.begin(self.iteration)
+            self._keeper.save_between_iterations(self._position())
+            hand_over()
+        if self._is_finished():
+            collect(wait=True)
+
+    def _lacks_evaluation(self) -> bool:
+        begun = self.iteration in (self._examiner.last, self._examiner.pending)
+        return self._learner.update is None and self._is_due(self.config.evaluation.every, self.iteration) and not begun
+
     def _is_due(self, every: int, iteration: int) -> bool:
-        return every > 0 and (iteration % every == 0 or iteration == self.config.iterations)
+        return every > 0 and (iteration % every == 0 or self._is_last(iteration))
+
+    def _is_last(self, iteration: int) -> bool:
+        return iteration == self.config.iterations or (iteration > 0 and self._stopper.reason is not None)
+
+    def _is_finished(self) -> bool:
+        return self._learner.update is None and self._is_last(self.iteration)
+
+    def _position(self) -> Position:
+        update = self._learner.update
+        return Position(self.iteration, len(update.steps) if update else None)
 
     def _finish(self) -> None:
         """Does whatever is still missing, so a run that was stopped at its very end can be finished later."""
         if self._learner.policy_steps == 0:
-            raise TrainingError(
-                "The run made no update, so no model was saved: no episode had a valid reward, or no gradient was "
-                f"finite. See reward/invalid and update/skipped in {self._folder.path / 'metrics.jsonl'}."
+            cause = (
+                f"it was stopped within critic.warmup ({self._stopper.reason})."
+                if self.iteration <= self.config.critic.warmup
+                else "no episode had a valid reward, or no gradient was finite. "
+                f"See reward/invalid and update/skipped in {self._folder.path / 'metrics.jsonl'}."
             )
-        if self.config.evaluation.every and not self._journal.evaluation(self.iteration):
-            self._evaluate()
-            self._journal.write(self.iteration)
+            raise TrainingError(f"The run made no update, so no model was saved: {cause}")
         self._keeper.prune(self.iteration)
         if self._runtime.on_main(self._folder.model_iteration) != self.iteration:
-            write = partial(
-                saving.save, self.model, self.tokenizer, saving.whole_weights(self.model), self._parts.env.stop_ids
-            )
-            self._runtime.on_main(lambda: self._folder.save_model(self.iteration, write))
+            env = self._parts.game.env
+            write = partial(saving.save, self.model, self.tokenizer, saving.whole_weights(self.model), env.stop_ids)
+            self._runtime.on_main(lambda: self._folder.save_model(self.iteration, state.dump(env.connectors), write))
+        if not self._has_ended:
+            self._has_ended = True
+            self._host.fire("on_run_end", self.iteration)
+        self._host.stop_if_asked()
 
     @contextmanager
     def _keeping_the_work(self) -> Iterator[None]:
@@ -186,10 +279,10 @@ class Trainer:
             try:
                 yield
             except BaseException as error:
-                update = self._learner.update
-                position = Position(self.iteration, len(update.steps) if update else None)
+                position = self._position()
                 can_save = self._runtime.stopped_cleanly(error) or isinstance(error, RewardFailing)
                 if can_save and position != Position(0):
+                    self._examiner.close()  # the workers' memory and cores are better spent on saving
                     self._keeper.save(position, reward_failed=isinstance(error, UsageError | RewardFailing))
                     log.warning(f"Stopped, and saved {self._folder.checkpoints / position.name}")
                 raise

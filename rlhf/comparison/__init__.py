@@ -1,0 +1,1 @@
+"""`rlhf evaluate` and `rlhf generate`: a finished model beside its baseline."""

@@ -1,0 +1,145 @@
+"""A command's settings → the model and its baseline, loaded and ready to play."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+from torch import nn
+
+from rlhf.comparison.settings import MEASURING, SAMPLING, ComparisonSettings, comparison_fields
+from rlhf.comparison.subjects import Subject, find
+from rlhf.config import Config, dotted, explain, unknown_setting
+from rlhf.errors import UsageError
+from rlhf.evaluation.player import Player
+from rlhf.hooks import state
+from rlhf.metrics.console import show_notices
+from rlhf.policy.actor import Actor
+from rlhf.runtime.processes import Runtime
+from rlhf.training.inputs import HeldOut, Hooks, Stage, read_held_out
+
+log = logging.getLogger(__name__)
+
+COUNTS = ("evaluation.duration", "evaluation.unit", "evaluation.samples")  # each of them says how many episodes
+
+
+class Side(NamedTuple):
+    subject: Subject
+    stage: Stage
+    player: Player
+
+
+@contextmanager
+def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[ComparisonSettings, dict[str, Side]]]:
+    """The sides are `before`, if there is a baseline, and `after`."""
+    own, settings = _sorted_out(command, given)
+    if own.output:
+        _refuse_to_overwrite(Path(own.output))
+    with ExitStack() as stack:
+        trust = settings.get("trust_remote_code", False)
+        subject = find(own.model, own.checkpoint, trust, stack)
+        is_auto = isinstance(own.baseline, str) and own.baseline == "auto"
+        baseline = subject.started_from if is_auto else own.baseline
+        subjects = {"after": subject} if baseline is None else {"before": find(baseline, None, trust, stack)}
+        subjects["after"] = subject
+        config = _config(command, subject, settings)
+        runtime = Runtime(config)
+        show_notices(runtime.is_main, config.progress)
+        if subject.run and is_auto and baseline is None:
+            log.warning("The run started from a model in memory, so nothing is compared. Give that one as baseline.")
+        stack.enter_context(runtime.together())
+
+        held_out, hooks = _prompts(command, own, subject, config), Hooks.of(config)
+        state.restore(hooks.connectors, subject.connector_state())
+        stages = {"after": Stage(config, hooks, held_out, trains=False)}
+        if baseline is not None:
+            model = subjects["before"].model
+            # A run's starting model may have no tokenizer of its own, or another than the run was given.
+            tokenizer = stages["after"].source.tokenizer if is_auto or not isinstance(model, str) else None
+            theirs = config.model_copy(update={"model": model, "tokenizer": tokenizer})
+            stages["before"] = Stage(theirs, hooks, held_out, trains=False)
+        with runtime.loading():
+            scorers = stages["after"].scorers([], runtime, True) if command == "evaluate" else (None, None)
+            actors = {side: _actor(stages[side], runtime, stack) for side in subjects}
+        if baseline is not None and command == "evaluate":
+            if _share_their_tokens(stages["before"], stages["after"]):
+                actors["after"].baseline = actors["before"]
+            else:
+                log.warning("The baseline has other tokens or a shorter context, so there is no KL between the two.")
+        yield (
+            own,
+            {side: Side(subjects[side], stages[side], stages[side].player(actors[side], *scorers)) for side in actors},
+        )
+
+
+def _sorted_out(command: str, given: Mapping[str, Any]) -> tuple[ComparisonSettings, dict[str, Any]]:
+    """The command's own settings, and those that it shares with a run."""
+    fields = comparison_fields(command)
+    own = {name: value for name, value in given.items() if name in fields and name in ComparisonSettings.model_fields}
+    shared = dotted({name: value for name, value in given.items() if name not in own})
+    if unknown := [name for name in shared if name not in fields]:
+        raise UsageError(unknown_setting(unknown[0], f"rlhf {command}", fields))
+    try:
+        return ComparisonSettings(**own), shared
+    except ValidationError as error:
+        raise UsageError(explain(error)) from None
+
+
+def _refuse_to_overwrite(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UsageError(f"'{output}' already exists. Choose a new or empty folder.")
+    parent = next(place for place in output.resolve().parents if place.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UsageError(f"Cannot write to '{output}': '{parent}' is no writable folder. Change output.")
+
+
+def _config(command: str, subject: Subject, given: dict[str, Any]) -> Config:
+    """The settings with which the run evaluated its model, except for those that are given."""
+    run, taken = subject.run, (*SAMPLING, *(MEASURING if command == "evaluate" else ()))
+    kept = {name: run[name] for name in taken if name in run}
+    kept |= {
+        name: run[f"evaluation.{name}"] for name in ("temperature", "max_new_tokens") if run.get(f"evaluation.{name}")
+    }
+    if given.keys() & {*COUNTS, "evaluation.greedy"} or kept.get("evaluation.duration") == "auto":
+        kept = {name: value for name, value in kept.items() if name not in COUNTS}
+    if given.keys() & {"temperature", "evaluation.samples"}:
+        kept.pop("evaluation.greedy", None)
+    if command == "generate":
+        kept["reward"] = len  # a Config must have one, and nothing calls it
+    elif not (kept | given).get("reward"):
+        raise UsageError(f"'{subject.name}' is no run folder, so nothing says how to score it. Give reward.")
+    if given.get("evaluation.duration") == "auto":
+        raise UsageError("evaluation.duration is auto, but no training runs beside this. Give a count.")
+    return Config(**kept | given, model=subject.model, prompts=[])
+
+
+def _prompts(command: str, own: ComparisonSettings, subject: Subject, config: Config) -> HeldOut:
+    if own.prompts is None and not subject.run:
+        raise UsageError(f"'{subject.name}' is no run folder, so it has no held-out prompts. Give prompts.")
+    sets = subject.held_out() if own.prompts is None else read_held_out(own.prompts, config.prompt_column, "prompts")
+    return {name: prompts[: own.count] for name, prompts in sets.items()} if command == "generate" else sets
+
+
+def _actor(stage: Stage, runtime: Runtime, stack: ExitStack) -> Actor:
+    """A user's own model goes back to its device and its mode afterwards."""
+    if isinstance(model := stage.source.given, nn.Module):
+        stack.callback(nn.Module.to, model, next(model.parameters()).device)
+        stack.callback(model.train, model.training)
+    return Actor(stage.source, stage.config.micro_batch_tokens, runtime)
+
+
+def _share_their_tokens(baseline: Stage, model: Stage) -> bool:
+    theirs, ours = baseline.source, model.source
+    fits = theirs.context_length is None or theirs.context_length >= min(ours.context_length or 2**62, _longest(model))
+    return fits and (theirs.vocabulary_size, theirs.tokenizer.get_vocab()) == (
+        ours.vocabulary_size,
+        ours.tokenizer.get_vocab(),
+    )
+
+
+def _longest(stage: Stage) -> int:
+    envs = stage.plan.envs.values()
+    return max(len(env.reset(row).tokens) + env.max_new_tokens for env in envs for row in range(len(env)))

@@ -1,0 +1,66 @@
+"""What was named → the model, its baseline, and the settings and prompts that come with a run."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from rlhf.config import dotted
+from rlhf.data.prompts import hold_out, read_prompts
+from rlhf.errors import UsageError
+from rlhf.policy.loading import adapter_base
+from rlhf.specs import is_description
+from rlhf.training import checkpoints
+from rlhf.training.export import export
+from rlhf.training.inputs import HeldOut, read_held_out
+from rlhf.training.run_folder import MODEL_NOTE, RunFolder
+from rlhf.training.stored_settings import stored_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str  # as it was given
+    model: Any  # as the setting `model` takes it
+    started_from: Any = None
+    run: Mapping[str, Any] = field(default_factory=dict)  # its run's settings, by dotted name
+
+    def connector_state(self) -> str:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads(Path(self.model, MODEL_NOTE).read_bytes())["connectors"])
+        return "{}"
+
+    def held_out(self) -> HeldOut:
+        column = self.run["prompt_column"]
+        if self.run["eval_prompts"] is not None:
+            return read_held_out(self.run["eval_prompts"], column, "eval_prompts")
+        return {"": hold_out(read_prompts(self.run["prompts"], column), self.run["seed"])[1]}
+
+
+def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitStack) -> Subject:
+    """A checkpoint is exported to a folder that lasts as long as `scratch`."""
+    if hasattr(given, "output") and hasattr(given, "after"):  # what `train` returned
+        given = given.output
+    path = Path(given).resolve() if isinstance(given, str | os.PathLike) else None
+    is_checkpoint = path is not None and path in checkpoints.saved(path.parent)
+    folder = RunFolder(path.parent.parent if is_checkpoint else path, {}, {}) if path else None
+    if path is None or folder is None or not folder.config.is_file() or (path / "config.json").is_file():
+        if which:
+            raise UsageError(
+                f"checkpoint picks one of a run folder, and '{stored_model(given)}' is none. Leave it out."
+            )
+        return Subject(stored_model(given), given, adapter_base(given) if isinstance(given, str) else None)
+
+    run, model = dotted(folder.stored_settings()), folder.model
+    if which or is_checkpoint or not model.is_dir():
+        model = Path(scratch.enter_context(TemporaryDirectory()), "model")
+        exported = export(path, model, which, False, {"trust_remote_code": trust_remote_code})
+        path = exported.resolve()
+    start = run.get("model")
+    return Subject(str(path), str(model), adapter_base(str(model)) if is_description(start) else start, run)

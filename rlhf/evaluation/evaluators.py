@@ -1,0 +1,87 @@
+"""A user's evaluator: a function that gets a `HeldOutPolicy`, and returns figures."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+from rlhf.data.prompts import read_prompts
+from rlhf.episode import EpisodeId
+from rlhf.errors import UsageError
+from rlhf.evaluation.player import Player
+from rlhf.hooks.loading import make, takes
+from rlhf.hooks.settings import HookEntry
+from rlhf.metrics.summary import Metrics, finite
+from rlhf.seeding import Stream
+from rlhf.specs import name_of
+
+
+class HeldOutPolicy:
+    """The weights that are being evaluated. `prompts` take the forms that the setting takes."""
+
+    def __init__(self, player: Player, ask: Callable[..., Any], iteration: int, evaluator: int) -> None:
+        self.iteration = iteration
+        self._player, self._ask, self._next = player, ask, EpisodeId(Stream.EVALUATORS, evaluator, 0)
+
+    def held_out(self, name: str | None = None) -> list[dict[str, Any]]:
+        """The rows of one held-out set, or of all. Each has `prompt` and its columns."""
+        games = self._player.games
+        if name is not None and name not in games:
+            raise UsageError(f"There is no held-out set '{name}'. Name one of {list(filter(None, games))}, or none.")
+        prompts = (prompt for key, game in games.items() if name in (None, key) for prompt in game.env.prompts)
+        return [deepcopy({**prompt.columns, "prompt": prompt.content}) for prompt in prompts]
+
+    def generate(
+        self, prompts: Any, *, temperature: float | None = None, max_new_tokens: int | None = None
+    ) -> list[str]:
+        """A completion for each prompt. A temperature of 0 is greedy. By default, the settings are the evaluation's."""
+        if not (temperature is None or temperature >= 0) or not (max_new_tokens is None or max_new_tokens > 0):
+            raise UsageError("generate needs a temperature of at least 0, and max_new_tokens above 0.")
+        rows, first = _rows(prompts, "generate"), self._next
+        self._next = first._replace(number=first.number + len(rows))
+        temperature = self._player.game.temperature if temperature is None else temperature or None
+        episodes = self._ask("generate", rows, first, temperature, max_new_tokens) if rows else []
+        return [episode.completion for episode in episodes]
+
+    def score(self, prompts: Any, completions: Sequence[str]) -> list[float | None]:
+        """The run's reward for each pair, or None where it is invalid."""
+        rows = _rows(prompts, "score")
+        if isinstance(completions, str) or [isinstance(text, str) for text in completions] != [True] * len(rows):
+            raise UsageError(f"score got {len(rows)} prompts, and {completions!r:.60}. Give a string for each.")
+        return self._ask("score", rows, list(completions)) if rows else []
+
+
+def _rows(prompts: Any, method: str) -> list[Any]:
+    return [] if isinstance(prompts, list) and not prompts else read_prompts(prompts, None, f"the prompts of {method}")
+
+
+Evaluator = Callable[[HeldOutPolicy], Mapping[str, Any]]
+
+
+def load_evaluators(entries: Sequence[HookEntry]) -> list[Evaluator]:
+    evaluators = [make(entry, "evaluator") for entry in entries]
+    for evaluator in evaluators:
+        if not callable(evaluator) or not takes(evaluator, 1):
+            raise UsageError(
+                f"The evaluator {name_of(evaluator)} cannot be called with the policy and its entry's kwargs. "
+                "Write it as a plain def evaluator(policy)."
+            )
+    return evaluators
+
+
+def run_evaluator(evaluator: Evaluator, policy: HeldOutPolicy) -> Metrics:
+    result = evaluator(policy)
+    try:
+        return _flat(result)
+    except (TypeError, AttributeError):
+        raise UsageError(
+            f"The evaluator {name_of(evaluator)} returned {result!r:.80}. Make it return a dict of names and numbers."
+        ) from None
+
+
+def _flat(result: Mapping[str, Any]) -> Metrics:
+    line: Metrics = {}
+    for key, value in result.items():
+        name = str(key).removeprefix("eval/")
+        parts = {f"{name}/{part}": figure for part, figure in _flat(value).items()} if isinstance(value, dict) else None
+        line |= {name: finite(value)} if parts is None else parts
+    return line

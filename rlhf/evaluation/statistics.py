@@ -1,0 +1,51 @@
+"""95% intervals for a mean, and pass@k."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+# On the side of its long tail, an interval is longer than the t-interval's half by at most this factor.
+MOST_STRETCH = 1.5
+TAIL_WEIGHT = 1.25  # a sample's skewness is too low on average, most of all when its mean is
+
+
+def interval(
+    values: Sequence[float], clusters: Sequence[Hashable], share: bool = False, level: float = 0.95
+) -> tuple[float, float] | None:
+    """For the mean of the values. Those of one cluster may be alike. It takes two clusters to have an interval.
+
+    `share` says that the values are from 0 to 1 by their nature, and are mostly one or the other.
+    """
+    numbers: dict[Hashable, int] = {}
+    members = [numbers.setdefault(cluster, len(numbers)) for cluster in clusters]
+    if (count := len(numbers)) < 2:
+        return None
+    sample = np.asarray(values, dtype=np.float64)
+    mean, t = float(sample.mean()), float(stdtrit(count - 1, (1 + level) / 2))
+    pulls = np.bincount(members, sample - mean) / len(sample)  # each cluster's part of the mean's error
+    size = float(np.linalg.norm(pulls))
+    error = size * math.sqrt(count / (count - 1))
+    if share:
+        trials = mean * (1 - mean) / error**2 if error > 1e-9 else count
+        return _wilson(mean, trials, t)
+    # A sample that lacks the long tail has both a low mean and a low spread. So the variance is taken to grow with the
+    # mean, at the rate that the skewness gives, as it does in Wilson's interval. The short side stays the t-interval's.
+    tilt = TAIL_WEIGHT * t * float(((pulls / size) ** 3).sum()) / 2 if size else 0.0
+    stretch = min(abs(tilt) + math.hypot(1, tilt), MOST_STRETCH)
+    below, above = (1, stretch) if tilt > 0 else (stretch, 1)
+    return mean - below * t * error, mean + above * t * error
+
+
+def _wilson(share: float, trials: float, t: float) -> tuple[float, float]:
+    """Wilson (1927). Unlike the t-interval, it is not empty when nothing, or everything, succeeds."""
+    pull = t * t / trials
+    middle = (share + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * share * (1 - share) + pull * pull / 4) / (1 + pull)
+    return max(min(middle - reach, share), 0.0), min(max(middle + reach, share), 1.0)
+
+
+def pass_at(k: int, attempts: int, passed: int) -> float:
+    """The chance that k of the attempts, drawn without replacement, hold one that passed (Chen et al. 2021)."""
+    return 1 - math.comb(attempts - passed, k) / math.comb(attempts, k)

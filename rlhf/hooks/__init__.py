@@ -1,0 +1,1 @@
+"""What a user can plug in: callbacks, connectors and reducers."""

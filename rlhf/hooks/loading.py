@@ -1,0 +1,83 @@
+"""Entries of the settings ↔ the user's objects."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from rlhf import specs
+from rlhf.errors import UsageError, brief, suggestion
+from rlhf.hooks.interfaces import Hook, overrides
+from rlhf.hooks.settings import HookEntry
+from rlhf.hooks.state import state_of
+
+Kind = TypeVar("Kind", bound=Hook)
+
+
+def make(entry: HookEntry, role: str) -> Any:
+    """A class is called with the entry's keywords, and a function gets them at each call."""
+    found = specs.load(entry.spec, role) if isinstance(entry.spec, str) else entry.spec
+    name = specs.name_of(found)
+    if isinstance(found, type):
+        try:
+            return found(**entry.kwargs)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"Cannot make the {role} {name} ({brief(error)}). Check its kwargs.") from error
+    if entry.kwargs and not callable(found):
+        raise UsageError(f"The {role} {name} is made already, so its kwargs have no effect. Give its class.")
+    return partial(found, **entry.kwargs) if entry.kwargs else found
+
+
+def make_all(entries: Sequence[HookEntry], kind: type[Kind]) -> list[Kind]:
+    role = kind.__name__.lower()
+    hooks = [make(entry, role) for entry in entries]
+    for hook in hooks:
+        if not isinstance(hook, kind):
+            raise UsageError(f"The {role} {specs.name_of(hook)} is no rlhf.{kind.__name__}. Derive it from that.")
+        _check_methods(hook, kind)
+        check_state(hook)
+    return hooks
+
+
+def _check_methods(hook: Hook, kind: type[Hook]) -> None:
+    """A misspelt method would never be called, and one with other arguments would fail hours in."""
+    name, known = type(hook).__name__, [method for method in vars(kind) if inspect.isfunction(vars(kind)[method])]
+    for method in dir(hook):
+        if method.startswith("on_") and method not in known and callable(getattr(hook, method)):
+            raise UsageError(f"{name}.{method} would never be called.{suggestion(method, known)} Choose from {known}.")
+    if not overrides(hook, *known):
+        raise UsageError(f"{name} would never be called. Give it one of the methods {known}.")
+    for method in known:
+        arguments = list(inspect.signature(getattr(kind, method)).parameters)
+        if not takes(getattr(hook, method), len(arguments) - 1):
+            raise UsageError(f"{name}.{method} has other arguments. Write it as def {method}({', '.join(arguments)}).")
+
+
+def takes(function: Callable[..., Any], count: int) -> bool:
+    """Whether a plain call with this many arguments would run it."""
+    bound = function if isinstance(function, partial) else partial(function)
+    try:
+        inspect.signature(bound.func).bind(*bound.args, *range(count), **bound.keywords)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in function may have no signature
+        pass
+    return not inspect.iscoroutinefunction(function)
+
+
+def check_state(hook: Hook) -> None:
+    state_of(hook)
+    if overrides(hook, "state_dict") and not overrides(hook, "load_state_dict"):
+        raise UsageError(f"{type(hook).__name__} has a state_dict, but cannot take it back. Add load_state_dict.")
+
+
+def stored_entry(entry: HookEntry) -> dict[str, Any]:
+    """For config.yaml. One of our own connectors can be made again from its fields."""
+    given = entry.spec
+    if is_dataclass(given) and not isinstance(given, type) and type(given).__module__.startswith("rlhf."):
+        kwargs = {field.name: getattr(given, field.name) for field in fields(given) if field.init}
+        return {"spec": specs.stored(type(given)), "kwargs": kwargs}
+    return {"spec": specs.stored(given), "kwargs": entry.kwargs}

@@ -1,0 +1,48 @@
+"""The state of users' hooks, as JSON text: it can hold -inf, and any key."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rlhf.errors import UsageError
+from rlhf.hooks.interfaces import Hook, overrides
+
+
+def state_of(hook: Hook) -> dict[str, Any]:
+    state = hook.state_dict()
+    if (stray := next(_not_json(state), None) if isinstance(state, dict) else f"a {type(state).__name__}") is not None:
+        raise UsageError(
+            f"{type(hook).__name__}.state_dict gave {stray}, which a checkpoint cannot give back. "
+            "Return a dict of numbers, text, lists, and dicts with text as keys. An array has .tolist()."
+        )
+    return state
+
+
+def _not_json(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from (f"the key {key!r:.40}" for key in value if not isinstance(key, str))
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        yield from (stray for item in value for stray in _not_json(item))
+    elif not isinstance(value, str | int | float | None):
+        yield f"a {type(value).__name__}"
+
+
+def dump(hooks: Sequence[Hook]) -> str:
+    return json.dumps({name: state_of(hook) for name, hook in _named(hooks) if overrides(hook, "state_dict")})
+
+
+def restore(hooks: Sequence[Hook], text: str) -> None:
+    """A hook that was not there before keeps the state that it has."""
+    states = json.loads(text)
+    for name, hook in _named(hooks):
+        if name in states:
+            hook.load_state_dict(states[name])
+
+
+def _named(hooks: Sequence[Hook]) -> Iterator[tuple[str, Hook]]:
+    seen: Counter[str] = Counter()
+    for hook in hooks:
+        seen[type(hook).__name__] += 1
+        yield f"{type(hook).__name__} {seen[type(hook).__name__]}", hook

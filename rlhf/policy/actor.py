@@ -1,0 +1,103 @@
+"""A model that samples, and is compared with a reference."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf import pretrained
+from rlhf.algorithms.kl import kl_and_entropy
+from rlhf.batch import Batch, micro_batches
+from rlhf.episode import Episode
+from rlhf.errors import UsageError
+from rlhf.policy.footprint import Footprint
+from rlhf.policy.loading import ModelSource
+from rlhf.policy.log_probs import chosen, chunk_rows, distribution
+from rlhf.policy.network import Head, Network, fuse_activations
+from rlhf.policy.proof import STEPS, fastest_exact
+from rlhf.policy.sampler import Sampler, sampler_budget
+from rlhf.runtime import memory
+from rlhf.runtime.processes import Runtime
+
+PROBE_TEXT = "Some plain words, to see how the model reads them: 1, 2 and 3."
+
+
+class Actor:
+    """As it is here, it is never trained, and its reference is `baseline`. Without one, it has no KL."""
+
+    baseline: "Actor | None" = None
+
+    def __init__(self, source: ModelSource, micro_batch_tokens: int, runtime: Runtime) -> None:
+        self.runtime, self.tokenizer, self.micro_batch_tokens = runtime, source.tokenizer, micro_batch_tokens
+        self.model: Any = self._load(source)
+        with self.acting(), pretrained.quiet():
+            self.network, decoder = fastest_exact(self.model, self._probe(source.context_length))
+        budget = sampler_budget(source.settings, memory.capacity(runtime.device))
+        self.sampler = Sampler(self.network, decoder, Footprint.of(self.model, runtime.dtype), budget)
+
+    def _load(self, source: ModelSource) -> Any:
+        model = source.load(self.runtime.dtype, self.runtime.device)
+        fuse_activations(model)
+        checked_network(model)
+        return nn.Module.to(model, self.runtime.device).eval()  # transformers' own `to` refuses some quantised models
+
+    def _probe(self, context_length: int | None) -> list[int]:
+        ids = self.tokenizer.encode(PROBE_TEXT, add_special_tokens=False) or [0]
+        length = max(min(24, context_length or 24), STEPS + 2)
+        return (ids * length)[:length]
+
+    # Each of these two is collective on entry. Inside, each process may do as much or as little as it has to.
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """For `sampler`."""
+        with torch.no_grad(), self.runtime.autocast():
+            yield
+
+    def comparing(self) -> AbstractContextManager[None]:
+        """For `compare_with_reference`."""
+        return self.acting()
+
+    def _as_reference(self) -> AbstractContextManager[None]:
+        """Around each use of what `_reference` gave."""
+        return nullcontext()
+
+    def _reference(self, own_head: Head) -> tuple[Network, Head] | None:
+        return (self.baseline.network, self.baseline.network.head()) if self.baseline else None
+
+    def compare_with_reference(self, episodes: Sequence[Episode], features: list[Tensor], temperature: float) -> None:
+        """Fill in reference log-probs, exact KLs and entropies. The sampler's `features` spare the policy a pass."""
+        head = self.network.head()
+        reference, reference_head = self._reference(head) or (None, head)
+        rows_at_once = max(chunk_rows(self.network) // 8, 1)  # several tensors of that size are alive together
+        for rows, batch in self._micro_batches(episodes):
+            own_features = torch.cat([features[row] for row in rows])
+            with self._as_reference():
+                reference_features = reference.action_features(batch) if reference else own_features
+            inputs = (own_features, reference_features, batch.tokens.gather(1, batch.positions)[batch.mask])
+            results = []
+            for own, other, taken in zip(*(tensor.split(rows_at_once) for tensor in inputs), strict=True):
+                log_p = distribution(head, own, temperature)
+                with self._as_reference():
+                    log_q = distribution(reference_head, other, temperature) if reference else log_p
+                results.append(torch.stack([chosen(log_q, taken), *kl_and_entropy(log_p, log_q)]))
+            table = torch.cat(results, dim=1).cpu().split([len(features[row]) for row in rows], dim=1)
+            for row, figures in zip(rows, table, strict=True):
+                log_probs, kls, episodes[row].entropies = figures.tolist()
+                if reference:
+                    episodes[row].reference_log_probs, episodes[row].kls = log_probs, kls
+
+    def _micro_batches(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Batch]]:
+        for rows in micro_batches([len(episode.tokens) for episode in episodes], self.micro_batch_tokens):
+            yield rows, Batch.of([episodes[row] for row in rows]).select(range(len(rows)), self.runtime.device)
+
+
+def checked_network(model: Any) -> Network:
+    network = Network(model)
+    if network.output_layer is None:
+        raise UsageError(
+            f"The model, a {type(model).__name__}, has no output layer. Load it with AutoModelForCausalLM."
+        )
+    return network

@@ -1,0 +1,137 @@
+"""TensorBoard, W&B and MLflow, through Accelerate's trackers."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from accelerate import tracking
+
+from rlhf.errors import UsageError, suggestion
+from rlhf.hooks.loading import make
+from rlhf.hooks.settings import HookEntry
+from rlhf.specs import is_spec, name_of
+
+Sample = Mapping[str, Any]
+COLUMNS = ("split", "prompt", "completion", "reward")
+PROJECT = "rlhf"
+
+
+class Tracker:
+    """Any of Accelerate's `GeneralTracker`s, as a user gives it."""
+
+    def __init__(self, name: str, given: Any) -> None:
+        self.name, self.given = name, given
+        self.inner: Any = None
+
+    def start(self, output: Path, earlier_id: str | None, first_iteration: int) -> str | None:
+        """Returns the id by which a resumed run finds this one."""
+        self.inner = self.given
+        self.inner.start()
+        return None
+
+    def configure(self, settings: Mapping[str, Any]) -> None:
+        self.inner.store_init_configuration(dict(settings))
+
+    def log(self, figures: Mapping[str, float], iteration: int) -> None:
+        self.inner.log(dict(figures), step=iteration)
+
+    def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
+        if hasattr(self.inner, "log_table"):
+            self.inner.log_table("samples", columns=list(COLUMNS), data=_rows(samples), step=iteration)
+
+    def finish(self) -> None:
+        self.inner.finish()
+
+
+class _TensorBoard(Tracker):
+    def start(self, output: Path, earlier_id: str | None, first_iteration: int) -> str:
+        options = {"run_name": "tensorboard", "logging_dir": output} | self.given
+        self.inner = tracking.TensorBoardTracker(**options, purge_step=first_iteration if earlier_id else None)
+        self.inner.start()
+        return "started"
+
+    def configure(self, settings: Mapping[str, Any]) -> None:
+        self.inner.log({"settings": _verbatim(json.dumps(settings, indent=1))}, step=0)
+
+    def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
+        texts = ("\n".join(map("{}: {}".format, COLUMNS, row)) for row in _rows(samples))
+        self.inner.log({"samples": _verbatim("\n\n".join(texts))}, step=iteration)
+
+
+class _WeightsAndBiases(Tracker):
+    """Its own step may never go back, as that of a parallel evaluation or a resumed run does. So it is not ours."""
+
+    def start(self, output: Path, earlier_id: str | None, first_iteration: int) -> str:
+        options = {"id": earlier_id or secrets.token_hex(6), "resume": "allow", "name": output.name, "dir": output}
+        options |= self.given
+        self.inner = tracking.WandBTracker(options.pop("project", PROJECT), **options)
+        self.inner.start()
+        self.inner.tracker.define_metric("*", step_metric="iteration")
+        return self.inner.tracker.id
+
+    def log(self, figures: Mapping[str, float], iteration: int) -> None:
+        self.inner.log({**figures, "iteration": iteration})
+
+    def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
+        rows = [[iteration, *row] for row in _rows(samples)]
+        self.inner.log_table("samples", columns=["iteration", *COLUMNS], data=rows)
+
+
+class _MLflow(Tracker):
+    def start(self, output: Path, earlier_id: str | None, first_iteration: int) -> str:
+        options = {"experiment_name": PROJECT, "run_name": output.name, "run_id": earlier_id} | self.given
+        self.inner, self._is_new = tracking.MLflowTracker(**options), earlier_id is None
+        self.inner.start()
+        return self.inner.tracker.info.run_id
+
+    def configure(self, settings: Mapping[str, Any]) -> None:
+        if self._is_new:  # it refuses another value for a parameter
+            super().configure(settings)
+
+    def log(self, figures: Mapping[str, float], iteration: int) -> None:
+        super().log({_mlflow_name(key): value for key, value in figures.items()}, iteration)
+
+    def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
+        import mlflow
+
+        columns = dict(zip(COLUMNS, map(list, zip(*_rows(samples), strict=True)), strict=True))
+        mlflow.log_table(columns, f"samples/iteration-{iteration:08}.json")
+
+
+KNOWN: dict[str, type[Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases, "mlflow": _MLflow}
+
+
+def tracker(entry: HookEntry) -> Tracker:
+    """Nothing is started yet."""
+    spec = entry.spec
+    if isinstance(spec, str) and not is_spec(spec):
+        if spec not in KNOWN:
+            raise UsageError(f"report_to cannot be '{spec}'.{suggestion(spec, KNOWN)} Choose from {list(KNOWN)}.")
+        if find_spec(spec) is None:
+            raise UsageError(f"report_to names {spec}, which is not installed. Run `pip install {spec}`.")
+        return KNOWN[spec](spec, entry.kwargs)
+    if not isinstance(given := make(entry, "tracker"), tracking.GeneralTracker):
+        raise UsageError(f"The tracker {name_of(given)} is no accelerate.tracking.GeneralTracker. Derive it from that.")
+    return Tracker(name_of(given), given)
+
+
+def _rows(samples: Sequence[Sample]) -> list[list[Any]]:
+    def plain(value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list) else value
+
+    return [[plain(sample[column]) for column in COLUMNS] for sample in samples]
+
+
+def _verbatim(text: str) -> str:
+    """TensorBoard reads text as Markdown, in which an indented block stays as it is."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def _mlflow_name(key: str) -> str:
+    """It takes few characters, and only what is a plain relative path."""
+    parts = re.sub(r"[^\w\-. /]", "_", key.replace("@", "_at_")).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)[:250]

@@ -1,0 +1,150 @@
+"""Settings → all that is known before any weights are loaded, so that a mistake costs no wait for them."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rlhf.config import Config
+from rlhf.data.prompts import hold_out, overlap, read_prompts
+from rlhf.env.connected import ConnectedEnv
+from rlhf.env.settings import EnvSettings
+from rlhf.episode import Prompt
+from rlhf.errors import UsageError
+from rlhf.evaluation.evaluators import Evaluator, load_evaluators
+from rlhf.evaluation.figures import check_columns
+from rlhf.evaluation.measuring import Plan
+from rlhf.evaluation.player import Player
+from rlhf.events import Audience
+from rlhf.hooks.interfaces import Callback, Connector
+from rlhf.hooks.loading import make_all
+from rlhf.metrics import reducers
+from rlhf.policy.actor import Actor
+from rlhf.policy.loading import ModelSource
+from rlhf.rewards.scorer import Scorer
+from rlhf.rewards.settings import RewardEntry
+from rlhf.rollout import Game
+from rlhf.runtime.processes import Runtime
+
+log = logging.getLogger(__name__)
+
+HeldOut = Mapping[str, list[Prompt]]  # by name, which is empty for a lone set
+TAKEN_NAMES = ("reward", "kl", "length", "text", "policy", "judge", "by")  # they begin the keys of an evaluation
+
+
+@dataclass(frozen=True)
+class Hooks:
+    callbacks: list[Callback]
+    connectors: list[Connector]
+    evaluators: list[Evaluator]
+    reducers: reducers.Table
+
+    @staticmethod
+    def of(config: Config) -> "Hooks":
+        return Hooks(
+            make_all(config.callbacks, Callback),
+            make_all(config.connectors, Connector),
+            load_evaluators(config.evaluation.evaluators),
+            reducers.table(config.reducers),
+        )
+
+
+class Stage:
+    """A model's files, the hooks and the held-out sets: all that an evaluation needs but the weights."""
+
+    def __init__(self, config: Config, hooks: Hooks, held_out: HeldOut, trains: bool = True) -> None:
+        self.config, self.hooks, self.source = config, hooks, ModelSource(config, trains)
+        known, evaluation = self.source.vocabulary_size, config.evaluation
+        if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < known]:
+            raise UsageError(f"stop has the token id {outside[0]}, which the model does not have. Remove it.")
+        self._stops = [*config.stop, *self.source.stop_ids()]
+        self._new_tokens = evaluation.max_new_tokens or config.max_new_tokens
+        if evaluation.unit == "tokens" and isinstance(count := evaluation.duration, int) and count < self._new_tokens:
+            raise UsageError(
+                f"evaluation.duration is {count} tokens, in which no episode is sure to end. "
+                f"Raise it to at least max_new_tokens ({self._new_tokens})."
+            )
+        check_columns(held_out, evaluation)
+        envs = {name: self.env(prompts) for name, prompts in held_out.items()}
+        self.plan = Plan(envs, evaluation, config.seed, config.batch_size)
+
+    def env(self, prompts: Sequence[Prompt], max_new_tokens: int | None = None) -> ConnectedEnv:
+        source = self.source
+        options = {name: getattr(self.config, name) for name in EnvSettings.model_fields}
+        options |= {"stop": self._stops, "max_new_tokens": max_new_tokens or self._new_tokens}
+        options["context_length"] = source.context_length
+        return ConnectedEnv(source.tokenizer, prompts, self.hooks.connectors, source.vocabulary_size, **options)
+
+    def scorers(self, training: Sequence[Prompt], runtime: Runtime, with_judges: bool) -> tuple[Scorer, Scorer | None]:
+        """The reward, and any judges."""
+        config, envs = self.config, list(self.plan.envs.values())
+
+        def scorer(entries: list[RewardEntry], data_sets: list[Sequence[Prompt]]) -> Scorer:
+            settings = config.model_copy(update={"reward": entries})
+            made = Scorer(settings, envs[0].chat, config.micro_batch_tokens, config.trust_remote_code, runtime)
+            made.adapt_to(data_sets)
+            return made
+
+        held_out: list[Sequence[Prompt]] = [env.prompts for env in envs]
+        reward, judges = scorer(config.reward, [*filter(None, [training]), *held_out]), config.evaluation.judges
+        return reward, scorer(judges, held_out) if judges and with_judges else None
+
+    def player(self, actor: Actor, scorer: Scorer | None, judges: Scorer | None) -> Player:
+        config, hooks = self.config, self.hooks
+        temperature = None if config.evaluation.greedy else config.evaluation.temperature or config.temperature
+        game = partial(Game, actor=actor, seed=config.seed, temperature=temperature, scorer=scorer, judges=judges)
+        audience = Audience(hooks.callbacks, hooks.reducers, config, actor.model, actor.tokenizer, actor.runtime.rank)
+        return Player({name: game(env) for name, env in self.plan.envs.items()}, self.env, audience, config.batch_size)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    stage: Stage
+    env: ConnectedEnv  # of the training prompts
+    rows: list[Prompt]  # of `prompts`, before any are held out
+    overlap: int  # held-out prompts that are also trained on
+
+
+def read_inputs(config: Config) -> Inputs:
+    rows = read_prompts(config.prompts, config.prompt_column)
+    training, held_out = split(rows, config)
+    stage = Stage(config, Hooks.of(config), held_out)
+    env = stage.env(training, config.max_new_tokens)
+    _point_out_idle_settings(config, env)
+    shared = overlap(training, (prompt for prompts in held_out.values() for prompt in prompts))
+    if shared and config.evaluation.every and held_out.get("") != training:  # `hold_out` has said so
+        log.warning(
+            f"{len(shared)} of {sum(map(len, held_out.values()))} held-out prompts are also trained on, so the "
+            f"evaluation may flatter the model. The first is {shared[0].origin}."
+        )
+    return Inputs(stage, env, rows, len(shared))
+
+
+def split(rows: list[Prompt], config: Config) -> tuple[list[Prompt], HeldOut]:
+    if config.eval_prompts is None:
+        training, held_out = hold_out(rows, config.seed)
+        return training, {"": held_out}
+    return rows, read_held_out(config.eval_prompts, config.prompt_column, "eval_prompts")
+
+
+def read_held_out(source: Any, column: str | None, setting: str) -> HeldOut:
+    if not isinstance(source, Mapping):
+        return {"": read_prompts(source, column, setting)}
+    for name in source or [""]:
+        if not isinstance(name, str) or not re.fullmatch(r"[\w-]{1,64}", name) or name in (*TAKEN_NAMES, "prompt"):
+            raise UsageError(
+                f"{setting} maps names to held-out sets, and {name!r:.70} cannot be one. Use letters, digits, - and _, "
+                f"and none of prompt, {', '.join(TAKEN_NAMES)}."
+            )
+    return {name: read_prompts(rows, column, f"{setting}.{name}") for name, rows in source.items()}
+
+
+def _point_out_idle_settings(config: Config, env: ConnectedEnv) -> None:
+    if config.chat_template_kwargs and not env.chat:
+        log.warning("chat_template_kwargs has no effect, since the prompts do not go through a chat template.")
+    if config.kl.early_stop and config.update_epochs * config.minibatches == 1:
+        log.warning("kl.early_stop has no effect with one step in an iteration. Raise update_epochs or minibatches.")
+    if config.warmup_iterations >= config.iterations - config.critic.warmup:
+        log.warning("warmup_iterations is as long as the run, so the rate never reaches learning_rate.")

@@ -1,0 +1,65 @@
+"""Whether a run ends before its last iteration, and why."""
+
+import logging
+import time
+from typing import Any
+
+from rlhf.metrics.summary import Metrics
+from rlhf.runtime.processes import Runtime
+from rlhf.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+
+
+class Stopper:
+    """Every process must show it the same figures."""
+
+    def __init__(self, settings: RunSettings, iterations: int, runtime: Runtime) -> None:
+        self.limits, self.runtime = settings.stop_when, runtime
+        self.reason: str | None = None
+        self.tokens = 0
+        self._terms = self.limits.model_dump(exclude_none=True) | {"iterations": iterations}
+        self._best: float | None = None
+        self._without_gain = 0
+        self._began = time.monotonic()
+
+    def stop(self, reason: str | None) -> None:
+        self.reason = self.reason or reason
+
+    def observe_training(self, metrics: Metrics) -> None:
+        """Collective. It may be shown the same iteration twice."""
+        limits, kl = self.limits, metrics["kl/mean"] or 0
+        if limits.kl is not None and kl >= limits.kl:
+            self.stop(f"the KL is {kl:.3g} nats, and stop_when.kl is {limits.kl:g}")
+        if limits.tokens is not None and self.tokens >= limits.tokens:
+            self.stop(f"{self.tokens} tokens have been sampled, and stop_when.tokens is {limits.tokens}")
+        if limits.seconds is not None and (seconds := self.runtime.on_main(self._seconds)) >= limits.seconds:
+            self.stop(f"the run has taken {seconds:.0f} s, and stop_when.seconds is {limits.seconds:g}")
+
+    def observe_evaluation(self, iteration: int, metrics: Metrics) -> None:
+        limits, reward = self.limits, metrics.get("eval/reward/mean")
+        if reward is not None and (self._best is None or reward > self._best + limits.min_gain):
+            self._best, self._without_gain = reward, 0
+        elif iteration:
+            self._without_gain += 1
+        if limits.reward is not None and reward is not None and reward >= limits.reward:
+            if iteration:
+                self.stop(f"the held-out reward is {reward:.3g}, and stop_when.reward is {limits.reward:g}")
+            else:
+                log.warning(f"The untrained model's held-out reward, {reward:.3g}, meets stop_when.reward already.")
+        if limits.no_gain is not None and self._without_gain >= limits.no_gain:
+            self.stop(f"the held-out reward has not gained in {self._without_gain} evaluations (stop_when.no_gain)")
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = {"tokens": self.tokens, "seconds": self._seconds()}
+        return progress | {"best": self._best, "without_gain": self._without_gain, "stop": [self.reason, self._terms]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A run stays stopped until its iterations or limits are changed."""
+        self.tokens, self._best, self._without_gain = state["tokens"], state["best"], state["without_gain"]
+        self._began = time.monotonic() - state["seconds"]
+        reason, terms = state["stop"]
+        self.reason = reason if terms == self._terms else None

@@ -1,0 +1,131 @@
+"""`rlhf evaluate`, `rlhf.evaluate` and `rlhf generate`."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+import transformers as tf
+
+import rlhf
+from rlhf.cli import main
+from tests import tiny
+
+LOCAL = {"precision": "fp32", "progress": False}
+FLAGS = ["--precision", "fp32"]
+HELD = [{"prompt": f"held {n}", "size": n, "odd": n % 2} for n in range(6)]
+
+
+def trained(model_folder, **settings):
+    return tiny.train(**{"model": model_folder, "learning_rate": 1e-2, "eval_prompts": HELD} | settings)
+
+
+def of_the_run(figures):
+    return pytest.approx({key: value for key, value in figures.items() if key != "eval/overlap"}, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"eval_prompts": None, "prompts": [f"row {n}" for n in range(40)], "seed": 3},
+        {"lora.rank": 2, "evaluation": {"samples": 2, "by": "odd", "temperature": 0.5, "judges": tiny.lower_case}},
+        {"eval_prompts": {"a": HELD[:2], "b": HELD[2:]}, "evaluation": {"duration": 40, "unit": "tokens"}},
+    ],
+    ids=["a split", "an adapter", "named sets"],
+)
+def test_a_run_folder_gives_the_runs_own_figures(model_folder, settings):
+    result = trained(model_folder, **settings)
+    found = rlhf.evaluate(result.output, **LOCAL)
+    assert found.after == of_the_run(result.after) and found.after["eval/kl/mean"] > 0.01
+    assert found.before["eval/reward/mean"] == result.before["eval/reward/mean"] and found.baseline == model_folder
+    assert tiny.read_lines(found.output / "results.jsonl") == found.rows
+    assert json.loads((found.output / "summary.json").read_text())["after"] == found.after
+    gains = [row["gain"] for row in found.rows if row["gain"] is not None]
+    assert fmean(gains) == pytest.approx(result.after["eval/reward/gain"])
+
+
+def test_so_does_a_checkpoint_with_its_connectors_state(model_folder):
+    connectors = [rlhf.MeanStdFilter(column="size"), rlhf.PromptTemplate("{size:.2f} {prompt}")]
+    settings = {"prompts": HELD, "connectors": connectors, "evaluation.every": 1, "checkpoint.every": 1}
+    result = trained(model_folder, **settings)
+    for given, line in (({"checkpoint": 1}, result.metrics[1]), ({}, result.after)):
+        after = rlhf.evaluate(result, **given, **LOCAL).after
+        assert after["eval/kl/mean"] == pytest.approx(line["eval/kl/mean"], abs=1e-4)
+
+
+def test_the_kl_between_any_two_models_is_exact():
+    model, baseline = tiny.model("llama").train(), tiny.model("gemma2", seed=1)
+    before, seen = tiny.weights(model), []
+
+    class Keep(rlhf.Connector):
+        def action(self, text, episode):
+            seen.append(episode)
+            return text
+
+    settings = {"prompts": ["to be"], "reward": tiny.lower_case, "max_new_tokens": 6, "connectors": Keep}
+    found = rlhf.evaluate(model, baseline=baseline, tokenizer=tiny.tokenizer(), **settings, **LOCAL)
+    assert model.training and not tiny.changed(before, model)
+    log_p, log_q = (tiny.stock_distributions(network, seen[-1]) for network in (model, baseline))
+    assert found.after["eval/kl/mean"] == pytest.approx(float((log_p.exp() * (log_p - log_q)).sum()), rel=1e-4)
+    assert found.before["eval/kl/mean"] is None and found.after["eval/reward/mean_low"] is None
+
+
+def test_a_loaded_half_model_is_evaluated_as_it_is():
+    model = tiny.model("llama").bfloat16()
+    settings = {"tokenizer": tiny.tokenizer(), "prompts": ["a"], "reward": tiny.lower_case, "max_new_tokens": 4}
+    assert rlhf.evaluate(model, **settings, **LOCAL).after["eval/episodes"] == 1 and model.dtype == torch.bfloat16
+
+
+def test_a_baseline_with_another_tokenizer_has_a_gain_but_no_kl(model_folder, caplog):
+    other = tiny.save("other", tiny.model(seed=1), tiny.tokenizer(reverse=True))
+    found = rlhf.evaluate(model_folder, baseline=other, prompts=HELD, reward=tiny.lower_case, **LOCAL)
+    assert found.after["eval/kl/mean"] is None and "no KL" in caplog.text
+    assert found.after["eval/reward/gain"] == pytest.approx(
+        found.after["eval/reward/mean"] - found.before["eval/reward/mean"]
+    )
+
+
+def test_the_command_compares_an_adapter_with_its_base(model_folder, capsys):
+    adapter = trained(model_folder, **{"lora.rank": 2}).output / "model"
+    tiny.write_prompts("held.jsonl", ["\x1b[2J[bold]one", "two", "three"])
+    command = ["evaluate", str(adapter), "--prompts", "held.jsonl", "--reward", "tests.tiny:lower_case", *FLAGS]
+    main([*command, "--json", "--output", "first"])
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["baseline"] == model_folder and printed["after"]["eval/kl/mean"] > 0
+    main([*command, "--baseline", "null"])
+    table = capsys.readouterr().out
+    assert "\\x1b[2J[bold]one" in table and "baseline" not in table
+    assert f"{printed['after']['eval/reward/mean']:.3f} ({printed['after']['eval/reward/mean_low']:.3f} to" in table
+
+
+def test_generate_shows_before_and_after_as_stock_transformers_makes_them(model_folder, capsys):
+    run = trained(model_folder, stop=[], reward=lambda completions: tiny.lower_case(completions)).output
+    main(["generate", str(run), "--prompt", "to be", "--prompt", "or", "--evaluation.greedy", "--json", *FLAGS])
+    rows, tokenizer = json.loads(capsys.readouterr().out)["samples"], tiny.tokenizer()
+    for side, folder in (("before", model_folder), ("after", run / "model")):
+        ids = torch.tensor([tokenizer.encode("or")])
+        stock = tf.AutoModelForCausalLM.from_pretrained(folder).generate(ids, max_new_tokens=8, do_sample=False)
+        assert rows[1][side] == tokenizer.decode(stock[0, 2:], skip_special_tokens=True)
+    main(["generate", str(run), "--count", "2", *FLAGS])
+    table = capsys.readouterr().out
+    assert "before" in table and "held 1" in table and "held 2" not in table
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ([], "Give reward"),
+        (["--reward", "tests.tiny:lower_case"], "Give prompts"),
+        (["--checkpoint", "best"], "picks one of a run folder"),
+        (["--output", "."], "already exists"),
+        (["--baselin", "x"], "Did you mean 'baseline'"),
+        (["--learning_rate", "1"], "no setting 'learning_rate'"),
+        (["--model", "other"], "Give one model"),
+    ],
+)
+def test_a_mistake_exits_with_2(model_folder, capsys, flags, message):
+    Path("kept").touch()
+    with pytest.raises(SystemExit) as exit:
+        main(["evaluate", model_folder, *flags])
+    assert exit.value.code == 2 and message in capsys.readouterr().err
