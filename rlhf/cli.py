@@ -12,14 +12,16 @@ from typing import Any, NoReturn
 
 from rlhf import flags
 from rlhf.comparison.settings import comparison_fields
+from rlhf.data.settings import DataSettings
 from rlhf.errors import TrainingError, UsageError, speaks
 from rlhf.metrics.check_report import print_check
 from rlhf.metrics.console import print_result, printable, show_notices
+from rlhf.metrics.summary import strict_json
 from rlhf.training.settings import CheckSettings
 
 PURPOSES = {
     "train": "Train a language model from a reward.",
-    "check": "Try a run's settings without training, and estimate its memory and time.",
+    "check": "Try a run's settings without training, and estimate its memory and time. Given only prompts, read them.",
     "evaluate": "Measure a model, an adapter or a run on held-out prompts, against a baseline.",
     "generate": "Show a model's completions beside its baseline's.",
     "export": "Turn a checkpoint into a folder for stock transformers or peft.",
@@ -61,7 +63,8 @@ def run_recipe(**settings: Any) -> None:
 
 
 def _train(arguments: Sequence[str], program: str = "rlhf train", defaults: Mapping[str, Any] = {}) -> None:
-    config, as_json, _ = flags.parse(arguments, program, PURPOSES["train"], defaults)
+    given = flags.parse(arguments, program, PURPOSES["train"], defaults)
+    config, as_json = given.config, given.as_json
     from rlhf.training.trainer import Trainer
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a reward that prints must not spoil the JSON
@@ -74,13 +77,22 @@ def _train(arguments: Sequence[str], program: str = "rlhf train", defaults: Mapp
 
 
 def _check(arguments: Sequence[str], program: str = "rlhf check", defaults: Mapping[str, Any] = {}) -> None:
-    config, as_json, target = flags.parse(arguments, program, PURPOSES["check"], defaults, CheckSettings)
-    from rlhf.training.check import check
-
+    given = flags.parse(arguments, program, PURPOSES["check"], defaults, CheckSettings)
     with redirect_stdout(sys.stderr):
-        report = check(config, target)
-    if as_json and _is_main():
-        print(json.dumps(report, default=str))
+        if "prompts" in given.settings and given.settings.keys() <= {"prompts", "prompt_column"}:
+            from rlhf.data import report as of_data
+            from rlhf.data.prompts import read_prompts
+
+            show_notices(True, False)
+            data = DataSettings(**given.settings)
+            report = of_data.report(read_prompts(data.prompts, data.prompt_column))
+        else:
+            config = given.config
+            from rlhf.training.check import check
+
+            report = check(config, given.own)
+    if given.as_json and _is_main():
+        print(json.dumps(strict_json(report)))
     elif _is_main():
         print_check(report)
 

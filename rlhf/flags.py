@@ -31,9 +31,13 @@ class Parser(argparse.ArgumentParser):
 
 
 class Arguments(NamedTuple):
-    config: Config
+    settings: dict[str, Any]
     as_json: bool
     own: Any  # the values of the command's own flags
+
+    @property
+    def config(self) -> Config:
+        return Config(**self.settings)
 
 
 def parse(
@@ -54,7 +58,7 @@ def parse(
         own_values = own(**own_flags)
     except ValidationError as error:
         raise UsageError(explain(error)) from None
-    return Arguments(Config(**merged(defaults, file, flags)), parsed.json, own_values)
+    return Arguments(merged(defaults, file, flags), parsed.json, own_values)
 
 
 def read(

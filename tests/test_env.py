@@ -117,8 +117,8 @@ def test_pitfall_7_one_bos_and_no_eos(template, wrap):
         ({"question": "a"}, "no field 'prompt'.*question.*prompt_column"),
         ({"prompt": ["a"]}, "field 'prompt'.*not a message"),
         ({"messages": [{"role": "user"}]}, "field 'messages'.*message 1"),
-        ({"messages": [{"role": "assistant", "content": "a"}]}, "ends with the assistant"),
-        ({"messages": [{"role": "user", "content": "a"}]}, "needs a chat template"),
+        ({"messages": [{"role": "assistant", "content": "a"}]}, "nothing but the assistant"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "message 1.*only text"),
         ({"prompt": "x" * 121}, "121 tokens.*context of 128.*max_prompt_tokens to 120"),
     ],
 )
@@ -148,3 +148,21 @@ def test_long_chat_keeps_its_system_message_and_its_markup():
     assert stepped([], prompt, tokenizer, max_prompt_tokens=len(expected)).tokens == expected
     with pytest.raises(rlhf.UsageError, match="Raise max_prompt_tokens"):
         stepped([], prompt, tokenizer, max_prompt_tokens=10)
+
+
+def test_pitfall_7_so_is_one_among_thousands_that_are_not_encoded():
+    rows = ["short"] * 3000
+    with pytest.raises(rlhf.UsageError, match=r"prompts\[3000\].*121 tokens"):
+        tiny.trainer(prompts=[*rows, "é" * 60 + "x"])
+    chat = tiny.tokenizer(tiny.TEMPLATE)  # its markup takes 17 tokens
+    assert rlhf.TextEnv(chat, [*rows, "x" * 23, "x" * 24], max_prompt_tokens=40).truncated == 1
+    chat.add_tokens(["<new>"])
+    with pytest.raises(rlhf.UsageError, match=r"prompts\[3000\].*no embedding"):
+        tiny.trainer(prompts=[*rows, "<new>"], tokenizer=chat)
+
+
+def test_without_a_chat_template_a_conversation_is_a_transcript(caplog):
+    transcript, tokenizer = "\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: Bye\n\nAssistant:", tiny.tokenizer()
+    env = rlhf.TextEnv(tokenizer, [[{"role": "user", "content": "alone"}], transcript + " See you"])
+    assert [tokenizer.decode(env.reset(row).tokens) for row in (0, 1)] == ["alone", transcript]
+    assert "'Human:' and 'Assistant:' turns" in caplog.text

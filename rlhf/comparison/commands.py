@@ -14,7 +14,7 @@ from rlhf.evaluation import verdicts
 from rlhf.evaluation.figures import row_scores
 from rlhf.evaluation.measuring import Measurement
 from rlhf.metrics import console
-from rlhf.metrics.summary import Metrics, mean
+from rlhf.metrics.summary import Metrics, mean, strict_json
 from rlhf.training import disk
 from rlhf.training.health import Health
 from rlhf.training.journal import SHOWN, sample_of
@@ -97,8 +97,7 @@ def _rows(found: Mapping[str, Measurement]) -> list[Row]:
     for row in rows.values():
         before, after = (row.get(side, {}).get("reward") for side in ("before", "after"))
         row["gain"] = None if before is None or after is None else after - before
-    # A column may hold anything, and the file is strict JSON.
-    return json.loads(json.dumps(list(rows.values()), default=str), parse_constant=lambda _: None)
+    return strict_json(list(rows.values()))
 
 
 def _details(episode: Episode) -> Row:

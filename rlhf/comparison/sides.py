@@ -141,5 +141,4 @@ def _share_their_tokens(baseline: Stage, model: Stage) -> bool:
 
 
 def _longest(stage: Stage) -> int:
-    envs = stage.plan.envs.values()
-    return max(len(env.reset(row).tokens) + env.max_new_tokens for env in envs for row in range(len(env)))
+    return max(max(env.prompt_lengths()) + env.max_new_tokens for env in stage.plan.envs.values())

@@ -2,110 +2,162 @@
 
 import json
 import logging
-import os
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from rlhf.data.files import read_json_lines
+from rlhf.data import shapes
+from rlhf.data.conversations import BadContent, content_of, without_answer
+from rlhf.data.rows import Reading, origin
+from rlhf.data.sources import read_rows
 from rlhf.episode import Observation, Prompt
 from rlhf.errors import UsageError
 from rlhf.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
-PROMPT_COLUMNS = ("prompt", "messages")
 MOST_HELD_OUT = 256
+ANSWER_COLUMN = "reference"
 
 
-def read_prompts(source: Any, column: str | None = None, setting: str = "prompts") -> list[Prompt]:
-    """Every prompt has every column, with None where its row had no such field."""
-    prompts = [_prompt(row, column, origin) for origin, row in _rows(source, setting)]
+class Prompts(Sequence[Prompt]):
+    """Kept by column, since a million rows as objects would take gigabytes. Each has every column, or None there."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self._contents: list[Observation] = []
+        self._columns: dict[str, list[Any]] = {}
+        self._numbers = array("q")
+        self._starts: list[int] = []  # of the runs of rows that have one place
+        self._places: list[str] = []
+        self._chosen: Sequence[int] | None = None
+
+    def add(self, content: Observation, columns: Mapping[str, Any], place: str, number: int) -> None:
+        if not self._places or place is not self._places[-1]:
+            self._starts.append(len(self._contents))
+            self._places.append(place)
+        if not columns.keys() <= self._columns.keys():
+            self._columns |= {name: [None] * len(self._contents) for name in columns if name not in self._columns}
+        for name, values in self._columns.items():
+            values.append(columns.get(name))
+        self._contents.append(content)
+        self._numbers.append(number)
+
+    def only(self, rows: Iterable[int]) -> "Prompts":
+        part = Prompts(self.reading)
+        vars(part).update(vars(self))
+        part._chosen = array("q", map(self._rows.__getitem__, rows))
+        return part
+
+    @property
+    def _rows(self) -> Sequence[int]:
+        return range(len(self._contents)) if self._chosen is None else self._chosen
+
+    def contents(self) -> Iterator[Observation]:
+        return map(self._contents.__getitem__, self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.only(range(len(self))[index])
+        row = self._rows[index]
+        where = origin(self._places[bisect_right(self._starts, row) - 1], self._numbers[row])
+        return Prompt(self._contents[row], {name: values[row] for name, values in self._columns.items()}, where)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A part travels without the rest."""
+        return read_prompts, (list(self),)
+
+    def as_json_lines(self, column: str | None) -> Iterator[str]:
+        """The lines of a file that reads back as these prompts. A value that JSON lacks is written as text."""
+        encode, name = json.JSONEncoder(default=str).encode, column or shapes.OURS[0]
+        for row in self._rows:
+            yield encode({name: self._contents[row], **{key: own[row] for key, own in self._columns.items()}}) + "\n"
+
+
+def read_prompts(source: Any, column: str | None = None, setting: str = "prompts", held_out: bool = False) -> Prompts:
+    if isinstance(source, Prompts):
+        return source
+    reading, shape = Reading(shapes.is_wanted(column)), None
+    prompts = Prompts(reading)
+    for place, rows in read_rows(source, setting, reading, held_out):
+        shape = None  # each file may have its own
+        for number, row in rows:
+            if isinstance(row, Prompt):
+                prompts.add(row.content, row.columns, row.origin, number)
+                continue
+            try:
+                if isinstance(row, dict | Mapping):
+                    shape = shape or shapes.shape_of(row, column, origin(place, number))
+                    content, columns = shape.prompt(row), dict(row)
+                    columns.pop(shape.takes(row), None)
+                    reading.shape = shape.description
+                else:
+                    content, columns = content_of(row), {}
+                if isinstance(content, list):
+                    content, answer = without_answer(content)
+                    if answer is not None:
+                        columns.setdefault(ANSWER_COLUMN, answer)
+                        reading.changed[f"had their last answer moved to the column '{ANSWER_COLUMN}'"] += 1
+            except BadContent as fault:
+                raise UsageError(f"{origin(place, number)}{fault.args[0]}: {fault.args[1]}") from None
+            prompts.add(content, columns, place, number)
+    where = f"'{source}'" if isinstance(source, str) else setting
     if not prompts:
-        where = f"'{source}'" if isinstance(source, str) else setting
         raise UsageError(f"{where} has no rows. Give at least one prompt.")
-    absent = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
-    return [replace(prompt, columns={**absent, **prompt.columns}) for prompt in prompts]
+    _point_out(reading, where)
+    return prompts
 
 
-def _rows(source: Any, setting: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(source, str | os.PathLike):
-        return read_json_lines(Path(source))
-    if isinstance(source, Mapping):
-        raise UsageError(f"{setting} is a mapping with the keys {list(source)}. Give one split, or a list of rows.")
-    if not isinstance(source, Sequence) and not (hasattr(source, "features") and hasattr(source, "__len__")):
-        raise UsageError(
-            f"{setting} is of type {type(source).__name__}. Give a JSON Lines file, a list or a datasets.Dataset."
-        )
-    rows = source if isinstance(source, Sequence) else source.with_format(None)
-    return ((f"{setting}[{index}]", row) for index, row in enumerate(rows))
-
-
-def _prompt(row: Any, column: str | None, origin: str) -> Prompt:
-    if isinstance(row, Prompt):
-        return row
-    if not isinstance(row, Mapping):
-        return Prompt(checked_content(row, origin), {}, origin)
-    wanted = (column,) if column else PROMPT_COLUMNS
-    name = next((name for name in wanted if name in row), None)
-    if name is None:
-        raise UsageError(
-            f"{origin}: there is no field '{wanted[0]}', only {list(row)}. "
-            "Add it, or set prompt_column to the field that holds the prompt."
-        )
-    others = {key: value for key, value in row.items() if key != name}
-    return Prompt(checked_content(row[name], f"{origin}, field '{name}'"), others, origin)
+def _point_out(reading: Reading, where: str) -> None:
+    for source in (source for source in reading.sources if "cp1252" in source):
+        log.warning(f"{source}, since it is not UTF-8. If its accents look wrong, save it as UTF-8.")
+    for what, count in (+reading.dropped).items():
+        log.info(f"{where}: {count} rows were dropped ({what}).")
+    for what, count in reading.changed.items():
+        log.info(f"{where}: {count} rows {what}.")
 
 
 def checked_content(value: Any, where: str) -> Observation:
-    if not isinstance(value, list):
-        return _text(value, where)
-    for number, message in enumerate(value, 1):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise UsageError(f"{where}: item {number} is not a message. Each needs a 'role' and a 'content'.")
-        _text(message.get("content"), f"{where}, content of message {number}", may_be_empty=number < len(value))
-    if not value:
-        raise UsageError(f"{where}: the conversation is empty. Fill it in, or remove the row.")
-    if value[-1]["role"] == "assistant":
-        raise UsageError(f"{where}: the conversation ends with the assistant's answer. Remove that last message.")
-    return [dict(message) for message in value]
-
-
-def _text(value: Any, where: str, may_be_empty: bool = False) -> str:
-    if not isinstance(value, str):
-        raise UsageError(f"{where}: expected text, found {value!r:.60}. Make it a string, or remove the row.")
-    if not value.strip() and not may_be_empty:
-        raise UsageError(f"{where}: the prompt is empty. Fill it in, or remove the row.")
+    """Of what a connector has made. It stays as it is."""
     try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise UsageError(f"{where}: the text holds half of a surrogate pair. Mend it, or remove the row.") from None
+        if isinstance(content := content_of(value), list):
+            without_answer(content)
+    except BadContent as fault:
+        raise UsageError(f"{where}{fault.args[0]}: {fault.args[1]}") from None
     return value
 
 
-def hold_out(prompts: Sequence[Prompt], seed: int) -> tuple[list[Prompt], list[Prompt]]:
+def _key(content: Observation) -> object:
+    return content if isinstance(content, str) else (json.dumps(content, default=str),)
+
+
+def hold_out(prompts: Prompts, seed: int) -> tuple[Prompts, Prompts]:
     """Training and held-out prompts. Copies of one prompt stay on one side."""
-    keys = [json.dumps(prompt.content, default=str) for prompt in prompts]
-    distinct = list(dict.fromkeys(keys))
-    if len(distinct) == 1:
+    numbers: dict[object, int] = {}
+    of_rows = array("q", (numbers.setdefault(_key(content), len(numbers)) for content in prompts.contents()))
+    if len(numbers) == 1:
         log.warning("There is only one distinct prompt, so none is held out: evaluation uses the training prompt.")
-        return list(prompts), list(prompts)
-    count = min(max(len(distinct) // 10, 1), MOST_HELD_OUT)
-    held = {distinct[index] for index in generator(seed, Stream.HOLD_OUT).permutation(len(distinct))[:count]}
-    pairs = list(zip(keys, prompts, strict=True))
-    return [prompt for key, prompt in pairs if key not in held], [prompt for key, prompt in pairs if key in held]
+        return prompts, prompts
+    count = min(max(len(numbers) // 10, 1), MOST_HELD_OUT)
+    held = set(generator(seed, Stream.HOLD_OUT).permutation(len(numbers))[:count].tolist())
+    training = prompts.only(row for row, number in enumerate(of_rows) if number not in held)
+    return training, prompts.only(row for row, number in enumerate(of_rows) if number in held)
 
 
-def overlap(training: Iterable[Prompt], held_out: Iterable[Prompt]) -> list[Prompt]:
+def overlap(training: Prompts, held_out: Iterable[Prompt]) -> list[Prompt]:
     """The held-out prompts that are also trained on, whatever their letter case and spacing."""
 
-    def words(prompt: Prompt) -> tuple[str, ...]:
-        texts = [prompt.content] if isinstance(prompt.content, str) else [m["content"] for m in prompt.content]
-        return tuple(" ".join(text.casefold().split()) for text in texts)
+    def words(content: Observation) -> str:
+        text = content if isinstance(content, str) else "\0".join(message["content"] for message in content)
+        return " ".join(text.casefold().split())
 
-    trained_on = set(map(words, training))
-    return [prompt for prompt in held_out if words(prompt) in trained_on]
+    pairs = [(words(prompt.content), prompt) for prompt in held_out]
+    shared = {key for key, _ in pairs}.intersection(map(words, training.contents()))
+    return [prompt for key, prompt in pairs if key in shared]
 
 
 def prompt_order(size: int, start: int, count: int, seed: int) -> list[int]:
@@ -113,9 +165,3 @@ def prompt_order(size: int, start: int, count: int, seed: int) -> list[int]:
     passes = range(start // size, (start + count - 1) // size + 1)
     shuffled = {number: generator(seed, Stream.PROMPT_ORDER, number).permutation(size) for number in passes}
     return [int(shuffled[place // size][place % size]) for place in range(start, start + count)]
-
-
-def as_json_lines(prompts: Iterable[Prompt], column: str | None) -> Iterator[str]:
-    """The lines of a file that reads back as these prompts. A value that JSON lacks is written as text."""
-    for prompt in prompts:
-        yield json.dumps({column or PROMPT_COLUMNS[0]: prompt.content, **prompt.columns}, default=str) + "\n"

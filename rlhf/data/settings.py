@@ -12,8 +12,8 @@ def _paths_as_text(value: Any) -> Any:
 
 class DataSettings(Settings):
     prompts: Annotated[Any, PathAsText]
-    """A JSON Lines file, a `datasets.Dataset`, or a list of strings, conversations or rows."""
+    """A file, folder or glob, a hub data set (`NAME:CONFIG#SPLIT`), a `datasets.Dataset`, or a list of rows."""
     eval_prompts: Annotated[Any, BeforeValidator(_paths_as_text)] = None
     """Held-out prompts in the same forms, or several sets by name. By default a tenth of `prompts`, at most 256."""
     prompt_column: str | None = None
-    """The column that holds the prompt, if it is not `prompt` or `messages`."""
+    """The column that holds the prompt, if it has none of the usual names. Or a template, as in `{title}: {text}`."""

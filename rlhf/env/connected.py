@@ -1,9 +1,11 @@
 """The text environment, with the connectors between it and the policy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from rlhf.data.prompts import checked_content
 from rlhf.env.text import TextEnv
@@ -12,6 +14,9 @@ from rlhf.errors import UsageError
 from rlhf.hooks.interfaces import Connector, overrides
 from rlhf.metrics.summary import finite
 from rlhf.rewards.reward import LARGEST_SCORE
+
+UNKNOWN = [0]  # the tokens of a prompt that cannot be encoded as it stands
+MEASURED = 2000  # prompts
 
 
 class ConnectedEnv(TextEnv):
@@ -24,22 +29,33 @@ class ConnectedEnv(TextEnv):
         self._observers = [connector for connector in connectors if overrides(connector, "observation")]
         super().__init__(tokenizer, prompts, **settings)
 
-    def _first_tokens(self, prompt: Prompt) -> tuple[list[int], bool]:
-        if not self._observers:
-            return self._fitted(prompt)
+    def _first_contents(self) -> Iterable[Observation | None]:
+        return map(self._rehearsed, self.prompts) if self._observers else super()._first_contents()
+
+    def _rehearsed(self, prompt: Prompt) -> Observation | None:
         episode, content = self._episode(prompt, 0, EpisodeId(), 0, []), deepcopy(prompt.content)
         for connector in self._observers:
             if not connector.rehearse:
-                return self._guess(replace(prompt, content=content)), False
+                return None
             content = _observed(connector, content, episode)
-        return self._fitted(replace(prompt, content=content))
+        return content
 
-    def _guess(self, prompt: Prompt) -> list[int]:
-        """The connector to come may be the one that makes this prompt fit."""
+    def _suspect_words(self) -> list[str]:
+        added = self.tokenizer.added_tokens_decoder
+        return [token.content for id, token in added.items() if id >= self._vocabulary_size]
+
+    def _planned_tokens(self, prompt: Prompt) -> list[int]:
         try:
             return self._fitted(prompt)[0]
-        except UsageError:
-            return [0]
+        except UsageError:  # a connector may be what makes it fit. If not, `open` says so
+            return list(UNKNOWN)
+
+    def prompt_lengths(self) -> list[int]:
+        """In tokens. Of many prompts, those of an even sample and of the longest."""
+        sizes = np.fromiter((len(str(content)) for content in self.prompts.contents()), np.int64)
+        rows = {*range(0, len(self), len(self) // MEASURED + 1), *np.argsort(sizes)[-MEASURED // 100 :].tolist()}
+        prompts = (self.prompts[row] for row in sorted(rows))
+        return [len(self._planned_tokens(replace(p, content=self._rehearsed(p) or p.content))) for p in prompts]
 
     def _fitted(self, prompt: Prompt) -> tuple[list[int], bool]:
         ids, truncated = super()._fitted(prompt)
@@ -54,8 +70,8 @@ class ConnectedEnv(TextEnv):
         """Put the first observation through the connectors."""
         if self.connectors:  # they may change anything in place, and the data set must stay as it is
             episode.columns = deepcopy(episode.columns)
-        if self._observers:
-            self._observe(episode)
+        self._observe(episode)
+        if self._observers or episode.tokens == UNKNOWN:
             episode.tokens = self._fitted(Prompt(episode.prompt, origin=episode.origin))[0]
             episode.is_action = [False] * len(episode.tokens)
 

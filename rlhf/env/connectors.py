@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from string import Formatter
 from typing import Any
 
 import numpy as np
 
+from rlhf.data.shapes import fields_of
 from rlhf.episode import Episode, Observation
 from rlhf.errors import UsageError, suggestion
 from rlhf.hooks.interfaces import Connector
@@ -45,9 +45,8 @@ class PromptTemplate(Connector):
     rehearse = True
 
     def __post_init__(self) -> None:
-        self._names = {name for _, name, _, _ in Formatter().parse(self.template) if name is not None}
-        plain = all(name and not name.isdigit() and not set(name) & set(".[") for name in self._names)
-        _require(self, plain and bool(self._names), "write {prompt} or {column} for a value, and {{ for a brace")
+        self._names = set(fields_of(self.template))
+        _require(self, bool(self._names), "write {prompt} or {column} for a value, and {{ for a brace")
 
     def observation(self, observation: Observation, episode: Episode) -> Observation:
         def filled(text: str) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from rlhf.data.conversations import as_transcript
 from rlhf.env.settings import EnvSettings
 from rlhf.episode import Message, Prompt
 from rlhf.errors import UsageError
@@ -21,13 +22,11 @@ class PromptEncoder:
     def encode(self, prompt: Prompt) -> list[int]:
         if self.chat:
             return self._chat_ids(self._messages(prompt), prompt)
-        if not isinstance(prompt.content, str):
-            raise UsageError(
-                f"{prompt.origin}: the prompt is a list of messages, which needs a chat template. "
-                "Use a chat model with prompt_format 'auto', or give the prompt as text."
-            )
+        text = prompt.content
+        if not isinstance(text, str):
+            text = text[0]["content"] if [message["role"] for message in text] == ["user"] else as_transcript(text)
         # Not the tokenizer's own special tokens: some close the text with an EOS, and some would add a second BOS.
-        ids = self._ids(prompt.content)
+        ids = self._ids(text)
         return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
 
     def encode_ending(self, prompt: Prompt, limit: int) -> list[int]:

@@ -1,18 +1,20 @@
 """The single-turn environment."""
 
 import logging
-from array import array
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rlhf.data.prompts import read_prompts
 from rlhf.env.encoding import PromptEncoder
 from rlhf.env.settings import EnvSettings
-from rlhf.episode import Ending, Episode, EpisodeId, Prompt
+from rlhf.episode import Ending, Episode, EpisodeId, Observation, Prompt
 from rlhf.errors import UsageError
 
 log = logging.getLogger(__name__)
 
+ALWAYS_ENCODED = 1000  # prompts, at start-up
 DECODE_CONTEXT = 4  # tokens; a character is at most four bytes
 
 
@@ -34,7 +36,7 @@ class TextEnv:
         # A token holds at least a byte of a stop string.
         self._stop_window = max((len(text.encode()) for text in self._stop_strings), default=0) + DECODE_CONTEXT
         self._context_length = context_length
-        self._prompt_ids = self._encode_all()
+        self.truncated = self._check_all()
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -49,7 +51,8 @@ class TextEnv:
 
     def reset(self, index: int, *, id: EpisodeId = EpisodeId(), group: int = 0) -> Episode:  # noqa: B008
         """A new episode that holds the prompt of row `index`."""
-        return self._episode(self.prompts[index], index, id, group, list(self._prompt_ids[index]))
+        prompt = self.prompts[index]
+        return self._episode(prompt, index, id, group, self._planned_tokens(prompt))
 
     @staticmethod
     def _episode(prompt: Prompt, index: int, id: EpisodeId, group: int, tokens: list[int]) -> Episode:
@@ -100,20 +103,43 @@ class TextEnv:
         candidates = [*resolved, self.tokenizer.eos_token_id, self._encoder.end_of_turn_id()]
         return {id for id in candidates if isinstance(id, int)}, [text for text in resolved if isinstance(text, str)]
 
-    def _encode_all(self) -> list[Sequence[int]]:
-        limit = self._settings.max_prompt_tokens
-        encoded: list[Sequence[int]] = []
-        truncated = 0
-        for prompt in self.prompts:
-            ids, was_cut = self._first_tokens(prompt)
-            truncated += was_cut
-            encoded.append(array("i", ids))
+    def _check_all(self) -> int:
+        """Returns how many are truncated. A token holds at least a byte, so a short prompt need not be encoded."""
+        limit, context = self._settings.max_prompt_tokens, self._context_length
+        room = min(limit or math.inf, (context or math.inf) - self.max_new_tokens)
+        markup: dict[object, int] = {}  # the tokens around the text, for each sequence of roles
+        truncated, suspect_words = 0, self._suspect_words()
+        for row, content in enumerate(self._first_contents()):
+            if content is None:
+                continue
+            if isinstance(content, str):
+                text, kind, is_plain = content, tuple[str, ...](), True
+            else:
+                text, kind = "".join(m["content"] for m in content), tuple(m["role"] for m in content)
+                is_plain = all(len(message) == 2 for message in content)
+            is_sure = row >= ALWAYS_ENCODED and is_plain and markup.get(kind, math.inf) + len(text.encode()) < room
+            if not is_sure or (suspect_words and any(word in text for word in suspect_words)):
+                prompt = replace(self.prompts[row], content=content)
+                truncated += self._fitted(prompt)[1]
+                if kind not in markup:
+                    bare = "a" if isinstance(content, str) else [message | {"content": "a"} for message in content]
+                    markup[kind] = len(self._encoder.encode(replace(prompt, content=bare)))
         if truncated:
-            log.warning(f"{truncated} of {len(encoded)} prompts lost their beginning to max_prompt_tokens ({limit}).")
-        return encoded
+            log.warning(f"{truncated} of {len(self)} prompts lost their beginning to max_prompt_tokens ({limit}).")
+        if not self.chat and markup.keys() - {(), ("user",)}:
+            log.warning("No chat template is in use, so conversations are written as 'Human:' and 'Assistant:' turns.")
+        return truncated
 
-    def _first_tokens(self, prompt: Prompt) -> tuple[list[int], bool]:
-        return self._fitted(prompt)
+    def _first_contents(self) -> Iterable[Observation | None]:
+        """What the policy will first read of each row, where that is known."""
+        return self.prompts.contents()
+
+    def _suspect_words(self) -> list[str]:
+        """A prompt that holds one is encoded at start-up, however short."""
+        return []
+
+    def _planned_tokens(self, prompt: Prompt) -> list[int]:
+        return self._fitted(prompt)[0]
 
     def _fitted(self, prompt: Prompt) -> tuple[list[int], bool]:
         """The prompt's ids, and whether they have lost their beginning."""

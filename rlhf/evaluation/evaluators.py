@@ -50,7 +50,7 @@ class HeldOutPolicy:
         return self._ask("score", rows, list(completions)) if rows else []
 
 
-def _rows(prompts: Any, method: str) -> list[Any]:
+def _rows(prompts: Any, method: str) -> Sequence[Any]:
     return [] if isinstance(prompts, list) and not prompts else read_prompts(prompts, None, f"the prompts of {method}")
 
 

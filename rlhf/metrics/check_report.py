@@ -11,6 +11,8 @@ from rich.text import Text
 
 from rlhf.metrics.console import cell, printable, prompt_cell
 
+MOST_SOURCES = 10
+
 
 def print_check(report: Mapping[str, Any]) -> None:
     console = Console(highlight=False)
@@ -18,11 +20,24 @@ def print_check(report: Mapping[str, Any]) -> None:
     def say(line: str) -> None:
         console.print(Text(printable(line)), soft_wrap=True)
 
-    tokens = report["prompt_tokens"]
-    say(f"{report['rows']} rows: {report['training_prompts']} to train on, and {report['held_out_prompts']} held out.")
-    say(f"Prompts have {tokens['median']} tokens in the median, and {tokens['longest']} at most.")
+    for source in report["sources"][:MOST_SOURCES]:
+        say(source)
+    if (more := len(report["sources"]) - MOST_SOURCES) > 0:
+        say(f"and {more} more files")
+    say(f"{report['rows']} rows, of which {report['conversations']} are conversations.")
+    say(f"The prompt is {report['prompt_from']}.")
+    for what, count in report["dropped"].items():
+        say(f"{count} more were dropped ({what}).")
+    for what, count in report["changed"].items():
+        say(f"{count} {what}.")
     if report["columns"]:
         say(f"Other columns, for the reward: {', '.join(map(str, report['columns']))}")
+    if "memory" not in report:
+        console.print(_rows(report["first_rows"]))
+        return
+    tokens = report["prompt_tokens"]
+    say(f"{report['training_prompts']} are to train on, and {report['held_out_prompts']} held out.")
+    say(f"Prompts have {tokens['median']} tokens in the median, and {tokens['longest']} at most.")
     say(f"Stop tokens: {' '.join(report['stop_tokens']) or 'none'}")
     say("The first prompt, as the model reads it:")
     for line in report["rendered_prompt"].split("\n"):
@@ -48,6 +63,21 @@ def print_check(report: Mapping[str, Any]) -> None:
 
 def _gb(size: int) -> str:
     return f"{size / 1e9:.2f}"
+
+
+def _rows(rows: list[Mapping[str, Any]]) -> Table:
+    table = Table("prompt", "other columns", box=box.HORIZONTALS, show_lines=True)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        turns = (
+            [row["prompt"]]
+            if isinstance(row["prompt"], str)
+            else (f"{m['role']}: {m['content']}" for m in row["prompt"])
+        )
+        others = (f"{name}: {value}" for name, value in row["columns"].items())
+        table.add_row(*(Text("\n").join(map(cell, texts)) for texts in (turns, others)))
+    return table
 
 
 def _samples(samples: list[Mapping[str, Any]]) -> Table:

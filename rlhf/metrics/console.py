@@ -20,9 +20,9 @@ Record = Mapping[str, Any]
 
 SHORT = 240  # characters of a text in a table
 TABLE_ROWS = {
-    "kl/mean": ("KL (nats per sequence)", ".2f"),
+    "kl/mean": ("KL (nats)", ".2f"),
     "length/mean": ("length (tokens)", ".1f"),
-    "text/truncated": ("cut off at the length limit", ".0%"),
+    "text/truncated": ("cut off", ".0%"),
     "text/distinct_2": ("distinct bigrams", ".0%"),
     "reward/invalid": ("invalid rewards", ".0f"),
 }
@@ -106,7 +106,7 @@ def _figures(before: Record, after: Record, headings: Sequence[str]) -> Table:
     """Both have the prefix `eval/`. An interval follows in brackets."""
     keys, sides = dict.fromkeys([*after, *before]), [before, after][-len(headings) :]
     count = (after or before).get("eval/prompts", (after or before).get("eval/episodes"))
-    table = Table(f"{count or ''} held-out prompts".strip(), *headings, box=box.SIMPLE, caption="(95% interval)")
+    table = Table(f"{count} prompts" if count else "", *headings, box=box.SIMPLE, caption="(95% interval)")
     for column in table.columns:
         column.overflow = "fold"
 

@@ -1,5 +1,6 @@
 """Episodes → figures. They are computed on the episodes of all processes together, so no mean is a mean of means."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
@@ -33,6 +34,11 @@ def finite(value: Any) -> float | None:
 
 def without_nan(metrics: Mapping[str, Any]) -> Metrics:
     return {key: finite(value) for key, value in metrics.items()}
+
+
+def strict_json(value: Any) -> Any:
+    """For what holds a user's columns, in which anything may stand."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
 
 
 def joined(line: Metrics, added: Metrics, source: str) -> Metrics:

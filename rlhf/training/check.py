@@ -9,6 +9,7 @@ import torch
 from rlhf.algorithms.ppo import PPO
 from rlhf.batch import Batch
 from rlhf.config import Config
+from rlhf.data.report import report as data_report
 from rlhf.episode import Episode, EpisodeId
 from rlhf.events import Audience, Run
 from rlhf.metrics.console import show_notices
@@ -79,15 +80,14 @@ def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> L
 
 def _on_paper(config: Config, inputs: Inputs, layout: Layout) -> Report:
     env = inputs.env
-    lengths = [len(env.reset(row).tokens) for row in range(len(env))]
+    lengths = env.prompt_lengths()
     needs = estimate(config, inputs.stage.source, lengths, layout)
     env.open(first := env.reset(0))
     sharing_the_device = layout.processes if layout.device == "cpu" else 1
-    return {
-        "rows": len(inputs.rows),
+    return data_report(inputs.rows) | {
+        "truncated": env.truncated,
         "training_prompts": len(env),
         "held_out_prompts": sum(map(len, inputs.stage.plan.envs.values())),
-        "columns": list(env.prompts[0].columns),
         "prompt_tokens": {"median": int(np.median(lengths)), "longest": max(lengths)},
         "rendered_prompt": env.tokenizer.decode(first.tokens),
         "stop_tokens": [env.tokenizer.decode([id]) for id in sorted(env.stop_ids)],

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -79,7 +80,7 @@ def _brief(inputs: Inputs) -> bytes:
     unused: dict[str, Any] = {"prompts": [], "eval_prompts": None, "report_to": [], "critic": CriticSettings()}
     own = config.model_copy(update=unused | {"callbacks": listening})
     # Whether rewards get messages depends on the training prompts too.
-    conversation = [prompt for prompt in inputs.env.prompts if not isinstance(prompt.content, str)][:1]
+    conversation = list(islice((prompt for prompt in inputs.env.prompts if not isinstance(prompt.content, str)), 1))
     held_out = {name: env.prompts for name, env in stage.plan.envs.items()}
     try:
         return cloudpickle.dumps((own, held_out, conversation))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from rlhf.config import Config
-from rlhf.data.prompts import hold_out, overlap, read_prompts
+from rlhf.data.prompts import Prompts, hold_out, overlap, read_prompts
 from rlhf.env.connected import ConnectedEnv
 from rlhf.env.settings import EnvSettings
 from rlhf.episode import Prompt
@@ -30,7 +30,7 @@ from rlhf.runtime.processes import Runtime
 
 log = logging.getLogger(__name__)
 
-HeldOut = Mapping[str, list[Prompt]]  # by name, which is empty for a lone set
+HeldOut = Mapping[str, Prompts]  # by name, which is empty for a lone set
 TAKEN_NAMES = ("reward", "kl", "length", "text", "policy", "judge", "by")  # they begin the keys of an evaluation
 
 
@@ -103,7 +103,7 @@ class Stage:
 class Inputs:
     stage: Stage
     env: ConnectedEnv  # of the training prompts
-    rows: list[Prompt]  # of `prompts`, before any are held out
+    rows: Prompts  # of `prompts`, before any are held out
     overlap: int  # held-out prompts that are also trained on
 
 
@@ -114,7 +114,7 @@ def read_inputs(config: Config) -> Inputs:
     env = stage.env(training, config.max_new_tokens)
     _point_out_idle_settings(config, env)
     shared = overlap(training, (prompt for prompts in held_out.values() for prompt in prompts))
-    if shared and config.evaluation.every and held_out.get("") != training:  # `hold_out` has said so
+    if shared and config.evaluation.every and held_out.get("") is not training:  # `hold_out` has said so
         log.warning(
             f"{len(shared)} of {sum(map(len, held_out.values()))} held-out prompts are also trained on, so the "
             f"evaluation may flatter the model. The first is {shared[0].origin}."
@@ -122,7 +122,7 @@ def read_inputs(config: Config) -> Inputs:
     return Inputs(stage, env, rows, len(shared))
 
 
-def split(rows: list[Prompt], config: Config) -> tuple[list[Prompt], HeldOut]:
+def split(rows: Prompts, config: Config) -> tuple[Prompts, HeldOut]:
     if config.eval_prompts is None:
         training, held_out = hold_out(rows, config.seed)
         return training, {"": held_out}
@@ -131,14 +131,14 @@ def split(rows: list[Prompt], config: Config) -> tuple[list[Prompt], HeldOut]:
 
 def read_held_out(source: Any, column: str | None, setting: str) -> HeldOut:
     if not isinstance(source, Mapping):
-        return {"": read_prompts(source, column, setting)}
+        return {"": read_prompts(source, column, setting, held_out=True)}
     for name in source or [""]:
         if not isinstance(name, str) or not re.fullmatch(r"[\w-]{1,64}", name) or name in (*TAKEN_NAMES, "prompt"):
             raise UsageError(
                 f"{setting} maps names to held-out sets, and {name!r:.70} cannot be one. Use letters, digits, - and _, "
                 f"and none of prompt, {', '.join(TAKEN_NAMES)}."
             )
-    return {name: read_prompts(rows, column, f"{setting}.{name}") for name, rows in source.items()}
+    return {name: read_prompts(rows, column, f"{setting}.{name}", held_out=True) for name, rows in source.items()}
 
 
 def _point_out_idle_settings(config: Config, env: ConnectedEnv) -> None:

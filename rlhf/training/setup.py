@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config import Config, dotted
-from rlhf.data.prompts import as_json_lines
+from rlhf.data.prompts import Prompts
 from rlhf.env.text import TextEnv
-from rlhf.episode import Prompt
 from rlhf.errors import UsageError
 from rlhf.evaluation.player import Player
 from rlhf.metrics.console import show_notices
@@ -135,8 +134,8 @@ def _tokenizer_digest(env: TextEnv) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _digest(prompts: list[Prompt]) -> str:
+def _digest(prompts: Prompts) -> str:
     digest = hashlib.sha256()
-    for line in as_json_lines(prompts, None):
+    for line in prompts.as_json_lines(None):
         digest.update(line.encode())
     return digest.hexdigest()[:16]

@@ -1,14 +1,14 @@
 """Settings → config.yaml. Paths are stored whole, and data from memory as a file, so it repeats the run anywhere."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rlhf import specs
 from rlhf.config import ENTRIES, Config, dotted, merged
-from rlhf.data.prompts import as_json_lines
-from rlhf.episode import Prompt
+from rlhf.data.prompts import Prompts
+from rlhf.data.sources import stored_source
 from rlhf.hooks.loading import stored_entry
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rewards.specs import stored_spec
@@ -25,10 +25,10 @@ def stored_model(model: Any) -> Any:
 def run_folder(config: Config, inputs: Inputs) -> RunFolder:
     output, files = Path(config.output or ""), {}
 
-    def stored_data(source: Any, name: str, prompts: Sequence[Prompt]) -> str:
+    def stored_data(source: Any, name: str, prompts: Prompts) -> str:
         if isinstance(source, str):
-            return str(Path(source).resolve())
-        files[f"{name}.jsonl"] = "".join(as_json_lines(prompts, config.prompt_column))
+            return stored_source(source)
+        files[f"{name}.jsonl"] = "".join(prompts.as_json_lines(config.prompt_column))
         return str(output / f"{name}.jsonl")
 
     def stored(entry: Any) -> dict[str, Any]:

@@ -1,0 +1,147 @@
+"""One file → rows."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlhf.data import files
+from rlhf.data.rows import Reading, Rows
+from rlhf.data.tables import ROLE, read_delimited, read_excel
+from rlhf.errors import UsageError, brief
+
+DEEPEST_ROW = 32  # lists and objects within each other
+LARGEST_JSON = 2**29  # characters: unlike JSON Lines, it is read whole
+COMMENT = ("#", "//")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xlsm")
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, reading: Reading, sheet: str | None = None) -> Rows:
+    with files.opened(path, ROLE) as file:
+        start = file.read(4)
+    kind = {b"PAR1": ".parquet", b"PK\x03\x04": ".xlsx"}.get(start, suffix(path))
+    if kind in (".xlsx", ".xlsm"):
+        return read_excel(path, reading, sheet)
+    if sheet:
+        raise UsageError(f"'{path}' is one file, with no sheet or split '{sheet}'. Leave out '#{sheet}'.")
+    if kind in (".csv", ".tsv"):
+        return read_delimited(path, reading)
+    if kind == ".parquet":
+        reading.sources.append(f"{path}: Parquet")
+        return Rows(f"{path}, row {{}}", enumerate(_parquet(path), 1))
+    if start == b"\xd0\xcf\x11\xe0" or start[:1] == b"\x80":
+        raise UsageError(f"'{path}' is an old or locked Excel file, or a pickle. Save it as one of {SUFFIXES}.")
+    encoding = files.encoding_of(path, ROLE)
+    is_whole = kind != ".txt" and _is_one_document(path, encoding, kind)
+    name = "text, a prompt on each line" if kind == ".txt" else "JSON" if is_whole else "JSON Lines"
+    reading.sources.append(f"{path}: {name}, in {encoding.removesuffix('-sig')}")
+    if is_whole:
+        return Rows(f"{path}, item {{}}", enumerate(_document(path, encoding, reading), 1))
+    return Rows(f"{path}, line {{}}", _lines(path, encoding, kind != ".txt", reading))
+
+
+def _lines(path: Path, encoding: str, as_json: bool, reading: Reading) -> Iterator[tuple[int, Any]]:
+    with files.as_text(path, ROLE, encoding) as file:
+        for number, line in enumerate(files.lines(file, path), 1):
+            if line.isspace() or not line:
+                reading.dropped["empty"] += 1
+            elif not as_json:
+                yield number, line.rstrip()
+            elif line.startswith(COMMENT):
+                reading.dropped["a comment"] += 1
+            else:
+                row = _parsed(line, path, number)
+                if line.count("[") + line.count("{") > DEEPEST_ROW:
+                    _check_size(row, f"{path}, line {number}")
+                yield number, row
+
+
+def _parsed(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise _too_deep(f"{path}, line {line}") from None
+    except ValueError as error:
+        line += min(getattr(error, "lineno", 1) - 1, text.rstrip().count("\n"))
+        raise UsageError(
+            f"{path}, line {line}: this is not JSON ({getattr(error, 'msg', error)}). Give a list of rows, or one on "
+            'each line, such as {"prompt": "Once upon a time"}. '
+            f"For another format, end the file's name with one of {' '.join(SUFFIXES)}."
+        ) from None
+
+
+def _is_one_document(path: Path, encoding: str, kind: str) -> bool:
+    """Either name is given to either form."""
+    with files.as_text(path, ROLE, encoding) as file:
+        every = files.lines(file, path, LARGEST_JSON if kind == ".json" else files.LONGEST_ROW)
+        filled = (line for line in every if line.strip() and not line.startswith(COMMENT))
+        first, second = next(filled, "").strip(), next(filled, None)
+    try:
+        row = json.loads(first or "0")
+    except (ValueError, RecursionError):
+        return first[:1] == "[" or first == "{" or (first[:1] == "{" and kind == ".json")
+    is_conversation = isinstance(row, list) and kind != ".json" and all("role" in str(item) for item in row)
+    return second is None and isinstance(row, list | dict if kind == ".json" else list) and not is_conversation
+
+
+def _document(path: Path, encoding: str, reading: Reading) -> Iterator[Any]:
+    pieces, size = [], 0
+    with files.as_text(path, ROLE, encoding) as file:
+        for line in files.lines(file, path, LARGEST_JSON):
+            pieces.append("\n" if line.startswith(COMMENT) else line)
+            if (size := size + len(line)) > LARGEST_JSON:
+                raise UsageError(f"'{path}' is a JSON document of over {LARGEST_JSON:,} characters. Use JSON Lines.")
+    rows = _parsed("".join(pieces), path, 1)
+    if isinstance(rows, dict):
+        rows = _rows_in(rows, path, reading)
+    for number, row in enumerate(rows, 1):
+        _check_size(row, f"{path}, item {number}")
+        yield row
+
+
+def _rows_in(document: dict[str, Any], path: Path, reading: Reading) -> list[Any]:
+    """It is one row, or has its rows under a key."""
+    lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
+    wanted = [key for key in document if reading.is_wanted(key.lower())]
+    if wanted and all(key in lists and isinstance(lists[key][0], str) for key in wanted):  # a list for each column
+        if len(set(map(len, lists.values()))) == 1:
+            return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+    elif wanted and not (wanted == ["prompts"] and "prompts" in lists):
+        return [document]
+    if len(lists) > 1:
+        raise UsageError(f"'{path}' has lists under the keys {list(lists)}. Keep the one with the rows.")
+    return next(iter(lists.values()), [document])
+
+
+def _check_size(row: Any, origin: str) -> None:
+    level, characters = [row], 0
+    for _ in range(DEEPEST_ROW + 1):
+        characters += sum(len(value) for value in level if isinstance(value, str))
+        if characters > files.LONGEST_ROW:
+            raise files.too_long(origin)
+        nested = (
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        )
+        if not (level := [item for items in nested for item in items]):
+            return
+    raise _too_deep(origin)
+
+
+def _too_deep(origin: str) -> UsageError:
+    return UsageError(f"{origin}: the row is nested over {DEEPEST_ROW} levels deep. Flatten it, or remove it.")
+
+
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with files.opened(path, ROLE) as file:
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(4096):
+                yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise UsageError(f"Cannot read '{path}' as Parquet ({brief(error)}). Download or save it again.") from None

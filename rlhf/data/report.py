@@ -1,0 +1,21 @@
+"""How a source of prompts was read, for `rlhf check`."""
+
+from typing import Any
+
+from rlhf.data.prompts import Prompts
+
+SHOWN = 3
+
+
+def report(prompts: Prompts) -> dict[str, Any]:
+    reading = prompts.reading
+    return {
+        "rows": len(prompts),
+        "sources": reading.sources,
+        "prompt_from": reading.shape or "each row itself",
+        "conversations": sum(not isinstance(content, str) for content in prompts.contents()),
+        "columns": list(prompts[0].columns),
+        "dropped": dict(+reading.dropped),
+        "changed": dict(reading.changed),
+        "first_rows": [{"prompt": prompt.content, "columns": prompt.columns} for prompt in prompts[:SHOWN]],
+    }

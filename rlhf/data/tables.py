@@ -1,0 +1,168 @@
+"""CSV, TSV and Excel → rows. Every cell is text, and the names of the columns are in lower case."""
+
+import csv
+import datetime
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from rlhf.data import files
+from rlhf.data.rows import Reading, Rows, origin
+from rlhf.errors import UsageError, brief, suggestion
+
+ROLE = "data file"
+HEADER_WITHIN = 30  # rows
+DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", "\x1f": "one column"}
+
+Record = tuple[int, Sequence[str]]  # its number, and its cells
+
+
+def read_delimited(path: Path, reading: Reading) -> Rows:
+    encoding = files.encoding_of(path, ROLE)
+    csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_ROW))
+
+    def records(delimiter: str, account: Reading, is_spaced: bool = False) -> Iterator[Record]:
+        with files.as_text(path, ROLE, encoding) as file:
+            yield from _split(files.lines(file, path), delimiter, is_spaced, path, account)
+
+    @cache
+    def header(delimiter: str) -> Sequence[str]:
+        first: list[Record] = []
+        with suppress(UsageError):
+            first.extend(islice(records(delimiter, Reading()), HEADER_WITHIN))
+        return first[_header(first, reading)][1] if first else []
+
+    def merit(delimiter: str) -> tuple[bool, int, bool]:
+        """A header of one name has no delimiter, so its rows may hold commas."""
+        return any(map(reading.is_wanted, _names(header(delimiter)))), len(header(delimiter)), delimiter == "\x1f"
+
+    delimiter = max(DELIMITERS, key=merit)
+    is_spaced = {cell[:1] for cell in header(delimiter)[1:]} == {" "}  # as in "prompt, answer"
+    reading.sources.append(f"{path}: a table in {encoding.removesuffix('-sig')}, with {DELIMITERS[delimiter]}")
+    place = f"{path}, line {{}}"
+    return Rows(place, _under_the_header(records(delimiter, reading, is_spaced), place, reading))
+
+
+def _split(lines: Iterator[str], delimiter: str, is_spaced: bool, path: Path, reading: Reading) -> Iterator[Record]:
+    last = ""
+    reader = csv.reader((last := line for line in lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    while True:
+        start = reader.line_num + 1
+        try:
+            yield start, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if reader.line_num > start or last.count('"') % 2 or "expected after" not in str(error):
+                raise UsageError(
+                    f"{path}, line {start}: a cell begins with a quote and does not end with one ({error}). "
+                    'Put such a cell in quotes, and write each quote in it as "".'
+                ) from None
+            reading.changed["have quotes that are not doubled, which were kept as text"] += 1
+            yield start, _with_stray_quotes(last.removesuffix("\n"), re.escape(delimiter))
+
+
+def _with_stray_quotes(line: str, delimiter: str) -> list[str]:
+    """A cell is in quotes only if it also ends with one, and the quotes in it come in pairs."""
+    cell = rf'(?:"((?:[^"]|"[^"]*")*?)"|([^{delimiter}]*))(?:{delimiter}|$)'
+    return [plain or quoted.replace('""', '"') for quoted, plain in re.findall(cell, line)]
+
+
+def read_excel(path: Path, reading: Reading, sheet: str | None) -> Rows:
+    import openpyxl
+
+    def records() -> Iterator[Record]:
+        try:
+            with files.opened(path, ROLE) as file, warnings.catch_warnings(action="ignore"):
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+                with closing(book):
+                    page = _sheet(book, sheet, path, reading)
+                    reading.sources.append(f"{path}: the Excel sheet '{page.title}'")
+                    yield from _cells(page)
+        except UsageError:
+            raise
+        except Exception as error:  # it has many kinds
+            raise UsageError(f"Cannot read '{path}' as an Excel file ({brief(error)}). Save it as .xlsx.") from None
+
+    place = f"{path}, row {{}}"
+    return Rows(place, _under_the_header(records(), place, reading))
+
+
+def _sheet(book: Any, name: str | None, path: Path, reading: Reading) -> Any:
+    pages = {page.title: page for page in book.worksheets}
+    if name is not None and name not in pages:
+        raise UsageError(f"'{path}' has no sheet '{name}'.{suggestion(name, pages)} Choose from {list(pages)}.")
+    found = [name] if name else [title for title, page in pages.items() if _has_header(page, reading)]
+    if len(found) > 1:
+        raise UsageError(f"'{path}' has data in the sheets {found}. Name one, as in '{path}#{found[0]}'.")
+    return pages[found[0]] if found else book.worksheets[0]
+
+
+def _has_header(page: Any, reading: Reading) -> bool:
+    names = (name for _, cells in islice(_cells(page), HEADER_WITHIN) for name in _names(cells))
+    return page.sheet_state == "visible" and any(map(reading.is_wanted, names))
+
+
+def _cells(page: Any) -> Iterator[Record]:
+    page.reset_dimensions()  # some programs write a wrong size, which would cut the sheet short
+    return enumerate(([_shown(cell) for cell in row] for row in page.iter_rows()), 1)
+
+
+def _shown(cell: Any) -> str:
+    """A number keeps the zeros that its format shows."""
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if value is None or isinstance(value, str):
+        return unescape(value or "").replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, int | float) and (zeros := re.fullmatch(r"0+(?:\.(0+))?", cell.number_format)):
+        return f"{value:0{len(zeros[0])}.{len(zeros[1] or '')}f}"
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
+
+
+def _header(first: Sequence[Record], reading: Reading) -> int:
+    """Its place. A title may be a wanted word too, but has fewer cells. Without a wanted word, the fullest row."""
+    rows = [list(filter(None, _names(cells))) for _, cells in first]
+    return max(range(len(rows)), key=lambda place: (any(map(reading.is_wanted, rows[place])), len(rows[place])))
+
+
+def _under_the_header(records: Iterable[Record], place: str, reading: Reading) -> Iterator[tuple[int, dict[str, str]]]:
+    records = iter(records)
+    if not (first := list(islice(records, HEADER_WITHIN))):
+        return
+    at = _header(first, reading)
+    names, where = _names(first[at][1]), origin(place, first[at][0])
+    if not any(map(reading.is_wanted, names)):
+        raise UsageError(
+            f"{where}: the header has no column for the prompt, only {list(filter(None, names))!r:.300}. "
+            "Name one 'prompt', or set prompt_column. A list of prompts without a header is a .txt file."
+        )
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise UsageError(f"{where}: two columns are called '{twice}'. Rename one.")
+    reading.dropped["above the header"] += sum(any(map(str.strip, cells)) for _, cells in first[:at])
+    width = max(index for index, name in enumerate(names, 1) if name)
+    for number, cells in chain(first[at + 1 :], records):
+        if not any(map(str.strip, cells)):
+            reading.dropped["empty"] += 1
+        elif any(map(str.strip, cells[width:])):
+            raise UsageError(
+                f"{origin(place, number)}: the row has more cells than the header, {names[:width]!r:.300}. "
+                "Put quotes around a cell that holds the delimiter, or give each column a name."
+            )
+        elif width > 1 and _names(cells) == names:
+            reading.dropped["the header again"] += 1
+        else:
+            yield number, {name: cell for name, cell in zip(names, chain(cells, [""] * width), strict=False) if name}
