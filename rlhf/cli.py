@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +17,8 @@ from rlhf.errors import TrainingError, UsageError, speaks
 from rlhf.metrics.check_report import print_check
 from rlhf.metrics.console import print_result, printable, show_notices
 from rlhf.metrics.summary import strict_json
+from rlhf.rewards.settings import RewardSettings, ServerSettings
+from rlhf.runtime.settings import RuntimeSettings
 from rlhf.training.settings import CheckSettings
 
 PURPOSES = {
@@ -24,6 +26,7 @@ PURPOSES = {
     "check": "Try a run's settings without training, and estimate its memory and time. Given only prompts, read them.",
     "evaluate": "Measure a model, an adapter or a run on held-out prompts, against a baseline.",
     "generate": "Show a model's completions beside its baseline's.",
+    "serve-reward": "Serve a reward over HTTP.",
     "export": "Turn a checkpoint into a folder for stock transformers or peft.",
 }
 
@@ -44,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             handlers: dict[str, Callable[[Sequence[str]], None]]
             handlers = {"train": _train, "check": _check, "evaluate": _evaluate, "generate": _generate}
-            (handlers | {"export": _export})[parsed.command](arguments[1:])
+            (handlers | {"serve-reward": _serve_reward, "export": _export})[parsed.command](arguments[1:])
 
 
 def run_recipe(**settings: Any) -> None:
@@ -84,7 +87,7 @@ def _check(arguments: Sequence[str], program: str = "rlhf check", defaults: Mapp
             from rlhf.data.prompts import read_prompts
 
             show_notices(True, False)
-            data = DataSettings(**given.settings)
+            data = flags.pick(DataSettings, given.settings)
             report = of_data.report(read_prompts(data.prompts, data.prompt_column))
         else:
             config = given.config
@@ -137,6 +140,28 @@ def _generate(arguments: Sequence[str]) -> None:
         sides = [side for side in ("before", "after") if side in rows[0]]
         pairs = [[{"prompt": row["prompt"], "completion": row[side]} for side in sides] for row in rows]
         print_result({}, {}, pairs, [], sides if len(sides) > 1 else ["completion"], whole_texts=True)
+
+
+def _serve_reward(arguments: Sequence[str]) -> None:
+    parser = flags.Parser(prog="rlhf serve-reward", description=PURPOSES["serve-reward"], allow_abbrev=False)
+    of_rewards = {name: field for name, field in RewardSettings.leaves() if name in ("reward", "reward_device")}
+    fields = of_rewards | dict(ServerSettings.leaves()) | dict(RuntimeSettings.leaves())
+    parsed, given = flags.read(parser, arguments, fields, {})
+    if "reward" not in given:
+        parser.error("Give --reward")
+    rewards, hardware = flags.pick(RewardSettings, given), flags.pick(RuntimeSettings, given)
+    settings = flags.pick(ServerSettings, given)
+    from rlhf.rewards.server import serve
+
+    results = sys.stdout
+    show_notices(True, True)
+    with redirect_stdout(sys.stderr), suppress(KeyboardInterrupt):
+        serve(
+            rewards,
+            hardware,
+            settings,
+            lambda url: print(json.dumps({"url": url}) if parsed.json else url, file=results, flush=True),
+        )
 
 
 def _export(arguments: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, get_args
+from typing import Any, NamedTuple, NoReturn, TypeVar, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -15,6 +15,8 @@ from rlhf.config import BRANCHES, ENTRIES, Config, dotted, explain, merged, unkn
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.settings import Settings
+
+Kind = TypeVar("Kind", bound=Settings)
 
 # Their flags take JSON too. Any other flag's value is its text, whatever that looks like.
 STRUCTURED = {
@@ -53,12 +55,16 @@ def parse(
     parser.add_argument("file", nargs="?", metavar="FILE", help="Settings in YAML.")
     parsed, flags = read(parser, arguments, dict(own.leaves()) | dict(Config.leaves()), dotted(defaults))
     file = read_yaml(Path(parsed.file)) if parsed.file else {}
-    own_flags = {name: flags.pop(name) for name in own.model_fields if name in flags}
+    of_the_run = {name: value for name, value in flags.items() if name not in own.model_fields}
+    return Arguments(merged(defaults, file, of_the_run), parsed.json, pick(own, flags))
+
+
+def pick(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
+    """From those of the values that it has settings for."""
     try:
-        own_values = own(**own_flags)
+        return kind(**{name: value for name, value in given.items() if name in kind.model_fields})
     except ValidationError as error:
         raise UsageError(explain(error)) from None
-    return Arguments(merged(defaults, file, flags), parsed.json, own_values)
 
 
 def read(

@@ -15,6 +15,7 @@ from rlhf.events import Heard, Run, heard, tell
 from rlhf.hooks.interfaces import Connector, overrides
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.policy.actor import Actor
+from rlhf.rewards.conventions import TrainerState
 from rlhf.rewards.scorer import Scorer
 from rlhf.runtime import memory
 from rlhf.seeding import Stream, generator
@@ -72,11 +73,12 @@ def rollout(
         attempt(lambda: features.extend(_play(game, own, run, budget)))
     if game.scorer:
         whole = [episode for episode in own if episode.ending != "budget"]
+        state = TrainerState(max(run.iteration - (not run.evaluating), 0), getattr(run.config, "iterations", 0))
         with stage("reward", game.scorer.ready()) as attempt:
-            attempt(partial(game.scorer.score, whole))
+            attempt(partial(game.scorer.score, whole, state))
         if game.judges:
             with stage("reward", game.judges.ready()) as attempt:
-                attempt(partial(game.judges.judge, whole))
+                attempt(partial(game.judges.judge, whole, state))
         with stage("reference", actor.comparing()) as attempt:
             attempt(lambda: actor.compare_with_reference(own, features, game.temperature or 1))
         for connector in env.connectors:

@@ -37,9 +37,8 @@ def free_port():
 
 def environment(**variables):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return (
-        os.environ | {"PYTHONPATH": str(tiny.ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback} | variables
-    )
+    path = os.pathsep.join(filter(None, [str(tiny.ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback} | variables
 
 
 @contextmanager

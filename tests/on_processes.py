@@ -108,7 +108,7 @@ def measure_what_is_held(models, folder):
     run._learner.reduces_once = False
     next(iter(run))
     held["reductions in every pass"] = len(reductions) - held["reductions"]
-    reward = run._parts.game.scorer._weights[0]
+    reward = run._parts.game.scorer.classifiers[0].weights
     held["weights"] = held_bytes(policy.module.parameters())
     held["optimiser"] = held_bytes(tensor for state in optimizer.adam.state.values() for tensor in state.values())
     held["reference"] = held_bytes(place.values for place in policy.reference._in_blocks + policy.reference._others)

@@ -84,7 +84,10 @@ def test_the_weights_on_paper_are_those_that_a_run_holds(arguments, tuning, crit
     next(iter(run))
     policy, adam = run._parts.policy, run._learner.optimizer.adam
     assert [held["policy"], held["policy"] + held["critic"], held["reward models"]] == pytest.approx(
-        [size(model.parameters()) for model in (run.model, policy.module, run._parts.game.scorer._weights[0].model)],
+        [
+            size(model.parameters())
+            for model in (run.model, policy.module, run._parts.game.scorer.classifiers[0].weights.model)
+        ],
         rel=0.01,
     )
     assert held["reference"] == size(place.values for place in policy.reference._others)

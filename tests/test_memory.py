@@ -69,7 +69,7 @@ def test_the_samplers_budget_bounds_its_cache_and_changes_no_episode(monkeypatch
 def test_an_offloaded_reward_model_holds_one_block_at_a_time_and_scores_the_same():
     reward = tiny.save("reward", tiny.classifier("llama"))
     kept, offloaded = (tiny.trainer(reward=reward, reward_device=where) for where in ("cpu", "offload"))
-    model, present = offloaded._parts.game.scorer._weights[0].model, []
+    model, present = offloaded._parts.game.scorer.classifiers[0].weights.model, []
     for block in anatomy.blocks(model):
         block.mlp.register_forward_hook(lambda *_: present.append([b.mlp.up_proj.weight.numel() > 0 for b in stack]))
     stack = anatomy.blocks(model)

@@ -46,8 +46,6 @@ def fail(kind):
         raise OSError("cannot connect") from ConnectionRefusedError()
     if kind == "hung up":
         raise ConnectionResetError
-    if kind == "stall":
-        threading.Event().wait(5)
     return {"nan": math.nan, "inf": math.inf, "-inf": -math.inf, "huge": 10**400}.get(kind)
 
 
@@ -56,12 +54,18 @@ def grader(completions):
 
 
 TO_BLAME = ["nan", "inf", "-inf", "huge", "exception", "exit", "hung up", "stall"]
-ENTRY = {"spec": grader, "timeout": 0.5}
+
+
+def entry(kind):
+    def grader_that_stalls(completions):  # it travels by value, so its process need not import these tests
+        return [float(text) if text.isdigit() else threading.Event().wait() for text in completions]
+
+    return {"spec": grader_that_stalls, "timeout": 0.5} if kind == "stall" else grader
 
 
 @pytest.mark.parametrize("kind", TO_BLAME)
 def test_pitfall_8_a_failure_gets_the_lowest_valid_score(kind):
-    episodes, rewards = scored(ENTRY, ["5", kind, "3"])
+    episodes, rewards = scored(entry(kind), ["5", kind, "3"])
     assert [episode.score for episode in episodes] == [5, None, 3]
     assert rewards == [5, 3, 3]
     assert "grader" in episodes[1].failure.cause
@@ -69,7 +73,7 @@ def test_pitfall_8_a_failure_gets_the_lowest_valid_score(kind):
 
 @pytest.mark.parametrize("kind", [*TO_BLAME, "none", "down"])
 def test_pitfall_8_failures_on_all_rows_leave_nothing_to_train_on(kind):
-    assert scored(ENTRY, [kind, kind])[1] == [None, None]
+    assert scored(entry(kind), [kind, kind])[1] == [None, None]
 
 
 def test_pitfall_8_only_the_blameless_are_excluded():
@@ -178,6 +182,7 @@ def test_a_reward_gets_the_keywords_that_it_takes():
 
     entry = {"spec": some, "columns": {"solution": "answer"}, "kwargs": {"bonus": 100}}
     assert scored([everything, entry], ["ab"])[1] == [109]
+    assert all(seen[0].pop(name) for name in ("trainer_state", "log_metric", "log_extra"))
     assert seen == [{"prompts": ["question"], "completions": ["ab"], "completion_ids": [[2, 3]], "answer": ["007"]}]
     with pytest.raises(rlhf.UsageError, match=r"needs 'answers'.*Did you mean 'answer'"):
         scored(lambda answers: answers, ["ab"])

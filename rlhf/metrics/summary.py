@@ -51,7 +51,8 @@ def joined(line: Metrics, added: Metrics, source: str) -> Metrics:
 def averaged(episodes: Sequence[Episode], reward_names: Sequence[str]) -> dict[str, list[list[float]]]:
     """For each figure that is a mean, the values that each episode adds to it."""
     actions = [episode.actions for episode in episodes]
-    parts = reward_names if len(reward_names) > 1 else ()
+    extras = sorted({name for episode in episodes for name in episode.parts} - set(reward_names))
+    parts = [*(reward_names if len(reward_names) > 1 else ()), *extras]
     return {
         "reward/mean": [[] if episode.score is None else [episode.score] for episode in episodes],
         **{f"reward/part/{name}": [[e.parts[name]] if name in e.parts else [] for e in episodes] for name in parts},

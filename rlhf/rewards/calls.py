@@ -1,12 +1,38 @@
-"""Calling a user's function, plain or async, under a time limit."""
+"""Calling a user's function, plain or async, here or in a process that can be ended. Nothing here loads torch."""
 
 import asyncio
 import inspect
+import socket
 import threading
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
-from functools import cache
-from typing import Any
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from queue import LifoQueue
+from typing import Any, NamedTuple, TypeVar
+
+import cloudpickle
+
+from rlhf.episode import Failure
+from rlhf.errors import UsageError, brief
+from rlhf.runtime.worker import Died, Worker, in_background
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+class Call(NamedTuple):
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    loggers: tuple[str, ...] = ()  # those of TRL's two logging functions that it takes
+
+
+class Returned(NamedTuple):
+    value: Any
+    logged: dict[str, Any]
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 @cache
@@ -17,28 +43,101 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def start(call: Callable[[], Any], timeout: float | None) -> Future[Any]:
-    """Begin a call. Without a time limit it runs here and now, because some graders need the main thread's signals."""
-    future: Future[Any] = Future()
+def call_here(
+    function: Callable[..., Any], timeout: float | None, passes: Callable[[BaseException], bool], call: Call
+) -> Returned | Failure:
+    """`timeout` cancels an async function. An error that `passes` is raised, and any other is a failure."""
+    logged: dict[str, Any] = {}
+    loggers = {"log_metric": logged.__setitem__, "log_extra": lambda *_, **__: None}
 
     async def awaited(result: Awaitable[Any]) -> Any:
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(timeout) as limit:
                 return await result
         except SystemExit as exit:  # it would stop the loop
             raise RuntimeError(f"exit({exit.code!r})") from None
+        except TimeoutError:
+            if limit.expired():
+                return _too_slow(timeout)
+            raise
 
-    def run() -> None:
+    try:
+        result = function(*call.arguments, **{name: loggers[name] for name in call.loggers} | call.keywords)
+        if inspect.isawaitable(result):
+            result = asyncio.run_coroutine_threadsafe(awaited(result), _event_loop()).result()
+        return result if isinstance(result, Failure) else Returned(_plain(result), _plain(logged))
+    except (Exception, SystemExit) as error:  # a grader may run code that calls exit()
+        if passes(error):
+            raise
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return Failure(f"raised {brief(error)} at {frame.filename}:{frame.lineno}", _unreachable(error))
+
+
+def _plain(value: Any) -> Any:
+    """A lazy result may yet raise, and a tensor should not travel."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    is_list = hasattr(value, "__iter__") and not isinstance(value, str | bytes | set | Failure)
+    return [_plain(item) for item in value] if is_list else value
+
+
+def _too_slow(timeout: float | None) -> Failure:
+    return Failure(f"took over {timeout:g} s")
+
+
+def _unreachable(error: BaseException | None) -> bool:
+    """A server that never saw the completion cannot have been broken by it. One that hung up may have been."""
+    for _ in range(10):  # HTTP clients wrap the socket's error in several of their own
+        if type(error) is ConnectionError or isinstance(error, ConnectionRefusedError | socket.gaierror):
+            return True
+        error = error and (error.__cause__ or error.__context__)
+    return False
+
+
+class Processes:
+    """Each has a copy of the function, made by `make`. One whose call is too slow is killed, as a thread cannot be."""
+
+    def __init__(self, name: str, make: Callable[[], Callable[..., Any]], count: int, timeout: float) -> None:
         try:
-            result = call()
-            if inspect.isawaitable(result):
-                result = asyncio.run_coroutine_threadsafe(awaited(result), _event_loop()).result()
-            future.set_result(list(result) if isinstance(result, Iterator) else result)  # a lazy one may raise
-        except (Exception, SystemExit) as error:  # a grader may run code that calls exit()
-            future.set_exception(error)
+            cloudpickle.dumps(make)
+        except Exception as error:
+            raise UsageError(
+                f"The reward '{name}' has a timeout, so it runs in a process of its own, but cannot be copied there "
+                f"({brief(error)}). Give it by its spec, as file.py:function."
+            ) from error
+        self._timeout, self._idle = timeout, LifoQueue[Worker]()
+        for _ in range(count):
+            self._idle.put(Worker(partial(_answering, make), threads=1))
 
-    if timeout is None:
-        run()
-    else:  # a daemon, since a thread cannot be killed and a stuck one must not keep the process alive
-        threading.Thread(target=run, daemon=True).start()
-    return future
+    def __call__(self, call: Call) -> Returned | Failure:
+        worker = self._idle.get()
+        try:
+            worker.call(None)  # its start is not on the clock
+            return worker.call(call, timeout=self._timeout)
+        except TimeoutError:
+            return _too_slow(self._timeout)
+        except Died as death:
+            return Failure(f"crashed: its process {death}")
+        finally:
+            self._idle.put(worker)
+
+
+def _answering(make: Callable[[], Callable[..., Any]]) -> Callable[[Call | None], Returned | Failure | None]:
+    function = make()
+    return lambda call: None if call is None else call_here(function, None, lambda _: False, call)
+
+
+def each(
+    work: Callable[[Item], Outcome], items: Sequence[Item], at_once: int, wanted: threading.Event
+) -> list[Outcome]:
+    """In order. Once `wanted` is cleared, no more are begun. One at a time, they run on the caller's thread."""
+    numbered: Iterator[tuple[int, Item]] = iter(list(enumerate(items)))
+
+    def share() -> list[tuple[int, Outcome]]:
+        return [(place, work(item)) for place, item in numbered if wanted.is_set()]
+
+    shares = [in_background(share) for _ in range(min(at_once, len(items)))] if at_once > 1 else []
+    done = dict(pair for future in shares for pair in future.result()) if shares else dict(share())
+    return [done[place] for place in sorted(done)]

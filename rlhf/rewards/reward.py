@@ -1,133 +1,107 @@
-"""One reward: for each episode a finite number, None (it does not apply), or a failure."""
+"""One reward: for each case a finite number, None (it does not apply), or a failure."""
 
-import inspect
-import socket
-import time
-import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future
-from copy import deepcopy
-from functools import partial
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from rlhf.episode import Episode, Failure
-from rlhf.errors import UsageError, brief, suggestion
-from rlhf.rewards import calls
+from rlhf.episode import Failure
+from rlhf.errors import UsageError
+from rlhf.metrics.summary import finite
+from rlhf.rewards.calls import Call, Returned, each
+from rlhf.rewards.conventions import Case, Signature, TrainerState
 from rlhf.rewards.settings import RewardEntry
-from rlhf.runtime import memory
 
-Outcome = float | Failure | None
-
-BUILT_IN_KEYWORDS = ("prompts", "completions", "completion_ids")
 LARGEST_SCORE = 1e18  # its square must be finite in fp32
+SCORE_KEYS = ("rewards", "score", "reward")  # in a dict: OpenRLHF's, verl's, and the obvious one
+
+
+class Outcome(NamedTuple):
+    score: float | Failure | None
+    extras: Mapping[str, float] = {}  # other figures that the reward gave
 
 
 class Reward:
-    def __init__(self, name: str, function: Callable[..., Any], entry: RewardEntry, is_model: bool = False) -> None:
-        self.name, self.function, self.entry, self.is_model = name, function, entry, is_model
-        self.as_messages = bool(entry.messages)
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._accepted = {parameter.name for parameter in named if parameter.kind != parameter.POSITIONAL_ONLY}
-        self._required = [parameter.name for parameter in named if parameter.default is parameter.empty]
-        self._takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    """`run` makes one call. Unless `in_background`, all are on the main thread, whose signals some graders need."""
 
-    def check_signature(self, columns: Collection[str]) -> None:
-        """Refuse now what would otherwise fail at every call."""
-        for column in self.entry.columns.values():
-            if column not in columns:
-                raise UsageError(f"The reward '{self.name}' renames the column '{column}'. Pick from {list(columns)}.")
-        for keyword in (*self.entry.kwargs, *self.entry.columns):
-            if not self._takes(keyword):
-                hint = suggestion(keyword, self._accepted)
-                raise UsageError(f"The reward '{self.name}' takes no keyword '{keyword}'.{hint} Correct its entry.")
-        offered = [*BUILT_IN_KEYWORDS, *columns, *self.entry.columns, *self.entry.kwargs]
-        for keyword in self._required:
-            if keyword not in offered or keyword not in self._accepted:
-                raise UsageError(
-                    f"The reward '{self.name}' needs '{keyword}', but is called with the keywords {offered}, each a "
-                    f"list.{suggestion(keyword, offered)} Rename the argument, or add that column to the data."
-                )
+    def __init__(
+        self, signature: Signature, run: Callable[[Call], Returned | Failure], at_once: int, in_background: bool
+    ) -> None:
+        self.signature, self.run, self.at_once, self.in_background = signature, run, at_once, in_background
+        self.name: str = signature.name
+        self.entry: RewardEntry = signature.entry
+        self.as_messages = bool(self.entry.messages)
 
-    def _takes(self, keyword: str) -> bool:
-        return self._takes_any or keyword in self._accepted
+    def __call__(self, cases: Sequence[Case], state: TrainerState, wanted: threading.Event) -> list[Outcome]:
+        def attempt(batch: Sequence[Case]) -> list[Outcome] | Failure:
+            result = self.run(self.signature.call(batch, self.as_messages, state))
+            return self._named(result) if isinstance(result, Failure) else self._outcomes(result, len(batch))
 
-    def __call__(self, episodes: Sequence[Episode]) -> list[Outcome]:
-        (outcomes,) = self._call_each([episodes])
-        if not isinstance(outcomes, Failure):
-            return outcomes
-        if outcomes.blameless or len(episodes) == 1:
-            return [outcomes] * len(episodes)
-        # One bad completion must not spoil the rest, nor hide among them.
-        singly = self._call_each([[episode] for episode in episodes])
-        return [result if isinstance(result, Failure) else result[0] for result in singly]
+        def alone(case: Case) -> Outcome:
+            result = attempt([case])
+            return Outcome(result) if isinstance(result, Failure) else result[0]
 
-    def _call_each(self, batches: Sequence[Sequence[Episode]]) -> list[list[Outcome] | Failure]:
-        timeout = self.entry.timeout
-        futures = [calls.start(partial(self.function, **self._keywords(batch)), timeout) for batch in batches]
-        deadline = time.monotonic() + (timeout or 0)
-        return [self._collect(future, len(batch), deadline) for future, batch in zip(futures, batches, strict=True)]
+        size = 1 if self.signature.convention.is_single else -(-len(cases) // (self.entry.concurrency or 1))
+        batches = [cases[start : start + size] for start in range(0, len(cases), size)]
+        outcomes: list[Outcome] = []
+        for batch, result in zip(batches, each(attempt, batches, self.at_once, wanted), strict=False):
+            if not isinstance(result, Failure):
+                outcomes += result
+            elif result.blameless or len(batch) == 1:
+                outcomes += [Outcome(result)] * len(batch)
+            else:  # one bad completion must not spoil the rest, nor hide among them
+                outcomes += each(alone, batch, self.at_once, wanted)
+        return outcomes
 
-    def _collect(self, future: Future[Any], count: int, deadline: float) -> list[Outcome] | Failure:
-        try:
-            error = future.exception(max(deadline - time.monotonic(), 0))
-        except TimeoutError:
-            return Failure(f"'{self.name}' took over {self.entry.timeout:g} s")
-        if error is None:
-            return [self._outcome(value) for value in self._values(future.result(), count)]
-        if self.is_model and memory.ran_out(error):  # no fault of the completions
-            raise error
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return Failure(f"'{self.name}' raised {brief(error)} at {frame.filename}:{frame.lineno}", _unreachable(error))
+    def _named(self, failure: Failure) -> Failure:
+        return replace(failure, cause=f"'{self.name}' {failure.cause}")
 
-    def _keywords(self, episodes: Sequence[Episode]) -> dict[str, Any]:
-        contents, texts = [episode.prompt for episode in episodes], [episode.completion for episode in episodes]
-        names = dict.fromkeys(name for episode in episodes for name in episode.columns)
-        columns = {name: [episode.columns.get(name) for episode in episodes] for name in names}
-        offered: dict[str, Any] = columns | {keyword: columns[name] for keyword, name in self.entry.columns.items()}
-        offered["completion_ids"] = [episode.actions for episode in episodes]
-        offered["prompts"] = [_messages("user", content) for content in contents] if self.as_messages else contents
-        offered["completions"] = [_messages("assistant", text) for text in texts] if self.as_messages else texts
-        taken = {keyword: values for keyword, values in offered.items() if self._takes(keyword)}
-        # Copies, because a reward that appends to a conversation would otherwise change the data set.
-        return {keyword: [deepcopy(value) for value in values] for keyword, values in taken.items()} | self.entry.kwargs
-
-    def _values(self, result: Any, count: int) -> Sequence[Any]:
-        values = result.tolist() if hasattr(result, "tolist") else result
-        if hasattr(values, "__iter__") and not isinstance(values, str | bytes | Mapping | set):
-            values = list(values)
-            if len(values) == count:
-                return values
-        found = f"{len(values)} scores" if isinstance(values, list) else f"{result!r:.60}"
-        raise UsageError(
-            f"The reward '{self.name}' returned {found} for {count} completions. "
-            "Make it return a list with one number, or None, for each completion."
-        )
-
-    def _outcome(self, value: Any) -> Outcome:
-        if value is None:
-            return None
-        try:
-            if isinstance(value, str | bytes):
-                raise TypeError
-            score = float(value)
-        except OverflowError:
-            score = float("inf")
-        except (TypeError, ValueError):
+    def _outcomes(self, returned: Returned, count: int) -> list[Outcome]:
+        convention = self.signature.convention
+        scores, extras = self._unpacked(returned.value)
+        if convention.is_single and not (convention.in_lists and isinstance(scores, list)):
+            scores = [scores]
+        if not isinstance(scores, list) or len(scores) != count:
+            found = f"{len(scores)} scores" if isinstance(scores, list) else f"{returned.value!r:.60}"
             raise UsageError(
-                f"The reward '{self.name}' returned {value!r:.60} as a score. Make each score one number, or None."
+                f"The reward '{self.name}' returned {found} for {count} completions. "
+                "Make it return a list with one number, or None, for each completion."
+            )
+        outcomes = []
+        for row, (score, own) in enumerate(map(self._unpacked, scores)):
+            shared = (returned.logged | extras).items()
+            figures = {key: v[row] if isinstance(v, list) and len(v) == count else v for key, v in shared} | own
+            outcomes.append(Outcome(self._score(score), _numbers(figures)))
+        return outcomes
+
+    @staticmethod
+    def _unpacked(result: Any) -> tuple[Any, dict[str, Any]]:
+        key = next((key for key in SCORE_KEYS if key in result), None) if isinstance(result, dict) else None
+        if key is None:
+            return result, {}
+        others = {name: value for name, value in result.items() if name not in (key, "scores", "extra_logs")}
+        return result[key], others | (logs if isinstance(logs := result.get("extra_logs"), dict) else {})
+
+    def _score(self, value: Any) -> float | Failure | None:
+        if value is None or isinstance(value, Failure):
+            return value and self._named(value)
+        try:
+            score = finite(value)
+        except TypeError:
+            raise UsageError(
+                f"The reward '{self.name}' returned {value!r:.60} as a score. "
+                "Make each score one number, None, or a dict with a 'score'."
             ) from None
-        return score if abs(score) <= LARGEST_SCORE else Failure(f"'{self.name}' returned {score}")
+        if score is None or abs(score) > LARGEST_SCORE:
+            return Failure(f"'{self.name}' returned {value!r:.30}")
+        return float(score)
 
 
-def _messages(role: str, content: Any) -> Any:
-    return [{"role": role, "content": content}] if isinstance(content, str) else content
-
-
-def _unreachable(error: BaseException | None) -> bool:
-    """A server that never saw the completion cannot have been broken by it. One that hung up may have been."""
-    for _ in range(10):  # HTTP clients wrap the socket's error in several of their own
-        if type(error) is ConnectionError or isinstance(error, ConnectionRefusedError | socket.gaierror):
-            return True
-        error = error and (error.__cause__ or error.__context__)
-    return False
+def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for key, value in figures.items():
+        with suppress(TypeError):  # verl's functions also return the answer that they found
+            if (number := finite(value)) is not None and abs(number) <= LARGEST_SCORE:
+                numbers[str(key)] = float(number)
+    return numbers

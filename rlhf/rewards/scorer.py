@@ -1,22 +1,39 @@
 """All of a run's rewards together."""
 
-from collections.abc import Collection, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rlhf.episode import Episode, Failure, Prompt
 from rlhf.errors import UsageError
+from rlhf.rewards.calls import Processes, call_here, is_async
 from rlhf.rewards.classifier import Classifier
+from rlhf.rewards.conventions import BUILT_IN_KEYWORDS, Case, Signature, TrainerState
 from rlhf.rewards.identity import code_digest
-from rlhf.rewards.reward import BUILT_IN_KEYWORDS, Outcome, Reward
+from rlhf.rewards.remote import Remote, RemoteSignature
+from rlhf.rewards.reward import Outcome, Reward
 from rlhf.rewards.settings import RewardEntry, RewardSettings
-from rlhf.rewards.specs import load_function, names_a_function
-from rlhf.rewards.weights import RewardWeights
+from rlhf.rewards.specs import is_url, load_function, made_function, names_a_function
+from rlhf.runtime import memory
 from rlhf.runtime.processes import Runtime
+from rlhf.runtime.worker import in_background
 from rlhf.specs import name_of
+
+ASYNC_AT_ONCE = 16
+NONE_APPLIES = Failure("every reward returned None", blameless=True)
+
+
+class Verdict(NamedTuple):
+    score: float | Failure  # the weighted sum
+    parts: dict[str, float]  # each reward's own score by its name, and its other figures by NAME/KEY
 
 
 class Scorer:
+    """`decode` turns the policy's token ids into text with its special tokens."""
+
     def __init__(
         self,
         settings: RewardSettings,
@@ -24,42 +41,57 @@ class Scorer:
         micro_batch_tokens: int,
         trust_remote_code: bool,
         runtime: Runtime,
+        decode: Callable[[list[int]], str] = str,
     ) -> None:
-        self.raises = settings.on_invalid_reward == "raise"
-        self._missing_eos_penalty = settings.missing_eos_penalty
+        self.raises, self._missing_eos_penalty = settings.on_invalid_reward == "raise", settings.missing_eos_penalty
         self.rewards: list[Reward] = []
         self.fingerprints: list[str] = []  # of each reward's code or weights
-        self._weights: list[RewardWeights] = []
+        self.classifiers: list[Classifier] = []
+        self._decode = decode
         for entry in settings.reward:
             spec = entry.spec
-            if isinstance(spec, str) and not names_a_function(spec):
-                model, _, label = spec.partition("#")
-                function = Classifier(
-                    spec,
-                    entry.kwargs,
-                    policy_chats,
-                    micro_batch_tokens,
-                    trust_remote_code,
-                    settings.reward_device,
-                    runtime,
-                )
-                plain = RewardEntry(spec=spec, weight=entry.weight, timeout=entry.timeout, messages=False)
-                self._add(Reward(entry.name or label or Path(model).name, function, plain, is_model=True))
-                self._weights.append(function.weights)
-                self.fingerprints.append(function.weights.fingerprint)
-            elif hasattr(spec, "save_pretrained"):
+            if hasattr(spec, "save_pretrained"):
                 raise UsageError(
                     f"The reward is a loaded {type(spec).__name__}. Give its name or folder, or a function."
                 )
+            if is_url(spec):
+                self._add_remote(entry, policy_chats)
+            elif isinstance(spec, str) and not names_a_function(spec):
+                options = (policy_chats, micro_batch_tokens, trust_remote_code, settings.reward_device, runtime)
+                self._add_model(entry, Classifier(spec, entry.kwargs, *options))
             else:
-                loaded = load_function(spec) if isinstance(spec, str) else spec
-                self._add(Reward(entry.name or name_of(loaded), loaded, entry))
-                self.fingerprints.append(code_digest(spec, loaded))
+                self._add_function(entry)
 
-    def _add(self, reward: Reward) -> None:
-        if reward.name in self.names:
-            reward.name += f"_{len(self.rewards) + 1}"
-        self.rewards.append(reward)
+    def _free_name(self, entry: RewardEntry, default: str) -> str:
+        name = entry.name or default
+        return f"{name}_{len(self.rewards) + 1}" if name in self.names else name
+
+    def _add_remote(self, entry: RewardEntry, policy_chats: bool) -> None:
+        remote = Remote(entry)
+        signature = RemoteSignature(self._free_name(entry, remote.name), entry, policy_chats)
+        run = partial(call_here, remote, None, lambda error: isinstance(error, UsageError))
+        self.rewards.append(Reward(signature, run, entry.concurrency or ASYNC_AT_ONCE, in_background=True))
+        self.fingerprints.append(remote.url)
+
+    def _add_model(self, entry: RewardEntry, classifier: Classifier) -> None:
+        model, _, label = str(entry.spec).partition("#")
+        plain = RewardEntry(spec=entry.spec, weight=entry.weight, messages=False)
+        signature = Signature(self._free_name(entry, label or Path(model).name), classifier, plain)
+        run = partial(call_here, classifier, None, memory.ran_out)  # which is no fault of the completions
+        self.rewards.append(Reward(signature, run, 1, in_background=False))
+        self.classifiers.append(classifier)
+        self.fingerprints.append(classifier.weights.fingerprint)
+
+    def _add_function(self, entry: RewardEntry) -> None:
+        given = load_function(entry.spec) if isinstance(entry.spec, str) else entry.spec
+        name, function = self._free_name(entry, name_of(given)), made_function(given, entry.kwargs)
+        self.fingerprints.append(code_digest(entry.spec, given))
+        at_once = entry.concurrency or (ASYNC_AT_ONCE if is_async(function) else 1)
+        run: Callable[..., Any] = partial(call_here, function, entry.timeout, lambda _: False)
+        if entry.timeout and not is_async(function):
+            run = Processes(name, partial(made_function, entry.spec, entry.kwargs), at_once, entry.timeout)
+        signature = Signature(name, function, entry if function is given else entry.model_copy(update={"kwargs": {}}))
+        self.rewards.append(Reward(signature, run, at_once, bool(entry.timeout) or is_async(function) or at_once > 1))
 
     @property
     def names(self) -> list[str]:
@@ -69,48 +101,81 @@ class Scorer:
         """Check that the rewards can be called on this data, and settle, once for the run, which get messages."""
         for prompts in data_sets:
             self.check_columns(prompts[0].columns)  # each row of a data set has every column
-        conversations = any(not isinstance(prompt.content, str) for prompts in data_sets for prompt in prompts)
+        self.expect_conversations(any(not isinstance(p.content, str) for prompts in data_sets for p in prompts))
+
+    def expect_conversations(self, conversations: bool) -> None:
         for reward in self.rewards:
             if reward.entry.messages is None:
-                reward.as_messages = conversations
+                reward.as_messages = conversations and not reward.signature.convention.is_single
 
     def check_columns(self, columns: Collection[str]) -> None:
         if taken := [name for name in BUILT_IN_KEYWORDS if name in columns]:
             raise UsageError(f"The data has a column '{taken[0]}', a keyword that rewards get from us. Rename it.")
         for reward in self.rewards:
-            reward.check_signature(columns)
+            reward.signature.adapt_to(columns)
 
     @contextmanager
     def ready(self) -> Iterator[None]:
         """Collective on entry. Inside, `score` may be called any number of times."""
         with ExitStack() as stack:
-            for weights in self._weights:
-                stack.enter_context(weights.stowed.fetched())
+            for classifier in self.classifiers:
+                stack.enter_context(classifier.weights.stowed.fetched())
             yield
 
-    def _outcomes(self, episodes: Sequence[Episode]) -> Iterator[tuple[Episode, tuple[Outcome, ...]]]:
-        table = [reward(episodes) for reward in self.rewards] if episodes else []
-        return zip(episodes, zip(*table, strict=True), strict=True)
+    def _cases(self, episodes: Sequence[Episode]) -> list[Case]:
+        renders = any(reward.signature.needs_rendering for reward in self.rewards)
+        cases = []
+        for episode in episodes:
+            read = episode.tokens[: len(episode.tokens) - len(actions := episode.actions)]
+            rendered = (self._decode(read), self._decode(episode.tokens)) if renders else ()
+            cases.append(Case(episode.prompt, episode.completion, actions, episode.columns, *rendered))
+        return cases
 
-    def judge(self, episodes: Sequence[Episode]) -> None:
-        """Each reward by itself, with no effect on the episode's score."""
-        for episode, outcomes in self._outcomes(episodes):
-            episode.judged = {name: o for name, o in zip(self.names, outcomes, strict=True) if o is not None}
+    def _outcomes(self, cases: Sequence[Case], state: TrainerState) -> list[tuple[Outcome, ...]]:
+        """For each case, one from each reward. Those that wait for something else run beside the rest."""
+        wanted = threading.Event()
+        wanted.set()
+        try:
+            calls = [(reward, partial(reward, cases, state, wanted)) for reward in self.rewards if cases]
+            begun = {reward: in_background(call) for reward, call in calls if reward.in_background}
+            done = {reward: call() for reward, call in calls if reward not in begun}
+            done |= {reward: future.result() for reward, future in begun.items()}
+            return list(zip(*(done[reward] for reward, _ in calls), strict=True))
+        finally:
+            wanted.clear()
 
-    def score(self, episodes: Sequence[Episode]) -> None:
-        """Give each episode a score or a failure."""
-        for episode, outcomes in self._outcomes(episodes):
+    def verdicts(self, cases: Sequence[Case], state: TrainerState) -> list[Verdict]:
+        verdicts = []
+        for outcomes in self._outcomes(cases, state):
             pairs = list(zip(self.rewards, outcomes, strict=True))
-            episode.parts = {reward.name: outcome for reward, outcome in pairs if isinstance(outcome, float)}
-            if failures := [outcome for outcome in outcomes if isinstance(outcome, Failure)]:
-                episode.failure = min(failures, key=lambda failure: failure.blameless)
-            elif not episode.parts:
-                episode.failure = Failure("every reward returned None", blameless=True)
-            else:
-                episode.score = sum(reward.entry.weight * score for reward, score in pairs if isinstance(score, float))
-                episode.reward = episode.score - self._missing_eos_penalty * (episode.ending == "length")
-            if episode.failure and self.raises:
+            scored = [(reward, outcome.score) for reward, outcome in pairs if isinstance(outcome.score, float)]
+            parts = {reward.name: score for reward, score in scored}
+            parts |= {f"{reward.name}/{key}": value for reward, own in pairs for key, value in own.extras.items()}
+            total: float | Failure = sum(reward.entry.weight * score for reward, score in scored)
+            if failures := [outcome.score for outcome in outcomes if isinstance(outcome.score, Failure)]:
+                total = min(failures, key=lambda failure: failure.blameless)
+            elif not scored:
+                total = NONE_APPLIES
+            verdicts.append(Verdict(total, parts))
+        return verdicts
+
+    def judge(self, episodes: Sequence[Episode], state: TrainerState) -> None:
+        """Each reward by itself, with no effect on the episode's score."""
+        for episode, outcomes in zip(episodes, self._outcomes(self._cases(episodes), state), strict=True):
+            pairs = zip(self.names, outcomes, strict=True)
+            episode.judged = {name: outcome.score for name, outcome in pairs if outcome.score is not None}
+
+    def score(self, episodes: Sequence[Episode], state: TrainerState = TrainerState()) -> None:  # noqa: B008
+        """Give each episode a score or a failure."""
+        for episode, (score, parts) in zip(episodes, self.verdicts(self._cases(episodes), state), strict=True):
+            episode.parts = parts
+            if not isinstance(score, Failure):
+                episode.score = score
+                episode.reward = score - self._missing_eos_penalty * (episode.ending == "length")
+            elif self.raises:
                 raise UsageError(
                     f"{episode.origin}: no valid reward for the completion {episode.completion!r:.200}: "
-                    f"{episode.failure.cause}. Mend the reward, or set on_invalid_reward to 'auto'."
+                    f"{score.cause}. Mend the reward, or set on_invalid_reward to 'auto'."
                 )
+            else:
+                episode.failure = score

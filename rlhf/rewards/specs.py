@@ -1,25 +1,28 @@
-"""A reward's spec names a Python function or a reward model."""
+"""A reward's spec names a Python function, a reward model or a URL."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlhf import specs
-from rlhf.errors import UsageError
+from rlhf.errors import UsageError, brief
+from rlhf.rewards.conventions import makes_a_reward
 from rlhf.rewards.settings import RewardEntry
 
 
+def is_url(spec: Any) -> bool:
+    return isinstance(spec, str) and spec.lower().startswith(("http://", "https://"))
+
+
 def names_a_function(spec: str) -> bool:
-    """Otherwise it names a reward model."""
-    if spec.startswith(("http://", "https://")):
-        raise UsageError(f"The reward '{spec}' is a URL. Give a function that calls it, as file.py:function.")
+    """Otherwise it names a reward model. It must be no URL."""
     if spec.endswith(".py"):
         raise UsageError(f"The reward '{spec}' names a file but no function. Write it as {spec}:function.")
     return "#" not in spec and specs.is_spec(spec)
 
 
 def model_names(entries: Sequence[RewardEntry]) -> list[str]:
-    texts = [entry.spec for entry in entries if isinstance(entry.spec, str)]
+    texts = [entry.spec for entry in entries if isinstance(entry.spec, str) and not is_url(entry.spec)]
     return [spec.partition("#")[0] for spec in texts if not names_a_function(spec)]
 
 
@@ -29,7 +32,24 @@ def load_function(spec: str) -> Callable[..., Any]:
     return function
 
 
+def made_function(spec: str | Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[..., Any]:
+    """What scores: the function itself, or what it returns if it is a class or a factory."""
+    given = load_function(spec) if isinstance(spec, str) else spec
+    if not makes_a_reward(given, keywords):
+        return given
+    name = specs.name_of(given)
+    try:
+        made = given(**keywords)
+    except Exception as error:
+        raise UsageError(f"Cannot make the reward '{name}' ({brief(error)}). Check its kwargs.") from error
+    if not callable(made):
+        raise UsageError(f"The reward '{name}' takes nothing to score. Give it the argument 'completions'.")
+    return made
+
+
 def stored_spec(spec: str | Callable[..., Any]) -> str:
+    if is_url(spec):
+        return str(spec)
     if not isinstance(spec, str) or names_a_function(spec):
         return specs.stored(spec)
     model, mark, label = spec.partition("#")

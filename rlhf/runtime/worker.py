@@ -3,6 +3,7 @@
 It is a fresh interpreter, which does not run the user's script again. The two talk over a private socket pair.
 """
 
+import math
 import os
 import signal
 import subprocess
@@ -59,9 +60,7 @@ class Worker:
 
     def __init__(self, builder: Callable[[], Callable[..., Any]], threads: int) -> None:
         if os.name != "posix":
-            raise UsageError(
-                "Evaluation workers need Linux or macOS. Unset evaluation.parallel, .workers and .devices."
-            )
+            raise UsageError("Evaluation workers, and a timeout on a plain function, need Linux or macOS. Unset those.")
         self._builder, self._threads, self._closed, self._lock = builder, threads, False, threading.Lock()
         self._start()
 
@@ -81,7 +80,8 @@ class Worker:
         self._built = False
         self._end = weakref.finalize(self, _end, self.process, os.getpid())
 
-    def call(self, *request: Any) -> Any:
+    def call(self, *request: Any, timeout: float | None = None) -> Any:
+        """After `timeout` seconds it is killed, and TimeoutError is raised."""
         with self._lock:
             if not self._end.alive and not self._closed:
                 self._start()
@@ -90,10 +90,16 @@ class Worker:
                 self._line.send_bytes(cloudpickle.dumps(self._builder))
                 self._built = True
             self._line.send_bytes(cloudpickle.dumps(request))
-            while not self._line.poll(POLL_SECONDS):
+            deadline = time.monotonic() + (timeout or math.inf)
+            while not self._line.poll(max(min(POLL_SECONDS, deadline - time.monotonic()), 0)):
+                if time.monotonic() >= deadline:
+                    self._end()
+                    raise TimeoutError
                 if self.process.poll() is not None:  # a child of its own may hold the line open
                     raise EOFError
             result, error = cloudpickle.loads(self._line.recv_bytes())
+        except TimeoutError:
+            raise
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(1)
@@ -136,7 +142,7 @@ def _serve(line: Connection) -> None:
             reply = cloudpickle.dumps((None, type(error)(str(error))))
         except Exception as error:
             traceback.print_exc()
-            reply = cloudpickle.dumps((None, TrainingError(f"An evaluation worker failed with {brief(error)}.")))
+            reply = cloudpickle.dumps((None, TrainingError(f"A worker failed with {brief(error)}.")))
         line.send_bytes(reply)
 
 

@@ -54,9 +54,11 @@ def check(config: Config, target: CheckSettings) -> Report:
         if parts.checkpoint:
             refuse_another_run(parts, checkpoints.load(parts.checkpoint))
         fresh = [inputs.env.reset(row % len(inputs.env), id=EpisodeId(Stream.TRAINING, 0, row)) for row in range(SHOWN)]
-        played = rollout(parts.game, fresh, Run(Audience(), 0), Stopwatch())
+        played = rollout(parts.game, fresh, Run(Audience(config=config), 0), Stopwatch())
         report["samples"] = [sample_of(episode) for episode in played.episodes]
         report["resumes_from"] = parts.checkpoint and str(parts.checkpoint)
+        if runtime.device.type != "cpu":  # a GPU loads each kernel at its first use
+            _seconds(parts, played.episodes)
         report["seconds"] = _seconds(parts, played.episodes)
     return report
 

@@ -83,7 +83,8 @@ class Stage:
 
         def scorer(entries: list[RewardEntry], data_sets: list[Sequence[Prompt]]) -> Scorer:
             settings = config.model_copy(update={"reward": entries})
-            made = Scorer(settings, envs[0].chat, config.micro_batch_tokens, config.trust_remote_code, runtime)
+            options = (envs[0].chat, config.micro_batch_tokens, config.trust_remote_code, runtime)
+            made = Scorer(settings, *options, self.source.tokenizer.decode)
             made.adapt_to(data_sets)
             return made
 

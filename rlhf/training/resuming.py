@@ -11,6 +11,7 @@ from rlhf.config import Config, dotted
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.rewards.settings import RewardEntry
+from rlhf.rewards.specs import is_url
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
 from rlhf.training.run_folder import DAMAGED, LOCK, RunFolder
@@ -121,10 +122,17 @@ def _comparable(settings: Mapping[str, Any], has_checkpoint: bool) -> dict[str, 
     entries = flat.pop("reward")
     flat["the number of rewards"] = len(entries)
     for index, entry in enumerate(entries):
-        flat |= {f"reward[{index}].{key}": value for key, value in (entry_defaults | entry).items() if key != "timeout"}
+        flat |= {
+            f"reward[{index}].{key}": value
+            for key, value in (entry_defaults | entry).items()
+            if key not in ("timeout", "concurrency")
+        }
     for name in ("critic.model", *(f"reward[{index}].spec" for index in range(len(entries)))):
         if has_checkpoint and Path(flat[name]).is_absolute():  # it knows the content of that file or folder
             flat[name] = Path(flat[name]).name
+        elif has_checkpoint and is_url(flat[name]):  # and the address, which may change after a failure
+            flat[name] = "a URL"
+            flat[name.removesuffix("spec") + "kwargs"] = None
     for name in ("connectors", "evaluation.judges"):  # their files may move
         flat[name] = [(Path(e["spec"]).name, e["kwargs"], *filter(None, [e.get("name")])) for e in flat[name]]
     flat["reducers"] = {name: Path(spec).name for name, spec in flat["reducers"].items()}
