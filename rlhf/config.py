@@ -58,7 +58,7 @@ class Config(
         if lost := [f"{name} {value}" for name, values in given.items() for value in values if is_description(value)]:
             raise ValueError(
                 f"What is in <brackets> was an object in memory, which a file cannot hold: {', '.join(lost)}. "
-                f"Give it again, as with --{lost[0].partition(' ')[0]}"
+                f"Give the setting {lost[0].partition(' ')[0]} again"
             )
         return self
 

@@ -21,7 +21,9 @@ def load(spec: str, role: str) -> Any:
     """`role` says in an error what was wanted, such as 'reward'."""
     where, _, name = spec.rpartition(":")
     if not is_spec(spec):
-        raise UsageError(f"The {role} '{spec}' is no spec. Write it as file.py:name or package.module:name.")
+        is_ours = spec in importlib.import_module("rlhf").__all__
+        form = f"rlhf:{spec}" if is_ours else "file.py:name or package.module:name"
+        raise UsageError(f"The {role} '{spec}' is no spec. Write it as {form}.")
     if where.endswith(".py") and not Path(where).expanduser().is_file():
         raise UsageError(f"The {role} file '{where}' does not exist. Check the path; we are in {Path.cwd()}.")
     try:

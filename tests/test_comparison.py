@@ -54,6 +54,15 @@ def test_so_does_a_checkpoint_with_its_connectors_state(model_folder):
         assert after["eval/kl/mean"] == pytest.approx(line["eval/kl/mean"], abs=1e-4)
 
 
+def test_a_result_brings_the_objects_of_its_script_and_overlap_is_reported(model_folder, caplog):
+    evaluation = {"evaluators": lambda policy: {"iteration_seen": policy.iteration}}
+    result = trained(model_folder, reward=lambda completions: list(map(len, completions)), evaluation=evaluation)
+    found = rlhf.evaluate(result, **LOCAL)
+    assert found.after == of_the_run(result.after) and found.before["eval/iteration_seen"] == 0
+    rlhf.evaluate(result, prompts=["new", "to be"], **LOCAL)
+    assert "1 of 2 held-out prompts are also trained on" in caplog.text
+
+
 def test_the_kl_between_any_two_models_is_exact():
     model, baseline = tiny.model("llama").train(), tiny.model("gemma2", seed=1)
     before, seen = tiny.weights(model), []
@@ -115,8 +124,8 @@ def test_generate_shows_before_and_after_as_stock_transformers_makes_them(model_
 @pytest.mark.parametrize(
     "flags, message",
     [
-        ([], "Give reward"),
-        (["--reward", "tests.tiny:lower_case"], "Give prompts"),
+        ([], "give reward"),
+        (["--reward", "tests.tiny:lower_case"], "give prompts"),
         (["--checkpoint", "best"], "picks one of a run folder"),
         (["--output", "."], "already exists"),
         (["--baselin", "x"], "Did you mean 'baseline'"),

@@ -1,10 +1,13 @@
 """Evaluation in the training process: what is played, its figures, the warnings, and stopping."""
 
 import math
+import os
+import signal
 import time
 from collections import Counter, defaultdict
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 import rlhf
@@ -69,6 +72,10 @@ def test_auto_lasts_as_long_as_the_step(monkeypatch):
         monkeypatch.setattr(time, name, lambda: clock[0])
     lines = tiny.train(eval_prompts=ROWS, reward=slow, evaluation={"every": 1, "duration": "auto"}).metrics
     assert [line["eval/episodes"] for line in lines] == [7, 16, 7]
+    lines = tiny.train(
+        eval_prompts=ROWS, reward=slow, evaluation={"every": 1, "duration": "auto", "greedy": True}
+    ).metrics
+    assert [line["eval/episodes"] for line in lines] == [7, 7, 7]
 
 
 def test_the_figures_are_those_of_the_episodes():
@@ -193,6 +200,9 @@ def test_an_evaluator_may_take_the_built_in_ones_place(capsys):
         ({"eval_prompts": {"a/b": ["x"]}}, "'a/b' cannot be one"),
         ({"eval_prompts": {"prompt": ["x"]}}, "'prompt' cannot be one"),
         ({"stop_when.reward": 1, "evaluation.every": 0}, "need evaluations"),
+        ({"stop_when.no_gain": 1, "evaluation": {"built_in": False, "evaluators": lambda _: {}}}, "held-out reward"),
+        ({"connectors": "MeanStdFilter"}, "as rlhf:MeanStdFilter"),
+        ({"connectors": rlhf.PromptTemplate("{prompt:d}")}, "cannot be filled in"),
     ],
 )
 def test_a_mistake_is_refused_before_any_training(settings, message):
@@ -211,13 +221,51 @@ def trials(scores, judged):
 
 @pytest.mark.parametrize(
     "rewards, judged, warns",
-    [([1] * 8, [-1, -2] * 4, True), ([1] * 8, [-2, 1] * 4, False), ([-1] * 8, [-1, -2] * 4, False)],
-    ids=["apart", "within chance", "both fall"],
+    [
+        ([1] * 8, [-1, -2] * 4, True),
+        ([1] * 8, [-2, 1] * 4, False),
+        ([-1] * 8, [-1, -2] * 4, False),
+        ([1] * 8, [-1] * 8, True),
+    ],
+    ids=["apart", "within chance", "both fall", "all alike"],
 )
 def test_a_judge_must_fall_while_the_reward_rises(rewards, judged, warns):
     names = Names(["r"], ["j"])
     start = row_scores(trials([0] * 8, [0] * 8), names)
     assert bool(list(verdicts.overoptimisation(trials(rewards, judged), names, start, "then"))) == warns
+
+
+@pytest.mark.parametrize("fall, least, most", [(0, 0, 0.05), (0.1, 0.95, 1)])
+def test_a_level_judge_is_seldom_said_to_fall_however_often_it_is_asked(fall, least, most):
+    chance, names = np.random.default_rng(0), Names(["r"], ["j"])
+
+    def warns():
+        history = verdicts.History()
+        evaluations = (trials([n] * 40, chance.normal(-fall * n, 1, 40)) for n in range(20))
+        return any(history.add(n, found, names) for n, found in enumerate(evaluations))
+
+    assert least <= fmean(warns() for _ in range(60)) <= most
+
+
+def test_more_episodes_are_no_sign_of_rot():
+    first = dict.fromkeys(verdicts.TEXT_FIGURES, 0) | {"episodes": 10, "text/distinct_2": 0.9}
+    copies = first | {"text/duplicates": 0.8, "text/distinct_2": 0.2}
+    assert len(verdicts.rot(first, copies)) == 2 and not verdicts.rot(first, copies | {"episodes": 50})
+
+
+def test_a_signal_cuts_an_evaluators_own_code_short(model_folder):
+    def slow(policy):
+        policy.generate(["a"])
+        if policy.iteration:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(20)
+            finished.append(True)
+        return {}
+
+    finished = []
+    with pytest.raises(KeyboardInterrupt):
+        tiny.train(model=model_folder, output="run", evaluation={"evaluators": slow})
+    assert not finished and tiny.train(model=model_folder, output="run").metrics[-1]["iteration"] == 2
 
 
 def test_a_run_says_when_a_judge_has_passed_its_peak(capsys):
@@ -231,7 +279,9 @@ def test_a_run_says_when_a_judge_has_passed_its_peak(capsys):
         return [[0, 5, 3][Clock.now] + len(text) / 100 for text in completions]
 
     settings = {"reward": lambda completions: [Clock.now + len(text) / 100 for text in completions], "progress": True}
-    result = tiny.train(**settings, eval_prompts=ROWS, callbacks=Clock, evaluation={"every": 1, "judges": judge})
+    result = tiny.train(
+        **settings, eval_prompts=list("ABCDEFGHIJ"), callbacks=Clock, evaluation={"every": 1, "judges": judge}
+    )
     (warning,) = result.warnings
     assert "since iteration 1 it has risen by 1" in warning and "the judge 'judge' has fallen by 2" in warning
     assert f"warning: {warning}" in capsys.readouterr().out

@@ -38,7 +38,7 @@ def test_every_recipe_runs_under_every_config(recipe, config, model_folder):
     options = "--reward reward_models.length:brevity --top_layers 1 --iterations 2 --seed 4 --cpu_threads 1"
     arguments = [recipe, "--model", model_folder, *options.split(), "--output", "run"]
     done = launching.run(config, *arguments, machines=2 if config == "multi_machine" else 1)
-    assert done.stdout.count("held-out prompts") == done.stderr.count("iteration 1/2") == 1
+    assert done.stdout.count("95% interval") == done.stderr.count("iteration 1/2") == 1
     assert ("2 " in done.stderr.partition("Run folder:")[2].partition("(")[2][:2]) == (config != "single_device")
     assert "seed: 4" in Path("run/config.yaml").read_text()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rlhf.evaluation.statistics import interval, pass_at
+from rlhf.evaluation.statistics import interval, pass_at, score_interval
 
 PROMPTS, EVALUATIONS = 200, 1000
 KNOWN = {
@@ -18,15 +18,16 @@ KNOWN = {
     "0/1 at 90%": stats.bernoulli(0.9),
     "0/1 at 5%": stats.bernoulli(0.05),
     "0/1 at 1%": stats.bernoulli(0.01),
+    "-1 or 1, at 2%": stats.rv_discrete(values=([-1, 1], [0.98, 0.02]))(),
 }
 
 
 def coverage_and_width(samples, truth, clusters):
     """The width is against the t-interval of the prompts' means."""
-    bounds = np.array([interval(sample, clusters, set(sample) <= {0, 1}) for sample in samples])
+    bounds = np.array([score_interval(sample.tolist(), clusters) or (np.nan, np.nan) for sample in samples])
     means = samples.reshape(len(samples), PROMPTS, -1).mean(-1)
     t_width = 2 * stats.t.ppf(0.975, PROMPTS - 1) * stats.sem(means, axis=1)
-    return ((bounds[:, 0] <= truth) & (truth <= bounds[:, 1])).mean(), np.diff(bounds).mean() / t_width.mean()
+    return ((bounds[:, 0] <= truth) & (truth <= bounds[:, 1])).mean(), np.nanmean(np.diff(bounds)) / t_width.mean()
 
 
 @pytest.mark.parametrize("name", KNOWN)
@@ -66,6 +67,10 @@ def test_a_share_has_wilsons_interval(successes):
 
 def test_one_prompt_has_no_interval():
     assert interval([], []) is None and interval([1, 2], "aa") is None
+
+
+def test_nor_have_values_that_are_all_alike():
+    assert interval([0] * 50, range(50)) is None and score_interval([0.1] * 50, range(50)) is None
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():

@@ -45,7 +45,7 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
         found: dict[str, Measurement] = {}
         for name, (subject, stage, player) in sides.items():
             log.info(f"Evaluating {subject.name}")
-            found[name] = stage.plan.measure_here(player, stage.hooks.evaluators, 0, None)
+            found[name] = stage.plan.measure_here(player, stage.hooks.evaluators, subject.noted("iteration", 0), None)
         _, stage, player = sides["after"]
         after, runtime, health = found["after"], player.game.actor.runtime, Health(None, "")
         baseline = row_scores(found["before"].trials, after.names) if "before" in found else {}

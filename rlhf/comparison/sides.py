@@ -19,7 +19,7 @@ from rlhf.hooks import state
 from rlhf.metrics.console import show_notices
 from rlhf.policy.actor import Actor
 from rlhf.runtime.processes import Runtime
-from rlhf.training.inputs import HeldOut, Hooks, Stage, read_held_out
+from rlhf.training.inputs import HeldOut, Hooks, Stage, point_out_overlap, read_held_out
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
         stack.enter_context(runtime.together())
 
         held_out, hooks = _prompts(command, own, subject, config), Hooks.of(config)
-        state.restore(hooks.connectors, subject.connector_state())
+        state.restore(hooks.connectors, subject.noted("connectors", "{}"))
         stages = {"after": Stage(config, hooks, held_out, trains=False)}
         if baseline is not None:
             model = subjects["before"].model
@@ -110,7 +110,7 @@ def _config(command: str, subject: Subject, given: dict[str, Any]) -> Config:
     if command == "generate":
         kept["reward"] = len  # a Config must have one, and nothing calls it
     elif not (kept | given).get("reward"):
-        raise UsageError(f"'{subject.name}' is no run folder, so nothing says how to score it. Give reward.")
+        raise UsageError(f"{_is_no_run(subject)}, so nothing says how to score it. Check the path, or give reward.")
     if given.get("evaluation.duration") == "auto":
         raise UsageError("evaluation.duration is auto, but no training runs beside this. Give a count.")
     return Config(**kept | given, model=subject.model, prompts=[])
@@ -118,9 +118,16 @@ def _config(command: str, subject: Subject, given: dict[str, Any]) -> Config:
 
 def _prompts(command: str, own: ComparisonSettings, subject: Subject, config: Config) -> HeldOut:
     if own.prompts is None and not subject.run:
-        raise UsageError(f"'{subject.name}' is no run folder, so it has no held-out prompts. Give prompts.")
+        raise UsageError(f"{_is_no_run(subject)}, so it has no held-out prompts. Check the path, or give prompts.")
     sets = subject.held_out() if own.prompts is None else read_held_out(own.prompts, config.prompt_column, "prompts")
+    if command == "evaluate" and own.prompts is not None and (training := subject.trained_on()):
+        point_out_overlap(training, sets)
     return {name: prompts[: own.count] for name, prompts in sets.items()} if command == "generate" else sets
+
+
+def _is_no_run(subject: Subject) -> str:
+    is_missing = isinstance(subject.model, str | os.PathLike) and not os.path.exists(subject.model)
+    return f"There is no folder '{subject.name}'" if is_missing else f"'{subject.name}' is no run folder"
 
 
 def _actor(stage: Stage, runtime: Runtime, stack: ExitStack) -> Actor:

@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from rlhf.config import dotted
-from rlhf.data.prompts import hold_out, read_prompts
+from rlhf.config import ENTRIES, dotted
+from rlhf.data.prompts import Prompts, hold_out, read_prompts
 from rlhf.errors import UsageError
 from rlhf.policy.loading import adapter_base
 from rlhf.specs import is_description
@@ -20,6 +20,7 @@ from rlhf.training.export import export
 from rlhf.training.inputs import HeldOut, read_held_out
 from rlhf.training.run_folder import MODEL_NOTE, RunFolder
 from rlhf.training.stored_settings import stored_model
+from rlhf.training.trainer import Result
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,18 @@ class Subject:
     started_from: Any = None
     run: Mapping[str, Any] = field(default_factory=dict)  # its run's settings, by dotted name
 
-    def connector_state(self) -> str:
+    def noted(self, key: str, default: Any) -> Any:
+        """What the run that saved this model wrote beside it."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads(Path(self.model, MODEL_NOTE).read_bytes())["connectors"])
-        return "{}"
+            return type(default)(json.loads(Path(self.model, MODEL_NOTE).read_bytes())[key])
+        return default
+
+    def trained_on(self) -> Prompts | None:
+        """None unless it is a run whose prompts are still to be had."""
+        with suppress(UsageError, KeyError):
+            rows = read_prompts(self.run["prompts"], self.run["prompt_column"])
+            return hold_out(rows, self.run["seed"])[0] if self.run["eval_prompts"] is None else rows
+        return None
 
     def held_out(self) -> HeldOut:
         column = self.run["prompt_column"]
@@ -45,8 +54,9 @@ class Subject:
 
 def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitStack) -> Subject:
     """A checkpoint is exported to a folder that lasts as long as `scratch`."""
-    if hasattr(given, "output") and hasattr(given, "after"):  # what `train` returned
-        given = given.output
+    live: dict[str, Any] = {}
+    if isinstance(given, Result):
+        given, live = given.output, dotted(dict(given.config))
     path = Path(given).resolve() if isinstance(given, str | os.PathLike) else None
     is_checkpoint = path is not None and path in checkpoints.saved(path.parent)
     folder = RunFolder(path.parent.parent if is_checkpoint else path, {}, {}) if path else None
@@ -58,6 +68,9 @@ def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitSta
         return Subject(stored_model(given), given, adapter_base(given) if isinstance(given, str) else None)
 
     run, model = dotted(folder.stored_settings()), folder.model
+    for name in ENTRIES if live else ():  # a file cannot hold the objects of a script
+        pairs = zip(run[name], live[name], strict=True)
+        run[name] = [own if is_description(stored["spec"]) else stored for stored, own in pairs]
     if which or is_checkpoint or not model.is_dir():
         model = Path(scratch.enter_context(TemporaryDirectory()), "model")
         exported = export(path, model, which, False, {"trust_remote_code": trust_remote_code})

@@ -53,7 +53,10 @@ class PromptTemplate(Connector):
             columns = {name: _column(self, name, episode) for name in self._names - {"prompt"}}
             if empty := [name for name, value in columns.items() if value is None]:
                 raise UsageError(f"{episode.origin}: the template needs '{empty[0]}', which is empty. Fill it in.")
-            return self.template.format_map(columns | {"prompt": text})
+            try:
+                return self.template.format_map(columns | {"prompt": text})
+            except (ValueError, TypeError) as error:
+                raise UsageError(f"{episode.origin}: the template cannot be filled in ({error}). Mend it.") from None
 
         return _rewritten(observation, episode, filled)
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from rlhf.episode import Episode, Prompt
 from rlhf.errors import UsageError, suggestion
 from rlhf.evaluation.settings import EvaluationSettings
-from rlhf.evaluation.statistics import interval, pass_at
-from rlhf.metrics.summary import Metrics, averaged, mean, summarise
+from rlhf.evaluation.statistics import estimate, interval, pass_at, score_interval, share_interval
+from rlhf.metrics.summary import Metrics, averaged, summarise
 
 MOST_GROUPS = 100
 SHARES = ("text/truncated", "text/empty")
@@ -83,7 +83,8 @@ def _of_one_set(trials: Sequence[Trial], names: Names, baseline: Scores, setting
     for key, lists in averaged(episodes, names.rewards).items():
         values = [value for own in lists for value in own]
         members = [cluster for cluster, own in zip(clusters, lists, strict=True) for _ in own]
-        line |= _estimate(key, values, members, key in SHARES or (key.startswith("reward/") and _is_binary(values)))
+        method = share_interval if key in SHARES else score_interval if key.startswith("reward/") else interval
+        line |= estimate(key, values, members, method)
     for measure in names.measures:
         line |= _of_a_measure(trials, measure, baseline)
     for name in names.judges:
@@ -106,9 +107,9 @@ def _of_a_measure(trials: Sequence[Trial], measure: str, baseline: Scores) -> Me
     scores, (risen, clusters) = [score for score, _ in scored], gains(trials, measure, baseline)
     wins = [0.5 if gain == 0 else float(gain > 0) for gain in risen]
     return (
-        _estimate(f"{measure}/mean", scores, [cluster for _, cluster in scored], _is_binary(scores))
-        | _estimate(f"{measure}/gain", risen, clusters)
-        | _estimate(f"{measure}/win_rate", wins, clusters, share=True)
+        estimate(f"{measure}/mean", scores, [cluster for _, cluster in scored], score_interval)
+        | estimate(f"{measure}/gain", risen, clusters)
+        | estimate(f"{measure}/win_rate", wins, clusters, share_interval)
     )
 
 
@@ -121,17 +122,8 @@ def _pass_rates(trials: Sequence[Trial], pass_score: float | None) -> Metrics:
     if most >= (2 if pass_score is None else 1):
         for k in sorted({*(2**power for power in range(most.bit_length())), most}):
             chances = [pass_at(k, len(passed), sum(passed)) for passed in by_row.values()]
-            line |= _estimate(f"pass@{k}", chances, [cluster for _, cluster in by_row], share=True)
+            line |= estimate(f"pass@{k}", chances, [cluster for _, cluster in by_row], share_interval)
     return line
-
-
-def _estimate(key: str, values: Sequence[float], clusters: Sequence[str], share: bool = False) -> Metrics:
-    low, high = interval(values, clusters, share) or (None, None)
-    return {key: mean(values), f"{key}_low": low, f"{key}_high": high}
-
-
-def _is_binary(values: Sequence[float]) -> bool:
-    return set(values) <= {0, 1}
 
 
 def _label(value: Any) -> str:
@@ -144,7 +136,7 @@ def check_columns(sets: Mapping[str, Sequence[Prompt]], settings: EvaluationSett
         if column not in known:
             raise UsageError(
                 f"evaluation.by names '{column}', but the held-out data has only the columns {known}."
-                f"{suggestion(column, known)} Choose one of those."
+                f"{suggestion(column, known)} Name a column that it has, or set evaluation.by to null."
             )
         labels = {_label(prompt.columns.get(column)) for prompts in sets.values() for prompt in prompts}
         if len(labels) > MOST_GROUPS:

@@ -1,5 +1,6 @@
 """One evaluation: which episodes are played. That never depends on who plays them."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -122,7 +123,9 @@ class Plan:
     def _while_there_is_time(self, play: Callable[..., int], has_time: Callable[[], bool]) -> None:
         """In small rounds, since the training may have to wait for the last one."""
         begun, count = 0, max(self.batch_size // 4, 1) * max(self.settings.worker_count, 1)
-        while begun == 0 or has_time():
-            for name in self.envs:
-                play(name, self._numbers(name, begun, count))
+        # A greedy episode would only repeat itself.
+        limits = {name: len(env) if self.settings.greedy else sys.maxsize for name, env in self.envs.items()}
+        while begun == 0 or (begun < max(limits.values()) and has_time()):
+            for name in (name for name in limits if begun < limits[name]):
+                play(name, self._numbers(name, begun, min(count, limits[name] - begun)))
             begun += count

@@ -1,20 +1,25 @@
 """95% intervals for a mean, and pass@k."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
+from rlhf.metrics.summary import Metrics
+from rlhf.metrics.summary import mean as mean_of
+
 # On the side of its long tail, an interval is longer than the t-interval's half by at most this factor.
 MOST_STRETCH = 1.5
+FEWEST_FOR_TWO_VALUES = 20  # in a smaller sample, a score that can take many may well show only two
 TAIL_WEIGHT = 1.25  # a sample's skewness is too low on average, most of all when its mean is
 
 
 def interval(
     values: Sequence[float], clusters: Sequence[Hashable], share: bool = False, level: float = 0.95
 ) -> tuple[float, float] | None:
-    """For the mean of the values. Those of one cluster may be alike. It takes two clusters to have an interval.
+    """For the mean of the values. Those of one cluster may be alike. It takes two clusters that differ.
 
     `share` says that the values are from 0 to 1 by their nature, and are mostly one or the other.
     """
@@ -30,12 +35,37 @@ def interval(
     if share:
         trials = mean * (1 - mean) / error**2 if error > 1e-9 else count
         return _wilson(mean, trials, t)
+    if error <= 1e-14 * abs(mean):  # a rare outcome that has not been seen may be of any size
+        return None
     # A sample that lacks the long tail has both a low mean and a low spread. So the variance is taken to grow with the
     # mean, at the rate that the skewness gives, as it does in Wilson's interval. The short side stays the t-interval's.
-    tilt = TAIL_WEIGHT * t * float(((pulls / size) ** 3).sum()) / 2 if size else 0.0
+    tilt = TAIL_WEIGHT * t * float(((pulls / size) ** 3).sum()) / 2
     stretch = min(abs(tilt) + math.hypot(1, tilt), MOST_STRETCH)
     below, above = (1, stretch) if tilt > 0 else (stretch, 1)
     return mean - below * t * error, mean + above * t * error
+
+
+def share_interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[float, float] | None:
+    return interval(values, clusters, share=True)
+
+
+def score_interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[float, float] | None:
+    """A reward that passes or fails is a share, whichever two numbers it uses."""
+    seen = set(values)
+    if seen <= {0, 1}:
+        return share_interval(values, clusters)
+    if len(seen) != 2 or len(values) < FEWEST_FOR_TWO_VALUES:
+        return interval(values, clusters)
+    low, high = sorted(seen)
+    bounds = share_interval([value == high for value in values], clusters)
+    return bounds and (low + (high - low) * bounds[0], low + (high - low) * bounds[1])
+
+
+def estimate(
+    key: str, values: Sequence[float], clusters: Sequence[Hashable], method: Callable[..., Any] = interval
+) -> Metrics:
+    low, high = method(values, clusters) or (None, None)
+    return {key: mean_of(values), f"{key}_low": low, f"{key}_high": high}
 
 
 def _wilson(share: float, trials: float, t: float) -> tuple[float, float]:

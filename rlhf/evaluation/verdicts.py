@@ -1,12 +1,14 @@
 """Figures → words, when the reward is being paid for the wrong thing."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from rlhf.evaluation.figures import Names, Scores, Trial, gains
+from rlhf.evaluation.figures import Names, Scores, Trial, gains, row_scores
 from rlhf.evaluation.statistics import interval
 from rlhf.metrics.summary import Metrics, mean
 
 FEWEST_EPISODES = 8  # with fewer, chance moves a share as far as rot does
+FALSE_ALARMS = 0.05  # the chance, over a whole run, that a judge which stays level is said to fall
 # A figure, how far it must rise above its start, and what it is a share of.
 SYMPTOMS = (
     ("text/repetition", 0.2, "of a completion's trigrams are repeats"),
@@ -28,22 +30,53 @@ def rot(first: Metrics, now: Metrics) -> dict[str, str]:
         if (late := now[key] or 0) > (early := first[key] or 0) + rise
     }
     late, early = now["text/distinct_2"] or 1, first["text/distinct_2"] or 0
-    # A larger sample is less distinct by itself.
-    if late < early / 2 and now["episodes"] == first["episodes"]:
+    if (now["episodes"] or 0) > (first["episodes"] or 0):  # a larger sample is less distinct by itself
+        symptoms.pop("text/duplicates", None)
+    elif late < early / 2:
         symptoms["text/distinct_2"] = f"{late:.0%} of the bigrams are distinct, against {early:.0%}"
     return {key: f"The text is degrading: {text} at the start ({key}). {REMEDY}" for key, text in symptoms.items()}
 
 
 def overoptimisation(
-    trials: Sequence[Trial], names: Names, earlier: Scores, since: str, level: float = 0.95
+    trials: Sequence[Trial], names: Names, earlier: Scores, since: str, look: int = 1
 ) -> Iterator[tuple[str, str]]:
-    """Each judge that has fallen by more than chance while the reward has risen, and a warning."""
+    """Each judge that has fallen by more than chance while the reward has risen, and a warning.
+
+    `look` is how many evaluations came before. The n-th look may be at any of n earlier ones, and gets 1 / (n (n + 1))
+    of the run's allowance for a false alarm.
+    """
+    chance = FALSE_ALARMS / (look * look * (look + 1))
     risen = mean(gains(trials, "reward", earlier)[0]) or 0
     for name in names.judges if risen > 0 else ():
         changes, clusters = gains(trials, f"judge/{name}", earlier)
-        if (bounds := interval(changes, clusters, level=level)) and bounds[1] < 0:
+        bounds = interval(changes, clusters, level=1 - 2 * chance)
+        all_fell = max(changes, default=0) < 0 and 0.5 ** len(set(clusters)) < chance
+        if all_fell or (bounds and bounds[1] < 0):
             yield (
                 f"judge/{name}",
                 f"The reward is being exploited: since {since} it has risen by {risen:.3g}, while the judge '{name}' "
                 f"has fallen by {-(mean(changes) or 0):.3g}. {REMEDY}",
             )
+
+
+@dataclass
+class History:
+    """What a run's later evaluations are compared with."""
+
+    baseline: Scores = field(default_factory=dict)
+    peaks: dict[str, tuple[int, Scores]] = field(default_factory=dict)  # of each judge: the iteration, and its scores
+    count: int = 0
+
+    def add(self, iteration: int, trials: Sequence[Trial], names: Names) -> dict[str, str]:
+        """Returns a warning for each judge that has fallen since the start, or since its best."""
+        scores, look = row_scores(trials, names), max(self.count, 1)
+        warnings = dict(overoptimisation(trials, names, self.baseline, "the start", look))
+        for name, measure in zip(names.judges, names.measures[1:], strict=True):
+            when, then = self.peaks.get(measure, (0, {}))
+            alone = names._replace(judges=[name])
+            warnings = dict(overoptimisation(trials, alone, then, f"iteration {when}", look)) | warnings
+            now, best = mean(scores[measure].values()), mean(then.get(measure, {}).values())
+            if now is not None and (best is None or now > best):
+                self.peaks[measure] = iteration, {key: scores[key] for key in ("reward", measure)}
+        self.baseline, self.count = self.baseline if iteration else scores, self.count + 1
+        return warnings

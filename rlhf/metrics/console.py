@@ -115,14 +115,21 @@ def _figures(before: Record, after: Record, headings: Sequence[str]) -> Table:
             cells = ("" if gain and side is before else _with_interval(side, key, form) for side in sides)
             table.add_row(Text(printable(label)), *cells)
 
-    for key in keys:
-        if match := re.fullmatch(r"eval/(.*?)(reward|judge/.*)/mean", key):
-            stem, whole = key.removesuffix("mean"), not match[1]
-            add(f"{match[1].removeprefix('by/').rstrip('/')} {match[2].replace('/', ' ', 1)}".strip(), key, ".3f")
+    # A breakdown by a column shows only the reward, and only over all the sets. The files have the rest.
+    found = (re.fullmatch(r"eval/(.*?)(reward|judge/.*)/mean", key) for key in keys)
+    measures = [m for m in found if m and ("by/" not in m[1] or (m[1].startswith("by/") and m[2] == "reward"))]
+
+    def add_measures(whole: bool) -> None:
+        for match in (match for match in measures if whole == (not match[1])):
+            stem = match[0].removesuffix("mean")
+            add(f"{match[1].removeprefix('by/').rstrip('/')} {match[2].replace('/', ' ', 1)}".strip(), match[0], ".3f")
             add("  gain", f"{stem}gain", "+.3f", gain=True)
             add("  win rate", f"{stem}win_rate" if whole else "", ".0%", gain=True)
+
+    add_measures(whole=True)
     for key, (label, form) in TABLE_ROWS.items():
         add(label, f"eval/{key}", form)
+    add_measures(whole=False)
     for name in (key.removeprefix("eval/") for key in keys):
         if not re.fullmatch(NOT_IN_TABLE, name):
             add(name, f"eval/{name}", ".3g")

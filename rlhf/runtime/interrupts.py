@@ -102,6 +102,16 @@ def interruptibly(work: Callable[[], Item], cancelled: Callable[[], bool]) -> It
         _state.cancelled = None
 
 
+@contextmanager
+def shielded() -> Iterator[None]:
+    """Within `interruptibly`, around what must not be cut short."""
+    cancelled, _state.cancelled = _state.cancelled, None
+    try:
+        yield
+    finally:
+        _state.cancelled = cancelled
+
+
 def in_backward_passes() -> torch.autograd.graph.saved_tensors_hooks:
     """Around a forward pass. Python handles a signal only while it runs, and a CPU's backward pass can take minutes."""
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)

@@ -176,16 +176,17 @@ class Runtime:
         def ask(*request: Any) -> Any:
             if shared:
                 raise shared[0]
-            self.on_main(lambda: request)
-            try:
-                return work(*request)
-            except BaseException as error:
-                shared.append(error)
-                raise
+            with interrupts.shielded():
+                self.on_main(lambda: request)
+                try:
+                    return work(*request)
+                except BaseException as error:
+                    shared.append(error)
+                    raise
 
         outcome: Future[Item] = Future()
         try:
-            outcome.set_result(lead(ask))
+            outcome.set_result(interrupts.interruptibly(lambda: lead(ask), lambda: False))
         except BaseException as error:
             outcome.set_exception(error)
         if shared:

@@ -125,7 +125,15 @@ class _Evaluating:
         if snapshot and snapshot != self.loaded:
             self._load(snapshot)
         found = getattr(self.crew, method)
-        return found(*arguments) if arguments else found
+        try:
+            return found(*arguments) if arguments else found
+        except AttributeError as error:
+            if not any(error.obj is callback for callback in self.hooks.callbacks):
+                raise
+            raise UsageError(
+                f"{brief(error)}, in an evaluation worker. A worker's copy of a callback hears only of episodes, so "
+                "set that up in __init__."
+            ) from error
 
     def _load(self, snapshot: Path) -> None:
         saved = checkpoints.load(snapshot)

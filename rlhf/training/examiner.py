@@ -9,10 +9,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from rlhf.evaluation import verdicts
-from rlhf.evaluation.figures import Scores, row_scores
 from rlhf.evaluation.measuring import Measurement
-from rlhf.metrics.summary import Metrics, mean
+from rlhf.evaluation.verdicts import History
+from rlhf.metrics.summary import Metrics
 from rlhf.runtime.worker import in_background
 from rlhf.training.health import Health
 from rlhf.training.hosting import Host
@@ -20,8 +19,6 @@ from rlhf.training.journal import Sample, samples_of
 from rlhf.training.setup import Parts
 
 log = logging.getLogger(__name__)
-
-PEAK_LEVEL = 0.998  # the best of many evaluations was partly luck, so a fall from it must be clearer
 
 Findings = tuple[Metrics, list[Sample]]
 
@@ -34,8 +31,7 @@ class Examiner:
         self.settings, self.plan = parts.config.evaluation, parts.inputs.stage.plan
         self.last = -1  # the last iteration whose evaluation is finished
         self.pending: int | None = None  # the one that the workers are to evaluate, or are evaluating
-        self._baseline: Scores = {}
-        self._peaks: dict[str, tuple[int, Scores]] = {}  # of each judge: the iteration, and the scores then
+        self._history = History()
         self._result: Future[Measurement] | None = None
         self._step_is_over = threading.Event()
 
@@ -125,12 +121,12 @@ class Examiner:
 
     def _digest(self, iteration: int, found: Measurement, waited: float | None) -> Findings:
         made: list[Metrics] = []  # in an attempt, since an evaluator's figures may be refused
-        self.runtime.attempt(lambda: made.append(found.metrics(self._baseline, self.settings)))
+        self.runtime.attempt(lambda: made.append(found.metrics(self._history.baseline, self.settings)))
         figures, episodes = made[0], [trial.episode for trial in found.trials]
         if self.settings.built_in:
             figures["overlap"] = self.parts.inputs.overlap
             self.health.observe_evaluation(figures, episodes)
-            self._watch_the_judges(iteration, found)
+            self.health.warn(self._history.add(iteration, found.trials, found.names))
         self.host.hear(found.heard, evaluating=True)
         line = {f"eval/{key}": value for key, value in figures.items()} | {"time/evaluation": found.seconds}
         line |= {} if waited is None else {"time/evaluation_wait": waited}
@@ -140,22 +136,9 @@ class Examiner:
         by_set = ((name, [t.episode for t in found.trials if t.held_out == name]) for name in self.plan.envs)
         return line, [sample for name, own in by_set for sample in samples_of(own, "eval", name)]
 
-    def _watch_the_judges(self, iteration: int, found: Measurement) -> None:
-        trials, names, scores = found.trials, found.names, row_scores(found.trials, found.names)
-        self.health.warn(dict(verdicts.overoptimisation(trials, names, self._baseline, "the start")))
-        for name, measure in zip(names.judges, names.measures[1:], strict=True):
-            when, then = self._peaks.get(measure, (0, {}))
-            alone = names._replace(judges=[name])
-            self.health.warn(dict(verdicts.overoptimisation(trials, alone, then, f"iteration {when}", PEAK_LEVEL)))
-            now, best = mean(scores[measure].values()), mean(then.get(measure, {}).values())
-            if now is not None and (best is None or now > best):
-                self._peaks[measure] = iteration, {key: scores[key] for key in ("reward", measure)}
-        if iteration == 0:
-            self._baseline = scores
-
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self.last, "pending": self.pending, "scores": json.dumps([self._baseline, self._peaks])}
+        return {"last": self.last, "pending": self.pending, "scores": json.dumps(vars(self._history))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.last, self.pending = state["last"], state["pending"]
-        self._baseline, self._peaks = json.loads(state["scores"])
+        self._history = History(**json.loads(state["scores"]))

@@ -114,13 +114,18 @@ def read_inputs(config: Config) -> Inputs:
     stage = Stage(config, Hooks.of(config), held_out)
     env = stage.env(training, config.max_new_tokens)
     _point_out_idle_settings(config, env)
+    says_so = config.evaluation.every > 0 and held_out.get("") is not training  # `hold_out` has said so
+    return Inputs(stage, env, rows, point_out_overlap(training, held_out, says_so))
+
+
+def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True) -> int:
     shared = overlap(training, (prompt for prompts in held_out.values() for prompt in prompts))
-    if shared and config.evaluation.every and held_out.get("") is not training:  # `hold_out` has said so
+    if shared and says_so:
         log.warning(
             f"{len(shared)} of {sum(map(len, held_out.values()))} held-out prompts are also trained on, so the "
             f"evaluation may flatter the model. The first is {shared[0].origin}."
         )
-    return Inputs(stage, env, rows, len(shared))
+    return len(shared)
 
 
 def split(rows: Prompts, config: Config) -> tuple[Prompts, HeldOut]:
@@ -145,6 +150,8 @@ def read_held_out(source: Any, column: str | None, setting: str) -> HeldOut:
 def _point_out_idle_settings(config: Config, env: ConnectedEnv) -> None:
     if config.chat_template_kwargs and not env.chat:
         log.warning("chat_template_kwargs has no effect, since the prompts do not go through a chat template.")
+    if not config.evaluation.every and (idle := config.evaluation.model_dump(exclude_defaults=True).keys() - {"every"}):
+        log.warning(f"evaluation.{min(idle)} has no effect, since evaluation.every is 0.")
     if config.kl.early_stop and config.update_epochs * config.minibatches == 1:
         log.warning("kl.early_stop has no effect with one step in an iteration. Raise update_epochs or minibatches.")
     if config.warmup_iterations >= config.iterations - config.critic.warmup:

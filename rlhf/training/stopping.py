@@ -4,11 +4,18 @@ import logging
 import time
 from typing import Any
 
+from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.runtime.processes import Runtime
 from rlhf.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
+
+
+def _refuse_without_a_reward() -> None:
+    raise UsageError(
+        "stop_when.reward and stop_when.no_gain need a held-out reward. Return 'reward/mean' from an evaluator."
+    )
 
 
 class Stopper:
@@ -38,6 +45,10 @@ class Stopper:
 
     def observe_evaluation(self, iteration: int, metrics: Metrics) -> None:
         limits, reward = self.limits, metrics.get("eval/reward/mean")
+        if "eval/reward/mean" not in metrics:
+            if iteration == 0 and (limits.reward is not None or limits.no_gain):
+                self.runtime.gather(_refuse_without_a_reward)
+            return
         if reward is not None and (self._best is None or reward > self._best + limits.min_gain):
             self._best, self._without_gain = reward, 0
         elif iteration:

@@ -50,6 +50,7 @@ class Result:
     tokenizer: Any = field(repr=False)
     stopped: str | None = None  # why the run ended before its last iteration
     warnings: list[str] = field(default_factory=list)  # those in warnings.jsonl
+    config: Any = field(default=None, repr=False)  # the settings, with every default resolved
 
 
 def train(config: Config | None = None, /, **settings: Any) -> Result:
@@ -115,7 +116,9 @@ class Trainer:
             notes = [f"warning: {text}" for text in warnings]
             notes += [f"Stopped after iteration {self.iteration}: {stopped}."] if stopped else []
             console.print_result(before, after, pairs, [*notes, f"The trained model is in {self._folder.model}"])
-        return Result(self._folder.path, before, after, lines, self.model, self.tokenizer, stopped, warnings)
+        return Result(
+            self._folder.path, before, after, lines, self.model, self.tokenizer, stopped, warnings, self.config
+        )
 
     def __iter__(self) -> Iterator[Metrics]:
         config, visible = self.config, self.config.progress and self._runtime.is_main
@@ -267,6 +270,7 @@ class Trainer:
             env = self._parts.game.env
             write = partial(saving.save, self.model, self.tokenizer, saving.whole_weights(self.model), env.stop_ids)
             self._runtime.on_main(lambda: self._folder.save_model(self.iteration, state.dump(env.connectors), write))
+        self._host.stop_if_asked()
         if not self._has_ended:
             self._has_ended = True
             self._host.fire("on_run_end", self.iteration)
