@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from rlhf.errors import TrainingError, UsageError
     from rlhf.hooks.interfaces import Callback, Connector, Reducer
     from rlhf.metrics.reducers import ClearingEMA
-    from rlhf.training.trainer import Result, Trainer, train
+    from rlhf.supervised.loop import sft, train_reward
+    from rlhf.training.result import Result
+    from rlhf.training.trainer import Trainer, train
 
 __all__ = [
     "Callback",
@@ -33,7 +35,9 @@ __all__ = [
     "UsageError",
     "evaluate",
     "run_recipe",
+    "sft",
     "train",
+    "train_reward",
 ]
 
 # Imported on first use, because torch takes seconds to load and `rlhf --help` should not.
@@ -47,7 +51,7 @@ _HOMES = {
     "MeanStdFilter": "rlhf.env.connectors",
     "PromptTemplate": "rlhf.env.connectors",
     "Reducer": "rlhf.hooks.interfaces",
-    "Result": "rlhf.training.trainer",
+    "Result": "rlhf.training.result",
     "StripReasoning": "rlhf.env.connectors",
     "TextEnv": "rlhf.env.text",
     "Trainer": "rlhf.training.trainer",
@@ -56,7 +60,9 @@ _HOMES = {
     "UsageError": "rlhf.errors",
     "evaluate": "rlhf.comparison.commands",
     "run_recipe": "rlhf.cli",
+    "sft": "rlhf.supervised.loop",
     "train": "rlhf.training.trainer",
+    "train_reward": "rlhf.supervised.loop",
 }
 
 

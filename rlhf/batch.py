@@ -73,16 +73,24 @@ class Batch:
         return flat.new_zeros(self.mask.shape).masked_scatter(self.mask, flat)
 
 
-def micro_batches(lengths: Sequence[int], budget: int, rows: Iterable[int] | None = None) -> list[list[int]]:
-    """Rows of like length together, at most `budget` tokens with their padding. A longer row goes alone."""
+def micro_batches(
+    lengths: Sequence[int], budget: int, rows: Iterable[int] | None = None, heights: Sequence[int] = ()
+) -> list[list[int]]:
+    """Rows of like length together, at most `budget` tokens with their padding. A longer row goes alone.
+
+    `heights` says how many texts each row stands for, if not one.
+    """
     batches: list[list[int]] = []
+    filled = 0
     for row in sorted(range(len(lengths)) if rows is None else rows, key=lambda row: -lengths[row]):
         # Past a third of padding, a new batch is cheaper than a wide one.
         width = lengths[batches[-1][0]] if batches else 0
-        if batches and width * (len(batches[-1]) + 1) <= budget and 3 * lengths[row] >= 2 * width:
-            batches[-1].append(row)
-        else:
-            batches.append([row])
+        height = heights[row] if heights else 1
+        if not (batches and width * (filled + height) <= budget and 3 * lengths[row] >= 2 * width):
+            batches.append([])
+            filled = 0
+        batches[-1].append(row)
+        filled += height
     return batches
 
 

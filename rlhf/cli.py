@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,10 +20,13 @@ from rlhf.metrics.console import print_result, printable, show_notices
 from rlhf.metrics.summary import strict_json
 from rlhf.rewards.settings import RewardSettings, ServerSettings
 from rlhf.runtime.settings import RuntimeSettings
+from rlhf.supervised.settings import RewardConfig, SftConfig, SupervisedConfig
 from rlhf.training.settings import CheckSettings
 
 PURPOSES = {
     "train": "Train a language model from a reward.",
+    "sft": "Tune a language model on answers, with the loss on the assistant's tokens.",
+    "train-reward": "Learn a reward model from pairs of answers, or from thumbs up and down.",
     "check": "Try a run's settings without training, and estimate its memory and time. Given only prompts, read them.",
     "evaluate": "Measure a model, an adapter or a run on held-out prompts, against a baseline.",
     "generate": "Show a model's completions beside its baseline's.",
@@ -47,6 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             handlers: dict[str, Callable[[Sequence[str]], None]]
             handlers = {"train": _train, "check": _check, "evaluate": _evaluate, "generate": _generate}
+            handlers |= {tree.command: partial(_supervised, tree) for tree in (SftConfig, RewardConfig)}
             (handlers | {"serve-reward": _serve_reward, "export": _export})[parsed.command](arguments[1:])
 
 
@@ -67,15 +72,27 @@ def run_recipe(**settings: Any) -> None:
 
 def _train(arguments: Sequence[str], program: str = "rlhf train", defaults: Mapping[str, Any] = {}) -> None:
     given = flags.parse(arguments, program, PURPOSES["train"], defaults)
-    config, as_json = given.config, given.as_json
+    config = given.config
     from rlhf.training.trainer import Trainer
 
+    _run(lambda: Trainer(config).run(), given.as_json)
+
+
+def _supervised(tree: type[SupervisedConfig], arguments: Sequence[str]) -> None:
+    given = flags.parse(arguments, f"rlhf {tree.command}", PURPOSES[tree.command], {}, tree=tree)
+    config = tree(**given.settings)
+    from rlhf.supervised.loop import Loop
+
+    _run(lambda: Loop(config).run(), given.as_json)
+
+
+def _run(train: Callable[[], Any], as_json: bool) -> None:
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a reward that prints must not spoil the JSON
-        result = Trainer(config).run()
+        result = train()
     outcome = {"stopped": result.stopped, "warnings": result.warnings}
     if as_json and _is_main():
         print(json.dumps({"output": str(result.output), "before": result.before, "after": result.after} | outcome))
-    elif not config.progress and _is_main():
+    elif not result.config.progress and _is_main():
         print(printable(str(result.output)))
 
 
@@ -175,7 +192,7 @@ def _export(arguments: Sequence[str]) -> None:
     parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true", help="Run a model's code.")
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
     given = parser.parse_args(arguments)
-    from rlhf.training.export import export
+    from rlhf.export import export
 
     show_notices(True, True)
     # Trust is never taken from the run's own settings, which may be someone else's.

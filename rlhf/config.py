@@ -1,7 +1,7 @@
 """The tree of settings. Each component's part is defined beside it, in its `settings.py`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 from pydantic.fields import Field
@@ -15,8 +15,34 @@ from rlhf.hooks.settings import HookEntry, HookSettings
 from rlhf.policy.settings import PolicySettings
 from rlhf.rewards.settings import RewardEntry, RewardSettings
 from rlhf.runtime.settings import RuntimeSettings
+from rlhf.settings import Settings
 from rlhf.specs import is_description
 from rlhf.training.settings import LearnerSettings, RunSettings
+
+
+class Tree(Settings):
+    """All the settings of a command, nested or by dotted names."""
+
+    command: ClassVar[str] = "train"
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**merged(settings))
+        except ValidationError as error:
+            raise UsageError(explain(error, type(self))) from None
+
+    @model_validator(mode="after")
+    def _has_its_objects(self) -> Self:
+        flat = dotted(dict(self))
+        given = {name: [entry.spec for entry in flat[name]] for name in ENTRIES if name in flat}
+        given |= {name: [flat[name]] for name in ("model", "tokenizer")}
+        given["reducers"] = list(flat.get("reducers", {}).values())
+        if lost := [f"{name} {value}" for name, values in given.items() for value in values if is_description(value)]:
+            raise ValueError(
+                f"What is in <brackets> was an object in memory, which a file cannot hold: {', '.join(lost)}. "
+                f"Give the setting {lost[0].partition(' ')[0]} again"
+            )
+        return self
 
 
 # The last base's settings are listed first.
@@ -30,6 +56,7 @@ class Config(
     RewardSettings,
     DataSettings,
     PolicySettings,
+    Tree,
 ):
     """Every setting of a run. Only `model`, `prompts` and `reward` are required.
 
@@ -37,12 +64,6 @@ class Config(
     """
 
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
-
-    def __init__(self, **settings: Any) -> None:
-        try:
-            super().__init__(**merged(settings))
-        except ValidationError as error:
-            raise UsageError(explain(error)) from None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -52,14 +73,6 @@ class Config(
             raise ValueError("kl.target scales kl.coef, which is 0. Start kl.coef above 0")
         if not self.evaluation.every and (self.stop_when.reward is not None or self.stop_when.no_gain):
             raise ValueError("stop_when.reward and stop_when.no_gain need evaluations. Set evaluation.every above 0")
-        flat = dotted(dict(self))
-        given = {name: [entry.spec for entry in flat[name]] for name in ENTRIES}
-        given |= {"model": [self.model], "tokenizer": [self.tokenizer], "reducers": list(self.reducers.values())}
-        if lost := [f"{name} {value}" for name, values in given.items() for value in values if is_description(value)]:
-            raise ValueError(
-                f"What is in <brackets> was an object in memory, which a file cannot hold: {', '.join(lost)}. "
-                f"Give the setting {lost[0].partition(' ')[0]} again"
-            )
         return self
 
 
@@ -100,7 +113,7 @@ def unknown_setting(name: str, program: str = "rlhf train", known: Iterable[str]
     return f"There is no setting '{name}'.{hint} `{program} --help` lists them."
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, tree: type[Tree] = Config) -> str:
     """One sentence for the first fault. A misspelt name comes first, since it also makes the right one missing."""
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     path = [str(part) for part in fault["loc"]]
@@ -117,12 +130,13 @@ def explain(error: ValidationError) -> str:
         name = f"{place}.{key}"
     match fault["type"]:
         case "extra_forbidden":
-            return unknown_setting(name)
+            return unknown_setting(name, f"rlhf {tree.command}", dict(tree.leaves()))
         case "missing":
-            return f"The setting '{name}' is required. A run needs model, prompts and reward."
+            *others, last = (leaf for leaf, field in tree.leaves() if field.is_required())
+            return f"The setting '{name}' is required. A run needs {', '.join(others)} and {last}."
         case "value_error":
             return f"{fault['ctx']['error']}."
         case "model_type":
-            leaves = [leaf for leaf, _ in Config.leaves() if leaf.startswith(f"{name}.")]
+            leaves = [leaf for leaf, _ in tree.leaves() if leaf.startswith(f"{name}.")]
             return f"'{name}' is a group of settings, not {fault['input']!r:.60}. Set one of {leaves}."
     return f"The setting '{name}' cannot be {fault['input']!r:.60}. {fault['msg'].replace('Input', 'It', 1)}."

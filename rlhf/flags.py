@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from rlhf.config import BRANCHES, ENTRIES, Config, dotted, explain, merged, unknown_setting
+from rlhf.config import BRANCHES, ENTRIES, Config, Tree, dotted, explain, merged, unknown_setting
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.settings import Settings
@@ -43,7 +43,12 @@ class Arguments(NamedTuple):
 
 
 def parse(
-    arguments: Sequence[str], program: str, purpose: str, defaults: Mapping[str, Any], own: type[Settings] = Settings
+    arguments: Sequence[str],
+    program: str,
+    purpose: str,
+    defaults: Mapping[str, Any],
+    own: type[Settings] = Settings,
+    tree: type[Tree] = Config,
 ) -> Arguments:
     """Flags beat the file, which beats `defaults`. `own` has the flags that the command takes besides the settings."""
     parser = Parser(
@@ -53,7 +58,7 @@ def parse(
         allow_abbrev=False,
     )
     parser.add_argument("file", nargs="?", metavar="FILE", help="Settings in YAML.")
-    parsed, flags = read(parser, arguments, dict(own.leaves()) | dict(Config.leaves()), dotted(defaults))
+    parsed, flags = read(parser, arguments, dict(own.leaves()) | dict(tree.leaves()), dotted(defaults))
     file = read_yaml(Path(parsed.file)) if parsed.file else {}
     of_the_run = {name: value for name, value in flags.items() if name not in own.model_fields}
     return Arguments(merged(defaults, file, of_the_run), parsed.json, pick(own, flags))

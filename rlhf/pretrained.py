@@ -17,6 +17,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rlhf.errors import UsageError, brief
 
+NEW_WEIGHTS = "rlhf_new_weights"
+
 
 @contextmanager
 def quiet() -> Iterator[None]:
@@ -66,12 +68,25 @@ def load(auto_class: Any, name: str, role: str, trust_remote_code: bool, **optio
         raise UsageError(f"Cannot load the {role} '{name}' ({brief(error)}). {fix}") from error
 
 
-def load_weights(auto_class: Any, name: str, role: str, trust_remote_code: bool, **options: Any) -> Any:
-    """A model with every weight from the checkpoint: transformers fills missing ones with random numbers."""
+def load_weights(
+    auto_class: Any, name: str, role: str, trust_remote_code: bool, new_head: bool = False, **options: Any
+) -> Any:
+    """A model with every weight from the checkpoint: transformers fills missing ones with random numbers.
+
+    With `new_head`, it has one output. What the checkpoint lacks for that is zero, and is listed in `NEW_WEIGHTS`.
+    """
+    options |= {"num_labels": 1, "ignore_mismatched_sizes": True} if new_head else {}
     model, report = load(
         auto_class, name, role, trust_remote_code, use_safetensors=True, output_loading_info=True, **options
     )
-    if missing := sorted(report["missing_keys"]):
+    absent = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    new = [
+        key for key in absent if new_head and (not key.startswith(f"{model.base_model_prefix}.") or ".pooler." in key)
+    ]
+    for key in new:
+        model.get_parameter(key).data.zero_()
+    vars(model).update({NEW_WEIGHTS: new} if new_head else {})
+    if missing := [key for key in absent if key not in new]:
         raise UsageError(
             f"'{name}' cannot be the {role}: it has no trained weights for {', '.join(missing[:3])}, which would be "
             f"random. Give a checkpoint that was trained as a {type(model).__name__}."
@@ -79,12 +94,14 @@ def load_weights(auto_class: Any, name: str, role: str, trust_remote_code: bool,
     return model.eval()
 
 
-def map_weights(auto_class: Any, name: str, role: str, trust_remote_code: bool, dtype: torch.dtype) -> Any:
+def map_weights(
+    auto_class: Any, name: str, role: str, trust_remote_code: bool, new_head: bool = False, *, dtype: torch.dtype
+) -> Any:
     """A model for `dtype`, whose weights the caller has yet to convert to it.
 
     Left in the checkpoint's dtype, they are views of its files, which all the processes of a machine share.
     """
-    model = load_weights(auto_class, name, role, trust_remote_code, dtype="auto")
+    model = load_weights(auto_class, name, role, trust_remote_code, new_head, dtype="auto")
     if model.dtype != dtype:  # a buffer that is computed, such as Gemma's embedding scale, has been rounded
         stored = model.state_dict().keys()
         for key, buffer in skeleton(auto_class, model.config, trust_remote_code, dtype).named_buffers():

@@ -15,6 +15,7 @@ class Stream(IntEnum):
     MINIBATCHES = 4
     HELD_OUT_ORDER = 5
     EVALUATORS = 6
+    CENTRING = 7
 
 
 def generator(seed: int, stream: Stream, *indices: int) -> np.random.Generator:

@@ -14,7 +14,7 @@ import rlhf
 from rlhf.data.prompts import prompt_order
 from rlhf.errors import speaks
 from rlhf.runtime import sharding
-from tests import tiny
+from tests import labelled, tiny
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # Seven episodes of unequal length, so that nothing divides evenly.
@@ -59,6 +59,7 @@ def save_models(models):
     tiny.save(models / "reward", tiny.classifier("llama"))
     tiny.save(models / "llama", tiny.model("llama"))
     tiny.save(models / "gemma", tiny.model("gemma2").bfloat16())  # it computes its embedding scale in its dtype
+    labelled.encoder_folder(models / "encoder")
     return models
 
 
@@ -77,6 +78,32 @@ def run_case(models, case, folder, **overrides):
     if RANK == 0:
         save_file(gradients, folder / f"{case}.safetensors")
         (folder / f"{case}.json").write_text(json.dumps(seen[0]))
+
+
+SUPERVISED = {
+    "sft": ("sft", "llama", {}),
+    "sft, lora": ("sft", "gemma", {"lora": {"rank": 2}, "batch_size": 1, "epochs": 0.25}),
+    "encoder": ("train-reward", "encoder", {"preferences": labelled.pairs(8) + labelled.thumbs(4)}),
+    "decoder, lora": ("train-reward", "reward", {"lora": {"rank": 2}, "gradient_checkpointing": True}),
+}
+
+
+def run_supervised(models, case, folder, **overrides):
+    """The second step's gradients, since a new head lets none through at first. Then a new run takes over."""
+    command, model, own = SUPERVISED[case]
+    settings = {
+        "micro_batch_tokens": 40,
+        "learning_rate": 1e-3,
+        "checkpoint": {"every": 1},
+    }
+    settings |= own | {"device": COMMON.get("device", "cpu")} | overrides
+    run = labelled.loop(command, models / model, output=folder / case, **settings)
+    next(iter(run))
+    gradients = tiny.gradients(run)
+    labelled.train(command, models / model, output=folder / case, **settings)
+    labelled.train(command, models / model, output=folder / f"{case}, unbroken", **settings)
+    if RANK == 0:
+        save_file(gradients, folder / f"{case}.safetensors")
 
 
 def note(folder, name, value):
@@ -105,7 +132,7 @@ def measure_what_is_held(models, folder):
             setattr(torch.distributed, name, lambda *a, call=original, **k: (reductions.append(1), call(*a, **k))[1])
     next(iter(run))
     held["reductions"] = len(reductions)
-    run._learner.reduces_once = False
+    run._learner.passes.reduces_once = False
     next(iter(run))
     held["reductions in every pass"] = len(reductions) - held["reductions"]
     reward = run._parts.game.scorer.classifiers[0].weights
@@ -217,6 +244,8 @@ if __name__ == "__main__":
     COMMON["device"] = (*sys.argv, "cpu")[3]
     for case in cases(models):
         run_case(models, case, folder)
+    for case in SUPERVISED if SIZE == 2 == int(os.environ["LOCAL_WORLD_SIZE"]) else ():
+        run_supervised(models, case, folder)
     measure_what_is_held(models, folder)
     faults(models, folder)
     with_hooks(models, folder, parallel=SIZE == 2 and "ACCELERATE_USE_FSDP" in os.environ)

@@ -127,7 +127,9 @@ def test_adaptive_coefficient(kl, episodes, coef):
 )
 def test_schedule(kind, after):
     settings = LearnerSettings(lr_scheduler_type=kind, warmup_iterations=3)
-    assert [rate_factor(settings, done, 6) for done in range(6)] == pytest.approx([0.25, 0.5, 0.75, *after])
+    assert [
+        rate_factor(settings.lr_scheduler_type, settings.warmup_iterations, done, 6) for done in range(6)
+    ] == pytest.approx([0.25, 0.5, 0.75, *after])
 
 
 def test_pitfall_9_nan_at_masked_positions_changes_nothing():

@@ -56,6 +56,14 @@ def test_so_are_those_of_a_launch_on_every_gpu(models, on_the_cpu, config):
         assert_same_training(case, Path(), on_the_cpu)
 
 
+@pytest.mark.parametrize("case", on_processes.SUPERVISED)
+def test_so_are_the_supervised_trainers_gradients(models, case):
+    for name, device in (("here", DEVICE), ("there", "cpu")):
+        Path(name).mkdir()
+        on_processes.run_supervised(models, case, Path(name), device=device)
+    assert tiny.relative_error(*(load_file(f"{name}/{case}.safetensors") for name in ("here", "there"))) < 1e-3
+
+
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_every_architecture_keeps_its_fast_paths(architecture, caplog):
     line = next(iter(tiny.trainer(model=tiny.model(architecture), device=DEVICE, max_new_tokens=40)))

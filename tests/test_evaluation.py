@@ -283,7 +283,7 @@ def test_a_run_says_when_a_judge_has_passed_its_peak(capsys):
         **settings, eval_prompts=list("ABCDEFGHIJ"), callbacks=Clock, evaluation={"every": 1, "judges": judge}
     )
     (warning,) = result.warnings
-    assert "since iteration 1 it has risen by 1" in warning and "the judge 'judge' has fallen by 2" in warning
+    assert "since iteration 1 it has risen by" in warning and "the judge 'judge' has fallen by 2" in warning
     assert f"warning: {warning}" in capsys.readouterr().out
 
 

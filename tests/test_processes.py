@@ -39,6 +39,8 @@ def one(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("one")
     for case in CASES:
         on_processes.run_case(models, case, folder)
+    for case in on_processes.SUPERVISED:
+        on_processes.run_supervised(models, case, folder)
     on_processes.measure_what_is_held(models, folder)
     on_processes.with_hooks(models, folder)
     next(iter(on_processes.trainer(models, "all", folder / "begun", checkpoint={"every": 1})))
@@ -92,6 +94,16 @@ def test_pitfall_12_any_number_of_processes_do_the_same_training(one, on, layout
     error = tiny.relative_error(*(load_file(folder / f"{case}.safetensors") for folder in folders))
     print(f"{same} of {len(found)} completions are identical, and the gradients' relative error is {error:.1e}")
     assert same >= 0.99 * len(found) and error < 1e-4
+    assert_same_log(*(folder / case for folder in folders))
+
+
+@pytest.mark.parametrize("layout", ["2 replicated", "2 sharded"])
+@pytest.mark.parametrize("case", on_processes.SUPERVISED)
+def test_so_do_the_supervised_trainers_and_they_resume_exactly(one, on, layout, case):
+    folders = (on(layout), one)
+    error = tiny.relative_error(*(load_file(folder / f"{case}.safetensors") for folder in folders))
+    print(f"The gradients' relative error is {error:.1e}")
+    assert error < 1e-4 and tiny.outcome(folders[0] / case) == tiny.outcome(folders[0] / f"{case}, unbroken")
     assert_same_log(*(folder / case for folder in folders))
 
 

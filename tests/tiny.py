@@ -166,7 +166,7 @@ def gradients(run):
     """Runs one iteration, and returns the gradients of its first step, summed over processes, before clipping."""
     from rlhf.runtime import sharding
 
-    optimizer, found = run._learner.optimizer, {}
+    optimizer, found = getattr(run, "_learner", run).optimizer, {}
     clip = optimizer._multiply_gradients
 
     def record(*arguments):

@@ -117,7 +117,7 @@ def _config(command: str, subject: Subject, given: dict[str, Any]) -> Config:
 
 
 def _prompts(command: str, own: ComparisonSettings, subject: Subject, config: Config) -> HeldOut:
-    if own.prompts is None and not subject.run:
+    if own.prompts is None and "prompts" not in subject.run:
         raise UsageError(f"{_is_no_run(subject)}, so it has no held-out prompts. Check the path, or give prompts.")
     sets = subject.held_out() if own.prompts is None else read_held_out(own.prompts, config.prompt_column, "prompts")
     if command == "evaluate" and own.prompts is not None and (training := subject.trained_on()):
@@ -127,7 +127,9 @@ def _prompts(command: str, own: ComparisonSettings, subject: Subject, config: Co
 
 def _is_no_run(subject: Subject) -> str:
     is_missing = isinstance(subject.model, str | os.PathLike) and not os.path.exists(subject.model)
-    return f"There is no folder '{subject.name}'" if is_missing else f"'{subject.name}' is no run folder"
+    return (
+        f"There is no folder '{subject.name}'" if is_missing else f"'{subject.name}' is no run folder of `rlhf train`"
+    )
 
 
 def _actor(stage: Stage, runtime: Runtime, stack: ExitStack) -> Actor:

@@ -13,14 +13,14 @@ from typing import Any
 from rlhf.config import ENTRIES, dotted
 from rlhf.data.prompts import Prompts, hold_out, read_prompts
 from rlhf.errors import UsageError
+from rlhf.export import export
 from rlhf.policy.loading import adapter_base
 from rlhf.specs import is_description
 from rlhf.training import checkpoints
-from rlhf.training.export import export
 from rlhf.training.inputs import HeldOut, read_held_out
-from rlhf.training.run_folder import MODEL_NOTE, RunFolder
+from rlhf.training.result import Result
+from rlhf.training.run_folder import MODEL_NOTE, RunFolder, command_of
 from rlhf.training.stored_settings import stored_model
-from rlhf.training.trainer import Result
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,9 @@ def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitSta
         return Subject(stored_model(given), given, adapter_base(given) if isinstance(given, str) else None)
 
     run, model = dotted(folder.stored_settings()), folder.model
-    for name in ENTRIES if live else ():  # a file cannot hold the objects of a script
+    if command_of(run) == "train-reward":
+        raise UsageError(f"'{given}' trained a reward model, which writes no text. Give '{model}' as a reward.")
+    for name in ENTRIES.keys() & live.keys():  # a file cannot hold the objects of a script
         pairs = zip(run[name], live[name], strict=True)
         run[name] = [own if is_description(stored["spec"]) else stored for stored, own in pairs]
     if which or is_checkpoint or not model.is_dir():
@@ -76,4 +78,6 @@ def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitSta
         exported = export(path, model, which, False, {"trust_remote_code": trust_remote_code})
         path = exported.resolve()
     start = run.get("model")
+    if command_of(run) == "sft":  # it has no reward or held-out prompts, and its other settings mean other things
+        run = {name: run[name] for name in ("prompt_format", "chat_template_kwargs", "load_in_4bit")}
     return Subject(str(path), str(model), adapter_base(str(model)) if is_description(start) else start, run)

@@ -1,10 +1,11 @@
 """Rows of any source → checked prompts."""
 
+import hashlib
 import json
 import logging
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlhf.data import shapes
@@ -19,6 +20,15 @@ log = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 256
 ANSWER_COLUMN = "reference"
+
+
+Split = tuple[Observation, dict[str, Any]]  # a prompt, and its columns
+# Gets what stands where the prompt does, the rest of the row, and whether that is only what a pair's sides begin with.
+Splitter = Callable[[Observation, dict[str, Any], bool], Split]
+
+
+class Dropped(Exception):
+    """A `Splitter` leaves the row out. The text says why."""
 
 
 class Prompts(Sequence[Prompt]):
@@ -57,6 +67,18 @@ class Prompts(Sequence[Prompt]):
     def contents(self) -> Iterator[Observation]:
         return map(self._contents.__getitem__, self._rows)
 
+    def clusters(self) -> Sequence[int]:
+        """For each row a number, which copies of a prompt share. They count up from 0."""
+        numbers: dict[object, int] = {}
+        return array("q", (numbers.setdefault(_key(content), len(numbers)) for content in self.contents()))
+
+    def digest(self) -> str:
+        """Stored runs depend on it."""
+        digest = hashlib.sha256()
+        for line in self.as_json_lines(None):
+            digest.update(line.encode())
+        return digest.hexdigest()[:16]
+
     def __len__(self) -> int:
         return len(self._rows)
 
@@ -78,7 +100,13 @@ class Prompts(Sequence[Prompt]):
             yield encode({name: self._contents[row], **{key: own[row] for key, own in self._columns.items()}}) + "\n"
 
 
-def read_prompts(source: Any, column: str | None = None, setting: str = "prompts", held_out: bool = False) -> Prompts:
+def read_prompts(
+    source: Any,
+    column: str | None = None,
+    setting: str = "prompts",
+    held_out: bool = False,
+    split: Splitter | None = None,
+) -> Prompts:
     if isinstance(source, Prompts):
         return source
     reading, shape = Reading(shapes.is_wanted(column)), None
@@ -97,18 +125,24 @@ def read_prompts(source: Any, column: str | None = None, setting: str = "prompts
                     reading.shape = shape.description
                 else:
                     content, columns = content_of(row), {}
-                if isinstance(content, list):
+                if split:
+                    content, columns = split(content, columns, bool(shape and shape.is_implicit))
+                elif isinstance(content, list):
                     content, answer = without_answer(content)
                     if answer is not None:
                         columns.setdefault(ANSWER_COLUMN, answer)
                         reading.changed[f"had their last answer moved to the column '{ANSWER_COLUMN}'"] += 1
+            except Dropped as cause:
+                reading.dropped[str(cause)] += 1
+                continue
             except BadContent as fault:
                 raise UsageError(f"{origin(place, number)}{fault.args[0]}: {fault.args[1]}") from None
             prompts.add(content, columns, place, number)
     where = f"'{source}'" if isinstance(source, str) else setting
-    if not prompts:
-        raise UsageError(f"{where} has no rows. Give at least one prompt.")
     _point_out(reading, where)
+    if not prompts:
+        why = f" that can be used ({'; '.join(+reading.dropped)})" if split and +reading.dropped else ""
+        raise UsageError(f"{where} has no rows{why}. Give at least one prompt.")
     return prompts
 
 
@@ -137,13 +171,12 @@ def _key(content: Observation) -> object:
 
 def hold_out(prompts: Prompts, seed: int) -> tuple[Prompts, Prompts]:
     """Training and held-out prompts. Copies of one prompt stay on one side."""
-    numbers: dict[object, int] = {}
-    of_rows = array("q", (numbers.setdefault(_key(content), len(numbers)) for content in prompts.contents()))
-    if len(numbers) == 1:
+    of_rows = prompts.clusters()
+    if (distinct := max(of_rows) + 1) == 1:
         log.warning("There is only one distinct prompt, so none is held out: evaluation uses the training prompt.")
         return prompts, prompts
-    count = min(max(len(numbers) // 10, 1), MOST_HELD_OUT)
-    held = set(generator(seed, Stream.HOLD_OUT).permutation(len(numbers))[:count].tolist())
+    count = min(max(distinct // 10, 1), MOST_HELD_OUT)
+    held = set(generator(seed, Stream.HOLD_OUT).permutation(distinct)[:count].tolist())
     training = prompts.only(row for row, number in enumerate(of_rows) if number not in held)
     return training, prompts.only(row for row, number in enumerate(of_rows) if number in held)
 

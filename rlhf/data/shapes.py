@@ -30,6 +30,7 @@ class Shape:
     description: str
     prompt: Callable[[Row], Observation]
     takes: Callable[[Row], str | None] = lambda _: None  # the column that the prompt uses up
+    is_implicit: bool = False  # the prompt is what the two sides of a pair begin with
 
 
 def fields_of(template: str) -> list[str]:
@@ -73,6 +74,8 @@ def shape_of(row: Row, column: str | None, origin: str) -> Shape:
         for name, found in present.items():
             if name == "instruction":
                 return _instruction(found, key("input") or key("context"))
+            if name == "chosen" and key("input"):
+                return _column([key("input") or "input"], used_up=True)
             if name == "chosen":
                 return _pair(found, key("rejected") or "rejected")
             return _column([found], used_up=name not in KEPT or not isinstance(row[found], str))
@@ -132,4 +135,4 @@ def _pair(chosen: str, rejected: str) -> Shape:
             raise BadContent("", f"'{chosen}' and '{rejected}' do not begin with one prompt. Add the field 'prompt'.")
         return shared
 
-    return Shape(f"what '{chosen}' and '{rejected}' begin with", prompt)
+    return Shape(f"what '{chosen}' and '{rejected}' begin with", prompt, is_implicit=True)

@@ -1,18 +1,20 @@
 """A prompt → the token ids that the policy reads."""
 
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
 from rlhf.data.conversations import as_transcript
-from rlhf.env.settings import EnvSettings
+from rlhf.env.settings import FormatSettings
 from rlhf.episode import Message, Prompt
 from rlhf.errors import UsageError
 from rlhf.pretrained import leading_special_ids
+from rlhf.settings import as_list
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, settings: EnvSettings) -> None:
+    def __init__(self, tokenizer: Any, settings: FormatSettings) -> None:
         if settings.prompt_format == "chat" and not tokenizer.chat_template:
             raise UsageError("prompt_format is 'chat', but the tokenizer has no chat template. Set it to 'text'.")
         self.tokenizer, self.settings = tokenizer, settings
@@ -22,11 +24,8 @@ class PromptEncoder:
     def encode(self, prompt: Prompt) -> list[int]:
         if self.chat:
             return self._chat_ids(self._messages(prompt), prompt)
-        text = prompt.content
-        if not isinstance(text, str):
-            text = text[0]["content"] if [message["role"] for message in text] == ["user"] else as_transcript(text)
         # Not the tokenizer's own special tokens: some close the text with an EOS, and some would add a second BOS.
-        ids = self._ids(text)
+        ids = self._ids(self._text(prompt))
         return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
 
     def encode_ending(self, prompt: Prompt, limit: int) -> list[int]:
@@ -50,6 +49,25 @@ class PromptEncoder:
             return self.bos + self.encode(prompt)[len(self.bos) - limit :]
         raise UsageError(f"{prompt.origin}: nothing of the prompt is left in {limit} tokens. Raise max_prompt_tokens.")
 
+    def encode_answer(self, prompt: Prompt, answer: Message) -> list[int]:
+        """What a policy that has read `encode(prompt)` must sample to give this answer, and then stop."""
+        text, end = answer["content"], self.end_of_answer_id()
+        if self.chat:
+            messages = self._messages(prompt)
+            before, whole = self._checked(messages, True, prompt), self._checked([*messages, answer], False, prompt)
+            text = whole[len(before) :] if whole.startswith(before) else text
+        else:
+            before = self._text(prompt)
+            text = f" {text}" if before.endswith("\n\nAssistant:") and not text[:1].isspace() else text
+        # Encoded alone, a SentencePiece continuation would gain a space. Together, a token may span the joint.
+        context, together = self._ids(before), self._ids(before + text)
+        ids = together[len(context) :] if together[: len(context)] == context else self._ids(text)
+        return [*ids[: ids.index(end) if end in ids else None], *as_list(end)]
+
+    def end_of_answer_id(self) -> int | None:
+        return self.tokenizer.eos_token_id if (id := self.end_of_turn_id) is None else id
+
+    @cached_property
     def end_of_turn_id(self) -> int | None:
         """The special token that closes an answer. Base models often leave it out of their stop tokens."""
         if not self.chat:
@@ -65,12 +83,20 @@ class PromptEncoder:
     def special_tokens(self) -> dict[str, int]:
         return {token.content: id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
+    def _text(self, prompt: Prompt) -> str:
+        if isinstance(content := prompt.content, str):
+            return content
+        return content[0]["content"] if [message["role"] for message in content] == ["user"] else as_transcript(content)
+
     def _messages(self, prompt: Prompt) -> list[Message]:
         return [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
 
     def _chat_ids(self, messages: list[Message], prompt: Prompt) -> list[int]:
+        return self._ids(self._checked(messages, True, prompt))
+
+    def _checked(self, messages: list[Message], add_generation_prompt: bool, prompt: Prompt) -> str:
         try:
-            return self._ids(self._render(messages, True))
+            return self._render(messages, add_generation_prompt)
         except TemplateError as error:
             raise UsageError(
                 f"{prompt.origin}: the chat template refuses this prompt ({error}). Mend it, or remove the row."

@@ -100,7 +100,7 @@ class TextEnv:
             raise UsageError("stop holds an empty string, which would end every completion at once. Remove it.")
         special = self._encoder.special_tokens()  # these never show in decoded text, so they are matched by id
         resolved = [special.get(stop, stop) if isinstance(stop, str) else stop for stop in stops]
-        candidates = [*resolved, self.tokenizer.eos_token_id, self._encoder.end_of_turn_id()]
+        candidates = [*resolved, self.tokenizer.eos_token_id, self._encoder.end_of_turn_id]
         return {id for id in candidates if isinstance(id, int)}, [text for text in resolved if isinstance(text, str)]
 
     def _check_all(self) -> int:

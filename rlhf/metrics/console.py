@@ -24,10 +24,16 @@ TABLE_ROWS = {
     "length/mean": ("length (tokens)", ".1f"),
     "text/truncated": ("cut off", ".0%"),
     "text/distinct_2": ("distinct bigrams", ".0%"),
+    "accuracy": ("accuracy", ".1%"),
+    "accuracy_longer": ("  if the longer won", ".1%"),
+    "accuracy_shorter": ("  if the shorter won", ".1%"),
+    "longer_by_label": ("longer, by label", ".0%"),
+    "longer_by_model": ("longer, by model", ".0%"),
+    "thumbs_up": ("thumbs up", ".0%"),
     "reward/invalid": ("invalid rewards", ".0f"),
 }
 # The figures that the table leaves to the files. Any other is a user's own.
-NOT_IN_TABLE = r"(.*/)?(episodes|tokens|prompts|overlap|(reward|kl|length|text|policy|judge)/.*)|.*_(low|high)"
+NOT_IN_TABLE = r"(.*/)?(episodes|rows|tokens|prompts|overlap|(reward|kl|length|text|policy|judge)/.*)|.*_(low|high)"
 
 
 def printable(text: str) -> str:
@@ -70,7 +76,7 @@ def progress(done: int, total: int, visible: bool) -> Iterator[Callable[[Record]
         iteration, lines = metrics["iteration"], []
         if iteration == done == 0 and bar.tasks[0].completed == 0:
             started = time.monotonic()
-        if "episodes" in metrics:
+        if "time/iteration" in metrics:
             left = timedelta(seconds=round((time.monotonic() - started) / (iteration - done) * (total - iteration)))
             bar.update(task, completed=iteration, description=f"{_status(metrics, '')}  {left} left")
             lines += [] if draws_bar else [f"{_status(metrics, '')}  {left} left"]
@@ -89,6 +95,10 @@ def progress(done: int, total: int, visible: bool) -> Iterator[Callable[[Record]
 
 
 def _status(metrics: Record, prefix: str) -> str:
+    if f"{prefix}loss" in metrics and f"{prefix}episodes" not in metrics:
+        return "  ".join(
+            f"{key} {_figure(metrics[prefix + key], '.3f')}" for key in ("loss", "accuracy") if prefix + key in metrics
+        )
     reward, kl, invalid = (metrics.get(prefix + key) for key in ("reward/mean", "kl/mean", "reward/invalid"))
     status = f"reward {_figure(reward, '.3f')}  KL {_figure(kl, '.2f')}" + (f"  invalid {invalid}" if invalid else "")
     judges = {match[1]: metrics[key] for key in metrics if (match := re.fullmatch(f"{prefix}judge/(.*)/mean", key))}
@@ -131,7 +141,7 @@ def _figures(before: Record, after: Record, headings: Sequence[str]) -> Table:
         add(label, f"eval/{key}", form)
     add_measures(whole=False)
     for name in (key.removeprefix("eval/") for key in keys):
-        if not re.fullmatch(NOT_IN_TABLE, name):
+        if name not in TABLE_ROWS and not re.fullmatch(NOT_IN_TABLE, name):
             add(name, f"eval/{name}", ".3g")
     return table
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from rlhf.policy.log_probs import chosen, chunk_rows, distribution
 from rlhf.policy.network import Head, Network, fuse_activations
 from rlhf.policy.proof import STEPS, fastest_exact
 from rlhf.policy.sampler import Sampler, sampler_budget
+from rlhf.policy.settings import PolicySettings
 from rlhf.runtime import memory
 from rlhf.runtime.processes import Runtime
 
@@ -33,8 +34,8 @@ class Actor:
         self.runtime, self.tokenizer, self.micro_batch_tokens = runtime, source.tokenizer, micro_batch_tokens
         self.model: Any = self._load(source)
         with self.acting(), pretrained.quiet():
-            self.network, decoder = fastest_exact(self.model, self._probe(source.context_length))
-        budget = sampler_budget(source.settings, memory.capacity(runtime.device))
+            self.network, decoder = fastest_exact(self.model, probe(source))
+        budget = sampler_budget(cast(PolicySettings, source.settings), memory.capacity(runtime.device))
         self.sampler = Sampler(self.network, decoder, Footprint.of(self.model, runtime.dtype), budget)
 
     def _load(self, source: ModelSource) -> Any:
@@ -42,11 +43,6 @@ class Actor:
         fuse_activations(model)
         checked_network(model)
         return nn.Module.to(model, self.runtime.device).eval()  # transformers' own `to` refuses some quantised models
-
-    def _probe(self, context_length: int | None) -> list[int]:
-        ids = self.tokenizer.encode(PROBE_TEXT, add_special_tokens=False) or [0]
-        length = max(min(24, context_length or 24), STEPS + 2)
-        return (ids * length)[:length]
 
     # Each of these two is collective on entry. Inside, each process may do as much or as little as it has to.
 
@@ -92,6 +88,12 @@ class Actor:
     def _micro_batches(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Batch]]:
         for rows in micro_batches([len(episode.tokens) for episode in episodes], self.micro_batch_tokens):
             yield rows, Batch.of([episodes[row] for row in rows]).select(range(len(rows)), self.runtime.device)
+
+
+def probe(source: ModelSource) -> list[int]:
+    ids = source.tokenizer.encode(PROBE_TEXT, add_special_tokens=False) or [0]
+    length = max(min(24, source.context_length or 24), STEPS + 2)
+    return (ids * length)[:length]
 
 
 def checked_network(model: Any) -> Network:

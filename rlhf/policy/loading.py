@@ -13,14 +13,14 @@ from transformers.utils import find_adapter_config_file
 
 from rlhf import anatomy, pretrained
 from rlhf.errors import UsageError
-from rlhf.policy.settings import PolicySettings
+from rlhf.policy.settings import ModelSettings
 from rlhf.settings import as_list
 
 
 class ModelSource:
     """Reads only small files until `load`, so that a mistake in the data costs no wait for the weights."""
 
-    def __init__(self, settings: PolicySettings, trains: bool = True) -> None:
+    def __init__(self, settings: ModelSettings, trains: bool = True) -> None:
         self.settings, self.given, self.trust = settings, settings.model, settings.trust_remote_code
         self.adapter: str | None = None
         if isinstance(self.given, str):
@@ -112,13 +112,14 @@ def load_model(
     name: str,
     role: str,
     config: Any,
-    settings: PolicySettings,
+    settings: ModelSettings,
     compute: torch.dtype,
     device: torch.device,
     sharded: bool,
+    new_head: bool = False,
 ) -> Any:
     """The policy's or the critic's weights. Only quantised ones are put on the device at once."""
-    arguments = (auto_class, name, role, settings.trust_remote_code)
+    arguments = (auto_class, name, role, settings.trust_remote_code, new_head)
     dtype = loaded_dtype(config, compute)
     if _comes_quantised(config):
         return pretrained.load_weights(*arguments, dtype=dtype, device_map={"": device})

@@ -35,7 +35,7 @@ class CriticSettings(Settings):
     """The weight of the value loss in the policy's weights, if the critic is shared. 0 trains its head alone."""
 
 
-class PolicySettings(Settings):
+class ModelSettings(Settings):
     model: Annotated[Any, PathAsText]
     """A hub name, a model folder, an adapter folder, or a loaded model (which is trained in place)."""
     tokenizer: Annotated[Any, PathAsText] = None
@@ -45,18 +45,21 @@ class PolicySettings(Settings):
     lora: LoraSettings = Field(default_factory=LoraSettings)
     top_layers: int | None = Field(default=None, gt=0)
     """Train only the top N blocks. With neither this nor `lora.rank`, everything is trained."""
-    critic: CriticSettings = Field(default_factory=CriticSettings)
-    temperature: float = Field(default=1.0, gt=0)
-    """Tokens are drawn from softmax(logits / temperature), and from nothing else."""
     load_in_4bit: bool = False
     """Keep the frozen model under an adapter in 4 bits (NF4). It needs bitsandbytes."""
     gradient_checkpointing: bool = False
     """Compute each block's activations again in the backward pass, instead of keeping them."""
-    sampler_memory_gb: float | None = Field(default=None, gt=0)
-    """The most that a process's sampler takes, mainly for its cache. By default, a fifth of the device's memory."""
 
     @model_validator(mode="after")
     def _trains_one_way(self) -> Self:
         if self.lora.rank and self.top_layers:
             raise ValueError("lora.rank and top_layers are both set. Set one of them to null")
         return self
+
+
+class PolicySettings(ModelSettings):
+    critic: CriticSettings = Field(default_factory=CriticSettings)
+    temperature: float = Field(default=1.0, gt=0)
+    """Tokens are drawn from softmax(logits / temperature), and from nothing else."""
+    sampler_memory_gb: float | None = Field(default=None, gt=0)
+    """The most that a process's sampler takes, mainly for its cache. By default, a fifth of the device's memory."""

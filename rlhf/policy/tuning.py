@@ -9,14 +9,14 @@ import torch
 from rlhf import anatomy
 from rlhf.errors import UsageError, brief, suggestion
 from rlhf.policy.loading import ModelSource
-from rlhf.policy.settings import LoraSettings, PolicySettings
+from rlhf.policy.settings import LoraSettings, ModelSettings
 
 log = logging.getLogger(__name__)
 
 TRAINED_IN_PLACE = "_rlhf_trained_in_place"
 
 
-def choose_weights(model: Any, settings: PolicySettings, seed: int) -> None:
+def choose_weights(model: Any, settings: ModelSettings, seed: int) -> None:
     """Add the adapter, set `requires_grad`, and switch dropout off."""
     if anatomy.has_adapter(model):
         _continue_adapter(model, settings)
@@ -39,7 +39,7 @@ def choose_weights(model: Any, settings: PolicySettings, seed: int) -> None:
     model.eval()
 
 
-def default_learning_rate(source: ModelSource, settings: PolicySettings) -> float:
+def default_learning_rate(source: ModelSource, settings: ModelSettings) -> float:
     if settings.lora.rank or source.has_adapter:
         return 3e-4
     # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
@@ -89,7 +89,7 @@ def _draw_adapter(model: Any, seed: int) -> None:
             weight.data = torch.randn(weight.shape, generator=generator).to(weight.device)
 
 
-def _continue_adapter(model: Any, settings: PolicySettings) -> None:
+def _continue_adapter(model: Any, settings: ModelSettings) -> None:
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     config = model.peft_config[active[0]]
     if len(active) > 1 or config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):

@@ -119,7 +119,7 @@ def _score_what_waits(jobs: SimpleQueue[_Job], scorer: Scorer, batch_size: int) 
             scorer.check_columns(columns)
             scorer.expect_conversations(context.messages)
             for classifier in scorer.classifiers:
-                classifier.policy_chats = context.chat
+                classifier.expect(context.chat)
             state = TrainerState(context.global_step, context.max_steps)
             verdicts = iter(scorer.verdicts([case for job in alike for case in job.cases], state))
         except Exception as error:

@@ -21,7 +21,7 @@ class RewardWeights:
         elsewhere = self.device.type != runtime.device.type
         dtype = hardware.DTYPES[hardware.choose_precision("auto", self.device)] if elsewhere else runtime.dtype
         auto_class = transformers.AutoModelForSequenceClassification
-        self.model: Any = pretrained.map_weights(auto_class, name, "reward model", trust_remote_code, dtype)
+        self.model: Any = pretrained.map_weights(auto_class, name, "reward model", trust_remote_code, dtype=dtype)
         self.fingerprint = anatomy.fingerprint(self.model.requires_grad_(False))
 
         heads = [part for part in self.model.children() if part is not self.model.base_model]

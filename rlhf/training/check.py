@@ -24,8 +24,8 @@ from rlhf.training.estimate import Layout, estimate
 from rlhf.training.experience import fresh_episodes
 from rlhf.training.inputs import Inputs, read_inputs
 from rlhf.training.journal import sample_of
-from rlhf.training.keeper import refuse_another_run
 from rlhf.training.learner import Learner
+from rlhf.training.policy_keeper import refuse_another_run
 from rlhf.training.settings import CheckSettings
 from rlhf.training.setup import Parts, set_up
 

@@ -46,11 +46,11 @@ def saved(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if re.fullmatch(r"iteration-\d{8}(-step-\d{6})?", path.name))
 
 
-def best(found: list[Path], rewards: Mapping[int, float]) -> Path | None:
-    """`rewards` are the held-out ones, by iteration. Of equals, the earliest."""
+def best(found: list[Path], merits: Mapping[int, float]) -> Path | None:
+    """`merits` are those of the evaluations, by iteration. Of equals, the earliest."""
     places = {path: Position.of(path) for path in found}
-    measured = [path for path, place in places.items() if place.steps is None and place.iteration in rewards]
-    return max(measured, key=lambda path: rewards[places[path].iteration], default=None)
+    measured = [path for path, place in places.items() if place.steps is None and place.iteration in merits]
+    return max(measured, key=lambda path: merits[places[path].iteration], default=None)
 
 
 def save(path: Path, state: State, runtime: Runtime) -> None:

@@ -23,7 +23,7 @@ from rlhf.policy.tuning import choose_weights
 from rlhf.rewards.specs import model_names
 from rlhf.runtime import sharding
 from rlhf.runtime.memory import GB
-from rlhf.training.learner import fits_whole_gradient
+from rlhf.training.passes import fits_whole_gradient
 from rlhf.training.setup import critic_model
 
 NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights

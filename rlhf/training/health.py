@@ -19,6 +19,8 @@ MOST_CAUSES_SHOWN = 5
 class RewardFailing(TrainingError):
     """Raised on every process at once, between iterations."""
 
+    rlhf_stopped_cleanly = True
+
 
 class Health:
     def __init__(self, invalid_reward_patience: int | None, precision: str) -> None:
@@ -68,7 +70,7 @@ class Health:
         """Returns why the run must stop, if it must."""
         if metrics["update/skipped"]:
             self._once("A gradient was not finite, so its step was skipped. update/skipped counts such steps.")
-        if (metrics["policy/ratio_error"] or 0) > self.ratio_error_limit:
+        if (metrics.get("policy/ratio_error") or 0) > self.ratio_error_limit:
             self._once(
                 f"The sampler and the learner differ by over {self.ratio_error_limit} nats a token "
                 "(policy/ratio_error), which biases PPO. Try precision 'fp32', or shorter sequences."

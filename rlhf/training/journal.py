@@ -60,7 +60,7 @@ class Journal:
 
     def write(self, iteration: int, metrics: Metrics, samples: list[Sample]) -> Metrics:
         line, stamp = without_nan({"iteration": iteration} | metrics), {"iteration": iteration}
-        split = {"split": "train" if "episodes" in line else "eval"}
+        split = {"split": "train" if "time/iteration" in line else "eval"}
 
         def append() -> None:
             self.folder.open(self.last_written)

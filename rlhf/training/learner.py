@@ -1,9 +1,8 @@
 """A batch with advantages → optimiser steps. Every process holds the whole batch, and computes a share of it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -18,9 +17,9 @@ from rlhf.batch import Batch, balanced_shares, micro_batches
 from rlhf.config import Config
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.policy.policy import Policy
-from rlhf.runtime import interrupts, memory, sharding
 from rlhf.seeding import Stream, generator
 from rlhf.training.optimizer import Norms, Optimizer, rate_factor
+from rlhf.training.passes import Passes
 
 MEANS = ("policy/loss", "policy/approx_kl", "policy/clip_fraction", "critic/loss")
 MEASURED = (*MEANS, "policy/ratio_error")
@@ -44,14 +43,11 @@ class Learner:
 
     def __init__(self, policy: Policy, algorithm: PPO, config: Config) -> None:
         self.module, self.runtime, self.algorithm, self.config = policy.module, policy.runtime, algorithm, config
-        self.optimizer = Optimizer(
-            self.module, cast(float, config.critic.learning_rate), config.max_grad_norm, self.runtime
-        )
+        critic_rate = cast(float, config.critic.learning_rate)
+        self.optimizer = Optimizer(self.module, config.max_grad_norm, self.runtime, critic_rate)
+        self.passes = Passes(self.module, self.optimizer)
         self.policy_steps, self.has_moved = 0, False
         self.update: Update | None = None
-        smallest_device = min(self.runtime.gather(lambda: memory.capacity(self.runtime.device)))
-        trained_count = sum(weight.numel() for weight in self.optimizer.weights.values())
-        self.reduces_once = fits_whole_gradient(trained_count, smallest_device)
 
     def begin(self, batch: Batch | None) -> None:
         self.update = Update(batch)
@@ -95,7 +91,7 @@ class Learner:
         if iteration <= waited:
             return None
         return cast(float, config.learning_rate) * rate_factor(
-            config, iteration - 1 - waited, config.iterations - waited
+            config.lr_scheduler_type, config.warmup_iterations, iteration - 1 - waited, config.iterations - waited
         )
 
     def _minibatches(self, size: int, iteration: int) -> Iterator[list[int]]:
@@ -107,44 +103,11 @@ class Learner:
         """Collective: add this process's part of the minibatch's gradient. Returns each mean in MEASURED."""
         runtime, lengths = self.runtime, batch.lengths.tolist()
         actions = int(batch.mask[rows].sum())  # of all processes: every action weighs the same, wherever it runs
-        totals = torch.zeros(len(MEASURED), device=runtime.device)
-        shares_of_rows = balanced_shares(lengths, rows, runtime.size)
-        plans = [micro_batches(lengths, self.config.micro_batch_tokens, share) for share in shares_of_rows]
-
-        def one_pass(micro_rows: list[int] | None) -> None:
-            """None is a pass of no weight."""
-            weight = 0.0 if micro_rows is None else 1 / actions
-            micro_batch = batch.select(micro_rows or [min(rows, key=lengths.__getitem__)], runtime.device)
-            with memory.advice("update"):
-                with interrupts.in_backward_passes() if runtime.device.type == "cpu" else nullcontext():
-                    loss, sums = self._loss(micro_batch, kl_coef, train_actor)
-                (loss * (weight * self.optimizer.loss_scale)).backward()
-            totals.add_(sums * weight)
-
-        def all_passes() -> list[float]:
-            for micro_rows in plans[runtime.rank]:
-                one_pass(micro_rows)
-            return totals.tolist()
-
-        if runtime.sharded:
-            self._in_step(one_pass, plans[runtime.rank], max(map(len, plans)))
-            shares = runtime.gather(totals.tolist)
-        else:
-            shares = runtime.attempt(all_passes)
-        return np.sum(shares, axis=0).tolist()
-
-    def _in_step(self, one_pass: Callable[[list[int] | None], None], mine: list[list[int]], count: int) -> None:
-        """Sharded processes talk in every pass. So all make as many, and can stop only between them."""
-        for number, micro_rows in zip_longest(range(1, count + 1), mine):
-            try:
-                self.runtime.stop_if_asked()
-            except BaseException as error:
-                if number > 1 and self.reduces_once and self.runtime.stopped_cleanly(error):
-                    sharding.reduce_in_backward(self.module, True)
-                    one_pass(None)  # FSDP2 lets go of what it has summed only in a pass that reduces
-                raise
-            sharding.reduce_in_backward(self.module, number == count or not self.reduces_once)
-            one_pass(micro_rows)
+        shares = balanced_shares(lengths, rows, runtime.size)
+        plans = [micro_batches(lengths, self.config.micro_batch_tokens, share) for share in shares]
+        return self.passes.backward(
+            plans, lambda own: self._loss(batch.select(own, runtime.device), kl_coef, train_actor), actions
+        )
 
     def _loss(self, batch: Batch, kl_coef: float, train_actor: bool) -> tuple[Tensor, Tensor]:
         """The loss and each figure in MEASURED, summed over the actions."""
@@ -179,8 +142,3 @@ class Learner:
             batch = update["batch"] and Batch(**{name: tensor.clone() for name, tensor in update["batch"].items()})
             steps = [norms and Norms(*norms) for norms in update["steps"]]
             self.update = Update(batch, update["measured"].tolist(), steps)
-
-
-def fits_whole_gradient(trained_weights: int, device_bytes: int) -> bool:
-    """If so, a sharded process sums its micro-batches' gradients itself, and sends them once for each step."""
-    return 4 * trained_weights <= device_bytes / 8

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rlhf.policy.actor_critic import ActorCritic, trained
+from rlhf.policy.actor_critic import trained
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
-from rlhf.training.settings import LearnerSettings
 
 VALUE_HEAD_RATE = 0.02
 STEPS_TO_DOUBLE_LOSS_SCALE = 200
@@ -22,21 +21,22 @@ class Norms(NamedTuple):
     critic: float
 
 
-def rate_factor(settings: LearnerSettings, done: int, total: int) -> float:
+def rate_factor(decay: str, warmup: int, done: int, total: int) -> float:
     """The share of the peak rate after `done` of `total` iterations. It is never 0, which would waste a rollout."""
-    warmup = settings.warmup_iterations
     if done < warmup:
         return (done + 1) / (warmup + 1)
     elapsed = (done - warmup) / (total - warmup)
     decays = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
-    return decays[settings.lr_scheduler_type]
+    return decays[decay]
 
 
 class Optimizer:
-    def __init__(self, module: ActorCritic, critic_rate: float, max_grad_norm: float, runtime: Runtime) -> None:
+    """`module` has an `actor`, and may have a `value_head` and a `critic`."""
+
+    def __init__(self, module: nn.Module, max_grad_norm: float, runtime: Runtime, critic_rate: float = 0.0) -> None:
         self.max_grad_norm, self.runtime = max_grad_norm, runtime
         self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self.policy, head, trunk = trained(module.actor), trained(module.value_head), trained(module.critic)
+        self.policy, head, trunk = (trained(getattr(module, name, None)) for name in ("actor", "value_head", "critic"))
         self.critic = head + trunk
         rates = {"policy": 0.0, "head": VALUE_HEAD_RATE if trunk else critic_rate, "trunk": critic_rate}
         groups: list[dict[str, Any]] = [
@@ -71,7 +71,7 @@ class Optimizer:
 
     @staticmethod
     def _multiply_gradients(weights: list[nn.Parameter], factor: float) -> None:
-        if factor != 1:
+        if weights and factor != 1:
             torch._foreach_mul_([sharding.local(weight.grad) for weight in weights if weight.grad is not None], factor)
 
     def _adapt_loss_scale(self, finite: bool) -> None:

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import Config, dotted
+from rlhf.config import Config, Tree, dotted
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rewards.specs import is_url
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
-from rlhf.training.run_folder import DAMAGED, LOCK, RunFolder
+from rlhf.training.run_folder import DAMAGED, LOCK, RunFolder, command_of
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ FREE_SETTINGS = (
     "resume",
     "progress",
     "iterations",
+    "epochs",
     "device",
     "reward_device",
     "precision",
@@ -47,15 +48,24 @@ FREE_SETTINGS = (
     "report_to",
 )
 # A checkpoint knows these by their content, so files may move.
-FINGERPRINTED = ("model", "prompts", "eval_prompts", "on_invalid_reward")
+FINGERPRINTED = (
+    "model",
+    "prompts",
+    "eval_prompts",
+    "on_invalid_reward",
+    "data",
+    "eval_data",
+    "preferences",
+    "eval_preferences",
+)
 
 
-def checkpoint_to_resume(folder: RunFolder, resume: str) -> Path | None:
+def checkpoint_to_resume(folder: RunFolder, config: Tree) -> Path | None:
     """Refuses a folder in which this run would destroy anything."""
-    path, found = folder.path, checkpoints.saved(folder.checkpoints)
+    path, found, resume = folder.path, checkpoints.saved(folder.checkpoints), folder.settings["resume"]
     if folder.config.is_file():
         _refuse_to_overwrite(folder, resume, found)
-        _refuse_other_settings(folder, bool(found))
+        _refuse_other_settings(folder, bool(found), type(config))
         folder.expect(found)
     elif path.is_dir() and any(item.name != LOCK and not disk.is_leftover(item) for item in path.iterdir()):
         raise UsageError(f"The output folder '{path}' holds files, but no run. Choose an empty or new one.")
@@ -91,12 +101,14 @@ def _refuse_to_overwrite(folder: RunFolder, resume: str, found: list[Path]) -> N
         raise UsageError(f"'{folder.path}' already holds a run, and {why}. Choose another output.")
 
 
-def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool) -> None:
-    stored = _comparable(folder.stored_settings(), has_checkpoint)
+def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool, tree: type[Tree]) -> None:
+    if (command := command_of(folder.stored_settings())) != command_of(folder.settings):
+        raise UsageError(f"'{folder.path}' holds a run of `rlhf {command}`. Choose another output.")
+    stored = _comparable(folder.stored_settings(), has_checkpoint, tree)
     free = FREE_SETTINGS + FINGERPRINTED if has_checkpoint else (*FREE_SETTINGS, "on_invalid_reward")
     changes = [
         f"{name} was {stored.get(name)!r} and is now {value!r}"
-        for name, value in _comparable(folder.settings, has_checkpoint).items()
+        for name, value in _comparable(folder.settings, has_checkpoint, tree).items()
         if stored.get(name) != value and not any(name == f or (f[-1] == "." and name.startswith(f)) for f in free)
     ]
     for name, text in () if has_checkpoint else folder.data_files.items():
@@ -109,16 +121,18 @@ def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool) -> None:
         )
 
 
-def _comparable(settings: Mapping[str, Any], has_checkpoint: bool) -> dict[str, Any]:
+def _comparable(settings: Mapping[str, Any], has_checkpoint: bool, tree: type[Tree]) -> dict[str, Any]:
     """Flat, and with each reward's keys apart, so that a message can name the one that differs.
 
     A setting that the release which stored them did not have counts as its default.
     """
     defaults, entry_defaults = (
-        {name: field.get_default(call_default_factory=True) for name, field in tree.leaves()}
-        for tree in (Config, RewardEntry)
+        {name: field.get_default(call_default_factory=True) for name, field in kind.leaves()}
+        for kind in (tree, RewardEntry)
     )
     flat = defaults | dotted(settings)
+    if tree is not Config:
+        return flat
     entries = flat.pop("reward")
     flat["the number of rewards"] = len(entries)
     for index, entry in enumerate(entries):

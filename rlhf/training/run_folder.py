@@ -24,6 +24,17 @@ def fresh_output(parent: str = "runs") -> str:
     return f"{parent}/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
+def command_of(settings: Mapping[str, Any]) -> str:
+    """Which one a run with these settings belongs to."""
+    return "train-reward" if "preferences" in settings else "sft" if "data" in settings else "train"
+
+
+def merit(line: Mapping[str, Any], command: str) -> float | None:
+    """By which one evaluation is better than another."""
+    found = line.get("eval/reward/mean" if command == "train" else "eval/loss")
+    return found if found is None or command == "train" else -found
+
+
 class RunFolder:
     def __init__(self, path: Path, settings: Mapping[str, Any], data_files: Mapping[str, str]) -> None:
         """`settings` go into config.yaml, and `data_files` (name → text) beside it."""
@@ -37,7 +48,7 @@ class RunFolder:
     def stored_settings(self) -> dict[str, Any]:
         try:
             settings = yaml.safe_load(read_text(self.config, "run's settings"))
-            if all(isinstance(entry["spec"], str) for entry in settings["reward"]):
+            if command_of(settings) != "train" or all(isinstance(entry["spec"], str) for entry in settings["reward"]):
                 return settings
         except (yaml.YAMLError, KeyError, TypeError):
             pass
@@ -130,11 +141,11 @@ class RunFolder:
                 raise UsageError(f"{path}, line {number}, is damaged. Remove that line.") from None
         return records
 
-    def held_out_rewards(self, last_iteration: float) -> dict[int, float]:
+    def merits(self, last_iteration: float) -> dict[int, float]:
         """By iteration, without the untrained model's."""
-        lines = self.read("metrics.jsonl", last_iteration)
-        rewards = {line["iteration"]: line["eval/reward/mean"] for line in lines if "eval/reward/mean" in line}
-        return {iteration: reward for iteration, reward in rewards.items() if iteration > 0 and reward is not None}
+        command = command_of(self.settings or self.stored_settings())
+        found = ((line["iteration"], merit(line, command)) for line in self.read("metrics.jsonl", last_iteration))
+        return {iteration: value for iteration, value in found if iteration > 0 and value is not None}
 
 
 def write_model(path: Path, iteration: int, connectors: str, write: Callable[[Path], None]) -> None:

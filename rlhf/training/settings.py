@@ -10,7 +10,7 @@ class CheckpointSettings(Settings):
     every: int = Field(default=50, ge=0)
     """Save every N iterations, after the last, and at the best evaluation. 0: only when the run is stopped early."""
     keep: int = Field(default=2, gt=0)
-    """How many of the newest checkpoints to keep, besides the one with the best held-out reward."""
+    """How many of the newest checkpoints to keep, besides the one with the best evaluation."""
 
 
 class StopSettings(Settings):
@@ -28,19 +28,22 @@ class StopSettings(Settings):
     """By how much an evaluation must beat it, for `no_gain`."""
 
 
-class RunSettings(Settings):
+class FolderSettings(Settings):
     output: Annotated[str | None, PathAsText] = None
     """The run folder. By default, a fresh one under `runs/`."""
     resume: Literal["auto", "never", "must"] = "auto"
     """Whether to continue the run in `output`. A run is never overwritten."""
-    allow_reward_edit: bool = False
-    """Resume although a reward's code or weights, or `on_invalid_reward`, have changed."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
-    stop_when: StopSettings = Field(default_factory=StopSettings)
     report_to: HookEntries = Field(default_factory=list)
     """Trackers that get the metrics too: `tensorboard`, `wandb`, `mlflow`, or one of Accelerate's `GeneralTracker`s."""
     progress: bool = True
     """Show progress and the closing table. Warnings are always shown."""
+
+
+class RunSettings(FolderSettings):
+    allow_reward_edit: bool = False
+    """Resume although a reward's code or weights, or `on_invalid_reward`, have changed."""
+    stop_when: StopSettings = Field(default_factory=StopSettings)
 
 
 class CheckSettings(Settings):
@@ -56,7 +59,16 @@ class CheckSettings(Settings):
     """Estimate memory for a device of this size. By default this one's, or 80 for a GPU that is not here."""
 
 
-class LearnerSettings(Settings):
+class StepSettings(Settings):
+    micro_batch_tokens: int = Field(default=4096, gt=0)
+    """The most tokens in one training or scoring pass. It bounds memory, and never changes the result."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate decays towards 0 at the end of the run."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    """The gradient is clipped to this norm. A critic's is clipped apart from the policy's."""
+
+
+class LearnerSettings(StepSettings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the held-out split, the order of prompts, every sampled token, and a new adapter."""
     iterations: int = Field(default=100, gt=0)
@@ -69,16 +81,10 @@ class LearnerSettings(Settings):
     """Passes over an iteration's episodes."""
     minibatches: int = Field(default=1, gt=0)
     """Optimiser steps in each pass."""
-    micro_batch_tokens: int = Field(default=4096, gt=0)
-    """The most tokens in one training or scoring pass. It bounds memory, and never changes the result."""
     learning_rate: float | None = Field(default=None, gt=0)
     """Adam's peak rate. By default 3e-4 for an adapter, else (2e-4 for top blocks, 3e-5 for all) × 768 / width."""
-    lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
-    """How the policy's rate decays towards 0 at the end of the run."""
     warmup_iterations: int = Field(default=0, ge=0)
     """The policy's rate rises linearly over this many of its iterations."""
-    max_grad_norm: float = Field(default=1.0, gt=0)
-    """The policy's gradient is clipped to this norm, and so, apart from it, is the critic's."""
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlhf.config import Config, dotted
-from rlhf.data.prompts import Prompts
 from rlhf.env.text import TextEnv
 from rlhf.errors import UsageError
 from rlhf.evaluation.player import Player
@@ -25,6 +25,7 @@ from rlhf.training.inputs import Inputs, read_inputs
 from rlhf.training.optimizer import VALUE_HEAD_RATE
 from rlhf.training.resuming import checkpoint_to_resume
 from rlhf.training.run_folder import RunFolder, fresh_output
+from rlhf.training.settings import FolderSettings
 from rlhf.training.stored_settings import run_folder, stored_model
 
 # Paths may differ between machines, since what they lead to is compared.
@@ -32,6 +33,8 @@ EACH_PROCESS_MAY_CHOOSE = (
     "model",
     "tokenizer",
     "eval_prompts",
+    "eval_data",
+    "eval_preferences",
     "reward",
     "cpu_threads",
     "sampler_memory_gb",
@@ -62,12 +65,13 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
     inputs = inputs or read_inputs(config)
     env, stage, trackers = inputs.env, inputs.stage, [tracker(entry) for entry in config.report_to]
     config = stage.config = _resolved(config, stage.source, env, runtime)
-    folder = run_folder(config, inputs)
-    held_out = " ".join(f"{name} {_digest(own.prompts)}".strip() for name, own in stage.plan.envs.items())
-    fingerprints = {"prompts": _digest(env.prompts), "held-out prompts": held_out}
-    fingerprints["tokens, stop tokens or chat template"] = _tokenizer_digest(env)
-    _require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
-    checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config.resume))
+    sets = {f"eval_prompts.{name}".rstrip("."): own.prompts for name, own in stage.plan.envs.items()}
+    folder = run_folder(config, {"prompts": inputs.rows} | sets)
+    held_out = " ".join(f"{name} {own.prompts.digest()}".strip() for name, own in stage.plan.envs.items())
+    fingerprints = {"prompts": env.prompts.digest(), "held-out prompts": held_out}
+    fingerprints["tokens, stop tokens or chat template"] = tokenizer_digest(env.tokenizer, env.stop_ids, env.chat)
+    require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
+    checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
 
     evaluates, has_workers = config.evaluation.every > 0, config.evaluation.worker_count > 0
     crews: list[Crew] = []
@@ -77,7 +81,7 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
         scorer, judges = stage.scorers(env.prompts, runtime, with_judges=evaluates and not has_workers)
         policy = Policy(stage.source, config, config.seed, config.micro_batch_tokens, runtime)
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
-        _require_the_same_everywhere(fingerprints, runtime)
+        require_the_same_everywhere(fingerprints, runtime)
         runtime.gather(lambda: crews[0].workers().wait_until_ready() if crews else None)
         on_error.pop_all()
     of_rewards = {f"the code or model of reward[{index}]": digest for index, digest in enumerate(scorer.fingerprints)}
@@ -88,7 +92,7 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
     return Parts(config, inputs, policy, game, player, crew, trackers, folder, checkpoint, fingerprints, of_rewards)
 
 
-def _require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> None:
+def require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> None:
     compared = {name: value for name, value in values.items() if name not in EACH_PROCESS_MAY_CHOOSE}
     first, *others = runtime.gather(lambda: compared)
     for rank, other in enumerate(others, 1):
@@ -103,16 +107,14 @@ def _resolved(config: Config, source: ModelSource, env: TextEnv, runtime: Runtim
     rate = config.learning_rate or default_learning_rate(source, config)
     critic_rate = config.critic.learning_rate or (VALUE_HEAD_RATE if config.critic.model == "shared" else rate)
     critic = config.critic.model_copy(update={"model": critic_model(config), "learning_rate": critic_rate})
-    return config.model_copy(
-        update={
-            "output": str(Path(config.output or runtime.on_main(fresh_output)).resolve()),
-            "prompt_format": "chat" if env.chat else "text",
-            "device": runtime.device.type,
-            "precision": runtime.precision,
-            "learning_rate": rate,
-            "critic": critic,
-        }
-    )
+    resolved = {"prompt_format": "chat" if env.chat else "text", "learning_rate": rate, "critic": critic}
+    return config.model_copy(update=resolved | of_this_launch(config, runtime))
+
+
+def of_this_launch(settings: FolderSettings, runtime: Runtime) -> dict[str, Any]:
+    """Collective: the settings that are left to the machine, resolved."""
+    output = str(Path(settings.output or runtime.on_main(fresh_output)).resolve())
+    return {"output": output, "device": runtime.device.type, "precision": runtime.precision}
 
 
 def critic_model(config: Config) -> str:
@@ -128,14 +130,7 @@ def critic_model(config: Config) -> str:
     return name if name in ("shared", "separate") else stored_model(name)
 
 
-def _tokenizer_digest(env: TextEnv) -> str:
+def tokenizer_digest(tokenizer: Any, stop_ids: Iterable[int], chat: bool) -> str:
     """Of the template and not of what it renders, which may hold today's date."""
-    parts = [env.tokenizer.get_vocab(), sorted(env.stop_ids), env.chat and env.tokenizer.chat_template]
+    parts = [tokenizer.get_vocab(), sorted(stop_ids), chat and tokenizer.chat_template]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _digest(prompts: Prompts) -> str:
-    digest = hashlib.sha256()
-    for line in prompts.as_json_lines(None):
-        digest.update(line.encode())
-    return digest.hexdigest()[:16]

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from rlhf import specs
-from rlhf.config import ENTRIES, Config, dotted, merged
+from rlhf.config import ENTRIES, Tree, dotted, merged
 from rlhf.data.prompts import Prompts
 from rlhf.data.sources import stored_source
 from rlhf.hooks.loading import stored_entry
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rewards.specs import stored_spec
-from rlhf.training.inputs import Inputs
 from rlhf.training.run_folder import RunFolder
 
 
@@ -22,13 +21,17 @@ def stored_model(model: Any) -> Any:
     return model if model is None else f"<{type(model).__name__} {getattr(model, 'name_or_path', '')}".strip() + ">"
 
 
-def run_folder(config: Config, inputs: Inputs) -> RunFolder:
-    output, files = Path(config.output or ""), {}
+def run_folder(config: Tree, data: Mapping[str, Prompts]) -> RunFolder:
+    """`data` is what each data setting gave, with a named set under `SETTING.NAME`."""
+    flat, files = dotted(dict(config)), {}
+    output = Path(flat["output"] or "")
 
-    def stored_data(source: Any, name: str, prompts: Prompts) -> str:
-        if isinstance(source, str):
-            return stored_source(source)
-        files[f"{name}.jsonl"] = "".join(prompts.as_json_lines(config.prompt_column))
+    def stored_data(source: Any, name: str) -> Any:
+        if isinstance(source, Mapping):
+            return {key: stored_data(own, f"{name}.{key}") for key, own in source.items()}
+        if isinstance(source, str | None):
+            return source and stored_source(source)
+        files[f"{name}.jsonl"] = "".join(data[name].as_json_lines(flat["prompt_column"]))
         return str(output / f"{name}.jsonl")
 
     def stored(entry: Any) -> dict[str, Any]:
@@ -36,14 +39,10 @@ def run_folder(config: Config, inputs: Inputs) -> RunFolder:
             dict(entry) | {"spec": stored_spec(entry.spec)} if isinstance(entry, RewardEntry) else stored_entry(entry)
         )
 
-    flat = dotted(dict(config))
-    flat |= {name: [stored(entry) for entry in flat[name]] for name in ENTRIES}
+    flat |= {name: [stored(entry) for entry in flat[name]] for name in ENTRIES if name in flat}
     flat |= {name: stored_model(flat[name]) for name in ("model", "tokenizer")}
-    flat["reducers"] = {name: specs.stored(reducer) for name, reducer in config.reducers.items()}
-    flat["prompts"], envs = stored_data(config.prompts, "prompts", inputs.rows), inputs.stage.plan.envs
-    if isinstance(sets := config.eval_prompts, Mapping):
-        flat["eval_prompts"] = {n: stored_data(sets[n], f"eval_prompts.{n}", env.prompts) for n, env in envs.items()}
-    elif sets is not None:
-        flat["eval_prompts"] = stored_data(sets, "eval_prompts", envs[""].prompts)
+    if "reducers" in flat:
+        flat["reducers"] = {name: specs.stored(reducer) for name, reducer in flat["reducers"].items()}
+    flat |= {name: stored_data(flat[name], name) for name in {key.partition(".")[0] for key in data}}
     plain = json.loads(json.dumps(merged(flat), default=lambda value: f"<{type(value).__name__}>"))
     return RunFolder(output, plain, files)

@@ -2,10 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import closing, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rlhf.algorithms.kl import KLController
@@ -23,14 +21,16 @@ from rlhf.rewards.shaping import assign_rewards
 from rlhf.rollout import rollout
 from rlhf.runtime import interrupts, memory
 from rlhf.runtime.processes import Runtime
+from rlhf.training import checkpoints
 from rlhf.training.checkpoints import Position, Stateful
 from rlhf.training.examiner import Examiner, Findings
 from rlhf.training.experience import fresh_episodes, with_values
 from rlhf.training.health import Health, RewardFailing
 from rlhf.training.hosting import Host
 from rlhf.training.journal import Journal, samples_of
-from rlhf.training.keeper import Keeper
 from rlhf.training.learner import Learner
+from rlhf.training.policy_keeper import PolicyKeeper, refuse_another_run
+from rlhf.training.result import Result, result_of
 from rlhf.training.setup import Parts, set_up
 from rlhf.training.sinks import Sink
 from rlhf.training.stopping import Stopper
@@ -38,19 +38,6 @@ from rlhf.training.stopping import Stopper
 log = logging.getLogger(__name__)
 
 Show = Callable[[Metrics], None]
-
-
-@dataclass(frozen=True)
-class Result:
-    output: Path  # the run folder
-    before: Metrics  # the `eval/` metrics of the untrained model; empty if evaluation is off
-    after: Metrics  # and of the trained one
-    metrics: list[Metrics] = field(repr=False)  # the lines of metrics.jsonl
-    model: Any = field(repr=False)
-    tokenizer: Any = field(repr=False)
-    stopped: str | None = None  # why the run ended before its last iteration
-    warnings: list[str] = field(default_factory=list)  # those in warnings.jsonl
-    config: Any = field(default=None, repr=False)  # the settings, with every default resolved
 
 
 def train(config: Config | None = None, /, **settings: Any) -> Result:
@@ -95,10 +82,11 @@ class Trainer:
             "stopping": self._stopper,
             "evaluation": self._examiner,
         }
-        self._keeper = Keeper(stateful, parts, self._host, self._examiner)
+        self._keeper = PolicyKeeper(stateful, parts, self._host, self._examiner)
         if parts.checkpoint:
             try:
-                self.iteration = self._journal.last_written = self._keeper.restore(parts.checkpoint)
+                refuse_another_run(parts, saved := checkpoints.load(parts.checkpoint))
+                self.iteration = self._journal.last_written = self._keeper.restore(saved, config.iterations).iteration
             except BaseException:
                 self._examiner.close()
                 raise
@@ -107,28 +95,18 @@ class Trainer:
         with interrupts.caught():
             for _ in self:
                 pass
-        journal, stopped = self._journal, self._stopper.reason if self.iteration < self.config.iterations else None
-        with self._runtime.together():
-            before, after = journal.evaluation(0), journal.evaluation(self.iteration)
-            pairs, lines = journal.before_and_after(), journal.read("metrics.jsonl")
-            warnings = [record["text"] for record in journal.read("warnings.jsonl")]
-        if self.config.progress and self._runtime.is_main:
-            notes = [f"warning: {text}" for text in warnings]
-            notes += [f"Stopped after iteration {self.iteration}: {stopped}."] if stopped else []
-            console.print_result(before, after, pairs, [*notes, f"The trained model is in {self._folder.model}"])
-        return Result(
-            self._folder.path, before, after, lines, self.model, self.tokenizer, stopped, warnings, self.config
-        )
+        stopped = self._stopper.reason if self.iteration < self.config.iterations else None
+        return result_of(self.config, self._journal, self.model, self.tokenizer, stopped)
 
     def __iter__(self) -> Iterator[Metrics]:
         config, visible = self.config, self.config.progress and self._runtime.is_main
         progress = console.progress(self.iteration, config.iterations, visible)
         with closing(self._journal), closing(self._examiner), progress as show:
-            with self._keeping_the_work():
+            with self._keeper.keeping_the_work(self._position):
                 self._start()
                 self._between_iterations(show)
             while not self._is_finished():
-                with self._keeping_the_work():
+                with self._keeper.keeping_the_work(self._position):
                     iteration = self.iteration + 1
                     if self._learner.update is None:  # otherwise it was stopped part of the way through
                         self._collect(iteration)
@@ -194,7 +172,7 @@ class Trainer:
         show(metrics := journal.write_iteration(iteration))
         if failing:
             raise RewardFailing(f"{failing} Mend the reward, and resume with output '{self._folder.path}'.")
-        self._keeper.note_held_out_reward(iteration, metrics.get("eval/reward/mean"))
+        self._keeper.note_evaluation(iteration, metrics)
         return metrics
 
     def _between_iterations(self, show: Show) -> None:
@@ -275,18 +253,3 @@ class Trainer:
             self._has_ended = True
             self._host.fire("on_run_end", self.iteration)
         self._host.stop_if_asked()
-
-    @contextmanager
-    def _keeping_the_work(self) -> Iterator[None]:
-        """Save a checkpoint when a signal or an error stops the run, if every process has come to the same point."""
-        with interrupts.caught(), self._runtime.together():
-            try:
-                yield
-            except BaseException as error:
-                position = self._position()
-                can_save = self._runtime.stopped_cleanly(error) or isinstance(error, RewardFailing)
-                if can_save and position != Position(0):
-                    self._examiner.close()  # the workers' memory and cores are better spent on saving
-                    self._keeper.save(position, reward_failed=isinstance(error, UsageError | RewardFailing))
-                    log.warning(f"Stopped, and saved {self._folder.checkpoints / position.name}")
-                raise

@@ -19,10 +19,12 @@ from rlhf.policy.network import Trunk
 from rlhf.policy.settings import PolicySettings
 from rlhf.policy.tuning import choose_weights
 from rlhf.runtime import sharding
+from rlhf.supervised import reward_model
+from rlhf.supervised.settings import RewardConfig
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
 from rlhf.training.resuming import newest_whole
-from rlhf.training.run_folder import RunFolder, write_model
+from rlhf.training.run_folder import RunFolder, command_of, write_model
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +37,14 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UsageError(f"'{output}' already exists. Choose a new or empty folder.")
     folder, checkpoint = _find(path, which)
+    state, iteration = checkpoints.load(checkpoint), Position.of(checkpoint).iteration
+    if command_of(stored := folder.stored_settings()) == "train-reward":
+        config = RewardConfig(**merged(stored, {"trust_remote_code": False, "report_to": []}, overrides))
+        write = partial(reward_model.save, config, state["optimizer"]["weights"], state["fingerprints"]["weights"])
+        write_model(output.resolve(), iteration, "{}", write)
+        return checkpoint
     settings, seed = _policy_settings(folder, overrides)
-    state, source = checkpoints.load(checkpoint), ModelSource(settings)
+    source = ModelSource(settings)
     model = source.load(torch.float32, CPU)
     if anatomy.fingerprint(model) != state["fingerprints"]["weights"]:
         raise UsageError(f"'{settings.model}' is not the model that this run started from. Give that one with --model.")
@@ -56,7 +64,7 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
             del model
             model = _merged(source, adapter)
     connectors = state["hooks"]["connectors"][0] if "hooks" in state else "{}"
-    write_model(output.resolve(), Position.of(checkpoint).iteration, connectors, partial(save, model))
+    write_model(output.resolve(), iteration, connectors, partial(save, model))
     return checkpoint
 
 
@@ -76,7 +84,7 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
     if which in (None, "last"):
         return folder, newest_whole(found, otherwise)
     if which == "best":
-        if best := checkpoints.best(found, folder.held_out_rewards(math.inf)):
+        if best := checkpoints.best(found, folder.merits(math.inf)):
             return folder, newest_whole([best], otherwise)
         raise UsageError(f"No checkpoint of '{path}' was evaluated, so none is the best. Use --checkpoint last.")
     whole = {str(Position.of(each).iteration): each for each in found if Position.of(each).steps is None}
@@ -86,7 +94,7 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
 
 
 def _policy_settings(folder: RunFolder, overrides: dict[str, Any]) -> tuple[PolicySettings, int]:
-    stored = dotted(folder.stored_settings()) | overrides
+    stored = dotted(folder.stored_settings()) | {"trust_remote_code": False} | overrides
     for name in ("model", "tokenizer"):
         if str(stored.get(name)).startswith("<"):
             raise UsageError(f"The run's {name} was an object in memory. Give its name or folder with --{name}.")

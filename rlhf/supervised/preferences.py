@@ -1,0 +1,194 @@
+"""Learning a reward: logistic regression on the difference within a pair (Bradley–Terry), or on a thumb."""
+
+import logging
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jinja2 import TemplateError
+from torch import Tensor
+
+from rlhf.data.labels import Labels
+from rlhf.data.prompts import Prompts
+from rlhf.episode import Prompt
+from rlhf.errors import UsageError
+from rlhf.metrics.summary import Metrics
+from rlhf.rewards import reading
+from rlhf.runtime import sharding
+from rlhf.runtime.processes import Runtime
+from rlhf.seeding import Stream, generator
+from rlhf.supervised import reward_model
+from rlhf.supervised.ranking import Judgement, ranking_figures, ranking_verdicts
+from rlhf.supervised.settings import RewardConfig
+from rlhf.supervised.task import Task, Unit
+
+log = logging.getLogger(__name__)
+
+CENTRED_ON = 2048  # answers of the training data
+
+
+class Comparison(NamedTuple):
+    cluster: int  # the same for copies of a prompt
+    texts: tuple[int, ...]  # the chosen and the rejected, or the one with a thumb, as places in `Preferences.texts`
+    target: float  # the chance that the first wins, or that the thumb is up
+    margin: float = 0.0
+
+
+class Preferences(Task):
+    """An answer that stands in several pairs of a batch goes through the model once."""
+
+    config: RewardConfig
+    module: reward_model.Scoring
+
+    def __init__(self, config: RewardConfig, runtime: Runtime) -> None:
+        super().__init__(config, reward_model.reward_source(config), runtime)
+        if config.layout not in ("auto", *(possible := reading.possible_layouts(self.tokenizer))):
+            raise UsageError(f"layout is 'chat', but the tokenizer has no chat template. Choose from {possible}.")
+        self.labels = Labels(config.answer_column, config.label_column)
+        self.texts: list[dict[str, array]] = []
+        self.characters: list[int] = []  # of each text's answer
+        self.offset = 0.0  # what centring took off every score
+
+    def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
+        config, runtime = self.config, self.runtime
+        thumbs = [row.columns.get(self.labels.label) for row in training]
+        if len(set(thumbs)) == 1 and thumbs[0] is not None:
+            raise UsageError(f"Every thumb to train on is {'up' if thumbs[0] else 'down'}. Add some of the other kind.")
+        self.model = model = reward_model.load(self.source, config, runtime.dtype, runtime.device, runtime.sharded)
+        self.fingerprint = vars(model)[reward_model.FINGERPRINT]
+        earlier = getattr(model.config, reading.TRAINED_WITH, {})
+        usual = earlier.get("layout") or reading.usual_layout(model, self.tokenizer)
+        layout = usual if config.layout == "auto" else config.layout
+        separators = (config.separator, earlier.get("separator"), self._usual_separator(training))
+        separator = next(option for option in separators if option is not None)
+        self.config = config.model_copy(update={"layout": layout, "separator": separator})
+        self.reader = reading.Reader(model, self.tokenizer, layout, separator)
+        if self.reader.window <= self.tokenizer.num_special_tokens_to_add(pair=True) + 1:
+            raise UsageError(f"max_length is {self.reader.window}, which leaves no room for text. Raise it.")
+        self.module = reward_model.Scoring(model, config, runtime)
+        return self._encode(training, "preferences"), self._encode(held_out, "the held-out preferences")
+
+    def _answers(self, row: Prompt) -> list[str]:
+        names = [self.labels.answer] if row.columns.get("chosen") is None else ["chosen", "rejected"]
+        return [row.columns[name] for name in names]
+
+    def _usual_separator(self, rows: Prompts) -> str:
+        joints = (row.content[-1:] + self._answers(row)[0][:1] for row in rows if isinstance(row.content, str))
+        return "" if 2 * sum(any(map(str.isspace, joint)) for joint in joints) > len(rows) else "\n\n"
+
+    def _encode(self, rows: Prompts, name: str) -> list[Comparison]:
+        places: dict[tuple[int, str], int] = {}
+        examples, cut, alike = [], 0, 0
+        for row, cluster in zip(rows, rows.clusters(), strict=True):
+            for answer in (answer for answer in self._answers(row) if (cluster, answer) not in places):
+                try:
+                    encoding = self.reader.encode(row.content, answer)
+                except TemplateError as error:
+                    raise UsageError(
+                        f"{row.origin}: the chat template refuses this ({error}). Remove the row."
+                    ) from None
+                places[cluster, answer] = len(self.texts)
+                self.texts.append({key: array("i", ids) for key, ids in encoding.items()})
+                self.characters.append(len(answer))
+            texts, columns = tuple(places[cluster, answer] for answer in self._answers(row)), row.columns
+            cut += max(map(self._width, texts)) >= self.reader.window
+            alike += len(texts) == 2 and self.texts[texts[0]] == self.texts[texts[1]]
+            if len(texts) == 1:
+                examples.append(Comparison(cluster, texts, float(columns[self.labels.label])))
+            else:
+                examples.append(Comparison(cluster, texts, *((0.5,) if columns["tie"] else (1.0, columns["margin"]))))
+        if cut:
+            log.warning(
+                f"{name}: {cut} of {len(rows)} rows fill all {self.reader.window} tokens, and lose their beginning."
+            )
+        if alike:
+            log.warning(f"{name}: in {alike} of {len(rows)} pairs, the model reads the same tokens for both answers.")
+        return examples
+
+    def _width(self, text: int) -> int:
+        return len(self.texts[text]["input_ids"])
+
+    def groups(self, examples: Sequence[Comparison]) -> Sequence[int]:
+        return [e.cluster if len(e.texts) == 2 else -1 - place for place, e in enumerate(examples)]
+
+    def units(self, examples: Sequence[Comparison]) -> list[Unit]:
+        by_group, units = defaultdict(list), list[Unit]()
+        for group, example in zip(self.groups(examples), examples, strict=True):
+            by_group[group].append(example)
+        for members in by_group.values():
+            units.append(self._unit(members[:1]))
+            for member in members[1:]:
+                joined = self._unit([*units[-1].content, member])
+                fits = joined.texts * joined.width <= self.config.micro_batch_tokens
+                units[-1:] = [joined] if fits else [units[-1], self._unit([member])]
+        return units
+
+    def _unit(self, members: list[Comparison]) -> Unit:
+        texts = {text for member in members for text in member.texts}
+        return Unit(members, len(texts), max(map(self._width, texts)), len(members))
+
+    def _inputs(self, texts: Sequence[int]) -> dict[str, Any]:
+        return self.reader.inputs([self.texts[text] for text in texts], self.runtime.device)
+
+    def loss(self, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
+        members: list[Comparison] = [member for unit in units for member in unit.content]
+        places = {text: place for place, text in enumerate(dict.fromkeys(t for m in members for t in m.texts))}
+        with self.runtime.autocast():
+            scores = self.module(self._inputs(list(places)))
+        scores = F.pad(scores, (0, 1), value=-self.offset)  # a thumb is a comparison with this fixed rival
+        first, second = ([[*map(places.get, member.texts), -1][side] for member in members] for side in (0, 1))
+        targets, margins = torch.tensor([member[2:] for member in members], device=scores.device).T
+        leads = scores[first] - scores[second]
+        summed = F.binary_cross_entropy_with_logits(leads - margins, targets, reduction="sum")
+        right, decided = ((leads * (targets - 0.5)).sign() + 1) / 2, (targets != 0.5).float()
+        return summed, torch.stack([summed, (right * decided).sum(), decided.sum()])
+
+    def step_figures(self, means: Sequence[float]) -> Metrics:
+        loss, right, decided = means
+        return {"loss": loss, "accuracy": right / decided if decided else None}
+
+    def _each_text(self, texts: Sequence[int], work: Callable[[dict[str, Any]], Tensor]) -> list[Any]:
+        def of_units(units: list[Unit]) -> list[Any]:
+            with self.runtime.autocast():
+                return work(self._inputs([unit.content for unit in units])).tolist()
+
+        return self.measure([Unit(text, 1, self._width(text), 1) for text in texts], of_units)
+
+    def evaluate(self, examples: Sequence[Comparison]) -> Metrics:
+        texts = sorted({text for example in examples for text in example.texts})
+        scores = dict(zip(texts, self._each_text(texts, self.module), strict=True))
+
+        def judged(example: Comparison) -> Judgement:
+            first, *rival = example.texts
+            lead = scores[first] - (scores[rival[0]] if rival else -self.offset)
+            longer = self.characters[first] - self.characters[rival[0]] if rival else None
+            return Judgement(example.cluster, lead, example.target, example.margin, longer)
+
+        return ranking_figures(list(map(judged, examples)), list(scores.values()))
+
+    def conclude(self, examples: Sequence[Comparison]) -> Metrics:
+        texts = sorted({text for example in examples for text in example.texts})
+        sample = generator(self.config.seed, Stream.CENTRING).permutation(texts)[:CENTRED_ON].tolist()
+        with self.module.showing_features():
+            features = torch.tensor(self._each_text(sample, lambda inputs: self.model(**inputs).logits))
+        self.offset += reward_model.centre(reward_model.last_layer(self.model), features)
+        return {"offset": self.offset}
+
+    def verdicts(self, figures: Metrics) -> dict[str, str]:
+        return ranking_verdicts(figures)
+
+    def writer(self) -> Callable[[Path], None]:
+        trained = ((name, weight) for name, weight in self.module.named_parameters() if weight.requires_grad)
+        weights = {name: sharding.whole(weight) for name, weight in trained}
+        return partial(reward_model.save, self.config, weights, self.fingerprint)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"offset": self.offset}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.offset = state["offset"]

@@ -1,0 +1,121 @@
+"""Answers, pairs and thumbs, in the shapes that people have."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import rlhf
+from rlhf.data.labels import Labels
+from rlhf.data.prompts import read_prompts
+from tests import tiny
+
+ASKED = [{"role": "user", "content": "Q"}]
+SHARED = tiny.ROOT.parent / "shared" / "data"
+
+
+def said(text):
+    return [{"role": "assistant", "content": text}]
+
+
+def read(source, kind, **columns):
+    split = getattr(Labels(**columns), kind)
+    rows = read_prompts(source, split=split)
+    stored = [json.loads(line) for line in rows.as_json_lines(None)]
+    assert read_prompts(stored, split=split).digest() == rows.digest()
+    return [(row.content, row.columns) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "row, prompt, more",
+    [
+        ({"prompt": "Q", "chosen": "A", "rejected": "B", "source": "x"}, "Q", {}),
+        ({"Question": "Q", "Chosen": "A", "Rejected": "B", "Margin": "1.5"}, "Q", {"margin": 1.5}),
+        ({"input": "Q", "chosen": "A", "rejected": "B", "tie": "TRUE", "margin": ""}, "Q", {"tie": True}),
+        ({"prompt": ASKED, "chosen": said("A"), "rejected": said("B")}, ASKED, {}),
+        ({"prompt": "Q", "chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, {}),
+        ({"messages": ASKED + said("A"), "chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, {}),
+        ({"chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, {}),
+        ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}, ASKED, {}),
+        ({"chosen": "Q is bad", "rejected": "Q is blue"}, "Q is", {"chosen": " bad", "rejected": " blue"}),
+        ({"prompt": "Q", "chosen": 7, "rejected": ""}, "Q", {"chosen": "7", "rejected": ""}),
+        ({"prompt": "Q", "response_a": "B", "response_b": "A", "winner": "model_b"}, "Q", {}),
+        ({"prompt": "Q", "response_a": "A", "response_b": "B", "winner": "tie (bothbad)"}, "Q", {"tie": True}),
+    ],
+)
+def test_a_pair(row, prompt, more):
+    assert read([row], "preference") == [(prompt, {"chosen": "A", "rejected": "B", "margin": 0, "tie": False} | more)]
+
+
+@pytest.mark.parametrize(
+    "up, down", [(True, False), (1, 0), (1.0, -1.0), ("1", "0"), ("Up", "DOWN"), ("👍", "👎"), ("thumbs_up", "no")]
+)
+def test_thumbs(up, down):
+    rows = [{"prompt": "Q", "response": "A", "rating": up}, {"messages": ASKED + said("B"), "label": down}]
+    expected = [("Q", {"completion": "A", "label": True}), (ASKED, {"completion": "B", "label": False})]
+    assert read(rows, "preference") == expected
+
+
+def test_columns_can_be_named_in_a_spreadsheet():
+    Path("votes.csv").write_text("Votes\n\nPrompt;Bot;OK\nQ;007;yes\nR;NA;\n", encoding="utf-16")
+    found = read("votes.csv", "preference", answer_column="bot", label_column="ok")
+    assert found == [("Q", {"bot": "007", "ok": True})]
+
+
+@pytest.mark.parametrize(
+    "row, prompt, answer",
+    [
+        ({"prompt": "Q", "completion": "A", "answer": "no"}, "Q", "A"),
+        ({"question": "Q", "answer": 18}, "Q", "18"),
+        ({"instruction": "Q", "input": "x", "output": "A"}, "Q\n\nx", "A"),
+        ({"instruction": "Q", "instances": [{"input": "", "output": "A"}]}, "Q", "A"),
+        ({"prompt": ASKED, "completion": said("A")}, ASKED, said("A")),
+        ({"messages": ASKED + said("A"), "reference": "no"}, ASKED, said("A")),
+        ({"messages": ASKED + said("A") + ASKED}, ASKED, said("A")),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, ASKED, said("A")),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q", "A"),
+        ({"chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, said("A")),
+    ],
+)
+def test_an_answer_to_imitate(row, prompt, answer):
+    assert read([row], "demonstration") == [(prompt, {"completion": answer})]
+
+
+def test_rows_that_teach_nothing_are_dropped_and_counted():
+    rows = [
+        {"prompt": "Q", "chosen": "A", "rejected": "B"},
+        {"prompt": "Q", "chosen": "A", "rejected": "A"},
+        {"prompt": "Q", "chosen": ASKED + said("A"), "rejected": ASKED * 2 + said("B")},
+        {"prompt": "Q", "completion": "A", "label": None},
+    ]
+    found = read_prompts(rows, split=Labels().preference)
+    assert len(found) == 1 and list(found.reading.dropped.values()) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "kind, row, message",
+    [
+        ("preference", {"prompt": "Q"}, "no preference"),
+        ("preference", {"prompt": "Q", "chosen": "A"}, "no field 'rejected'"),
+        ("preference", {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": "1,5"}, "'1,5' is no margin"),
+        ("preference", {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": -1}, "at least 0"),
+        ("preference", {"prompt": "Q", "chosen": "A", "rejected": {"a": 1}}, "field 'rejected': expected text"),
+        ("preference", {"prompt": "Q", "chosen": ASKED, "rejected": "B"}, "does not end with an answer"),
+        ("preference", {"prompt": "Q", "completion": "A", "rating": 4}, r"\[0\], field 'rating': 4 is no thumb"),
+        ("preference", {"prompt": "Q", "completion": "A", "rating": 1, "vote": 0}, "Set label_column"),
+        ("preference", {"text": "Q", "label": 1}, "no answer"),
+        ("preference", {"prompt": "Q", "chosen": "A", "rejected": "A"}, "two answers are the same"),
+        ("demonstration", "Q", "no answer"),
+        ("demonstration", {"prompt": "Q", "answer": "A", "solution": "B"}, "Set answer_column"),
+    ],
+)
+def test_a_row_that_cannot_be_read_is_named(kind, row, message):
+    with pytest.raises(rlhf.UsageError, match=message):
+        read([row], kind)
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the public data is not beside the checkout")
+@pytest.mark.parametrize("name, kind", [("preferences_eval", "preference"), ("gsm8k_train", "demonstration")])
+def test_public_data_keeps_every_row(name, kind):
+    path = SHARED / f"{name}.jsonl"
+    assert len(read(str(path), kind)) == len(path.read_bytes().splitlines())
