@@ -7,7 +7,8 @@ from rlhf.config import Config
 from rlhf.flags import choices
 from rlhf.hooks.settings import HookEntry
 from rlhf.rewards.settings import RewardEntry
-from tests import tiny
+from rlhf.supervised.settings import RewardConfig, SftConfig
+from tests import labelled, tiny
 
 DOCS = tiny.ROOT / "docs"
 INTRODUCTION = """# Settings
@@ -17,9 +18,9 @@ One tree serves Python (`kl={"coef": 0.1}`), YAML (`kl: {coef: 0.1}`) and flags 
 """
 
 
-def table(settings):
+def table(settings, keep=lambda name, field: True):
     lines = ["| Setting | Default | Meaning |", "|---|---|---|"]
-    for name, field in settings.leaves():
+    for name, field in (leaf for leaf in settings.leaves() if keep(*leaf)):
         default = field.get_default(call_default_factory=True)
         shown = "required" if field.is_required() else "" if default in (None, [], {}) else f"`{default}`".lower()
         options = f" One of `{'`, `'.join(choices(field))}`." if choices(field) else ""
@@ -30,6 +31,11 @@ def table(settings):
 def settings_page():
     entries = f"## An entry of `reward`\n\nJudges take the same, but no weight.\n\n{table(RewardEntry)}"
     entries += f"\n## An entry of the hooks, evaluators and trackers\n\n{table(HookEntry)}"
+    of_train = {name: repr(field) for name, field in Config.leaves()}
+    for tree in (SftConfig, RewardConfig):
+        shared = [name for name, field in tree.leaves() if of_train.get(name) == repr(field)]
+        own = table(tree, lambda name, _, shared=shared: name not in shared)
+        entries += f"\n## rlhf {tree.command}\n\n{own}\nAs above: `{'`, `'.join(shared)}`.\n"
     return f"{INTRODUCTION}\n{table(Config)}\n{entries}"
 
 
@@ -44,6 +50,14 @@ def test_metrics_page_defines_every_metric_and_no_other():
     page = (DOCS / "metrics.md").read_text().partition("## Trackers")[0]
     documented = set(re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE))
     assert {re.sub("(part|judge)/[^/]*", r"\1/NAME", key) for key in logged} == documented
+
+
+def test_so_does_the_page_of_the_supervised_trainers(model_folder):
+    mixed = labelled.pairs() + labelled.thumbs()
+    lines = labelled.train("train-reward", model_folder, eval_preferences=mixed).metrics
+    lines += labelled.train("sft", model_folder).metrics
+    logged = {re.sub("^eval/|_low$|_high$", "", key) for line in lines for key in line}
+    assert logged <= set(re.findall("`([^`]+)`", (DOCS / "supervised.md").read_text()))
 
 
 def test_the_hooks_and_the_evaluator_of_the_manual_run():

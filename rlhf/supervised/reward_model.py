@@ -82,6 +82,9 @@ class Scoring(nn.Module):
         super().__init__()
         self.actor, self.recomputes = model, config.gradient_checkpointing
         fuse_activations(model)
+        if runtime.device.type == "cpu" and runtime.dtype != torch.float32 and not reading.is_decoder(model):
+            with pretrained.quiet():  # there, the fused kernel's backward pass takes longer than all other products
+                model.set_attn_implementation("eager")
         _choose_weights(model, config)
         place(model.base_model, runtime)
         heads(model).to(runtime.device)
