@@ -2,8 +2,8 @@
 
     python benchmarks/learned_reward.py PROMPTS FOLDER
 
-The sentiment classifier ranks distilgpt2's continuations of the prompts, so the pairs are model-labelled. A reward model
-learns from them, and is the only reward of a PPO run. The classifier then judges that run.
+The sentiment classifier ranks distilgpt2's continuations of the prompts, so the pairs are model-labelled. A reward
+model learns from them, and is the only reward of a PPO run. The classifier then judges that run.
 """
 
 import argparse

@@ -4,13 +4,16 @@ from typing import Any
 
 from math_verify import parse, verify
 
+COLUMNS = ("answer", "ground_truth", "solution", "label", "labels")
 
-def correct(completion: str, answer: Any = None, reward_model: dict[str, Any] | None = None) -> float | None:
-    """1 if the completion's final answer equals the column `answer`, or verl's ground truth. None without one.
+
+def correct(completion: str, **columns: Any) -> float | None:
+    """1 if the completion's final answer equals verl's ground truth, or one of `COLUMNS`. None without one.
 
     Of a worked solution in GSM8K's form, what follows `####` is the answer.
     """
-    given = (reward_model or {}).get("ground_truth") if answer is None else answer
+    nested = (columns.get("reward_model") or {}).get("ground_truth")
+    given = next((value for value in (*map(columns.get, COLUMNS), nested) if value is not None), None)
     text = "" if given is None else str(given).rpartition("####")[2].strip()
     expected = text and parse(text if "$" in text or "\\boxed" in text else f"${text}$")
     return float(verify(expected, parse(completion))) if expected else None

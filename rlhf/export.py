@@ -40,7 +40,8 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
     state, iteration = checkpoints.load(checkpoint), Position.of(checkpoint).iteration
     if command_of(stored := folder.stored_settings()) == "train-reward":
         config = RewardConfig(**merged(stored, {"trust_remote_code": False, "report_to": []}, overrides))
-        write = partial(reward_model.save, config, state["optimizer"]["weights"], state["fingerprints"]["weights"])
+        kept = state["optimizer"]["weights"], state["fingerprints"]["weights"], state["task"]["outside"]
+        write = partial(reward_model.save, config, *kept)
         write_model(output.resolve(), iteration, "{}", write)
         return checkpoint
     settings, seed = _policy_settings(folder, overrides)

@@ -80,9 +80,7 @@ def load_weights(
         auto_class, name, role, trust_remote_code, use_safetensors=True, output_loading_info=True, **options
     )
     absent = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    new = [
-        key for key in absent if new_head and (not key.startswith(f"{model.base_model_prefix}.") or ".pooler." in key)
-    ]
+    new = [key for key in absent if new_head and is_in_head(model, key)]
     for key in new:
         model.get_parameter(key).data.zero_()
     vars(model).update({NEW_WEIGHTS: new} if new_head else {})
@@ -92,6 +90,10 @@ def load_weights(
             f"random. Give a checkpoint that was trained as a {type(model).__name__}."
         )
     return model.eval()
+
+
+def is_in_head(model: Any, weight_name: str) -> bool:
+    return not weight_name.startswith(f"{model.base_model_prefix}.") or ".pooler." in weight_name
 
 
 def map_weights(

@@ -57,7 +57,7 @@ def test_so_does_the_page_of_the_supervised_trainers(model_folder):
     lines = labelled.train("train-reward", model_folder, eval_preferences=mixed).metrics
     lines += labelled.train("sft", model_folder).metrics
     logged = {re.sub("^eval/|_low$|_high$", "", key) for line in lines for key in line}
-    assert logged <= set(re.findall("`([^`]+)`", (DOCS / "supervised.md").read_text()))
+    assert logged <= set(re.findall("`([^`]+)`", (DOCS / "supervised.md").read_text().rpartition("```")[2]))
 
 
 def test_the_hooks_and_the_evaluator_of_the_manual_run():

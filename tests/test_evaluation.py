@@ -247,6 +247,11 @@ def test_a_level_judge_is_seldom_said_to_fall_however_often_it_is_asked(fall, le
     assert least <= fmean(warns() for _ in range(60)) <= most
 
 
+def test_a_reward_that_applies_to_nothing_is_pointed_out():
+    (warning,) = tiny.train(reward=[tiny.lower_case, {"spec": lambda completion: None, "name": "idle"}]).warnings
+    assert "'idle' returned None for a whole batch" in warning
+
+
 def test_more_episodes_are_no_sign_of_rot():
     first = dict.fromkeys(verdicts.TEXT_FIGURES, 0) | {"episodes": 10, "text/distinct_2": 0.9}
     copies = first | {"text/duplicates": 0.8, "text/distinct_2": 0.2}

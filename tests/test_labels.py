@@ -38,6 +38,11 @@ def read(source, kind, **columns):
         ({"chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, {}),
         ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}, ASKED, {}),
         ({"chosen": "Q is bad", "rejected": "Q is blue"}, "Q is", {"chosen": " bad", "rejected": " blue"}),
+        ({"prompt": "Q", "chosen": "Q A", "rejected": "Q B"}, "Q", {"chosen": " A", "rejected": " B"}),
+        ({"prompt": "Q", "chosen": "Q A", "rejected": "B", "margin": "0,5"}, "Q", {"chosen": "Q A", "margin": 0.5}),
+        ({"chosen": "天空是A", "rejected": "天空是B"}, "天空是", {}),
+        ({"prompt": "Q", "chosen": {"from": "gpt", "value": "A"}, "rejected": said("B")[0]}, "Q", {}),
+        ({"prompt": "Q", "Response A": "A", "Response B": "B", "Winner": "Model-A"}, "Q", {}),
         ({"prompt": "Q", "chosen": 7, "rejected": ""}, "Q", {"chosen": "7", "rejected": ""}),
         ({"prompt": "Q", "response_a": "B", "response_b": "A", "winner": "model_b"}, "Q", {}),
         ({"prompt": "Q", "response_a": "A", "response_b": "B", "winner": "tie (bothbad)"}, "Q", {"tie": True}),
@@ -54,6 +59,31 @@ def test_thumbs(up, down):
     rows = [{"prompt": "Q", "response": "A", "rating": up}, {"messages": ASKED + said("B"), "label": down}]
     expected = [("Q", {"completion": "A", "label": True}), (ASKED, {"completion": "B", "label": False})]
     assert read(rows, "preference") == expected
+
+
+def test_pairs_and_thumbs_may_share_a_table():
+    Path("both.csv").write_text("prompt,chosen,rejected,completion,label\nQ,A,B,,\nR,,,C,1\nS,,,D,thumbs-down\n")
+    found = [(row["chosen"], row["completion"], row["label"]) for _, row in read("both.csv", "preference")]
+    assert found == [("A", None, None), (None, "C", True), (None, "D", False)]
+
+
+@pytest.mark.parametrize("kind", ["preference", "demonstration"])
+def test_a_missing_answer_is_never_trained_on(kind):
+    rows = [{"prompt": "Q", "completion": answer, "label": 1} for answer in ("A", None, float("nan"), "")]
+    rows += [{"prompt": "Q", "chosen": answer, "rejected": "B"} for answer in (None, float("nan"), "")]
+    assert len(read(rows, kind)) == 1
+
+
+def test_nor_is_a_thumb_down_imitated(caplog):
+    rows = [{"system": "S", "prompt": "Q", "completion": answer, "label": answer == "A"} for answer in "AB"]
+    assert read(rows, "demonstration") == [("Q", {"completion": "A"})]
+    assert "1 rows were dropped (their 'label'" in caplog.text and "not shown the columns ['system']" in caplog.text
+
+
+def test_a_row_of_data_is_not_taken_for_the_header():
+    Path("german.csv").write_text("Frage,Antwort,Typ\nWas,a,math\nWie,b,question\nWo,c,text\n")
+    with pytest.raises(rlhf.UsageError, match="so could the first row"):
+        read_prompts("german.csv")
 
 
 def test_columns_can_be_named_in_a_spreadsheet():
@@ -74,6 +104,9 @@ def test_columns_can_be_named_in_a_spreadsheet():
         ({"messages": ASKED + said("A") + ASKED}, ASKED, said("A")),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, ASKED, said("A")),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q", "A"),
+        ({"prompt": "Q", "messages": ASKED + said("A")}, ASKED, said("A")),
+        ({"prompt": "\n\nHuman: Q\n\nAssistant:", "response": " A"}, ASKED, " A"),
+        ({"prompt": ASKED + said("Sure,"), "completion": " A"}, ASKED, "Sure, A"),
         ({"chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, said("A")),
     ],
 )
@@ -97,10 +130,10 @@ def test_rows_that_teach_nothing_are_dropped_and_counted():
     [
         ("preference", {"prompt": "Q"}, "no preference"),
         ("preference", {"prompt": "Q", "chosen": "A"}, "no field 'rejected'"),
-        ("preference", {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": "1,5"}, "'1,5' is no margin"),
+        ("preference", {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": "1,500"}, "'1,500' is no margin"),
         ("preference", {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": -1}, "at least 0"),
         ("preference", {"prompt": "Q", "chosen": "A", "rejected": {"a": 1}}, "field 'rejected': expected text"),
-        ("preference", {"prompt": "Q", "chosen": ASKED, "rejected": "B"}, "does not end with an answer"),
+        ("preference", {"prompt": "Q", "chosen": ASKED, "rejected": "B"}, "has no answer"),
         ("preference", {"prompt": "Q", "completion": "A", "rating": 4}, r"\[0\], field 'rating': 4 is no thumb"),
         ("preference", {"prompt": "Q", "completion": "A", "rating": 1, "vote": 0}, "Set label_column"),
         ("preference", {"text": "Q", "label": 1}, "no answer"),

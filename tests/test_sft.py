@@ -82,9 +82,15 @@ def test_each_answer_is_trained_after_the_tokens_that_a_policy_gets(template, ex
     assert marked(template, {"messages": TALK}) == expected
 
 
+def test_a_turn_without_weight_or_text_is_only_context():
+    for change in ({"weight": 0}, {"content": "", "tool_calls": [{"name": "f"}]}):
+        (text,) = marked(tiny.TEMPLATE, {"messages": [TALK[1], TALK[2] | change, *TALK[3:]]})
+        assert text.count("[") == 1 and text.endswith("assistant:[B<end>]")
+
+
 def test_a_cut_answer_does_not_teach_stopping(caplog):
     assert marked(None, {"prompt": "abc", "completion": "defgh"}, max_length=6) == ["abc[def]"]
-    assert "1 of 1 rows lost the end" in caplog.text and "were dropped, since their prompt fills" in caplog.text
+    assert "1 of 1 rows lost the end" in caplog.text and "were dropped, dropped: no token" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 8, "modules_to_save": ["lm_head"]}}], ids=["all", "lora"])

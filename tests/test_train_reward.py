@@ -40,16 +40,17 @@ def stock_scorer(folder):
         kind.from_pretrained(folder) for kind in (tf.AutoModelForSequenceClassification, tf.AutoTokenizer)
     )
     reading = getattr(model.config, "rlhf_reading", {"layout": "text", "separator": ""})
+    options = {"truncation": True, "return_tensors": "pt"}
 
     def score(prompt, answer):
         if reading["layout"] == "chat":
             messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-            inputs = tokenizer.apply_chat_template(messages, return_dict=True, return_tensors="pt")
+            inputs = tokenizer.apply_chat_template(messages, return_dict=True, **options)
         elif reading["layout"] == "pair":
-            inputs = tokenizer(prompt, answer, return_tensors="pt")
+            inputs = tokenizer(prompt, answer, **options)
         else:
-            inputs = tokenizer(prompt + reading["separator"] + answer + tokenizer.eos_token, return_tensors="pt")
-        return model(**inputs).logits.item()
+            inputs = tokenizer(prompt + reading["separator"] + answer + tokenizer.eos_token, **options)
+        return model(**inputs).logits.item() - reading.get("offset", 0)
 
     return score
 
@@ -99,6 +100,9 @@ LORA = {"lora": {"rank": 4}}
     [
         ("encoder", {}),
         ("encoder", LORA),
+        ("encoder", {"max_length": 12}),
+        ("decoder", {"max_length": 12}),
+        ("chat", {"max_length": 12}),
         ("labels", {"top_layers": 1}),
         ("decoder", {"gradient_checkpointing": True}),
         ("decoder", {"lora": {"rank": 4, "modules_to_save": ["ln_f"]}}),
@@ -131,6 +135,21 @@ def test_thumbs_keep_their_meaning_after_centring(bases):
     odds = [(score(row["prompt"], row["completion"]) + offset) * (1 if row["label"] else -1) for row in held]
     assert offset > 0.5 and result.after["eval/accuracy"] >= 0.9 and result.after["eval/thumbs_up"] == 0.5
     assert fmean(softplus(-value) for value in odds) == pytest.approx(result.after["eval/loss"], abs=1e-4)
+
+
+def test_an_encoders_own_score_is_kept_only_if_it_is_known_to_be_a_reward(bases):
+    reranker = tiny.save("reranker", tiny.classifier("bert"), tiny.tokenizer(wrap=labelled.CLASSIFYING))
+    first = train(reranker)
+    assert first.before["eval/score_std"] == 0 < train(reranker, keep_head=True).before["eval/score_std"]
+    assert train(first.output / "model").before["eval/loss"] == pytest.approx(first.after["eval/loss"], abs=1e-5)
+
+
+def test_a_run_that_diverges_saves_no_model(bases):
+    run = labelled.loop("train-reward", bases["decoder"])
+    next(iter(run))
+    run.task.model.score.weight.data.fill_(math.nan)
+    with pytest.raises(rlhf.TrainingError, match="no longer finite"):
+        run.run()
 
 
 def test_it_is_the_critics_start_and_keeps_its_window(bases):
@@ -189,6 +208,7 @@ def test_the_command_its_stored_settings_and_export(bases, capsys):
     "settings, message",
     [
         ({"preferences": labelled.thumbs()[::2]}, "Every thumb to train on is up"),
+        ({"preferences": [row | {"tie": True} for row in labelled.pairs()]}, "is a tie"),
         ({"layout": "chat"}, "no chat template"),
         ({"epoch": 2}, "Did you mean 'epochs'. `rlhf train-reward --help`"),
         ({"max_length": 2}, "no room for text"),

@@ -1,6 +1,7 @@
 """The rest of a row, once its prompt is found → an answer to imitate, a pair of answers, or an answer with a thumb."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ LABELS = (("label",), ("thumbs", "thumb", "rating", "feedback", "vote", "liked",
 UP = ("true", "1", "+1", "up", "thumbs up", "👍", "yes", "good", "like", "liked", "positive")
 DOWN = ("false", "0", "-1", "down", "thumbs down", "👎", "no", "bad", "dislike", "disliked", "negative")
 WINNERS = {"a": "a", "model a": "a", "response a": "a", "b": "b", "model b": "b", "response b": "b"}
+NO_ANSWER = "they lack an answer"
 
 Row = Mapping[str, Any]
 
@@ -37,51 +39,51 @@ class Labels:
 
     def demonstration(self, content: Observation, row: Row, is_implicit: bool) -> Split:
         """The answer is text, or messages that keep any tool calls. Earlier answers stay in the prompt."""
-        ends_with_answer = isinstance(content, list) and content[-1]["role"] == "assistant" and not is_implicit
-        name = None if ends_with_answer and not self.answer_column else self._answer_name(row, ("chosen",))
-        answer: Any = row[name] if name else _self_instruct(row)
-        if name == _key(row, "chosen") and name:
-            content, answer = _side(content, row, name, is_implicit)
-        elif answer is not None:
-            content, answer = _prompt(content), _read(row, name, _text_or_messages) if name else answer
-        elif name:
-            raise Dropped("they have no answer")
-        elif isinstance(content, list) and any(message["role"] == "assistant" for message in content[1:]):
-            end = max(place for place, message in enumerate(content, 1) if message["role"] == "assistant")
-            prompt = _prompt(content[:end])
-            content, answer = prompt, content[len(prompt) : end]
-        else:
-            raise _lacks("answer", row, "Name it 'completion', or set answer_column.")
+        for label in filter(None, (_key(row, name) for rank in LABELS for name in rank)):
+            if _word(row[label]) in DOWN:
+                raise Dropped(f"their '{label}' is a thumb down")
+        prompt, answer = self._answered(content, row, is_implicit, ("chosen",))
         if not _text(answer).strip() and not (isinstance(answer, list) and answer[-1].get("tool_calls")):
-            raise Dropped("they have no answer")
-        return content, {self.answer: answer}
+            raise Dropped(NO_ANSWER)
+        return prompt, {self.answer: answer}
 
     def preference(self, content: Observation, row: Row, is_implicit: bool) -> Split:
-        if not self.label_column and (_key(row, "chosen") or _key(row, "winner")):
+        of_a_pair = [key for key in (_key(row, "chosen"), _key(row, "winner")) if key]
+        if any(_word(row[key]) for key in of_a_pair):
             return _pair(content, row, is_implicit)
         label = _one_of(row, LABELS, self.label_column, "label_column")
-        if label is None:
+        if label is None and not of_a_pair:
             raise _lacks("preference", row, "Give 'chosen' and 'rejected', or an answer and its 'label'.")
-        if (word := _word(row[label])) is None:
-            raise Dropped("they have no thumb")
+        if label is None or (word := _word(row[label])) is None:
+            raise Dropped("they have no chosen answer, winner or thumb")
         if word not in UP + DOWN:
             raise BadContent(f", field '{label}'", f"{row[label]!r:.40} is no thumb. Use 1 and 0, or up and down.")
-        prompt, answer = without_answer(content) if isinstance(content, list) else (content, None)
-        if answer is None or self.answer_column:
-            if (name := self._answer_name(row)) is None:
-                raise _lacks("answer", row, "Name it 'completion', or set answer_column.")
-            answer = _text(_read(row, name, _text_or_messages))
-        return prompt, {self.answer: answer, self.label: word in UP}
+        prompt, answer = self._answered(content, row, is_implicit)
+        if word in UP and not _text(answer).strip():
+            raise Dropped(NO_ANSWER)
+        return prompt, {self.answer: _text(answer), self.label: word in UP}
 
-    def _answer_name(self, row: Row, *more: Sequence[str]) -> str | None:
-        return _one_of(row, (*ANSWERS, *more), self.answer_column, "answer_column")
+    def _answered(self, content: Any, row: Row, is_implicit: bool, *more: Sequence[str]) -> tuple[Any, Observation]:
+        begun = content[len(_prompt(content)) :] if isinstance(content, list) and not is_implicit else []
+        if _text(begun).strip() and not self.answer_column and (name := _key(row, "completion")):
+            start, rest = _text(begun), _text(_read(row, name, _text_or_messages))
+            return _prompt(content), start if rest == start else start + rest
+        is_answered = _text(begun).strip() or any(message.get("tool_calls") for message in begun)
+        if self.answer_column or not is_answered:
+            ranks = (*ANSWERS, *more, ("messages", "conversations"))
+            if name := _one_of(row, ranks, self.answer_column, "answer_column"):
+                return _side(content, row, name, is_implicit)
+        if (output := _self_instruct(row)) is not None:
+            return content, output
+        if isinstance(content, list) and any(message["role"] == "assistant" for message in content[1:]):
+            return _last_answer(content)
+        raise _lacks("answer", row, "Name it 'completion', or set answer_column.")
 
 
 def _pair(content: Observation, row: Row, is_implicit: bool) -> Split:
     names, is_tie = ["chosen", "rejected"], _is_tie(row)
-    if not _key(row, "chosen") and (column := _key(row, "winner")):
-        if (word := _word(row[column])) is None:
-            raise Dropped("they have no winner")
+    if not _word(row.get(_key(row, "chosen") or "chosen")) and (column := _key(row, "winner")):
+        word = _word(row[column]) or ""
         if word not in WINNERS and not (is_tie := word.startswith("tie")):
             raise BadContent(f", field '{column}'", f"{row[column]!r:.40} is no winner. Use a, b or tie.")
         names = ["response_b", "response_a"] if WINNERS.get(word) == "b" else ["response_a", "response_b"]
@@ -92,22 +94,37 @@ def _pair(content: Observation, row: Row, is_implicit: bool) -> Split:
         raise Dropped("their conversations differ before the last answer")
     if _text(chosen) == _text(rejected):
         raise Dropped("their two answers are the same")
+    if not _text(chosen).strip():
+        raise Dropped(NO_ANSWER)
     margin = _read(row, name, _margin) if (name := _key(row, "margin")) else 0.0
     return prompt, {"chosen": _text(chosen), "rejected": _text(rejected), "margin": margin, "tie": is_tie}
 
 
 def _side(content: Observation, row: Row, name: str, is_implicit: bool) -> tuple[Observation, Observation]:
-    """One side of a pair, as its prompt and its answer. It may be the whole conversation, whatever else the row has."""
+    """A prompt and the answer in this field, which may hold the whole text or conversation."""
     side = _read(row, name, _text_or_messages)
     if isinstance(side, str):
-        return (content, side[len(content) :]) if is_implicit else (_prompt(content), side)
-    if all(message["role"] == "assistant" for message in side):
+        has_prompt = isinstance(content, str) and (is_implicit or _sides_begin_with(content, row, name))
+        return (content, side[len(content) :]) if has_prompt else (_prompt(content), side)
+    if side[0]["role"] == "assistant" == side[-1]["role"]:
         return _prompt(content), side
-    if len(prompt := _prompt(side)) == len(side):
-        raise BadContent(
-            f", field '{name}'", "the conversation does not end with an answer. Add it, or remove the row."
-        )
-    return prompt, side[len(prompt) :]
+    if not any(message["role"] == "assistant" for message in side):
+        raise BadContent(f", field '{name}'", "the conversation has no answer. Add it, or remove the row.")
+    return _last_answer(side)
+
+
+def _sides_begin_with(prompt: str, row: Row, name: str) -> bool:
+    """Both, since one answer may echo its prompt. And only once, so that what is left reads back as itself."""
+    keys = [_key(row, side) for side in ("chosen", "rejected")]
+    sides = [row[key] if key and isinstance(row[key], str) else "" for key in keys]
+    once, twice = (all(side.startswith(prompt * count) for side in sides) for count in (1, 2))
+    return name in keys and once and not twice
+
+
+def _last_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    end = max(place for place, message in enumerate(messages, 1) if message["role"] == "assistant")
+    prompt = _prompt(messages[:end])
+    return prompt, messages[len(prompt) : end]
 
 
 def _prompt(content: Any) -> Any:
@@ -115,9 +132,13 @@ def _prompt(content: Any) -> Any:
 
 
 def _text_or_messages(value: Any) -> Observation:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        raise Dropped(NO_ANSWER)
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
-    return "" if value is None else value if isinstance(value, str) and not value.strip() else content_of(value)
+    if isinstance(value, Mapping) and ("role" in value or "from" in value):
+        return content_of([value])
+    return value if isinstance(value, str) and not value.strip() else content_of(value)
 
 
 def _text(answer: str | list[Message]) -> str:
@@ -134,7 +155,7 @@ def _word(value: Any) -> str | None:
     """As a spreadsheet, JSON or a form may have it. None for an empty cell."""
     if isinstance(value, float):
         value = None if math.isnan(value) else f"{value:g}"
-    word = "" if value is None else str(value).lower().replace("_", " ").strip().removesuffix(".0")
+    word = "" if value is None else re.sub(r"_|(?<=\w)-", " ", str(value).lower()).strip().removesuffix(".0")
     return word or None
 
 
@@ -146,6 +167,8 @@ def _is_tie(row: Row) -> bool:
 
 
 def _margin(value: Any) -> float:
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d{1,2}\s*", value):  # with three digits, it may be thousands
+        value = value.replace(",", ".")
     try:
         if 0 <= (margin := float((_word(value) and value) or 0)) < math.inf:
             return margin
@@ -162,7 +185,8 @@ def _read(row: Row, name: str, read: Any) -> Any:
 
 
 def _key(row: Row, name: str) -> str | None:
-    return name if name in row else next((own for own in row if str(own).strip().lower() == name.lower()), None)
+    alike = (own for own in row if str(own).strip().lower().replace(" ", "_") == name.lower().replace(" ", "_"))
+    return name if name in row else next(alike, None)
 
 
 def _one_of(row: Row, ranks: Sequence[Sequence[str]], named: str | None, setting: str) -> str | None:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 256
 ANSWER_COLUMN = "reference"
+CONTEXT_COLUMNS = ("system", "system_prompt", "history", "tools")
 
 
 Split = tuple[Observation, dict[str, Any]]  # a prompt, and its columns
@@ -119,7 +120,11 @@ def read_prompts(
                 continue
             try:
                 if isinstance(row, dict | Mapping):
-                    shape = shape or shapes.shape_of(row, column, origin(place, number))
+                    if shape is None:
+                        shape = shapes.shape_of(row, column, origin(place, number))
+                        reading.unread = (
+                            [] if column else [name for name in row if str(name).lower() in CONTEXT_COLUMNS]
+                        )
                     content, columns = shape.prompt(row), dict(row)
                     columns.pop(shape.takes(row), None)
                     reading.shape = shape.description
@@ -139,18 +144,22 @@ def read_prompts(
                 raise UsageError(f"{origin(place, number)}{fault.args[0]}: {fault.args[1]}") from None
             prompts.add(content, columns, place, number)
     where = f"'{source}'" if isinstance(source, str) else setting
-    _point_out(reading, where)
+    _point_out(reading, where, logging.WARNING if split else logging.INFO)
     if not prompts:
         why = f" that can be used ({'; '.join(+reading.dropped)})" if split and +reading.dropped else ""
         raise UsageError(f"{where} has no rows{why}. Give at least one prompt.")
     return prompts
 
 
-def _point_out(reading: Reading, where: str) -> None:
+def _point_out(reading: Reading, where: str, level_of_drops: int) -> None:
+    if reading.unread:
+        log.warning(
+            f"{where}: the model is not shown the columns {reading.unread}. For that, put them into 'messages'."
+        )
     for source in (source for source in reading.sources if "cp1252" in source):
         log.warning(f"{source}, since it is not UTF-8. If its accents look wrong, save it as UTF-8.")
     for what, count in (+reading.dropped).items():
-        log.info(f"{where}: {count} rows were dropped ({what}).")
+        log.log(level_of_drops, f"{where}: {count} rows were dropped ({what}).")
     for what, count in reading.changed.items():
         log.info(f"{where}: {count} rows {what}.")
 

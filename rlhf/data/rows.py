@@ -20,5 +20,6 @@ class Reading:
     is_wanted: Callable[[str], bool] = lambda _: True  # whether a table's header with this name is the one sought
     sources: list[str] = field(default_factory=list)  # each file or data set, and how it was read
     shape: str = ""  # where in a row the prompt was found
+    unread: list[str] = field(default_factory=list)  # columns that look like a part of the prompt, and are none
     dropped: Counter[str] = field(default_factory=Counter)  # how many rows, by what they were
     changed: Counter[str] = field(default_factory=Counter)  # how many rows, by what was done to them

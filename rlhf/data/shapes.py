@@ -130,7 +130,10 @@ def _pair(chosen: str, rejected: str) -> Shape:
         sides = _field(row, chosen), _field(row, rejected)
         shared = sides[0][: sum(takewhile(bool, map(eq, *sides)))]
         if isinstance(shared, str):  # the answers may begin alike, in the middle of a word
-            shared = "".join(re.split(r"(\s+)", shared)[:-2])
+            words = re.split(r"(\s+)", shared)
+            shared = (
+                "".join(words[:-2]) if len(words) > 1 or shared.isascii() else shared
+            )  # some scripts have no spaces
         if not shared:
             raise BadContent("", f"'{chosen}' and '{rejected}' do not begin with one prompt. Add the field 'prompt'.")
         return shared

@@ -150,6 +150,18 @@ def _under_the_header(records: Iterable[Record], place: str, reading: Reading) -
             f"{where}: the header has no column for the prompt, only {list(filter(None, names))!r:.300}. "
             "Name one 'prompt', or set prompt_column. A list of prompts without a header is a .txt file."
         )
+    above, fullness = [list(filter(None, _names(cells))) for _, cells in first[:at]], len(list(filter(None, names)))
+    if (
+        fullness > 1
+        and reading.is_wanted("prompt")
+        and "prompt" not in names
+        and above
+        and min(map(len, above)) >= fullness
+    ):
+        raise UsageError(
+            f"{where} could be the header, {names!r:.200}, and so could the first row, {above[0]!r:.200}. "
+            "Set prompt_column."
+        )
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise UsageError(f"{where}: two columns are called '{twice}'. Rename one.")
     reading.dropped["above the header"] += sum(any(map(str.strip, cells)) for _, cells in first[:at])

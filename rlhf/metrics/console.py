@@ -116,7 +116,9 @@ def _figures(before: Record, after: Record, headings: Sequence[str]) -> Table:
     """Both have the prefix `eval/`. An interval follows in brackets."""
     keys, sides = dict.fromkeys([*after, *before]), [before, after][-len(headings) :]
     count = (after or before).get("eval/prompts", (after or before).get("eval/episodes"))
-    table = Table(f"{count} prompts" if count else "", *headings, box=box.SIMPLE, caption="(95% interval)")
+    table = Table(
+        f"{count} prompt{'s' * (count != 1)}" if count else "", *headings, box=box.SIMPLE, caption="(95% interval)"
+    )
     for column in table.columns:
         column.overflow = "fold"
 

@@ -57,7 +57,7 @@ class Classifier:
         layout, possible = options.get("layout", usual), reading.possible_layouts(tokenizer)
         if set(options) - {"layout"} or layout not in possible:
             raise UsageError(f"The reward model '{name}' got kwargs {options}. It takes 'layout', one of {possible}.")
-        return reading.Reader(self.model, tokenizer, layout)
+        return reading.Reader(self.model, tokenizer, layout, cuts_as_stock=bool(self._trained_with))
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[str | list[Message]], completions: Sequence[str]) -> list[float]:
@@ -73,6 +73,6 @@ class Classifier:
         """→ [B]"""
         logits = self.model(**self.reader.inputs(encodings, self.device)).logits.float()
         if self.label is None:
-            return logits[:, 0]
+            return logits[:, 0] - self._trained_with.get("offset", 0.0)
         independent = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(-1))[:, self.label]

@@ -136,9 +136,11 @@ class Signature:
         offered = list(self.call([Case("", "", [], dict.fromkeys(columns))], False, TrainerState(), True).keywords)
         for keyword in self._required[self._by_position :]:
             if keyword not in (*offered, "log_metric", "log_extra") or keyword not in self._accepted:
+                one_at_a_time = " To get one completion at a time, call its argument 'completion'."
+                hint = suggestion(keyword, offered) if self._named else one_at_a_time + suggestion(keyword, offered)
                 raise UsageError(
                     f"The reward '{self.name}' needs '{keyword}', but is called with the keywords {offered}."
-                    f"{suggestion(keyword, offered)} Rename the argument, add that column, or set the entry's columns."
+                    f"{hint} Rename the argument, add that column, or set the entry's columns."
                 )
         wanted = {"ground_truth", "ground_truths"} & set(self._required) - self.entry.columns.keys()
         if wanted and not {"reward_model", *ANSWER_COLUMNS} & set(columns):

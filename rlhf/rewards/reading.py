@@ -11,7 +11,7 @@ from rlhf.episode import Message, Observation
 from rlhf.settings import as_list
 
 LAYOUTS = ("chat", "pair", "text", "completion")
-TRAINED_WITH = "rlhf_reading"  # in the config.json of a reward model that we trained: its layout and separator
+TRAINED_WITH = "rlhf_reading"  # in the config.json of a reward model that we trained: its layout, separator and offset
 Encoding = dict[str, list[int]]
 
 
@@ -28,7 +28,11 @@ def usual_layout(model: Any, tokenizer: Any, has_labels: bool = False) -> str:
 
 
 class Reader:
-    def __init__(self, model: Any, tokenizer: Any, layout: str, separator: str = "") -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, layout: str, separator: str = "", cuts_as_stock: bool = False
+    ) -> None:
+        """With `cuts_as_stock`, a long text is cut as the tokenizer would with `truncation=True`."""
+        self.cuts_as_stock = cuts_as_stock
         self.tokenizer, self.layout, self.separator = tokenizer, layout, separator
         tokenizer.truncation_side = "left"
         self.is_decoder, self.bos = is_decoder(model), pretrained.leading_special_ids(tokenizer)
@@ -55,11 +59,12 @@ class Reader:
         messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self.layout == "chat":
             conversation = [*messages, {"role": "assistant", "content": completion}]
-            return self._within_window(self._ids(self.tokenizer.apply_chat_template(conversation, tokenize=False)))
+            ids = self._ids(self.tokenizer.apply_chat_template(conversation, tokenize=False))
+            return self._within_window(ids[-self.window :] if self.cuts_as_stock else ids)
         question = "\n\n".join(message["content"] for message in messages)
         if self.layout == "pair":
             needed = len(self._ids(completion)) + self.tokenizer.num_special_tokens_to_add(pair=True)
-            strategy = "only_first" if needed < self.window else "longest_first"
+            strategy = "only_first" if needed < self.window and not self.cuts_as_stock else "longest_first"
             # As a batch, where an empty completion still counts as the second of a pair.
             pair = self.tokenizer([question], [completion], truncation=strategy, max_length=self.window)
             return {key: rows[0] for key, rows in pair.items()}

@@ -66,7 +66,7 @@ class Reward:
             found = f"{len(scores)} scores" if isinstance(scores, list) else f"{returned.value!r:.60}"
             raise UsageError(
                 f"The reward '{self.name}' returned {found} for {count} completions. "
-                "Make it return a list with one number, or None, for each completion."
+                "Return a list with a number, or None, for each completion, or call its argument 'completion'."
             )
         outcomes = []
         for row, (score, own) in enumerate(map(self._unpacked, scores)):

@@ -43,8 +43,6 @@ class Runtime:
         self._lifeline = lifeline() if self.size > 1 else Lifeline(0, {})
         if device_type == "cpu":
             torch.set_num_threads(hardware.choose_threads(settings.cpu_threads))
-        elif device_type == "cuda":  # cuDNN's attention builds a plan for each new shape, and every token makes one
-            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def __str__(self) -> str:
         processes = "" if self.size == 1 else f"{self.size} {'sharded' if self.sharded else 'replicated'} processes, "

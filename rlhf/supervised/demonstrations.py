@@ -37,8 +37,15 @@ def encode_all(rows: Prompts, column: str, encoder: PromptEncoder, limit: int | 
         raise UsageError(f"No row of {name} has a token of its answer within max_length ({limit}). Raise it.")
     if dropped := len(rows) - len(examples):
         log.warning(
-            f"{name}: {dropped} of {len(rows)} rows were dropped, since their prompt fills max_length ({limit})."
+            f"{name}: {dropped} of {len(rows)} rows were dropped: no token of an answer is in max_length ({limit})."
         )
+    joints = (
+        row.content[-1] + row.columns[column][0]
+        for row in rows[:100]
+        if isinstance(row.content, str) and isinstance(row.columns[column], str)
+    )
+    if not encoder.chat and 2 * sum(not any(map(str.isspace, joint)) for joint in joints) > min(len(rows), 100):
+        log.warning(f"{name}: nothing parts an answer from its prompt. A template in prompt_column can add a newline.")
     if cut:
         log.warning(f"{name}: {cut} of {len(rows)} rows lost the end of their answer to max_length ({limit}).")
     return examples
@@ -53,6 +60,8 @@ def _texts(row: Prompt, answer: Any, encoder: PromptEncoder) -> list[Text]:
         before, answer_ids = encoder.encode(prompt), encoder.encode_answer(prompt, message)
         if not before:
             raise UsageError(f"{row.origin}: the tokenizer finds no token in this prompt. Remove the row.")
+        if len(answer_ids) == 1 or message.get("weight") == 0:  # such as a tool call that the template does not write
+            continue
         if not texts or texts[-1].tokens.tolist() != before[: len(texts[-1].tokens)]:
             texts.append(Text(array("i"), bytearray()))
         text, unseen = texts[-1], before[len(texts[-1].tokens) :]

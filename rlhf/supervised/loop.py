@@ -138,6 +138,7 @@ class Loop:
         stopwatch = Stopwatch()
         with stopwatch.time("evaluation"):
             figures = self.task.evaluate(self.parts.held_out) | {"overlap": self.parts.overlap}
+        figures["loss_low"] = figures["loss_low"] and max(figures["loss_low"], 0.0)
         if iteration == self.iterations:
             self.health.warn(self.task.verdicts(figures) | self._overfitting(figures["loss"] or 0))
         return {f"eval/{key}": value for key, value in figures.items()} | stopwatch.metrics
@@ -145,7 +146,11 @@ class Loop:
     def _overfitting(self, loss: float) -> dict[str, str]:
         lines = (line for line in self.journal.read("metrics.jsonl") if line.get("eval/loss") is not None)
         lowest, when = min(((line["eval/loss"], line["iteration"]) for line in lines), default=(loss, 0))
-        remedy = "Lower epochs, or take that checkpoint with `rlhf export --checkpoint best`." if when else ""
+        remedy = (
+            "Lower epochs, or take that checkpoint with `rlhf export RUN --checkpoint best --output FOLDER`."
+            if when
+            else ""
+        )
         text = f"The held-out loss has risen from {lowest:.3g} at iteration {when} to {loss:.3g}. "
         return (
             {"loss": text + (remedy or "Lower learning_rate or epochs.")} if loss > OVERFITTED * lowest + 0.01 else {}

@@ -1,6 +1,7 @@
 """Learning a reward: logistic regression on the difference within a pair (Bradley–Terry), or on a thumb."""
 
 import logging
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from torch import Tensor
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts
 from rlhf.episode import Prompt
-from rlhf.errors import UsageError
+from rlhf.errors import TrainingError, UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.rewards import reading
 from rlhf.runtime import sharding
@@ -39,6 +40,10 @@ class Comparison(NamedTuple):
     margin: float = 0.0
 
 
+def _refuse_to_save() -> None:
+    raise TrainingError("The scores are no longer finite, so no model was saved. Lower learning_rate.")
+
+
 class Preferences(Task):
     """An answer that stands in several pairs of a batch goes through the model once."""
 
@@ -52,13 +57,17 @@ class Preferences(Task):
         self.labels = Labels(config.answer_column, config.label_column)
         self.texts: list[dict[str, array]] = []
         self.characters: list[int] = []  # of each text's answer
-        self.offset = 0.0  # what centring took off every score
+        self.in_bias = self.outside = 0.0  # what centring takes off every score, in the head's bias or after it
 
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
         config, runtime = self.config, self.runtime
         thumbs = [row.columns.get(self.labels.label) for row in training]
         if len(set(thumbs)) == 1 and thumbs[0] is not None:
             raise UsageError(f"Every thumb to train on is {'up' if thumbs[0] else 'down'}. Add some of the other kind.")
+        if all(row.columns.get("tie") for row in training):
+            raise UsageError("Every pair to train on is a tie. Add some that have a winner.")
+        if not reward_model.keeps_head(self.source, config) and self.source.config.num_labels == 1:
+            log.info(f"The head of '{config.model}' is replaced. If it is a reward model already, set keep_head.")
         self.model = model = reward_model.load(self.source, config, runtime.dtype, runtime.device, runtime.sharded)
         self.fingerprint = vars(model)[reward_model.FINGERPRINT]
         earlier = getattr(model.config, reading.TRAINED_WITH, {})
@@ -67,7 +76,7 @@ class Preferences(Task):
         separators = (config.separator, earlier.get("separator"), self._usual_separator(training))
         separator = next(option for option in separators if option is not None)
         self.config = config.model_copy(update={"layout": layout, "separator": separator})
-        self.reader = reading.Reader(model, self.tokenizer, layout, separator)
+        self.reader = reading.Reader(model, self.tokenizer, layout, separator, cuts_as_stock=True)
         if self.reader.window <= self.tokenizer.num_special_tokens_to_add(pair=True) + 1:
             raise UsageError(f"max_length is {self.reader.window}, which leaves no room for text. Raise it.")
         self.module = reward_model.Scoring(model, config, runtime)
@@ -140,7 +149,7 @@ class Preferences(Task):
         places = {text: place for place, text in enumerate(dict.fromkeys(t for m in members for t in m.texts))}
         with self.runtime.autocast():
             scores = self.module(self._inputs(list(places)))
-        scores = F.pad(scores, (0, 1), value=-self.offset)  # a thumb is a comparison with this fixed rival
+        scores = F.pad(scores, (0, 1), value=-self.in_bias)  # a thumb is a comparison with this fixed rival
         first, second = ([[*map(places.get, member.texts), -1][side] for member in members] for side in (0, 1))
         targets, margins = torch.tensor([member[2:] for member in members], device=scores.device).T
         leads = scores[first] - scores[second]
@@ -152,32 +161,37 @@ class Preferences(Task):
         loss, right, decided = means
         return {"loss": loss, "accuracy": right / decided if decided else None}
 
-    def _each_text(self, texts: Sequence[int], work: Callable[[dict[str, Any]], Tensor]) -> list[Any]:
-        def of_units(units: list[Unit]) -> list[Any]:
+    def _scores(self, texts: Sequence[int]) -> list[float]:
+        def of_units(units: list[Unit]) -> list[float]:
             with self.runtime.autocast():
-                return work(self._inputs([unit.content for unit in units])).tolist()
+                return self.module(self._inputs([unit.content for unit in units])).tolist()
 
         return self.measure([Unit(text, 1, self._width(text), 1) for text in texts], of_units)
 
     def evaluate(self, examples: Sequence[Comparison]) -> Metrics:
         texts = sorted({text for example in examples for text in example.texts})
-        scores = dict(zip(texts, self._each_text(texts, self.module), strict=True))
+        scores = dict(zip(texts, self._scores(texts), strict=True))
 
         def judged(example: Comparison) -> Judgement:
             first, *rival = example.texts
-            lead = scores[first] - (scores[rival[0]] if rival else -self.offset)
+            lead = scores[first] - (scores[rival[0]] if rival else -self.in_bias)
             longer = self.characters[first] - self.characters[rival[0]] if rival else None
             return Judgement(example.cluster, lead, example.target, example.margin, longer)
 
-        return ranking_figures(list(map(judged, examples)), list(scores.values()))
+        return ranking_figures(list(map(judged, examples)), [score - self.outside for score in scores.values()])
 
     def conclude(self, examples: Sequence[Comparison]) -> Metrics:
+        """Centre the scores."""
         texts = sorted({text for example in examples for text in example.texts})
         sample = generator(self.config.seed, Stream.CENTRING).permutation(texts)[:CENTRED_ON].tolist()
-        with self.module.showing_features():
-            features = torch.tensor(self._each_text(sample, lambda inputs: self.model(**inputs).logits))
-        self.offset += reward_model.centre(reward_model.last_layer(self.model), features)
-        return {"offset": self.offset}
+        if not math.isfinite(mean := sum(self._scores(sample)) / len(sample)):
+            self.runtime.gather(_refuse_to_save)
+        if (bias := reward_model.last_layer(self.model).bias) is None:
+            self.outside = mean
+        else:
+            bias.data -= mean
+            self.in_bias += mean
+        return {"offset": self.in_bias + self.outside}
 
     def verdicts(self, figures: Metrics) -> dict[str, str]:
         return ranking_verdicts(figures)
@@ -185,10 +199,10 @@ class Preferences(Task):
     def writer(self) -> Callable[[Path], None]:
         trained = ((name, weight) for name, weight in self.module.named_parameters() if weight.requires_grad)
         weights = {name: sharding.whole(weight) for name, weight in trained}
-        return partial(reward_model.save, self.config, weights, self.fingerprint)
+        return partial(reward_model.save, self.config, weights, self.fingerprint, self.outside)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"offset": self.offset}
+        return {"in_bias": self.in_bias, "outside": self.outside}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.offset = state["offset"]
+        self.in_bias, self.outside = state["in_bias"], state["outside"]

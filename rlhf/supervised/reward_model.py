@@ -1,7 +1,6 @@
 """A pretrained model → one with a single score, ready to train. And its trained weights → a stock model."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.settings import RewardConfig
 
-RIDGE = 1e-3  # of the features' mean variance
 FINGERPRINT = "rlhf_fingerprint"
 CPU = torch.device("cpu")
 
@@ -45,22 +43,34 @@ def load(source: ModelSource, config: RewardConfig, dtype: torch.dtype, device: 
         raise UsageError(f"'{config.model}' cannot be a reward model in 4 bits. Unset load_in_4bit.")
     vars(model)[FINGERPRINT] = anatomy.fingerprint(model)  # while the new weights are zero
     heads(model).float()
-    generator = torch.Generator().manual_seed(config.seed)
-    for name in vars(model)[pretrained.NEW_WEIGHTS]:
-        weight = model.get_parameter(name)
+    generator, keeps = torch.Generator().manual_seed(config.seed), keeps_head(source, config)
+    for name, weight in model.named_parameters():
+        is_redrawn = not keeps and pretrained.is_in_head(model, name) and weight.is_floating_point()
+        if not is_redrawn and name not in vars(model)[pretrained.NEW_WEIGHTS]:
+            continue
         if weight.ndim > 1 and weight is not last_layer(model).weight:
-            weight.data.copy_(torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5)
-        elif weight.ndim == 1 and name.endswith("weight"):  # of a norm
-            weight.data.fill_(1)
+            weight.data = (torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5).to(weight)
+        else:
+            weight.data = torch.full_like(weight, weight.ndim == 1 and name.endswith("weight"))  # 1 in a norm
     text_config, tokenizer = model.config.get_text_config(), source.tokenizer
     if getattr(text_config, "pad_token_id", None) is None:  # a decoder scores the last token that is not this
         text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     if text_config.pad_token_id is None:
         raise UsageError("The tokenizer has no token to pad with. Give it a pad_token or an eos_token.")
     tokenizer.pad_token_id, tokenizer.padding_side = text_config.pad_token_id, "right"
+    tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "left"  # only the second is saved
+    tokenizer.init_kwargs["padding_side"] = "right"
     tokenizer.model_max_length = min(config.max_length or tokenizer.model_max_length, tokenizer.model_max_length)
     model.config.problem_type = None
     return model
+
+
+def keeps_head(source: ModelSource, config: RewardConfig) -> bool:
+    """An encoder with one output is as often a reranker, whose head is a worse start than none."""
+    has_score = source.config.num_labels == 1 and "ForSequenceClassification" in str(source.config.architectures)
+    is_decoder = type(source.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    usual = is_decoder or hasattr(source.config, reading.TRAINED_WITH)
+    return has_score and (usual if config.keep_head is None else config.keep_head)
 
 
 def heads(model: Any) -> nn.ModuleList:
@@ -105,34 +115,14 @@ class Scoring(nn.Module):
         with recomputed(anatomy.blocks(self.actor) if self.recomputes and torch.is_grad_enabled() else []):
             return self.actor(**inputs).logits[:, 0].float()
 
-    @contextmanager
-    def showing_features(self) -> Iterator[None]:
-        """Inside, the model's `logits` are [B, H]: what the last layer reads, pooled as the model pools its score."""
-        with last_layer(self.actor).register_forward_hook(lambda _, inputs, __: inputs[0].float()):
-            yield
 
+def save(
+    config: RewardConfig, weights: Mapping[str, sharding.Rows], fingerprint: str, offset: float, folder: Path
+) -> None:
+    """`weights` are the trained ones. Any adapter is merged in fp32, so that stock transformers needs nothing else.
 
-@torch.no_grad()
-def centre(layer: nn.Linear, features: Tensor) -> float:
-    """Make the mean score of these [N, H] zero, and return what it was.
-
-    A decoder's head has no bias. The direction in which its features are closest to constant takes that part.
+    `offset` is what has yet to be taken off each score, if the head has no bias to hold it.
     """
-    features, weight = features.double(), layer.weight[0].cpu().double()
-    mean = features.mean(0)
-    offset = float(mean @ weight) + (0.0 if layer.bias is None else float(layer.bias))
-    if layer.bias is not None:
-        layer.bias.sub_(offset)
-        return offset
-    covariance = (features - mean).T @ (features - mean) / len(features)
-    ridge = RIDGE * covariance.diagonal().mean() + 1e-12
-    steadiest = torch.linalg.solve(covariance + ridge * torch.eye(len(mean)), mean)
-    layer.weight.copy_(weight - offset * steadiest / (steadiest @ mean))
-    return offset
-
-
-def save(config: RewardConfig, weights: Mapping[str, sharding.Rows], fingerprint: str, folder: Path) -> None:
-    """`weights` are the trained ones. Any adapter is merged in fp32, so that stock transformers needs nothing else."""
     source = reward_source(config)
     model = load(source, config, torch.float32, CPU, False)
     if vars(model)[FINGERPRINT] != fingerprint:
@@ -146,7 +136,9 @@ def save(config: RewardConfig, weights: Mapping[str, sharding.Rows], fingerprint
             sharding.fill(weight, weights[name])
     if config.lora.rank:
         _merge_adapter(model.base_model)
-    setattr(model.config, reading.TRAINED_WITH, {"layout": config.layout, "separator": config.separator})
+    setattr(
+        model.config, reading.TRAINED_WITH, {"layout": config.layout, "separator": config.separator, "offset": offset}
+    )
     with pretrained.quiet():
         model.save_pretrained(folder)
         source.tokenizer.save_pretrained(folder)

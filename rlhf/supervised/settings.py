@@ -59,6 +59,8 @@ class RewardConfig(SupervisedConfig):
     """Held-out rows. By default those of a tenth of the prompts, at most 256."""
     label_column: str | None = None
     """The column that holds the thumb, if it has none of the usual names."""
+    keep_head: bool | None = None
+    """Go on from the model's own score. By default only from a decoder's, or one that this command trained."""
     layout: Literal["auto", "chat", "pair", "text", "completion"] = "auto"
     """How the model reads the two texts. `auto` is `chat` with a template, else `pair` or a decoder's `text`."""
     separator: str | None = None

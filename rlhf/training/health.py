@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.episode import Episode, Failure
 from rlhf.errors import TrainingError
-from rlhf.evaluation.verdicts import TEXT_FIGURES, rot
+from rlhf.evaluation.verdicts import FEWEST_EPISODES, TEXT_FIGURES, rot
 from rlhf.metrics.summary import Metrics
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,11 @@ class Health:
 
     def observe_text(self, metrics: Metrics) -> None:
         """Of a training iteration. One batch may be odd by chance."""
+        idle = (key for key in metrics if key.startswith("reward/part/") and metrics[key] is None)
+        for key in idle if not metrics["reward/invalid"] and (metrics["episodes"] or 0) >= FEWEST_EPISODES else ():
+            self._once(
+                f"The reward '{key.split('/', 2)[2]}' returned None for a whole batch. Check the columns that it reads."
+            )
         first = self._first_text.setdefault("train", {key: metrics[key] for key in TEXT_FIGURES})
         symptoms = rot(first, metrics)
         self._rot_streaks = {key: self._rot_streaks.get(key, 0) + 1 for key in symptoms}
