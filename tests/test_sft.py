@@ -90,7 +90,7 @@ def test_a_turn_without_weight_or_text_is_only_context():
 
 def test_a_cut_answer_does_not_teach_stopping(caplog):
     assert marked(None, {"prompt": "abc", "completion": "defgh"}, max_length=6) == ["abc[def]"]
-    assert "1 of 1 rows lost the end" in caplog.text and "were dropped, dropped: no token" in caplog.text
+    assert "1 of 1 rows lost the end" in caplog.text and "no token of an answer" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 8, "modules_to_save": ["lm_head"]}}], ids=["all", "lora"])
