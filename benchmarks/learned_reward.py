@@ -3,11 +3,13 @@
     python benchmarks/learned_reward.py PROMPTS FOLDER
 
 The sentiment classifier ranks distilgpt2's continuations of the prompts, so the pairs are model-labelled. A reward
-model learns from them, and is the only reward of a PPO run. The classifier then judges that run.
+model learns from them, and is the only reward of the sentiment recipe. The classifier then judges that run.
 """
 
 import argparse
 import json
+import subprocess
+import sys
 from itertools import combinations
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import rlhf
 
 POLICY, ENCODER = "distilbert/distilgpt2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE"
+RECIPE = Path(__file__).parent.parent / "recipes" / "sentiment.py"
 EPISODES, TOKENS = 4000, 24
 
 
@@ -39,21 +42,8 @@ def main() -> None:
     if not (pairs := given.folder / "pairs.jsonl").exists():
         write_pairs(given.prompts, pairs)
     reward = rlhf.train_reward(model=ENCODER, preferences=pairs, output=given.folder / "reward")
-    rlhf.train(
-        model=POLICY,
-        prompts=given.prompts,
-        reward=reward.output / "model",
-        output=given.folder / "policy",
-        max_new_tokens=TOKENS,
-        top_layers=3,
-        iterations=34,
-        group_size=4,
-        learning_rate=2e-4,
-        warmup_iterations=5,
-        lr_scheduler_type="constant",
-        kl={"coef": 0.1},
-        evaluation={"every": 50, "judges": CLASSIFIER},
-    )
+    flags = ["--prompts", given.prompts, "--reward", reward.output / "model", "--output", given.folder / "policy"]
+    subprocess.run([sys.executable, RECIPE, *flags, "--kl.coef", "0.1", "--evaluation.judges", CLASSIFIER], check=True)
 
 
 if __name__ == "__main__":

@@ -144,6 +144,14 @@ def test_an_encoders_own_score_is_kept_only_if_it_is_known_to_be_a_reward(bases)
     assert train(first.output / "model").before["eval/loss"] == pytest.approx(first.after["eval/loss"], abs=1e-5)
 
 
+@pytest.mark.parametrize("settings, new", [({}, {4, 5}), ({"new_layers": 0}, set()), ({"top_layers": 3}, set())])
+def test_a_third_of_an_encoders_blocks_start_afresh_if_all_are_trained(settings, new):
+    before = tiny.classifier("bert", num_hidden_layers=6)
+    folder = tiny.save("deep", before, tiny.tokenizer(wrap=labelled.CLASSIFYING))
+    changed = tiny.changed(tiny.weights(before), labelled.loop("train-reward", folder, **settings).task.model)
+    assert {int(name.split(".")[3]) for name in changed if ".layer." in name} == new
+
+
 def test_a_run_that_diverges_saves_no_model(bases):
     run = labelled.loop("train-reward", bases["decoder"])
     next(iter(run))
@@ -193,7 +201,7 @@ def test_the_command_its_stored_settings_and_export(bases, capsys):
     tiny.Path("votes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled.pairs(40)))
     main(["train-reward", "--model", bases["encoder"], "--preferences", "votes.jsonl", "--output", "a"])
     shown = capsys.readouterr()
-    assert "if the shorter won" in shown.out and "iteration 1/4  loss 0.693  accuracy 0.500" in shown.err
+    assert "if the shorter won" in shown.out and "iteration 1/3  loss 0.693  accuracy 0.500" in shown.err
     main(["train-reward", "a/config.yaml", "--output", "b", "--json"])
     assert json.loads(capsys.readouterr().out)["after"]["eval/rows"] == 4 and tiny.outcome("a") == tiny.outcome("b")
     main(["export", "a", "--output", "c/model"])
@@ -209,6 +217,7 @@ def test_the_command_its_stored_settings_and_export(bases, capsys):
     [
         ({"preferences": labelled.thumbs()[::2]}, "Every thumb to train on is up"),
         ({"preferences": [row | {"tie": True} for row in labelled.pairs()]}, "is a tie"),
+        ({"new_layers": 1} | LORA, "random blocks untrained"),
         ({"layout": "chat"}, "no chat template"),
         ({"epoch": 2}, "Did you mean 'epochs'. `rlhf train-reward --help`"),
         ({"max_length": 2}, "no room for text"),

@@ -82,6 +82,11 @@ class Preferences(Task):
         self.module = reward_model.Scoring(model, config, runtime)
         return self._encode(training, "preferences"), self._encode(held_out, "the held-out preferences")
 
+    def default_learning_rate(self) -> float:
+        if self.reader.is_decoder or self.config.lora.rank or self.config.top_layers:
+            return super().default_learning_rate()
+        return 5e-5 * 768 / self.model.config.hidden_size
+
     def _answers(self, row: Prompt) -> list[str]:
         names = [self.labels.answer] if row.columns.get("chosen") is None else ["chosen", "rejected"]
         return [row.columns[name] for name in names]

@@ -20,6 +20,7 @@ from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.settings import RewardConfig
 
+BLOCK_SPREAD = 0.02  # BERT's
 FINGERPRINT = "rlhf_fingerprint"
 CPU = torch.device("cpu")
 
@@ -43,15 +44,7 @@ def load(source: ModelSource, config: RewardConfig, dtype: torch.dtype, device: 
         raise UsageError(f"'{config.model}' cannot be a reward model in 4 bits. Unset load_in_4bit.")
     vars(model)[FINGERPRINT] = anatomy.fingerprint(model)  # while the new weights are zero
     heads(model).float()
-    generator, keeps = torch.Generator().manual_seed(config.seed), keeps_head(source, config)
-    for name, weight in model.named_parameters():
-        is_redrawn = not keeps and pretrained.is_in_head(model, name) and weight.is_floating_point()
-        if not is_redrawn and name not in vars(model)[pretrained.NEW_WEIGHTS]:
-            continue
-        if weight.ndim > 1 and weight is not last_layer(model).weight:
-            weight.data = (torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5).to(weight)
-        else:
-            weight.data = torch.full_like(weight, weight.ndim == 1 and name.endswith("weight"))  # 1 in a norm
+    _draw_new_weights(model, config, keeps_head(source, config))
     text_config, tokenizer = model.config.get_text_config(), source.tokenizer
     if getattr(text_config, "pad_token_id", None) is None:  # a decoder scores the last token that is not this
         text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -63,6 +56,25 @@ def load(source: ModelSource, config: RewardConfig, dtype: torch.dtype, device: 
     tokenizer.model_max_length = min(config.max_length or tokenizer.model_max_length, tokenizer.model_max_length)
     model.config.problem_type = None
     return model
+
+
+def _draw_new_weights(model: Any, config: RewardConfig, keeps_head: bool) -> None:
+    """An encoder's top blocks serve its old task, and on little data do worse than new ones."""
+    stack, generator = anatomy.blocks(model), torch.Generator().manual_seed(config.seed)
+    keeps_blocks = keeps_head or reading.is_decoder(model) or config.lora.rank or config.top_layers
+    count = (0 if keeps_blocks else len(stack) // 3) if config.new_layers is None else config.new_layers
+    if count > len(stack):
+        raise UsageError(f"new_layers is {count}, but the model has {len(stack)} blocks. Lower it.")
+    in_blocks = {weight for block in stack[len(stack) - count :] for weight in block.parameters()}
+    for name, weight in model.named_parameters():
+        in_new_head = not keeps_head and pretrained.is_in_head(model, name) and weight.is_floating_point()
+        if not (in_new_head or weight in in_blocks or name in vars(model)[pretrained.NEW_WEIGHTS]):
+            continue
+        if weight.ndim > 1 and weight is not last_layer(model).weight:
+            spread = BLOCK_SPREAD if weight in in_blocks else weight.shape[-1] ** -0.5
+            weight.data = (torch.randn(weight.shape, generator=generator) * spread).to(weight)
+        else:
+            weight.data = torch.full_like(weight, weight.ndim == 1 and name.endswith("weight"))  # 1 in a norm
 
 
 def keeps_head(source: ModelSource, config: RewardConfig) -> bool:

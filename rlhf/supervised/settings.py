@@ -1,6 +1,6 @@
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rlhf.config import Tree
 from rlhf.env.settings import FormatSettings
@@ -28,7 +28,7 @@ class SupervisedConfig(RuntimeSettings, FolderSettings, StepSettings, ModelSetti
     """The most tokens of a prompt with its answer. By default, the model's context."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the held-out split, the order of the rows, and any new weights."""
-    epochs: float = Field(default=3, gt=0)
+    epochs: float = Field(default=2, gt=0)
     """Passes over the data. A fraction will do."""
     batch_size: int = Field(default=32, gt=0)
     """Rows in an optimiser step, over all processes together."""
@@ -61,7 +61,17 @@ class RewardConfig(SupervisedConfig):
     """The column that holds the thumb, if it has none of the usual names."""
     keep_head: bool | None = None
     """Go on from the model's own score. By default only from a decoder's, or one that this command trained."""
+    new_layers: int | None = Field(default=None, ge=0)
+    """Start the top N blocks afresh. By default a third of an encoder's, if all are trained and the head is new."""
+    learning_rate: float | None = Field(default=None, gt=0)
+    """Adam's peak rate. By default as in `rlhf train`, but 5e-5 × 768 / width for all of an encoder."""
     layout: Literal["auto", "chat", "pair", "text", "completion"] = "auto"
     """How the model reads the two texts. `auto` is `chat` with a template, else `pair` or a decoder's `text`."""
     separator: str | None = None
     """Between the two, in the layout `text`. By default a blank line, unless most answers continue their prompt."""
+
+    @model_validator(mode="after")
+    def _trains_what_is_new(self) -> Self:
+        if self.new_layers and (self.lora.rank or self.new_layers > (self.top_layers or self.new_layers)):
+            raise ValueError("new_layers would leave random blocks untrained. Unset lora.rank, or raise top_layers")
+        return self

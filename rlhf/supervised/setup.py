@@ -8,7 +8,6 @@ from rlhf.config import dotted
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts, hold_out, read_prompts
 from rlhf.metrics.console import show_notices
-from rlhf.policy.tuning import default_learning_rate
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker, tracker
 from rlhf.supervised.preferences import Preferences
@@ -49,7 +48,7 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
     fingerprints["tokens or chat template"] = tokenizer_digest(task.tokenizer, task.stop_ids, True)
 
     examples = task.prepare(training, held_out)
-    rate = config.learning_rate or default_learning_rate(task.source, config)
+    rate = config.learning_rate or task.default_learning_rate()
     task.config = task.config.model_copy(update={"learning_rate": rate})
     folder, fingerprints["weights"] = run_folder(task.config, data), task.fingerprint
     require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)

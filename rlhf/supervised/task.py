@@ -13,6 +13,7 @@ from rlhf.batch import balanced_shares, micro_batches
 from rlhf.data.prompts import Prompts
 from rlhf.metrics.summary import Metrics
 from rlhf.policy.loading import ModelSource
+from rlhf.policy.tuning import default_learning_rate
 from rlhf.runtime import memory, sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.settings import SupervisedConfig
@@ -42,6 +43,9 @@ class Task(ABC):
     @abstractmethod
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
         """Collective: load the model, and make the examples of both."""
+
+    def default_learning_rate(self) -> float:
+        return default_learning_rate(self.source, self.config)
 
     def groups(self, examples: Sequence[Any]) -> Sequence[int]:
         """For each example a number. Those of one number stay together when the data is shuffled."""
