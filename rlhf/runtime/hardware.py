@@ -61,6 +61,15 @@ def cores() -> int:
     return min(present, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else present
 
 
+def expect_varied_shapes() -> None:
+    """oneDNN keeps a kernel for each of the last 1,024 shapes, which pins gigabytes of gaps in the heap.
+
+    It reads these at the process's first product.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+
+
 def keep_freed_memory(keep: bool) -> None:
     """By default glibc returns each large tensor to the kernel, and the next one pays a fault for every page.
 

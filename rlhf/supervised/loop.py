@@ -13,7 +13,7 @@ from rlhf.errors import TrainingError
 from rlhf.metrics import console
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.metrics.summary import Metrics
-from rlhf.runtime import interrupts
+from rlhf.runtime import hardware, interrupts
 from rlhf.runtime.processes import Runtime
 from rlhf.seeding import Stream, generator
 from rlhf.supervised.settings import RewardConfig, SftConfig, SupervisedConfig
@@ -45,6 +45,7 @@ def train_reward(**settings: Any) -> Result:
 
 class Loop:
     def __init__(self, config: SupervisedConfig) -> None:
+        hardware.expect_varied_shapes()
         self.runtime = runtime = Runtime(config)
         with runtime.together(), runtime.loading():
             self.parts = parts = set_up(config, runtime)
