@@ -100,7 +100,7 @@ def test_bad_yaml(text, message):
         ("--prompts promts.jsonl", "'promts.jsonl' does not exist. Did you mean 'prompts.jsonl'"),
         ("--model ./nowhere", "'./nowhere': there is no such folder. Check the path"),
         ("--prompts bad.jsonl", "bad.jsonl, line 2, field 'prompt': expected text, found 7. Make it a string"),
-        ("--reward rewards.py:short", "returned 2 scores for 1 completions. Make it|spec was"),
+        ("--reward rewards.py:short", "returned 2 scores for 1 completions. Return a|spec was"),
         ("--prompts long.jsonl", "long.jsonl, line 1: the prompt's 500 tokens .* set max_prompt_tokens to 124"),
     ],
 )

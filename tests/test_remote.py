@@ -51,7 +51,7 @@ def server(answer):
 
 
 def entry(url, **kwargs):
-    return {"spec": url, "timeout": 2, "kwargs": {"retries": 1, "backoff": 0} | kwargs}
+    return {"spec": url, "timeout": 60, "kwargs": {"retries": 1, "backoff": 0} | kwargs}
 
 
 def texts(body):
@@ -72,11 +72,11 @@ TROUBLE = {
 @pytest.mark.parametrize("kind", TROUBLE)
 def test_pitfall_8_a_completion_that_breaks_the_server_gets_the_lowest_score(kind):
     def answer(body, _):
-        time.sleep(3 * ("stalls" in texts(body)))
+        time.sleep(4 * ("stalls" in texts(body)))
         return TROUBLE[kind] if kind in texts(body) else (200, {"rewards": list(map(int, texts(body)))})
 
     with server(answer) as running:
-        episodes, rewards = scored(entry(running.url), ["5", kind, "3"])
+        episodes, rewards = scored(entry(running.url) | ({"timeout": 3} if kind == "stalls" else {}), ["5", kind, "3"])
     assert [episode.score for episode in episodes] == [5, None, 3] and rewards == [5, 3, 3]
 
 
@@ -198,9 +198,7 @@ def test_a_served_reward_trains_the_same_weights(served, monkeypatch, chat):
     monkeypatch.setenv("KEY", SECRET)
     rows = [{"prompt": [{"role": "user", "content": p}] if chat else p, "bonus": len(p) % 3} for p in tiny.PROMPTS]
     common = {"prompts": rows, "eval_prompts": rows[:2], "tokenizer": tiny.tokenizer(tiny.TEMPLATE if chat else None)}
-    here, there = (
-        tiny.train(**common, reward=reward) for reward in (rewards, entry(url, token_env="KEY") | {"timeout": 60})
-    )
+    here, there = (tiny.train(**common, reward=reward) for reward in (rewards, entry(url, token_env="KEY")))
     assert url.startswith("http://127.0.0.1:") and tiny.outcome(here.output)[2] == tiny.outcome(there.output)[2]
     invalid = [[line.get("reward/invalid") for line in result.metrics] for result in (here, there)]
     assert invalid[0] == invalid[1] and any(invalid[0])
