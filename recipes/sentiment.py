@@ -7,22 +7,25 @@ model-written openings of reviews. Few are positive, since a prompt that already
 """
 
 from pathlib import Path
+from typing import Any
 
 import rlhf
 
+SETTINGS: dict[str, Any] = {
+    "model": "distilbert/distilgpt2",
+    "prompts": Path(__file__).with_name("review_openings.jsonl"),
+    "reward": "distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE",
+    "max_new_tokens": 24,
+    "top_layers": 3,
+    "iterations": 34,
+    "group_size": 4,
+    # A run this short gains most when every batch counts alike. Without warm-up, Adam overweights the first ones.
+    "learning_rate": 2e-4,
+    "warmup_iterations": 5,
+    "lr_scheduler_type": "constant",
+    "kl": {"coef": 0.04},
+    "evaluation": {"every": 50},  # that is, only before and after
+}
+
 if __name__ == "__main__":
-    rlhf.run_recipe(
-        model="distilbert/distilgpt2",
-        prompts=Path(__file__).with_name("review_openings.jsonl"),
-        reward="distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE",
-        max_new_tokens=24,
-        top_layers=3,
-        iterations=34,
-        group_size=4,
-        # A run this short gains most when every batch counts alike. Without warm-up, Adam overweights the first ones.
-        learning_rate=2e-4,
-        warmup_iterations=5,
-        lr_scheduler_type="constant",
-        kl={"coef": 0.04},
-        evaluation={"every": 50},  # that is, only before and after
-    )
+    rlhf.run_recipe(**SETTINGS)

@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlhf.algorithms.algorithm import Algorithm
+    from rlhf.algorithms.built_in import GRPO, PPO, RLOO
     from rlhf.cli import run_recipe
     from rlhf.comparison.commands import evaluate
     from rlhf.config import Config
@@ -17,6 +19,10 @@ if TYPE_CHECKING:
     from rlhf.training.trainer import Trainer, train
 
 __all__ = [
+    "GRPO",
+    "PPO",
+    "RLOO",
+    "Algorithm",
     "Callback",
     "ClearingEMA",
     "ClipReward",
@@ -42,6 +48,10 @@ __all__ = [
 
 # Imported on first use, because torch takes seconds to load and `rlhf --help` should not.
 _HOMES = {
+    "Algorithm": "rlhf.algorithms.algorithm",
+    "GRPO": "rlhf.algorithms.built_in",
+    "PPO": "rlhf.algorithms.built_in",
+    "RLOO": "rlhf.algorithms.built_in",
     "Callback": "rlhf.hooks.interfaces",
     "ClearingEMA": "rlhf.metrics.reducers",
     "ClipReward": "rlhf.env.connectors",

@@ -23,10 +23,11 @@ class Batch:
     tokens: Tensor  # [B, T] long
     lengths: Tensor  # [B] long: tokens in each episode
     groups: Tensor  # [B] long
+    truncated: Tensor  # [B] bool: whether the episode was cut off
     mask: Tensor  # [B, A] bool: True for an action, False for padding
     positions: Tensor  # [B, A] long: where each action stands in `tokens`
     log_probs: Tensor  # [B, A] log π_old
-    reference_log_probs: Tensor  # [B, A]
+    reference_log_probs: Tensor  # [B, A] NaN if no reference has run
     rewards: Tensor  # [B, A]
     # Zero until the critic and the algorithm fill them in.
     values: Tensor  # [B, A] of the state in which each action was taken
@@ -38,18 +39,19 @@ class Batch:
         positions = padded((episode.action_positions for episode in episodes), torch.long)
         zeros = torch.zeros(positions.shape)
 
-        def per_action(rows: Iterable[list[float]]) -> Tensor:
+        def per_action(rows: Iterable[list[float]], missing: float = 0) -> Tensor:
             table = padded(rows)
-            return table if table.numel() else zeros
+            return table if table.numel() else zeros + missing
 
         return cls(
             tokens=padded((episode.tokens for episode in episodes), torch.long),
             lengths=torch.tensor([len(episode.tokens) for episode in episodes]),
             groups=torch.tensor([episode.group for episode in episodes]),
+            truncated=torch.tensor([episode.truncated for episode in episodes]),
             mask=torch.arange(positions.shape[1]) < torch.tensor([[sum(e.is_action)] for e in episodes]),
             positions=positions,
             log_probs=per_action(episode.log_probs for episode in episodes),
-            reference_log_probs=per_action(episode.reference_log_probs for episode in episodes),
+            reference_log_probs=per_action((episode.reference_log_probs for episode in episodes), torch.nan),
             rewards=per_action(episode.rewards for episode in episodes),
             values=zeros,
             advantages=zeros,
@@ -58,6 +60,14 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def episode_rewards(self) -> Tensor:
+        """[B]: the sum of each episode's `rewards`."""
+        return torch.where(self.mask, self.rewards, 0).sum(1)
+
+    def copy(self) -> Self:
+        return type(self)(**{name: tensor.clone() for name, tensor in vars(self).items()})
 
     def select(self, rows: Sequence[int], device: torch.device) -> Self:
         """Those rows on that device, without the padding that only other rows needed."""

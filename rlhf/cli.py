@@ -164,7 +164,7 @@ def _serve_reward(arguments: Sequence[str]) -> None:
     of_rewards = {name: field for name, field in RewardSettings.leaves() if name in ("reward", "reward_device")}
     fields = of_rewards | dict(ServerSettings.leaves()) | dict(RuntimeSettings.leaves())
     parsed, given = flags.read(parser, arguments, fields, {})
-    if "reward" not in given:
+    if not given.get("reward"):
         parser.error("Give --reward")
     rewards, hardware = flags.pick(RewardSettings, given), flags.pick(RuntimeSettings, given)
     settings = flags.pick(ServerSettings, given)

@@ -8,7 +8,7 @@ from pydantic.fields import Field
 
 from rlhf.algorithms.settings import AlgorithmSettings
 from rlhf.data.settings import DataSettings
-from rlhf.env.settings import EnvSettings
+from rlhf.env.settings import NO_PROMPT, TASKS, EnvSettings, TurnSettings
 from rlhf.errors import UsageError, suggestion
 from rlhf.evaluation.settings import EvaluationSettings
 from rlhf.hooks.settings import HookEntry, HookSettings
@@ -36,6 +36,7 @@ class Tree(Settings):
         flat = dotted(dict(self))
         given = {name: [entry.spec for entry in flat[name]] for name in ENTRIES if name in flat}
         given |= {name: [flat[name]] for name in ("model", "tokenizer")}
+        given |= {name: [flat[name].spec] for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)}
         given["reducers"] = list(flat.get("reducers", {}).values())
         if lost := [f"{name} {value}" for name, values in given.items() for value in values if is_description(value)]:
             raise ValueError(
@@ -52,21 +53,33 @@ class Config(
     RunSettings,
     AlgorithmSettings,
     LearnerSettings,
+    TurnSettings,
     EnvSettings,
     RewardSettings,
     DataSettings,
     PolicySettings,
     Tree,
 ):
-    """Every setting of a run. Only `model`, `prompts` and `reward` are required.
+    """Every setting of a run. It needs `model`, and either `prompts` and `reward` or an `environment`.
 
     Give a branch as a dict, `kl={"coef": 0.1}`, or by dotted names, `**{"kl.coef": 0.1}`.
     """
 
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_tasks(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("environment") is not None and given.get("prompts") is None:
+            return given | {"prompts": [NO_PROMPT.format(number) for number in range(TASKS)]}
+        return given
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if not self.reward and self.environment is None:
+            raise ValueError("The setting 'reward' is required, unless an environment gives the rewards")
+        if self.max_episode_tokens is not None and self.max_episode_tokens <= self.max_new_tokens:
+            raise ValueError(f"max_episode_tokens must be above max_new_tokens ({self.max_new_tokens})")
         if self.critic.warmup >= self.iterations:
             raise ValueError(f"critic.warmup ({self.critic.warmup}) must be less than iterations ({self.iterations})")
         if self.kl.target is not None and self.kl.coef == 0:
@@ -79,8 +92,9 @@ class Config(
 ENTRIES: dict[str, type[BaseModel]] = {
     "reward": RewardEntry,
     "evaluation.judges": RewardEntry,
-    **dict.fromkeys(("evaluation.evaluators", "connectors", "callbacks", "report_to"), HookEntry),
+    **dict.fromkeys(("evaluation.evaluators", "connectors", "callbacks", "report_to", "tools"), HookEntry),
 }
+LONE_ENTRIES = ("algorithm", "environment")
 BRANCHES = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}
 
 
@@ -128,11 +142,13 @@ def explain(error: ValidationError, tree: type[Tree] = Config) -> str:
         if key == "spec":
             return f"The reward {fault['input']!r:.60} is neither a callable nor a spec. Give one of those."
         name = f"{place}.{key}"
+    if name in LONE_ENTRIES and len(path) > 1:
+        return f"'{name}' is a spec, or a mapping of 'spec' and 'kwargs'. Its '{path[1]}' is wrong: {fault['msg']}."
     match fault["type"]:
         case "extra_forbidden":
             return unknown_setting(name, f"rlhf {tree.command}", dict(tree.leaves()))
         case "missing":
-            *others, last = (leaf for leaf, field in tree.leaves() if field.is_required())
+            *others, last = (leaf for leaf, field in tree.leaves() if field.is_required() or leaf == "reward")
             return f"The setting '{name}' is required. A run needs {', '.join(others)} and {last}."
         case "value_error":
             return f"{fault['ctx']['error']}."

@@ -6,7 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]
 Observation = str | list[Message]
-Ending = Literal["stop_token", "stop_string", "length", "budget"]  # the last: an evaluation's tokens ran out
+# `truncated`: by the environment, or for lack of turns or room. `failure`: the environment's or a tool's.
+# `budget`: an evaluation's tokens ran out.
+Ending = Literal["stop_token", "stop_string", "length", "truncated", "failure", "budget"]
+
+ENVIRONMENT = "environment"  # the name of the sum of its rewards, among those of the other rewards
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,19 @@ class Failure:
     blameless: bool = False  # the completion cannot be the cause: a server is down, or no reward applies
 
 
+class Span(NamedTuple):
+    """A part of a score that belongs to a part of the text."""
+
+    reward: str  # the name of the one that gave it
+    place: int | str  # how many characters of the completion it ends after, or its own text
+    score: float
+
+
+class ToolError(NamedTuple):
+    text: str  # as the policy read it
+    is_crash: bool  # the tool raised it. Otherwise the call was malformed
+
+
 @dataclass
 class Episode:
     """One attempt at one prompt. An action is a token that the policy chose; any other token it only read."""
@@ -42,12 +59,21 @@ class Episode:
     tokens: list[int]
     is_action: list[bool]  # one for each token
     ending: Ending | None = None  # None while it runs
-    completion: str = ""  # as the connectors have left it, like `observations`, `columns` and `reward`
+    completion: str = ""  # the newest turn, as the connectors have left it, like `observations`, `columns` and `reward`
     raw_completion: str = ""
-    observations: list[Observation] = field(default_factory=list)  # the prompt and, at the end, the whole text
+    observations: list[Observation] = field(default_factory=list)  # the prompt, each reply, and at last the whole
     columns: dict[str, Any] = field(default_factory=dict)
     origin: str = ""  # where its row stands, for error messages
     notes: dict[str, Any] = field(default_factory=dict)  # for connectors and callbacks to keep things in
+
+    turn_lengths: list[int] = field(default_factory=list)  # the actions in each finished turn
+
+    # Only with an environment or tools, and before any observation connector.
+    opening: Observation = ""
+    messages: list[Message] = field(default_factory=list)  # from the policy's first turn to its last
+    last_reply: list[Message] = field(default_factory=list)  # which the policy never reads
+    tool_calls: int = 0
+    tool_errors: list[ToolError] = field(default_factory=list)
 
     # One for each action.
     log_probs: list[float] = field(default_factory=list)  # log π_old, as sampled
@@ -61,11 +87,17 @@ class Episode:
     failure: Failure | None = None
     parts: dict[str, float] = field(default_factory=dict)  # each reward's own score, by name
     reward: float | None = None  # what a valid episode is trained on: the score after penalty and connectors
+    spans: list[Span] = field(default_factory=list)
+    credits: dict[int, float] = field(default_factory=dict)  # action → the part of the score that falls on it
     judged: dict[str, float | Failure] = field(default_factory=dict)  # each judge's score, by name
 
     @property
     def prompt(self) -> Observation:
         return self.observations[0]
+
+    @property
+    def truncated(self) -> bool:
+        return self.ending in ("length", "truncated")
 
     @property
     def action_positions(self) -> list[int]:

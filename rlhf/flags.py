@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from rlhf.config import BRANCHES, ENTRIES, Config, Tree, dotted, explain, merged, unknown_setting
+from rlhf.config import BRANCHES, ENTRIES, LONE_ENTRIES, Config, Tree, dotted, explain, merged, unknown_setting
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.settings import Settings
@@ -21,6 +21,7 @@ Kind = TypeVar("Kind", bound=Settings)
 # Their flags take JSON too. Any other flag's value is its text, whatever that looks like.
 STRUCTURED = {
     *ENTRIES,
+    *LONE_ENTRIES,
     *("stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"),
     *("reducers", "evaluation.devices", "evaluation.by"),
 }
@@ -78,7 +79,7 @@ def read(
     """Adds `--json` and a flag for each of the fields. Returns all that was parsed, and those flags' values."""
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
     for name, field in fields.items():
-        bare = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+        bare = {"nargs": "?", "const": "true"} if field.annotation in (bool, bool | None) else {}
         text = _help(field, defaults.get(name, field.default))
         parser.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=text, **bare)  # type: ignore[arg-type]
 

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from rlhf.env.connected import ConnectedEnv, shape_reward
+from rlhf.env.credit import credit_spans
 from rlhf.episode import Episode
 from rlhf.events import Heard, Run, heard, tell
 from rlhf.hooks.interfaces import Connector, overrides
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.policy.actor import Actor
+from rlhf.policy.past import Past
 from rlhf.rewards.conventions import TrainerState
 from rlhf.rewards.scorer import Scorer
 from rlhf.runtime import memory
@@ -31,6 +33,7 @@ class Game:
     temperature: float | None  # None is greedy, and is measured at 1
     scorer: Scorer | None = None  # without one, episodes are only sampled
     judges: Scorer | None = None
+    with_reference: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class Rollout:
     own: Sequence[Episode]  # those that this process played
     features: list[Tensor]  # for each of its own, [A, H]: the policy's state at each action
     heard: list[Heard]  # from each process's callbacks
+
+    def __add__(self, later: "Rollout") -> "Rollout":
+        return Rollout(
+            *([*mine, *theirs] for mine, theirs in zip(vars(self).values(), vars(later).values(), strict=True))
+        )
 
 
 def rollout(
@@ -58,6 +66,11 @@ def rollout(
         with stopwatch.time(name), memory.advice(name), weights:
             yield lambda work: runtime.attempt(memory.advice(name)(work))
 
+    def score(scorer: Scorer, whole: Sequence[Episode], state: TrainerState) -> None:
+        scorer.score(whole, state)
+        for episode in whole:
+            credit_spans(env, episode)
+
     def shape(connector: Connector, batch: Sequence[Episode] | None) -> None:
         if batch is not None:
             connector.update(batch)
@@ -75,12 +88,12 @@ def rollout(
         whole = [episode for episode in own if episode.ending != "budget"]
         state = TrainerState(max(run.iteration - (not run.evaluating), 0), getattr(run.config, "iterations", 0))
         with stage("reward", game.scorer.ready()) as attempt:
-            attempt(partial(game.scorer.score, whole, state))
+            attempt(partial(score, game.scorer, whole, state))
         if game.judges:
             with stage("reward", game.judges.ready()) as attempt:
                 attempt(partial(game.judges.judge, whole, state))
-        with stage("reference", actor.comparing()) as attempt:
-            attempt(lambda: actor.compare_with_reference(own, features, game.temperature or 1))
+        with stage("reference", actor.comparing(game.with_reference)) as attempt:
+            attempt(lambda: actor.compare_with_reference(own, features, game.temperature or 1, game.with_reference))
         for connector in env.connectors:
             learns = overrides(connector, "update") and not run.evaluating
             runtime.attempt(partial(shape, connector, list(chain(*runtime.attempt(lambda: own))) if learns else None))
@@ -91,20 +104,27 @@ def rollout(
 def _play(game: Game, episodes: Sequence[Episode], run: Run, budget: int | None) -> list[Tensor]:
     env, temperature = game.env, game.temperature
     features: dict[int, list[Tensor]] = {episode.id.number: [] for episode in episodes}
-    for episode in episodes:
-        env.open(episode)
-        tell(run, "on_episode_start", episode)
-    while live := [episode for episode in episodes if episode.ending is None]:
-        generators = [generator(game.seed, Stream(e.id.stream), *e.id[1:], len(e.tokens)) for e in live]
-        contexts = [episode.tokens for episode in live]
-        turns = game.actor.sampler.sample(
-            contexts, generators if temperature else None, env.ending, budget or env.max_new_tokens, temperature or 1
-        )
-        for episode, turn in zip(live, turns, strict=True):
-            env.step(episode, turn.tokens)
-            episode.ending = episode.ending or ("budget" if budget else None)
-            episode.log_probs += turn.log_probs
-            features[episode.id.number] += turn.features
-            env.close_turn(episode)
-            tell(run, "on_episode_step", episode)
-    return [torch.cat(pieces) for pieces in features.values()]
+    pasts = {episode.id.number: Past() for episode in episodes}
+    with env.playing(episodes, game.seed, budget) as answer:
+        for episode in episodes:
+            tell(run, "on_episode_start", episode)
+        while live := [episode for episode in episodes if episode.ending is None]:
+            generators = [generator(game.seed, Stream(e.id.stream), *e.id[1:], len(e.tokens)) for e in live]
+            pasts = {episode.id.number: pasts[episode.id.number] for episode in live}
+            left = budget - max(sum(episode.turn_lengths) for episode in live) if budget else env.max_new_tokens
+            turns = game.actor.sampler.sample(
+                [episode.tokens for episode in live],
+                generators if temperature else None,
+                env.ending,
+                min(left, env.max_new_tokens),
+                temperature or 1,
+                list(pasts.values()) if env.max_turns > 1 else None,
+            )
+            for episode, turn in zip(live, turns, strict=True):
+                env.step(episode, turn.tokens)
+                episode.log_probs += turn.log_probs
+                features[episode.id.number] += turn.features
+            answer(live)
+            for episode in live:
+                tell(run, "on_episode_step", episode)
+    return [torch.cat(pieces) if pieces else torch.zeros(0) for pieces in features.values()]

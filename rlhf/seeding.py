@@ -16,6 +16,8 @@ class Stream(IntEnum):
     HELD_OUT_ORDER = 5
     EVALUATORS = 6
     CENTRING = 7
+    RESAMPLING = 8
+    ENVIRONMENTS = 9
 
 
 def generator(seed: int, stream: Stream, *indices: int) -> np.random.Generator:

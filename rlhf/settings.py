@@ -45,5 +45,10 @@ def as_list(value: Any) -> Any:
 
 def as_entries(value: Any) -> list[Any]:
     """Lets a list of entries take bare specs."""
-    specs = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in as_list(value)]
-    return [item if isinstance(item, Mapping | Settings) else {"spec": item} for item in specs]
+    return [as_entry(item) for item in as_list(value)]
+
+
+def as_entry(value: Any) -> Any:
+    if isinstance(value, Mapping | Settings):
+        return value
+    return {"spec": os.fspath(value) if isinstance(value, os.PathLike) else value}

@@ -1,9 +1,13 @@
+import signal
 from contextlib import suppress
 
 import pytest
 import torch
 
 from tests import on_processes, tiny
+
+# A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 with suppress(ImportError):  # the device tests must run on a machine that has only pytest
     from hypothesis import settings

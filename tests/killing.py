@@ -22,7 +22,6 @@ from tests import tiny
 
 KILLS, ITERATIONS_IN_A_TRY = 20, 2
 SETTINGS = {
-    "iterations": KILLS * ITERATIONS_IN_A_TRY + 1,
     "minibatches": 2,
     "learning_rate": 1e-3,
     "kl": {"target": 0.1},
@@ -40,7 +39,7 @@ def has_leftover(output):
     return any(map(disk.is_leftover, Path(output, "checkpoints").glob(".*")))
 
 
-def traced_try(model, output, at_each_line):
+def traced_try(settings, output, at_each_line):
     earlier = has_leftover(output)  # the last kill's, until the run clears it away
 
     def is_saving():
@@ -58,19 +57,19 @@ def traced_try(model, output, at_each_line):
         return trace
 
     sys.settrace(trace)
-    run = iter(tiny.trainer(model=model, output=output, **SETTINGS))
+    run = iter(tiny.trainer(output=output, **settings))
     for _ in range(ITERATIONS_IN_A_TRY):
         next(run)
     sys.settrace(None)
 
 
-def count_lines(model):
+def count_lines(settings):
     seen = []
-    traced_try(model, "counted", seen.append)
+    traced_try(settings, "counted", seen.append)
     Path("lines.json").write_text(json.dumps([len(seen), sum(seen)]))
 
 
-def train_until_killed(model, only_writing, lines, delay):
+def train_until_killed(settings, only_writing, lines, delay):
     """The kill comes `delay` seconds after so many lines, and so may fall inside native code."""
     counter = itertools.count(1)
 
@@ -78,7 +77,7 @@ def train_until_killed(model, only_writing, lines, delay):
         if (is_writing or not only_writing) and next(counter) == lines:
             threading.Timer(delay, die).start() if delay else die()
 
-    traced_try(model, "killed", count)
+    traced_try(settings, "killed", count)
     die()
 
 
@@ -93,17 +92,23 @@ def in_a_fork(work, *arguments):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    model, chance, kills = sys.argv[1], random.Random(0), []
-    assert in_a_fork(lambda: tiny.train(model=model, output="unbroken", **SETTINGS)) == 0
-    assert in_a_fork(count_lines, model) == 0
-    for only_writing in [False, True] * (KILLS // 2):
+def kill_and_finish(count, **own):
+    """It leaves the runs `killed` and `unbroken` in the working directory."""
+    settings = SETTINGS | {"iterations": count * ITERATIONS_IN_A_TRY + 1} | own
+    chance, kills = random.Random(0), []
+    assert in_a_fork(lambda: tiny.train(output="unbroken", **settings)) == 0
+    assert in_a_fork(count_lines, settings) == 0
+    for only_writing in [False, True] * (count // 2):
         lines = chance.randint(1, json.loads(Path("lines.json").read_text())[only_writing])
         delay = 0 if only_writing else chance.uniform(0, 0.005)
-        assert in_a_fork(train_until_killed, model, only_writing, lines, delay) == -signal.SIGKILL
+        assert in_a_fork(train_until_killed, settings, only_writing, lines, delay) == -signal.SIGKILL
         found = checkpoints.saved(Path("killed/checkpoints"))
         assert not any(map(checkpoints.damage, found))
         kills.append([found[-1].name if found else None, has_leftover("killed")])
-    assert in_a_fork(lambda: tiny.train(model=model, output="killed", resume="must", **SETTINGS)) == 0
-    print(json.dumps(kills))
+    assert in_a_fork(lambda: tiny.train(output="killed", **settings)) == 0
+    return kills
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(json.dumps(kill_and_finish(KILLS, model=sys.argv[1])))

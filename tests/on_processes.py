@@ -19,6 +19,7 @@ from tests import labelled, tiny
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # Seven episodes of unequal length, so that nothing divides evenly.
 COMMON = {"batch_size": 7, "micro_batch_tokens": 40, "iterations": 3, "learning_rate": 1e-3, "kl": {"target": 0.1}}
+FEW_CASES = ("all", "lora, own critic", "no valid episode")
 LOCAL = {"precision": "fp32", "progress": False}
 
 
@@ -242,7 +243,7 @@ if __name__ == "__main__":
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"  # as some versions of the launcher set it
     models, folder = map(Path, sys.argv[1:3])
     COMMON["device"] = (*sys.argv, "cpu")[3]
-    for case in cases(models):
+    for case in FEW_CASES if os.environ.get("FEW_CASES") else cases(models):
         run_case(models, case, folder)
     for case in SUPERVISED if SIZE == 2 == int(os.environ["LOCAL_WORLD_SIZE"]) else ():
         run_supervised(models, case, folder)

@@ -10,17 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Categorical, kl_divergence
 
+import rlhf
 from rlhf.algorithms.advantages import gae, mean_of_the_others
 from rlhf.algorithms.kl import KLController, entropy, estimated_kl, kl_and_entropy
-from rlhf.algorithms.losses import clipped_policy_loss, clipped_value_loss
-from rlhf.algorithms.ppo import PPO
-from rlhf.algorithms.settings import AlgorithmSettings, KLSettings
+from rlhf.algorithms.losses import clipped_policy_loss, clipped_value_loss, importance_ratio
+from rlhf.algorithms.objective import Objective
+from rlhf.algorithms.settings import KLSettings
 from rlhf.algorithms.statistics import explained_variance, masked_mean, masked_sum, masked_variance, whiten
 from rlhf.batch import Batch, micro_batches
 from rlhf.episode import Episode, EpisodeId
 from rlhf.policy.critic import Moments
 from rlhf.rewards.settings import RewardSettings
 from rlhf.rewards.shaping import assign_rewards
+from rlhf.training.choice import chosen
 from rlhf.training.optimizer import rate_factor
 from rlhf.training.settings import LearnerSettings
 
@@ -41,7 +43,8 @@ def batch_of(*rows, value=0.0):
 
 
 def ppo(**settings):
-    return PPO(AlgorithmSettings(whiten_advantages=False, **settings))
+    config = rlhf.Config(model="unused", prompts=[], reward=len, **{"whiten_advantages": False} | settings)
+    return Objective(chosen(config)[0])
 
 
 @pytest.mark.parametrize("pattern", ["00111", "0100101"], ids=["one turn", "tokens between actions"])
@@ -87,7 +90,7 @@ def test_group_baseline_removes_what_the_prompt_gave():
 )
 def test_clipped_policy_loss(ratio, advantage, loss, slope):
     log_prob = T(math.log(ratio) - 1, requires_grad=True)
-    found = clipped_policy_loss(log_prob, T(-1.0), T(float(advantage)), 0.2)
+    found = clipped_policy_loss((log_prob + 1).exp(), T(float(advantage)), 0.2, 0.2)
     found.backward()
     assert (found.item(), log_prob.grad.item()) == pytest.approx((loss, slope))
 
@@ -97,10 +100,12 @@ def test_clipped_value_loss(value, loss):
     assert clipped_value_loss(T(value), T(0.0), T(1.0), 0.2).item() == pytest.approx(loss)
 
 
-def test_pitfall_10_log_ratios_are_clamped_before_exp():
+@pytest.mark.parametrize("level", ["token", "sequence", "product"])
+def test_pitfall_10_log_ratios_are_clamped_before_exp(level):
     log_probs = T([0.0, -500.0], requires_grad=True)
     old = T([-500.0, 0.0])
-    loss = clipped_policy_loss(log_probs, old, T([-1.0, 1.0]), 0.2) + estimated_kl(log_probs, old)
+    ratio = importance_ratio(log_probs[:, None], old[:, None], T([[True]] * 2), level)[:, 0]
+    loss = clipped_policy_loss(ratio, T([-1.0, 1.0]), 0.2, 0.2) + estimated_kl(log_probs, old)
     loss.sum().backward()
     assert loss.isfinite().all() and log_probs.grad.isfinite().all()
 
@@ -138,7 +143,7 @@ def test_pitfall_9_nan_at_masked_positions_changes_nothing():
     dirty = replace(clean, **{name: getattr(clean, name).masked_fill(~clean.mask, torch.nan) for name in names})
 
     def results(batch):
-        algorithm = PPO(AlgorithmSettings())
+        algorithm = ppo(whiten_advantages=True)
         batch = algorithm.with_advantages(algorithm.penalised(batch, 0.1))
         flat = torch.linspace(-1.2, -0.8, 8, requires_grad=True)
         loss = masked_sum(algorithm.loss(batch.scatter(flat), batch, 0.1), batch.mask)

@@ -21,7 +21,6 @@ from rlhf.training import checkpoints
 from tests import launching, tiny
 
 CONFIGS = sorted(path.stem for path in (tiny.ROOT / "accelerate_configs").glob("*.yaml"))
-RECIPES = sorted((tiny.ROOT / "recipes").glob("*.py"))
 PATIENCE = 60  # seconds
 
 
@@ -33,10 +32,9 @@ def small_run(model_folder):
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
-def test_every_recipe_runs_under_every_config(recipe, config, model_folder):
+def test_a_recipe_runs_under_every_config(config, model_folder):
     options = "--reward reward_models.length:brevity --top_layers 1 --iterations 2 --seed 4 --cpu_threads 1"
-    arguments = [recipe, "--model", model_folder, *options.split(), "--output", "run"]
+    arguments = [tiny.ROOT / "recipes" / "sentiment.py", "--model", model_folder, *options.split(), "--output", "run"]
     done = launching.run(config, *arguments, machines=2 if config == "multi_machine" else 1)
     assert done.stdout.count("95% interval") == done.stderr.count("iteration 1/2") == 1
     assert ("2 " in done.stderr.partition("Run folder:")[2].partition("(")[2][:2]) == (config != "single_device")

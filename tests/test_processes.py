@@ -1,10 +1,12 @@
 """CPU processes over gloo, replicated and sharded, on one machine and on two, against one process."""
 
 import json
+import os
 import shutil
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import transformers as tf
@@ -32,6 +34,8 @@ LAYOUTS = {
     "2 machines sharded": Layout("fsdp2", 2, 2),
 }
 SEVERAL = list(LAYOUTS)[1:]
+# The others add only another launcher or count to these, and get a few cases.
+THOROUGH = ["2 replicated", "2 sharded", "3 sharded"]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +63,8 @@ def on(tmp_path_factory, models, one):
             shutil.copytree(results(earlier) / "begun", folder / f"from {earlier}")
         try:
             arguments = ("-m", "tests.on_processes", models, folder)
-            launching.run(layout.config, *arguments, processes=layout.processes, machines=layout.machines)
+            with patch.dict(os.environ, FEW_CASES="" if name in THOROUGH else "1"):
+                launching.run(layout.config, *arguments, processes=layout.processes, machines=layout.machines)
         except AssertionError as failure:
             return failure
         assert notes(folder, "sharded") == [layout.config == "fsdp2"] * layout.processes
@@ -85,8 +90,10 @@ def assert_same_log(found, expected):
     ]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case, layout",
+    [(case, name) for case in CASES for name in LAYOUTS if name in THOROUGH or case in on_processes.FEW_CASES],
+)
 def test_pitfall_12_any_number_of_processes_do_the_same_training(one, on, layout, case):
     folders = (on(layout), one)
     found, expected = (json.loads((folder / f"{case}.json").read_text()) for folder in folders)

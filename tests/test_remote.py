@@ -189,6 +189,9 @@ def served(tmp_path_factory, models):
             yield process.stdout.readline().strip(), rewards, folder
         finally:
             process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            process.kill()
     assert process.returncode == 0
 
 

@@ -21,14 +21,19 @@ def rewards_to_go(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
     return gae(rewards, torch.zeros_like(rewards), mask, gamma, lam=1.0)
 
 
+def group_sums(values: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """[B], [B] → for each row, the sum over its group [B] and that group's size [B]."""
+    _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
+    return values.new_zeros(len(sizes)).index_add(0, group, values)[group], sizes[group]
+
+
 def mean_of_the_others(values: Tensor, groups: Tensor) -> Tensor:
     """[B], [B] → [B]: the mean over the rest of each row's group, or 0 for a row that is alone.
 
     Leaving a row out of its own baseline keeps the gradient unbiased (Kool et al. 2019).
     """
-    _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
-    totals = values.new_zeros(len(sizes)).index_add(0, group, values)
-    return (totals[group] - values) / (sizes[group] - 1).clamp(min=1)
+    totals, sizes = group_sums(values, groups)
+    return (totals - values) / (sizes - 1).clamp(min=1)
 
 
 def on_last_action(amounts: Tensor, mask: Tensor) -> Tensor:

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from rlhf.algorithms.advantages import group_sums
+
+SMALLEST_SPREAD = 1e-4  # TRL's. It also keeps rewards that differ only by rounding from being blown up
+
 
 def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, values, 0).sum()
@@ -24,6 +28,14 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
     # The threshold is relative, so that the scale of the rewards changes nothing.
     varies = spread > 1e-6 * masked_mean(precise.abs(), mask)
     return torch.where(mask & varies, (precise - masked_mean(precise, mask)) / spread, 0).to(values.dtype)
+
+
+def divided_by_spread(advantages: Tensor, values: Tensor, groups: Tensor | None = None) -> Tensor:
+    """[B] each: divided by the sample standard deviation of `values`, in each row's group or over all rows."""
+    groups = torch.zeros(len(values)) if groups is None else groups
+    totals, sizes = group_sums(values, groups)
+    squares, _ = group_sums((values - totals / sizes).square(), groups)
+    return advantages / ((squares / (sizes - 1).clamp(min=1)).sqrt() + SMALLEST_SPREAD)
 
 
 def explained_variance(predictions: Tensor, targets: Tensor, mask: Tensor) -> float | None:

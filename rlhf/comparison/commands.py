@@ -76,7 +76,7 @@ def generate(model: Any, **settings: Any) -> list[Row]:
             for name, game in player.games.items():
                 for episode in player.play(0, name, range(len(game.env)), None).episodes:
                     row = rows.setdefault((name, episode.prompt_index), {"prompt": episode.prompt})
-                    row[side] = episode.completion
+                    row[side] = console.transcript(sample_of(episode))
     return list(rows.values())
 
 
@@ -87,7 +87,7 @@ def _rows(found: Mapping[str, Measurement]) -> list[Row]:
         for trial in measurement.trials:
             by_row[trial.row].append(trial)
         for key, trials in by_row.items():
-            name, prompt, episode = trials[0]
+            name, prompt, episode, _ = trials[0]
             row: Row = {"held_out": name} if name else {}
             rows.setdefault(
                 key, row | {"row": episode.prompt_index, "prompt": prompt.content, "columns": prompt.columns}

@@ -4,6 +4,7 @@ from pydantic import Field
 from pydantic.fields import FieldInfo
 
 from rlhf.config import Config
+from rlhf.env.settings import TurnSettings
 from rlhf.settings import PathAsText, Settings
 
 
@@ -26,6 +27,7 @@ class ComparisonSettings(Settings):
 SAMPLING = (
     *("prompt_column", "prompt_format", "chat_template_kwargs", "max_prompt_tokens", "connectors", "load_in_4bit"),
     *("max_new_tokens", "stop", "temperature", "evaluation.greedy", "seed", "batch_size", "micro_batch_tokens"),
+    *TurnSettings.model_fields,
 )
 # these how it is measured,
 MEASURING = (

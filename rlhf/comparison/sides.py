@@ -109,7 +109,7 @@ def _config(command: str, subject: Subject, given: dict[str, Any]) -> Config:
         kept.pop("evaluation.greedy", None)
     if command == "generate":
         kept["reward"] = len  # a Config must have one, and nothing calls it
-    elif not (kept | given).get("reward"):
+    elif not any(map((kept | given).get, ("reward", "environment"))):
         raise UsageError(f"{_is_no_run(subject)}, so nothing says how to score it. Check the path, or give reward.")
     if given.get("evaluation.duration") == "auto":
         raise UsageError("evaluation.duration is auto, but no training runs beside this. Give a count.")
@@ -121,7 +121,7 @@ def _prompts(command: str, own: ComparisonSettings, subject: Subject, config: Co
         raise UsageError(f"{_is_no_run(subject)}, so it has no held-out prompts. Check the path, or give prompts.")
     sets = subject.held_out() if own.prompts is None else read_held_out(own.prompts, config.prompt_column, "prompts")
     if command == "evaluate" and own.prompts is not None and (training := subject.trained_on()):
-        point_out_overlap(training, sets)
+        point_out_overlap(training, sets, by_columns=config.environment is not None)
     return {name: prompts[: own.count] for name, prompts in sets.items()} if command == "generate" else sets
 
 
@@ -150,4 +150,6 @@ def _share_their_tokens(baseline: Stage, model: Stage) -> bool:
 
 
 def _longest(stage: Stage) -> int:
+    if stage.config.has_turns:
+        return stage.config.max_episode_tokens or 2**62
     return max(max(env.prompt_lengths()) + env.max_new_tokens for env in stage.plan.envs.values())

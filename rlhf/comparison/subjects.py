@@ -42,14 +42,17 @@ class Subject:
         """None unless it is a run whose prompts are still to be had."""
         with suppress(UsageError, KeyError):
             rows = read_prompts(self.run["prompts"], self.run["prompt_column"])
-            return hold_out(rows, self.run["seed"])[0] if self.run["eval_prompts"] is None else rows
+            return self._split(rows)[0] if self.run["eval_prompts"] is None else rows
         return None
 
     def held_out(self) -> HeldOut:
         column = self.run["prompt_column"]
         if self.run["eval_prompts"] is not None:
             return read_held_out(self.run["eval_prompts"], column, "eval_prompts")
-        return {"": hold_out(read_prompts(self.run["prompts"], column), self.run["seed"])[1]}
+        return {"": self._split(read_prompts(self.run["prompts"], column))[1]}
+
+    def _split(self, rows: Prompts) -> tuple[Prompts, Prompts]:
+        return hold_out(rows, self.run["seed"], self.run.get("environment") is not None)
 
 
 def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitStack) -> Subject:
@@ -71,8 +74,10 @@ def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitSta
     if command_of(run) == "train-reward":
         raise UsageError(f"'{given}' trained a reward model, which writes no text. Give '{model}' as a reward.")
     for name in ENTRIES.keys() & live.keys():  # a file cannot hold the objects of a script
-        pairs = zip(run[name], live[name], strict=True)
+        pairs = zip(run.get(name, []), live[name], strict=True)
         run[name] = [own if is_description(stored["spec"]) else stored for stored, own in pairs]
+    if live.get("environment") and is_description(run["environment"]["spec"]):
+        run["environment"] = live["environment"]
     if which or is_checkpoint or not model.is_dir():
         model = Path(scratch.enter_context(TemporaryDirectory()), "model")
         exported = export(path, model, which, False, {"trust_remote_code": trust_remote_code})

@@ -27,6 +27,13 @@ def content_of(value: Any) -> Observation:
     return [_message(message, number) for number, message in enumerate(value, 1)]
 
 
+def observation_of(value: Any) -> Observation:
+    """Of an environment. Unlike a prompt, it may be empty, or a lone message."""
+    if isinstance(value, str):
+        return text_of(value.encode(errors="replace").decode(), may_be_empty=True)
+    return content_of([value] if isinstance(value, Mapping) else value)
+
+
 def without_answer(messages: list[Message]) -> tuple[list[Message], str | None]:
     """The prompt, and the answer that followed it, if one did."""
     end = len(messages)

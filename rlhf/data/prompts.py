@@ -68,10 +68,11 @@ class Prompts(Sequence[Prompt]):
     def contents(self) -> Iterator[Observation]:
         return map(self._contents.__getitem__, self._rows)
 
-    def clusters(self) -> Sequence[int]:
+    def clusters(self, by_columns: bool = False) -> Sequence[int]:
         """For each row a number, which copies of a prompt share. They count up from 0."""
         numbers: dict[object, int] = {}
-        return array("q", (numbers.setdefault(_key(content), len(numbers)) for content in self.contents()))
+        keys = map(task_of, self) if by_columns else map(_key, self.contents())
+        return array("q", (numbers.setdefault(key, len(numbers)) for key in keys))
 
     def digest(self) -> str:
         """Stored runs depend on it."""
@@ -178,9 +179,14 @@ def _key(content: Observation) -> object:
     return content if isinstance(content, str) else (json.dumps(content, default=str),)
 
 
-def hold_out(prompts: Prompts, seed: int) -> tuple[Prompts, Prompts]:
+def task_of(prompt: Prompt) -> str:
+    """With an environment, rows are copies only `by_columns`: one prompt may go with many secrets."""
+    return json.dumps([prompt.content, prompt.columns], default=str)
+
+
+def hold_out(prompts: Prompts, seed: int, by_columns: bool = False) -> tuple[Prompts, Prompts]:
     """Training and held-out prompts. Copies of one prompt stay on one side."""
-    of_rows = prompts.clusters()
+    of_rows = prompts.clusters(by_columns)
     if (distinct := max(of_rows) + 1) == 1:
         log.warning("There is only one distinct prompt, so none is held out: evaluation uses the training prompt.")
         return prompts, prompts
@@ -190,15 +196,16 @@ def hold_out(prompts: Prompts, seed: int) -> tuple[Prompts, Prompts]:
     return training, prompts.only(row for row, number in enumerate(of_rows) if number in held)
 
 
-def overlap(training: Prompts, held_out: Iterable[Prompt]) -> list[Prompt]:
+def overlap(training: Prompts, held_out: Iterable[Prompt], by_columns: bool = False) -> list[Prompt]:
     """The held-out prompts that are also trained on, whatever their letter case and spacing."""
 
     def words(content: Observation) -> str:
         text = content if isinstance(content, str) else "\0".join(message["content"] for message in content)
         return " ".join(text.casefold().split())
 
-    pairs = [(words(prompt.content), prompt) for prompt in held_out]
-    shared = {key for key, _ in pairs}.intersection(map(words, training.contents()))
+    pairs = [(task_of(prompt) if by_columns else words(prompt.content), prompt) for prompt in held_out]
+    trained = map(task_of, training) if by_columns else map(words, training.contents())
+    shared = {key for key, _ in pairs}.intersection(trained)
     return [prompt for key, prompt in pairs if key in shared]
 
 

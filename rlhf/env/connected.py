@@ -1,12 +1,14 @@
 """The text environment, with the connectors between it and the policy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from rlhf.data.conversations import BadContent, observation_of
 from rlhf.data.prompts import checked_content
 from rlhf.env.text import TextEnv
 from rlhf.episode import Episode, EpisodeId, Failure, Observation, Prompt
@@ -66,23 +68,54 @@ class ConnectedEnv(TextEnv):
             )
         return ids, truncated
 
-    def open(self, episode: Episode) -> None:
-        """Put the first observation through the connectors."""
+    @property
+    def max_turns(self) -> int:
+        return 1
+
+    @property
+    def has_environment(self) -> bool:
+        """A user's own, which gives rewards, and may make different tasks of one prompt."""
+        return False
+
+    @contextmanager
+    def playing(
+        self, episodes: Sequence[Episode], seed: int, budget: int | None
+    ) -> Iterator[Callable[[Sequence[Episode]], None]]:
+        """Opens the episodes. Yields what to call after each round of `step`, with the episodes that took part.
+
+        `budget` is how many actions an episode may have in all.
+        """
+
+        def answer(live: Sequence[Episode]) -> None:
+            for episode in live:
+                self._close(episode)
+
+        for episode in episodes:
+            self.open(episode)
+        yield answer
+
+    def open(self, episode: Episode, is_planned: bool = True) -> None:
+        """Put the first observation through the connectors. It `is_planned` if it is the row's prompt."""
         if self.connectors:  # they may change anything in place, and the data set must stay as it is
             episode.columns = deepcopy(episode.columns)
         self._observe(episode)
-        if self._observers or episode.tokens == UNKNOWN:
+        if self._observers or episode.tokens == UNKNOWN or not is_planned:
             episode.tokens = self._fitted(Prompt(episode.prompt, origin=episode.origin))[0]
             episode.is_action = [False] * len(episode.tokens)
 
-    def close_turn(self, episode: Episode) -> None:
-        """After `step`: put the action, and the observation that follows from it, through the connectors."""
+    def _take_action(self, episode: Episode) -> None:
+        episode.turn_lengths.append(sum(episode.is_action) - sum(episode.turn_lengths))
         episode.raw_completion = episode.completion
         for connector in self.connectors:
             text = connector.action(episode.completion, episode)
             if not isinstance(text, str):
                 raise _wrong_result(connector, "action", text, "the text")
             episode.completion = text
+
+    def _close(self, episode: Episode) -> None:
+        """Put the action, and the terminal observation, through the connectors."""
+        episode.ending = episode.ending or "budget"
+        self._take_action(episode)
         asked, answer = self.prompts[episode.prompt_index].content, episode.completion
         whole = asked + answer if isinstance(asked, str) else [*asked, {"role": "assistant", "content": answer}]
         episode.observations.append(whole)
@@ -98,7 +131,13 @@ def _observed(connector: Connector, observation: Observation, episode: Episode) 
     result = connector.observation(observation, episode)
     if not isinstance(result, str | list):
         raise _wrong_result(connector, "observation", result, "the text, or the list of messages")
-    return result if episode.ending else checked_content(result, f"{episode.origin}, after {type(connector).__name__}")
+    where = f"{episode.origin}, after {type(connector).__name__}"
+    if not episode.turn_lengths:
+        return checked_content(result, where)
+    try:
+        return result if episode.ending else observation_of(result)
+    except BadContent as fault:
+        raise UsageError(f"{where}{fault.args[0]}: {fault.args[1]}") from None
 
 
 def shape_reward(connector: Connector, episode: Episode) -> None:

@@ -15,8 +15,8 @@ from rlhf.hooks.interfaces import Connector
 
 
 def _rewritten(observation: Observation, episode: Episode, change: Callable[[str], str]) -> Observation:
-    """The text, or a conversation's last message. The policy never reads a terminal observation, so that stays."""
-    if episode.ending is not None:
+    """Of the prompt: its text, or a conversation's last message. Any later observation stays as it is."""
+    if episode.turn_lengths:
         return observation
     if isinstance(observation, str):
         return change(observation)
@@ -63,19 +63,24 @@ class PromptTemplate(Connector):
 
 @dataclass
 class Truncate(Connector):
-    """Keeps so many characters of the prompt's end, and of the completion's beginning."""
+    """Keeps so many characters of the prompt's end, and of the beginning of a completion and of a reply's messages."""
 
     prompt: int | None = None
     completion: int | None = None
+    reply: int | None = None
     rehearse = True
 
     def __post_init__(self) -> None:
-        limits = [limit for limit in (self.prompt, self.completion) if limit is not None]
+        limits = [limit for limit in (self.prompt, self.completion, self.reply) if limit is not None]
         counts = all(isinstance(limit, int) and limit > 0 for limit in limits)
-        _require(self, bool(limits) and counts, "give prompt or completion, as a count of characters")
+        _require(self, bool(limits) and counts, "give prompt, completion or reply, as a count of characters")
 
     def observation(self, observation: Observation, episode: Episode) -> Observation:
-        return _rewritten(observation, episode, lambda text: text[-(self.prompt or 0) :])
+        if not episode.turn_lengths or episode.ending:
+            return _rewritten(observation, episode, lambda text: text[-(self.prompt or 0) :])
+        if isinstance(observation, str):
+            return observation[: self.reply]
+        return [message | {"content": message["content"][: self.reply]} for message in observation]
 
     def action(self, text: str, episode: Episode) -> str:
         return text[: self.completion]
@@ -150,7 +155,7 @@ class MeanStdFilter(Connector):
         _require(self, self.clip is None or self.clip > 0, "clip must be above 0, or None")
 
     def observation(self, observation: Observation, episode: Episode) -> Observation:
-        if self.column is None or episode.ending is not None:
+        if self.column is None or episode.turn_lengths:
             return observation
         value = _column(self, self.column, episode)
         if not isinstance(value, Real | None):

@@ -74,7 +74,7 @@ class PromptEncoder:
             return None
         marker = "the-answer"
         try:
-            text = self._render([{"role": "user", "content": "a"}, {"role": "assistant", "content": marker}], False)
+            text = self.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": marker}], False)
         except TemplateError:
             return None
         following = self._ids(text.partition(marker)[2].lstrip())
@@ -96,15 +96,16 @@ class PromptEncoder:
 
     def _checked(self, messages: list[Message], add_generation_prompt: bool, prompt: Prompt) -> str:
         try:
-            return self._render(messages, add_generation_prompt)
+            return self.render(messages, add_generation_prompt)
         except TemplateError as error:
             raise UsageError(
                 f"{prompt.origin}: the chat template refuses this prompt ({error}). Mend it, or remove the row."
             ) from None
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+    def render(self, messages: list[Message], add_generation_prompt: bool, **overrides: Any) -> str:
+        options = self.settings.chat_template_kwargs | overrides
         return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **self.settings.chat_template_kwargs
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
         )
 
     def _ids(self, text: str) -> list[int]:

@@ -63,7 +63,7 @@ class TextEnv:
         """Add the token ids to the episode, up to and including the one that ends it, and return the episode."""
         if episode.ending is not None:
             raise UsageError("This episode has ended. Call reset for a new one.")
-        turn = episode.actions
+        turn = episode.actions[sum(episode.turn_lengths) :]
         prompt = episode.tokens[: len(episode.tokens) - len(turn)]
         for action in map(int, actions):
             turn.append(action)
@@ -72,7 +72,7 @@ class TextEnv:
             episode.ending = self.ending(prompt, turn)
             if episode.ending is not None:
                 break
-        text = self._text(prompt, turn[:-1] if episode.ending == "stop_token" else turn)
+        text = self.text_after(prompt, turn[:-1] if episode.ending == "stop_token" else turn)
         episode.completion = text[: min((text.find(s) for s in self._stop_strings if s in text), default=len(text))]
         return episode
 
@@ -81,12 +81,16 @@ class TextEnv:
         if turn[-1] in self.stop_ids:
             return "stop_token"
         if self._stop_strings:
-            recent = self._text([*prompt[-DECODE_CONTEXT:], *turn[: -self._stop_window]], turn[-self._stop_window :])
+            recent = self.text_after(
+                [*prompt[-DECODE_CONTEXT:], *turn[: -self._stop_window]], turn[-self._stop_window :]
+            )
             if any(text in recent for text in self._stop_strings):
                 return "stop_string"
         return "length" if len(turn) >= self.max_new_tokens else None
 
-    def _text(self, before: Sequence[int], tokens: Sequence[int]) -> str:
+    def text_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
+        """What `tokens` add to the text of those `before` them."""
+
         def decode(ids: Sequence[int]) -> str:
             return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 

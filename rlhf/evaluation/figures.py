@@ -22,6 +22,7 @@ class Trial(NamedTuple):
     held_out: str  # the set's name
     prompt: Prompt  # as it stands in the data
     episode: Episode
+    has_environment: bool = False
 
     @property
     def row(self) -> str:
@@ -29,7 +30,9 @@ class Trial(NamedTuple):
 
     @property
     def cluster(self) -> str:
-        """Copies of a prompt are one prompt."""
+        """Copies of a prompt are one prompt, unless an environment may have made different tasks of them."""
+        if self.has_environment:
+            return self.row
         content = self.prompt.content
         return content if isinstance(content, str) else json.dumps(content, default=str)
 

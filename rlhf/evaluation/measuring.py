@@ -83,9 +83,9 @@ class Plan:
 
         def play(name: str, numbers: Sequence[int], budget: int | None = None) -> int:
             """Returns the tokens that it took."""
-            shares, prompts = crew.play(iteration, name, sorted(numbers), budget), self.envs[name].prompts
+            shares, env = crew.play(iteration, name, sorted(numbers), budget), self.envs[name]
             episodes = [episode for share in shares for episode in share.episodes]
-            found.trials += [Trial(name, prompts[episode.prompt_index], episode) for episode in episodes]
+            found.trials += [Trial(name, env.prompts[e.prompt_index], e, env.has_environment) for e in episodes]
             found.heard += [answer for share in shares for answer in share.heard]
             return sum(sum(episode.is_action) for episode in episodes)
 
@@ -114,11 +114,12 @@ class Plan:
 
     def _for_tokens(self, play: Callable[..., int], name: str, left: int) -> None:
         """As many episodes at once as are sure to fit. When none is, one at a time, with what is left as its budget."""
-        begun, longest = 0, self.envs[name].max_new_tokens
-        while left:
+        env, begun, barren = self.envs[name], 0, 0
+        longest = env.max_new_tokens * env.max_turns
+        while left and barren < len(env):  # an environment may fail before the first token, on every row
             count = max(left // longest, 1)
-            left -= play(name, self._numbers(name, begun, count), left if left < longest else None)
-            begun += count
+            taken = play(name, self._numbers(name, begun, count), left if left < longest else None)
+            left, begun, barren = left - taken, begun + count, 0 if taken else barren + count
 
     def _while_there_is_time(self, play: Callable[..., int], has_time: Callable[[], bool]) -> None:
         """In small rounds, since the training may have to wait for the last one."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rlhf.env.connected import ConnectedEnv
-from rlhf.episode import Episode, EpisodeId, Prompt
+from rlhf.episode import ENVIRONMENT, Episode, EpisodeId, Prompt
 from rlhf.evaluation.figures import Names
 from rlhf.events import Audience, Heard, Run
 from rlhf.metrics.stopwatch import Stopwatch
@@ -34,7 +34,8 @@ class Player:
 
     @property
     def names(self) -> Names:
-        return Names(*(scorer.names if scorer else [] for scorer in (self.game.scorer, self.game.judges)))
+        rewards, judges = (scorer.names if scorer else [] for scorer in (self.game.scorer, self.game.judges))
+        return Names([*rewards, *[ENVIRONMENT] * self.game.env.has_environment], judges)
 
     def play(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> Played:
         """Episode n of a set of P prompts is of the row n mod P."""

@@ -63,11 +63,11 @@ class Connector(Hook):
     rehearse = False
 
     def observation(self, observation: Observation, episode: Episode) -> Observation:
-        """The prompt and, once `episode.ending` is set, the terminal observation."""
+        """The prompt, each reply of an environment or tool and, once `episode.ending` is set, the whole."""
         return observation
 
     def action(self, text: str, episode: Episode) -> str:
-        """The completion, as the rewards will read it. The tokens that are trained do not change."""
+        """A turn, as an environment and the rewards will read it. The tokens that are trained do not change."""
         return text
 
     def update(self, episodes: Sequence[Episode]) -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.metrics.console import cell, printable, prompt_cell
+from rlhf.metrics.console import cell, printable, prompt_cell, transcript
 
 MOST_SOURCES = 10
 
@@ -86,7 +86,7 @@ def _samples(samples: list[Mapping[str, Any]]) -> Table:
         column.overflow = "fold"
     for sample in samples:
         reward = f"invalid: {sample['failure']}" if sample["failure"] else f"{sample['reward']:.3f}"
-        table.add_row(prompt_cell(sample["prompt"]), cell(sample["completion"]), sample["ending"], cell(reward))
+        table.add_row(prompt_cell(sample["prompt"]), cell(transcript(sample)), sample["ending"], cell(reward))
     return table
 
 

@@ -1,5 +1,6 @@
 """What the terminal shows: notices and progress on stderr, and the closing table on stdout."""
 
+import json
 import logging
 import re
 import sys
@@ -22,6 +23,7 @@ SHORT = 240  # characters of a text in a table
 TABLE_ROWS = {
     "kl/mean": ("KL (nats)", ".2f"),
     "length/mean": ("length (tokens)", ".1f"),
+    "turns/mean": ("turns", ".1f"),
     "text/truncated": ("cut off", ".0%"),
     "text/distinct_2": ("distinct bigrams", ".0%"),
     "accuracy": ("accuracy", ".1%"),
@@ -33,7 +35,9 @@ TABLE_ROWS = {
     "reward/invalid": ("invalid rewards", ".0f"),
 }
 # The figures that the table leaves to the files. Any other is a user's own.
-NOT_IN_TABLE = r"(.*/)?(episodes|rows|tokens|prompts|overlap|(reward|kl|length|text|policy|judge)/.*)|.*_(low|high)"
+NOT_IN_TABLE = (
+    r"(.*/)?(episodes|rows|tokens|prompts|overlap|(reward|kl|length|turns|tools|text|policy|judge)/.*)|.*_(low|high)"
+)
 
 
 def printable(text: str) -> str:
@@ -165,12 +169,27 @@ def print_result(
         for column in samples.columns:
             column.overflow = "fold"
         for pair in pairs:
-            texts = (cell(s["completion"], None if whole_texts else SHORT) for s in pair)
+            texts = (cell(transcript(s), None if whole_texts else SHORT) for s in pair)
             scores = (f" ({_figure(s['reward'], '.2f')})" if "reward" in s else "" for s in pair)
             samples.add_row(prompt_cell(pair[0]["prompt"]), *map(Text.append, texts, scores, repeat("bold")))
         console.print(samples)
     for line in closing_lines:
         console.print(Text(printable(line)), soft_wrap=True)
+
+
+def transcript(sample: Record) -> str:
+    """A sample's completion or, if it has several turns, all that follows its prompt."""
+    if len(messages := sample.get("messages", ())) < 2:
+        return sample["completion"]
+    lines = []
+    for message in messages:
+        calls = (call["function"] for call in message.get("tool_calls", ()))
+        said = [
+            message["content"],
+            *(f"{call['name']}({json.dumps(call['arguments'], default=str)})" for call in calls),
+        ]
+        lines.append(f"[{message['role']}] {' '.join(filter(None, said))}")
+    return "\n".join(lines)
 
 
 def prompt_cell(prompt: str | Sequence[Record]) -> Text:

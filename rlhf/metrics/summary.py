@@ -53,13 +53,18 @@ def averaged(episodes: Sequence[Episode], reward_names: Sequence[str]) -> dict[s
     actions = [episode.actions for episode in episodes]
     extras = sorted({name for episode in episodes for name in episode.parts} - set(reward_names))
     parts = [*(reward_names if len(reward_names) > 1 else ()), *extras]
-    return {
+    of_dialogues: dict[str, list[list[float]]] = {
+        "turns/mean": [[len(episode.turn_lengths)] for episode in episodes],
+        "tools/calls": [[episode.tool_calls] for episode in episodes],
+        "tools/errors": [[len(episode.tool_errors)] for episode in episodes],
+    }
+    return (of_dialogues if any(e.messages or e.ending == "failure" for e in episodes) else {}) | {
         "reward/mean": [[] if episode.score is None else [episode.score] for episode in episodes],
         **{f"reward/part/{name}": [[e.parts[name]] if name in e.parts else [] for e in episodes] for name in parts},
         "kl/mean": [[sum(episode.kls)] if episode.kls else [] for episode in episodes],
         "length/mean": [[len(ids)] for ids in actions],
-        "text/truncated": [[episode.ending == "length"] for episode in episodes],
-        "text/empty": [[not episode.completion.strip()] for episode in episodes],
+        "text/truncated": [[episode.truncated] for episode in episodes],
+        "text/empty": [[not e.completion.strip()] if any(e.is_action) else [] for e in episodes],
         "text/repetition": [_repeated_trigrams(ids) for ids in actions],
         "policy/entropy": [episode.entropies for episode in episodes],
     }

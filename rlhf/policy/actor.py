@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf import pretrained
-from rlhf.algorithms.kl import kl_and_entropy
+from rlhf.algorithms.kl import entropy, kl_and_entropy
 from rlhf.batch import Batch, micro_batches
 from rlhf.episode import Episode
 from rlhf.errors import UsageError
@@ -16,7 +16,7 @@ from rlhf.policy.footprint import Footprint
 from rlhf.policy.loading import ModelSource
 from rlhf.policy.log_probs import chosen, chunk_rows, distribution
 from rlhf.policy.network import Head, Network, fuse_activations
-from rlhf.policy.proof import STEPS, fastest_exact
+from rlhf.policy.proof import STEPS, can_resume, fastest_exact
 from rlhf.policy.sampler import Sampler, sampler_budget
 from rlhf.policy.settings import PolicySettings
 from rlhf.runtime import memory
@@ -37,6 +37,9 @@ class Actor:
             self.network, decoder = fastest_exact(self.model, probe(source))
         budget = sampler_budget(cast(PolicySettings, source.settings), memory.capacity(runtime.device))
         self.sampler = Sampler(self.network, decoder, Footprint.of(self.model, runtime.dtype), budget)
+        if getattr(source.settings, "has_turns", False):
+            with self.acting(), pretrained.quiet():
+                self.sampler.resumes = can_resume(self.model, self.network, decoder, probe(source))
 
     def _load(self, source: ModelSource) -> Any:
         model = source.load(self.runtime.dtype, self.runtime.device)
@@ -52,7 +55,7 @@ class Actor:
         with torch.no_grad(), self.runtime.autocast():
             yield
 
-    def comparing(self) -> AbstractContextManager[None]:
+    def comparing(self, with_reference: bool = True) -> AbstractContextManager[None]:
         """For `compare_with_reference`."""
         return self.acting()
 
@@ -63,21 +66,27 @@ class Actor:
     def _reference(self, own_head: Head) -> tuple[Network, Head] | None:
         return (self.baseline.network, self.baseline.network.head()) if self.baseline else None
 
-    def compare_with_reference(self, episodes: Sequence[Episode], features: list[Tensor], temperature: float) -> None:
+    def compare_with_reference(
+        self, episodes: Sequence[Episode], features: list[Tensor], temperature: float, with_reference: bool = True
+    ) -> None:
         """Fill in reference log-probs, exact KLs and entropies. The sampler's `features` spare the policy a pass."""
         head = self.network.head()
-        reference, reference_head = self._reference(head) or (None, head)
+        reference, reference_head = (self._reference(head) if with_reference else None) or (None, head)
         rows_at_once = max(chunk_rows(self.network) // 8, 1)  # several tensors of that size are alive together
         for rows, batch in self._micro_batches(episodes):
-            own_features = torch.cat([features[row] for row in rows])
-            with self._as_reference():
-                reference_features = reference.action_features(batch) if reference else own_features
+            own_features = reference_features = torch.cat([features[row] for row in rows])
+            if reference:
+                with self._as_reference():
+                    reference_features = reference.action_features(batch)
             inputs = (own_features, reference_features, batch.tokens.gather(1, batch.positions)[batch.mask])
             results = []
             for own, other, taken in zip(*(tensor.split(rows_at_once) for tensor in inputs), strict=True):
                 log_p = distribution(head, own, temperature)
+                if not reference:
+                    results.append(entropy(log_p).expand(3, -1))
+                    continue
                 with self._as_reference():
-                    log_q = distribution(reference_head, other, temperature) if reference else log_p
+                    log_q = distribution(reference_head, other, temperature)
                 results.append(torch.stack([chosen(log_q, taken), *kl_and_entropy(log_p, log_q)]))
             table = torch.cat(results, dim=1).cpu().split([len(features[row]) for row in rows], dim=1)
             for row, figures in zip(rows, table, strict=True):
@@ -86,7 +95,8 @@ class Actor:
                     episodes[row].reference_log_probs, episodes[row].kls = log_probs, kls
 
     def _micro_batches(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Batch]]:
-        for rows in micro_batches([len(episode.tokens) for episode in episodes], self.micro_batch_tokens):
+        acted = [row for row, episode in enumerate(episodes) if any(episode.is_action)]
+        for rows in micro_batches([len(episode.tokens) for episode in episodes], self.micro_batch_tokens, acted):
             yield rows, Batch.of([episodes[row] for row in rows]).select(range(len(rows)), self.runtime.device)
 
 

@@ -23,7 +23,9 @@ class Predictions(NamedTuple):
 
 
 class ActorCritic(nn.Module):
-    def __init__(self, actor: Network, critic: Trunk | None, value_head: ValueHead, settings: PolicySettings) -> None:
+    def __init__(
+        self, actor: Network, critic: Trunk | None, value_head: ValueHead | None, settings: PolicySettings
+    ) -> None:
         super().__init__()
         self.actor, self.critic, self.value_head = actor, critic, value_head
         self.temperature, self.vf_coef = settings.temperature, settings.critic.vf_coef
@@ -37,6 +39,8 @@ class ActorCritic(nn.Module):
             features = self._features(self.actor, batch)
             actions = batch.tokens.gather(1, batch.positions)[batch.mask]
             log_probs, entropies = action_log_probs(self.actor, features, actions, self.temperature, with_entropy)
+        if self.value_head is None:
+            return Predictions(*map(batch.scatter, (log_probs, entropies, torch.zeros_like(log_probs))))
         if self.critic is None:
             # The same numbers, with only `vf_coef` of the value loss's gradient let through to the policy.
             features = features.detach() + self.vf_coef * (features - features.detach())

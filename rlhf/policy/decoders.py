@@ -33,10 +33,15 @@ class CachedDecoder:
         self.cache: Any = None
 
     def start(self, contexts: Sequence[Sequence[int]]) -> Tensor:
+        tokens, positions = self._padded(contexts)
+        return self._run(tokens, self.mask, positions)
+
+    def _padded(self, contexts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        """Sets the mask, and returns the tokens [B, T] and their positions [B, T]."""
         device = self.network.device
         tokens = padded((context[::-1] for context in contexts), torch.long).flip(1).to(device)
         self.mask = padded(([1] * len(context) for context in contexts), torch.long).flip(1).to(device)
-        return self._run(tokens, self.mask, (self.mask.cumsum(1) - 1).clamp(min=0))
+        return tokens, (self.mask.cumsum(1) - 1).clamp(min=0)
 
     def advance(self, tokens: Tensor) -> Tensor:
         positions = self.mask.sum(1, keepdim=True)

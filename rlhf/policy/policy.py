@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlhf import anatomy
 from rlhf.episode import Episode
@@ -14,7 +14,7 @@ from rlhf.policy.critic import ValueHead, load_critic
 from rlhf.policy.loading import ModelSource
 from rlhf.policy.network import Head, Network, Trunk, fuse_activations
 from rlhf.policy.placement import place
-from rlhf.policy.reference import Reference
+from rlhf.policy.reference import Keeping, Reference
 from rlhf.policy.settings import PolicySettings
 from rlhf.policy.tuning import choose_weights
 from rlhf.runtime import sharding
@@ -23,9 +23,16 @@ from rlhf.runtime.processes import Runtime
 
 class Policy(Actor):
     def __init__(
-        self, source: ModelSource, settings: PolicySettings, seed: int, micro_batch_tokens: int, runtime: Runtime
+        self,
+        source: ModelSource,
+        settings: PolicySettings,
+        seed: int,
+        micro_batch_tokens: int,
+        runtime: Runtime,
+        has_critic: bool,
+        keeping: Keeping,
     ) -> None:
-        self._settings, self._seed = settings, seed
+        self._settings, self._seed, self._has_critic, self._keeping = settings, seed, has_critic, keeping
         super().__init__(source, micro_batch_tokens, runtime)
         self.module.actor = self.network
 
@@ -38,12 +45,13 @@ class Policy(Actor):
         network = checked_network(model)
         critic, score, self.critic_fingerprint = load_critic(model, self.tokenizer, settings, self._seed, runtime)
         width = critic.model.config.get_text_config().hidden_size if critic else network.output_layer.weight.shape[-1]
-        self.module = ActorCritic(network, critic, ValueHead(width, score).to(runtime.device), settings)
+        head = ValueHead(width, score).to(runtime.device) if self._has_critic else None
+        self.module = ActorCritic(network, critic, head, settings)
         for part in (model, critic.model) if critic else (model,):
             place(part, runtime)
         if runtime.sharded:
-            sharding.shard_root(self.module, self.module.value_head, runtime)
-        self.reference = Reference(model, runtime.dtype)
+            sharding.shard_root(self.module, head or nn.Module(), runtime)
+        self.reference = Reference(model, runtime.dtype, self._keeping)
         return model
 
     @contextmanager
@@ -52,8 +60,8 @@ class Policy(Actor):
             yield
 
     @contextmanager
-    def comparing(self) -> Iterator[None]:
-        with self.acting(), self.reference.fetched():
+    def comparing(self, with_reference: bool = True) -> Iterator[None]:
+        with self.acting(), self.reference.fetched() if with_reference else nullcontext():
             yield
 
     def valuing(self) -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from rlhf.errors import UsageError, brief
 from rlhf.policy.decoders import DECODERS, Decoder, PlainDecoder
 from rlhf.policy.network import Network, PlainNetwork
+from rlhf.policy.past import ResumingDecoder
 from rlhf.policy.reference import places, substituted
 from rlhf.runtime import memory
 
@@ -42,6 +43,19 @@ def fastest_exact(model: Any, probe: list[int]) -> tuple[Network, type[Decoder]]
         f"Cannot train a {name}: its logits for a token depend on more than the tokens before it ({reasons[-1]}). "
         "Give a causal language model."
     )
+
+
+@torch.no_grad()
+def can_resume(model: Any, network: Network, decoder: type[Decoder], probe: list[int]) -> bool:
+    """Whether an episode's cache can be kept between its turns. Call it as `fastest_exact`."""
+    with substituted(places(model, _never_zero)):
+        reason = (
+            "it has none" if decoder is PlainDecoder else _failure(lambda: _resuming_error(network, probe), network)
+        )
+    if reason:
+        name = type(model).__name__
+        log.warning(f"{name}'s cache cannot be kept between turns ({reason}), so each turn reads the whole episode.")
+    return reason is None
 
 
 def _never_zero(weight: Tensor) -> Tensor:
@@ -99,4 +113,18 @@ def _decoder_error(network: Network, decoder_type: type[Decoder], probe: list[in
         if step in (0, STEPS):
             found.append(features)
             expected += [network.features(torch.tensor([row], device=device))[0, -1:] for row in rows]
+    return _relative_error(head(torch.cat(found)), head(torch.cat(expected)))
+
+
+def _resuming_error(network: Network, probe: list[int]) -> float:
+    """Ragged rows go on in another order, with unequal replies."""
+    first, second, device = ResumingDecoder(network), ResumingDecoder(network), network.device
+    rows = [probe[:-STEPS], probe[1:3]]
+    first.start(rows)
+    pasts = [first.past(row, len(rows[0]) - len(rows[row]), len(rows[row])) for row in (1, 0)]
+    rows = [rows[1] + probe[-1:], rows[0] + probe[:2]]
+    found = [second.start(rows, pasts), second.advance(torch.tensor(probe[:2], device=device))]
+    rows += [[*row, token] for row, token in zip(rows, probe, strict=False)]
+    expected = [network.features(torch.tensor([row], device=device))[0, -1:] for row in rows]
+    head = network.head()
     return _relative_error(head(torch.cat(found)), head(torch.cat(expected)))

@@ -1,14 +1,17 @@
 """The reference model: the policy, with its trained weights as they were at step 0."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rlhf import anatomy
 from rlhf.runtime import sharding
+from rlhf.runtime.shelf import Shelf
+
+Keeping = Literal["memory", "disk", "nowhere"]  # for a reference that training needs, only evaluation, or nothing
 
 
 class Place(NamedTuple):
@@ -46,9 +49,15 @@ def substituted(substitutes: list[Place]) -> Iterator[None]:
 class Reference:
     """Make it before the first update and before a checkpoint is loaded. It is sharded if the model is."""
 
-    def __init__(self, model: Any, compute: torch.dtype) -> None:
+    def __init__(self, model: Any, compute: torch.dtype, keeping: Keeping = "memory") -> None:
         in_blocks = {weight for weight in anatomy.weights_in_blocks(model) if sharding.is_split(weight)}
-        kept = places(model, lambda weight: weight.detach().to(compute if weight in in_blocks else None, copy=True))
+        self._shelf = Shelf() if keeping == "disk" else None
+
+        def copy(weight: Tensor) -> Tensor:
+            values = weight.detach().to(compute if weight in in_blocks else None, copy=True)
+            return self._shelf.put(values) if self._shelf else values
+
+        kept = [] if keeping == "nowhere" else places(model, copy)
         self._in_blocks = [place for place in kept if place.slots[place.name] in in_blocks]
         self._others = self._ready = [place for place in kept if place.slots[place.name] not in in_blocks]
 
@@ -59,14 +68,15 @@ class Reference:
         A sharded policy's gathered blocks are mere copies, so the reference's take their place, and need no room of
         their own. Until it is gathered again, only the policy's head is of use.
         """
-        for slots, name, values in self._in_blocks:
-            slots[name].detach().copy_(sharding.joined(values))
-        whole = {values: sharding.joined(values) for values in dict.fromkeys(place.values for place in self._others)}
-        self._ready = [place._replace(values=whole[place.values]) for place in self._others]
-        try:
-            yield
-        finally:
-            self._ready = self._others
+        with self._shelf.fetched() if self._shelf else nullcontext():
+            for slots, name, values in self._in_blocks:
+                slots[name].detach().copy_(sharding.joined(values))
+            whole = {values: sharding.joined(values) for values in dict.fromkeys(own.values for own in self._others)}
+            self._ready = [place._replace(values=whole[place.values]) for place in self._others]
+            try:
+                yield
+            finally:
+                self._ready = self._others
 
     def active(self) -> AbstractContextManager[None]:
         """Inside this, and `fetched`, the model is the reference."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from rlhf.policy.decoders import Decoder
 from rlhf.policy.footprint import Footprint
 from rlhf.policy.log_probs import chosen, distribution
 from rlhf.policy.network import Head, Network
+from rlhf.policy.past import Past, ResumingDecoder
 from rlhf.policy.settings import PolicySettings
 from rlhf.runtime.memory import GB
 
@@ -32,6 +34,8 @@ def sampler_budget(settings: PolicySettings, device_bytes: int) -> int:
 
 
 class Sampler:
+    resumes = False  # whether it may keep an episode's cache between turns
+
     def __init__(self, network: Network, decoder: type[Decoder], footprint: Footprint, budget: int) -> None:
         self.network, self.decoder, self.footprint, self.budget = network, decoder, footprint, budget
         self.steps_per_look = 1 if network.device.type == "cpu" else GPU_STEPS_PER_LOOK
@@ -44,17 +48,33 @@ class Sampler:
         ends: Callable[[Sequence[int], Sequence[int]], object],
         max_tokens: int,
         temperature: float,
+        pasts: Sequence[Past] | None = None,
     ) -> list[Turn]:
-        """A turn for each context, until `ends(context, turn)` is true. Without generators, it is greedy."""
-        head = self.network.head()
+        """A turn for each context, until `ends(context, turn)` is true. Without generators, it is greedy.
+
+        Each of `pasts` is used up, and filled again for the turn to come, as far as half of the budget goes.
+        """
+        head, pasts = self.network.head(), pasts if self.resumes else None
         turns: dict[int, Turn] = {}
-        for rows in self.footprint.waves([len(context) for context in contexts], max_tokens, self.budget):
+        for rows in self._waves([len(context) for context in contexts], max_tokens, pasts):
             own_generators = None if generators is None else [generators[row] for row in rows]
+            own_pasts = pasts and [pasts[row] for row in rows]
+            room = self.budget // 2 - sum(past.size for past in pasts or ()) + sum(p.size for p in own_pasts or ())
             wave = self._sample_together(
-                head, [contexts[row] for row in rows], own_generators, ends, max_tokens, temperature
+                head, [contexts[row] for row in rows], own_generators, ends, max_tokens, temperature, own_pasts, room
             )
             turns.update(zip(rows, wave, strict=True))
         return [turns[row] for row in range(len(contexts))]
+
+    def _waves(self, lengths: Sequence[int], max_tokens: int, pasts: Sequence[Past] | None) -> list[list[int]]:
+        """A row without a past would make the rest of its wave read everything again."""
+        waves: list[list[int]] = []
+        for remembers in (True, False):
+            rows = [row for row in range(len(lengths)) if bool(pasts and pasts[row].layers) == remembers]
+            budget = self.budget // 2 if pasts else self.budget
+            for wave in self.footprint.waves([lengths[row] for row in rows], max_tokens, budget):
+                waves.append([rows[place] for place in wave])
+        return waves
 
     def _sample_together(
         self,
@@ -64,9 +84,13 @@ class Sampler:
         ends: Callable[[Sequence[int], Sequence[int]], object],
         max_tokens: int,
         temperature: float,
+        pasts: Sequence[Past] | None,
+        room: int,
     ) -> list[Turn]:
-        device, decoder = self.network.device, self.decoder(self.network)
-        features = _start_each_context_once(decoder, contexts)
+        """`room` is the bytes that the new pasts may take."""
+        device, width = self.network.device, max(map(len, contexts))
+        decoder = ResumingDecoder(self.network) if pasts else self.decoder(self.network)
+        features = _start_each_context_once(decoder, contexts, pasts)
         turns = [Turn() for _ in contexts]
         live = list(range(len(contexts)))
         tokens: Tensor | None = None
@@ -92,6 +116,11 @@ class Sampler:
                     going.append(place)
                 turn.log_probs += logs[: len(turn.tokens) - before]
                 turn.features.append(new_features[place, : len(turn.tokens) - before])
+            for place in sorted({*range(len(live))} - {*going}) if pasts else ():
+                row, known = live[place], len(contexts[live[place]])
+                past = cast(ResumingDecoder, decoder).past(place, width - known, known + len(turns[row].tokens) - 1)
+                if pasts and past.size <= room:
+                    pasts[row].layers, room = past.layers, room - past.size
             if not going:
                 break
             if len(going) < len(live):
@@ -107,10 +136,20 @@ class Sampler:
         return torch.from_numpy(noise).float().to(self.network.device)
 
 
-def _start_each_context_once(decoder: Decoder, contexts: Sequence[Sequence[int]]) -> Tensor:
+def _start_each_context_once(
+    decoder: Decoder, contexts: Sequence[Sequence[int]], pasts: Sequence[Past] | None
+) -> Tensor:
     places: dict[tuple[int, ...], int] = {}
     rows = [places.setdefault(tuple(context), len(places)) for context in contexts]
-    features = decoder.start(list(places)).clone()  # a view would keep every position's alive
+    if pasts:
+        features = cast(ResumingDecoder, decoder).start(
+            list(places), list(dict(zip(rows, pasts, strict=True)).values())
+        )
+        for past in pasts:
+            past.layers = []
+    else:
+        features = decoder.start(list(places))
+    features = features.clone()  # a view would keep every position's alive
     if len(places) == len(contexts):
         return features
     repeats = torch.tensor(rows, device=features.device)

@@ -19,6 +19,8 @@ from rlhf.runtime.worker import Died, Worker, in_background
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
+_STARTING = threading.Lock()  # or two first calls at once would each make an event loop
+
 
 class Call(NamedTuple):
     arguments: tuple[Any, ...]
@@ -46,9 +48,17 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 def call_here(
     function: Callable[..., Any], timeout: float | None, passes: Callable[[BaseException], bool], call: Call
 ) -> Returned | Failure:
-    """`timeout` cancels an async function. An error that `passes` is raised, and any other is a failure."""
     logged: dict[str, Any] = {}
     loggers = {"log_metric": logged.__setitem__, "log_extra": lambda *_, **__: None}
+    keywords = {name: loggers[name] for name in call.loggers} | call.keywords
+    result = guarded(partial(function, *call.arguments, **keywords), timeout, passes)
+    if isinstance(result, Failure):
+        return result
+    return guarded(lambda: Returned(_plain(result), _plain(logged)), None, passes)
+
+
+def guarded(function: Callable[[], Any], timeout: float | None, passes: Callable[[BaseException], bool]) -> Any:
+    """`timeout` cancels an async function. An error that `passes` is raised, and any other is a `Failure`."""
 
     async def awaited(result: Awaitable[Any]) -> Any:
         try:
@@ -58,14 +68,16 @@ def call_here(
             raise RuntimeError(f"exit({exit.code!r})") from None
         except TimeoutError:
             if limit.expired():
-                return _too_slow(timeout)
+                return too_slow(timeout)
             raise
 
     try:
-        result = function(*call.arguments, **{name: loggers[name] for name in call.loggers} | call.keywords)
+        result = function()
         if inspect.isawaitable(result):
-            result = asyncio.run_coroutine_threadsafe(awaited(result), _event_loop()).result()
-        return result if isinstance(result, Failure) else Returned(_plain(result), _plain(logged))
+            with _STARTING:
+                loop = _event_loop()
+            result = asyncio.run_coroutine_threadsafe(awaited(result), loop).result()
+        return result
     except (Exception, SystemExit) as error:  # a grader may run code that calls exit()
         if passes(error):
             raise
@@ -83,7 +95,7 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if is_list else value
 
 
-def _too_slow(timeout: float | None) -> Failure:
+def too_slow(timeout: float | None) -> Failure:
     return Failure(f"took over {timeout:g} s")
 
 
@@ -117,7 +129,7 @@ class Processes:
             worker.call(None)  # its start is not on the clock
             return worker.call(call, timeout=self._timeout)
         except TimeoutError:
-            return _too_slow(self._timeout)
+            return too_slow(self._timeout)
         except Died as death:
             return Failure(f"crashed: its process {death}")
         finally:

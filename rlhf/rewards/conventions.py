@@ -3,11 +3,11 @@
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from rlhf.episode import Observation
+from rlhf.episode import Message, Observation
 from rlhf.errors import UsageError, suggestion
 from rlhf.rewards.calls import Call
 from rlhf.rewards.settings import RewardEntry
@@ -34,6 +34,7 @@ class Case:
     # As the model read and wrote them, with special tokens. Only made for a reward that needs them.
     rendered_prompt: str = ""
     query: str = ""
+    messages: Sequence[Message] = ()  # of several turns: all from the first answer to the last
 
     @property
     def answer(self) -> Any:
@@ -41,13 +42,20 @@ class Case:
         found = [nested.get("ground_truth")] if isinstance(nested, dict) else []
         return next((v for v in (*found, *map(self.columns.get, ANSWER_COLUMNS)) if v is not None), None)
 
+    def as_one_answer(self) -> "Case":
+        """With all but the last turn as its prompt."""
+        if len(self.messages) < 2:
+            return self
+        return replace(self, prompt=[*_as_messages("user", self.prompt, True), *self.messages[:-1]], messages=())
+
 
 def _as_messages(role: str, content: Any, wanted: bool) -> Any:
     return [{"role": role, "content": content}] if wanted and isinstance(content, str) else content
 
 
 def _trl(case: Case, messages: bool) -> dict[str, Any]:
-    texts = _as_messages("user", case.prompt, messages), _as_messages("assistant", case.completion, messages)
+    answer = list(case.messages) if messages and case.messages else _as_messages("assistant", case.completion, messages)
+    texts = _as_messages("user", case.prompt, messages), answer
     return case.columns | dict(zip(BUILT_IN_KEYWORDS, (*texts, case.completion_ids), strict=True))
 
 
@@ -107,6 +115,8 @@ def makes_a_reward(function: Callable[..., Any], keywords: Collection[str]) -> b
 
 
 class Signature:
+    reads_one_answer = False  # as a reward model does
+
     def __init__(self, name: str, function: Callable[..., Any], entry: RewardEntry) -> None:
         self.name, self.entry = name, entry
         parameters = parameters_of(function)
@@ -155,6 +165,7 @@ class Signature:
     def call(self, cases: Sequence[Case], messages: bool, state: TrainerState, whole: bool = False) -> Call:
         """With `whole`, it has every keyword on offer, and not only those that the function takes."""
         convention = self.convention
+        cases = [case.as_one_answer() if self.reads_one_answer else case for case in cases]
         rows = [
             convention.values(case, messages)
             | {key: case.columns.get(name) for key, name in self.entry.columns.items()}

@@ -7,6 +7,7 @@ import time
 from asyncio import sleep
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
@@ -100,6 +101,8 @@ class Remote:
         rewards = answer["rewards"] if isinstance(answer["rewards"], list) else [answer["rewards"]]
         if len(rewards) != count or not all(isinstance(reward, int | float | None) for reward in rewards):
             raise ValueError
+        if any(answer.get("dense") or ()):  # each total, as its parts
+            rewards = [own or reward for own, reward in zip(answer["dense"], rewards, strict=True)]
         scores = [
             Failure(f"failed: {self._without_token(failure['cause']):.300}", failure["blameless"] is True)
             if failure
@@ -131,16 +134,15 @@ class RemoteSignature(Signature):
         if whole:
             return super().call(cases, messages, state, whole)
         renamed = [{key: case.columns.get(name) for key, name in self.entry.columns.items()} for case in cases]
-        rows = [
-            Case(c.prompt, c.completion, c.completion_ids, c.columns | own)
-            for c, own in zip(cases, renamed, strict=True)
-        ]
+        rows = [replace(case, columns=case.columns | own) for case, own in zip(cases, renamed, strict=True)]
         body = {
             "query": [case.query for case in cases],
             "prompts": [case.rendered_prompt for case in cases],
             "labels": [own.get("labels", row.answer) for row, own in zip(rows, renamed, strict=True)],
             "episodes": [
-                {key: vars(row)[key] for key in ("prompt", "completion", "completion_ids", "columns")} for row in rows
+                {key: vars(row)[key] for key in ("prompt", "completion", "completion_ids", "columns")}
+                | ({"messages": row.messages} if row.messages else {})
+                for row in rows
             ],
             "context": {"messages": messages, "chat": self.policy_chats} | state._asdict(),
         }

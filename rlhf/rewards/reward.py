@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rlhf.episode import Failure
+from rlhf.episode import Failure, Span
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import finite
 from rlhf.rewards.calls import Call, Returned, each
@@ -20,6 +20,7 @@ SCORE_KEYS = ("rewards", "score", "reward")  # in a dict: OpenRLHF's, verl's, an
 class Outcome(NamedTuple):
     score: float | Failure | None
     extras: Mapping[str, float] = {}  # other figures that the reward gave
+    spans: Sequence[Span] = ()  # their scores are part of `score`
 
 
 class Reward:
@@ -36,7 +37,7 @@ class Reward:
     def __call__(self, cases: Sequence[Case], state: TrainerState, wanted: threading.Event) -> list[Outcome]:
         def attempt(batch: Sequence[Case]) -> list[Outcome] | Failure:
             result = self.run(self.signature.call(batch, self.as_messages, state))
-            return self._named(result) if isinstance(result, Failure) else self._outcomes(result, len(batch))
+            return self._named(result) if isinstance(result, Failure) else self._outcomes(result, batch)
 
         def alone(case: Case) -> Outcome:
             result = attempt([case])
@@ -57,9 +58,10 @@ class Reward:
     def _named(self, failure: Failure) -> Failure:
         return replace(failure, cause=f"'{self.name}' {failure.cause}")
 
-    def _outcomes(self, returned: Returned, count: int) -> list[Outcome]:
-        convention = self.signature.convention
-        scores, extras = self._unpacked(returned.value)
+    def _outcomes(self, returned: Returned, cases: Sequence[Case]) -> list[Outcome]:
+        convention, count = self.signature.convention, len(cases)
+        is_dense = convention.is_single and _is_dense(returned.value)
+        scores, extras = (returned.value, {}) if is_dense else self._unpacked(returned.value)
         if convention.is_single and not (convention.in_lists and isinstance(scores, list)):
             scores = [scores]
         if not isinstance(scores, list) or len(scores) != count:
@@ -69,11 +71,34 @@ class Reward:
                 "Return a list with a number, or None, for each completion, or call its argument 'completion'."
             )
         outcomes = []
-        for row, (score, own) in enumerate(map(self._unpacked, scores)):
+        for row, result in enumerate(scores):
+            has_only_spans = _is_dense(result) and not result.keys() & SCORE_KEYS
+            score, own = self._unpacked(result | {"score": 0} if has_only_spans else result)
             shared = (returned.logged | extras).items()
             figures = {key: v[row] if isinstance(v, list) and len(v) == count else v for key, v in shared} | own
-            outcomes.append(Outcome(self._score(score), _numbers(figures)))
+            outcome = Outcome(self._score(score), numbers_of(figures))
+            outcomes.append(self._with_spans(outcome, result, cases[row]) if _is_dense(result) else outcome)
         return outcomes
+
+    def _with_spans(self, outcome: Outcome, result: Mapping[str, Any], case: Case) -> Outcome:
+        if not isinstance(outcome.score, float):
+            return outcome
+        spans = []
+        for item in (*result.get("spans", ()), *result.get("steps", ())):
+            match item:
+                case [int(start), int(place), value] if 0 <= start <= place <= len(case.completion):
+                    pass
+                case [str(place), value]:
+                    pass
+                case _:
+                    raise UsageError(
+                        f"The reward '{self.name}' returned {item!r:.60} for a completion of {len(case.completion)} "
+                        "characters. Make each of 'spans' (start, end, score), and each of 'steps' (text, score)."
+                    )
+            if isinstance(score := self._score(value), Failure):
+                return Outcome(score, outcome.extras)
+            spans += [] if score is None else [Span(self.name, place, score)]
+        return Outcome(outcome.score + sum(span.score for span in spans), outcome.extras, spans)
 
     @staticmethod
     def _unpacked(result: Any) -> tuple[Any, dict[str, Any]]:
@@ -91,14 +116,20 @@ class Reward:
         except TypeError:
             raise UsageError(
                 f"The reward '{self.name}' returned {value!r:.60} as a score. "
-                "Make each score one number, None, or a dict with a 'score'."
+                "Make each score one number, None, or a dict with a 'score', 'spans' or 'steps'."
             ) from None
         if score is None or abs(score) > LARGEST_SCORE:
             return Failure(f"'{self.name}' returned {value!r:.30}")
         return float(score)
 
 
-def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
+def _is_dense(result: Any) -> bool:
+    """A verl function may give a count under one of these names."""
+    found = [result[key] for key in ("spans", "steps") if key in result] if isinstance(result, dict) else []
+    return bool(found) and all(isinstance(own, list) for own in found)
+
+
+def numbers_of(figures: Mapping[str, Any]) -> dict[str, float]:
     numbers = {}
     for key, value in figures.items():
         with suppress(TypeError):  # verl's functions also return the answer that they found

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from rlhf.episode import Episode, Failure, Prompt
+from rlhf.episode import ENVIRONMENT, Episode, Failure, Prompt, Span
 from rlhf.errors import UsageError
 from rlhf.rewards.calls import Processes, call_here, is_async
 from rlhf.rewards.classifier import Classifier
@@ -24,11 +24,14 @@ from rlhf.specs import name_of
 
 ASYNC_AT_ONCE = 16
 NONE_APPLIES = Failure("every reward returned None", blameless=True)
+# Were it left out, stalling would be a free way out of a bad score.
+STALLED = Failure("the episode was truncated, and every reward was None (give 0 for a step that earns nothing)")
 
 
 class Verdict(NamedTuple):
     score: float | Failure  # the weighted sum
     parts: dict[str, float]  # each reward's own score by its name, and its other figures by NAME/KEY
+    spans: list[Span]  # weighted
 
 
 class Scorer:
@@ -64,7 +67,7 @@ class Scorer:
 
     def _free_name(self, entry: RewardEntry, default: str) -> str:
         name = entry.name or default
-        return f"{name}_{len(self.rewards) + 1}" if name in self.names else name
+        return f"{name}_{len(self.rewards) + 1}" if name in (*self.names, ENVIRONMENT) else name
 
     def _add_remote(self, entry: RewardEntry, policy_chats: bool) -> None:
         remote = Remote(entry)
@@ -77,6 +80,7 @@ class Scorer:
         model, _, label = str(entry.spec).partition("#")
         plain = RewardEntry(spec=entry.spec, weight=entry.weight, messages=False)
         signature = Signature(self._free_name(entry, label or Path(model).name), classifier, plain)
+        signature.reads_one_answer = True
         run = partial(call_here, classifier, None, memory.ran_out)  # which is no fault of the completions
         self.rewards.append(Reward(signature, run, 1, in_background=False))
         self.classifiers.append(classifier)
@@ -126,9 +130,10 @@ class Scorer:
         renders = any(reward.signature.needs_rendering for reward in self.rewards)
         cases = []
         for episode in episodes:
-            read = episode.tokens[: len(episode.tokens) - len(actions := episode.actions)]
-            rendered = (self._decode(read), self._decode(episode.tokens)) if renders else ()
-            cases.append(Case(episode.prompt, episode.completion, actions, episode.columns, *rendered))
+            read = episode.tokens[: next(iter(episode.action_positions), None)]
+            prompt, query = (self._decode(read), self._decode(episode.tokens)) if renders else ("", "")
+            said = (episode.prompt, episode.completion, episode.actions)
+            cases.append(Case(*said, episode.columns, prompt, query, episode.messages))
         return cases
 
     def _outcomes(self, cases: Sequence[Case], state: TrainerState) -> list[tuple[Outcome, ...]]:
@@ -140,7 +145,7 @@ class Scorer:
             begun = {reward: in_background(call) for reward, call in calls if reward.in_background}
             done = {reward: call() for reward, call in calls if reward not in begun}
             done |= {reward: future.result() for reward, future in begun.items()}
-            return list(zip(*(done[reward] for reward, _ in calls), strict=True))
+            return [tuple(done[reward][row] for reward, _ in calls) for row in range(len(cases))]
         finally:
             wanted.clear()
 
@@ -156,26 +161,36 @@ class Scorer:
                 total = min(failures, key=lambda failure: failure.blameless)
             elif not scored:
                 total = NONE_APPLIES
-            verdicts.append(Verdict(total, parts))
+            spans = [span._replace(score=r.entry.weight * span.score) for r, own in pairs for span in own.spans]
+            verdicts.append(Verdict(total, parts, spans))
         return verdicts
 
     def judge(self, episodes: Sequence[Episode], state: TrainerState) -> None:
         """Each reward by itself, with no effect on the episode's score."""
+        episodes = [episode for episode in episodes if episode.ending != "failure"]
         for episode, outcomes in zip(episodes, self._outcomes(self._cases(episodes), state), strict=True):
             pairs = zip(self.names, outcomes, strict=True)
             episode.judged = {name: outcome.score for name, outcome in pairs if outcome.score is not None}
 
     def score(self, episodes: Sequence[Episode], state: TrainerState = TrainerState()) -> None:  # noqa: B008
-        """Give each episode a score or a failure."""
-        for episode, (score, parts) in zip(episodes, self.verdicts(self._cases(episodes), state), strict=True):
-            episode.parts = parts
+        """Give each episode a score or a failure. What its environment has paid is part of the score."""
+        sound = [episode for episode in episodes if episode.ending != "failure"]
+        verdicts = iter(self.verdicts(self._cases(sound), state))
+        for episode in episodes:
+            failed = episode.ending == "failure"
+            score, parts, spans = Verdict(cast(Failure, episode.failure), {}, []) if failed else next(verdicts)
+            if ENVIRONMENT in episode.parts and (score == NONE_APPLIES or not isinstance(score, Failure)):
+                score = episode.parts[ENVIRONMENT] + (0 if isinstance(score, Failure) else score)
+            elif score == NONE_APPLIES and episode.messages and episode.ending == "truncated":
+                score = STALLED
+            episode.parts = ({} if failed else episode.parts) | parts
             if not isinstance(score, Failure):
-                episode.score = score
+                episode.score, episode.spans = score, spans
                 episode.reward = score - self._missing_eos_penalty * (episode.ending == "length")
             elif self.raises:
                 raise UsageError(
                     f"{episode.origin}: no valid reward for the completion {episode.completion!r:.200}: "
-                    f"{score.cause}. Mend the reward, or set on_invalid_reward to 'auto'."
+                    f"{score.cause}. Mend that, or set on_invalid_reward to 'auto'."
                 )
             else:
                 episode.failure = score

@@ -30,6 +30,7 @@ class _Episode(BaseModel):
     completion: str
     completion_ids: list[int] = []
     columns: dict[str, Any] = {}
+    messages: list[dict[str, Any]] = []
 
 
 class _Context(BaseModel, frozen=True):
@@ -60,7 +61,7 @@ class _Request(BaseModel):
             labelled = {"label": self.labels[row]} if self.labels else {}
             own = self.episodes[row] if self.episodes else None
             own = own or _Episode(prompt=asked, completion=query.removeprefix(asked), columns=labelled)
-            cases.append(Case(own.prompt, own.completion, own.completion_ids, own.columns, asked, query))
+            cases.append(Case(own.prompt, own.completion, own.completion_ids, own.columns, asked, query, own.messages))
         return cases
 
 
@@ -177,7 +178,19 @@ def _answer(verdicts: list[Verdict]) -> dict[str, Any]:
         "rewards": rewards,
         "scores": rewards,
         "extra_logs": {key: [verdict.parts.get(key) for verdict in verdicts] for key in keys},
+        "dense": [_dense(verdict) for verdict in verdicts],
         "failures": [
             vars(v.score) if isinstance(v.score, Failure) and v.score != NONE_APPLIES else None for v in verdicts
         ],
+    }
+
+
+def _dense(verdict: Verdict) -> dict[str, Any] | None:
+    """As a function would return it."""
+    if isinstance(verdict.score, Failure) or not verdict.spans:
+        return None
+    return {
+        "score": verdict.score - sum(span.score for span in verdict.spans),
+        "spans": [(place, place, score) for _, place, score in verdict.spans if isinstance(place, int)],
+        "steps": [(place, score) for _, place, score in verdict.spans if isinstance(place, str)],
     }

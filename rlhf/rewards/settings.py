@@ -36,8 +36,8 @@ RewardEntries = Annotated[list[RewardEntry], BeforeValidator(as_entries)]
 
 
 class RewardSettings(Settings):
-    reward: Annotated[RewardEntries, Field(min_length=1)]
-    """A callable, `file.py:function`, `package.module:function`, a reward model, a URL, or a list of those."""
+    reward: RewardEntries = Field(default_factory=list)
+    """A callable, a spec of one, a reward model, a URL, or a list of those. It is required without `environment`."""
     reward_device: Annotated[str, AfterValidator(_names_a_place)] = "auto"
     """Where reward models run. `auto`: beside the policy. `offload`: there, a block at a time. Or `cpu`, `cuda:1`."""
     on_invalid_reward: Literal["auto", "floor", "exclude", "raise"] = "auto"

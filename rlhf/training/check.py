@@ -6,11 +6,12 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from rlhf.algorithms.ppo import PPO
+from rlhf.algorithms.objective import Objective
 from rlhf.batch import Batch
 from rlhf.config import Config
 from rlhf.data.report import report as data_report
 from rlhf.episode import Episode, EpisodeId
+from rlhf.errors import UsageError
 from rlhf.events import Audience, Run
 from rlhf.metrics.console import show_notices
 from rlhf.metrics.stopwatch import Stopwatch
@@ -41,25 +42,30 @@ def check(config: Config, target: CheckSettings) -> Report:
     if target.no_weights:
         show_notices(True, config.progress)
         inputs = read_inputs(config)
-        return _on_paper(config, inputs, _layout(config, target, None))
+        return _on_paper(inputs, _layout(config, target, None))
     runtime = Runtime(config)
     with runtime.together():
         show_notices(runtime.is_main, config.progress)
         inputs = read_inputs(config)
-        report = _on_paper(config, inputs, _layout(config, target, runtime))
+        report = _on_paper(inputs, _layout(config, target, runtime))
         with runtime.loading():
             parts = set_up(config, runtime, inputs)
         if parts.crew:  # they have shown that they can start
             parts.crew.close()
         if parts.checkpoint:
             refuse_another_run(parts, checkpoints.load(parts.checkpoint))
-        fresh = [inputs.env.reset(row % len(inputs.env), id=EpisodeId(Stream.TRAINING, 0, row)) for row in range(SHOWN)]
+        fresh = [
+            inputs.env.reset(row % len(inputs.env), id=EpisodeId(Stream.TRAINING, 0, row), group=row)
+            for row in range(SHOWN)
+        ]
         played = rollout(parts.game, fresh, Run(Audience(config=config), 0), Stopwatch())
         report["samples"] = [sample_of(episode) for episode in played.episodes]
         report["resumes_from"] = parts.checkpoint and str(parts.checkpoint)
+        if not (sampled := [episode for episode in played.episodes if any(episode.is_action)]):
+            raise UsageError(f"No episode could begin: {report['samples'][0]['failure']}. Mend the environment.")
         if runtime.device.type != "cpu":  # a GPU loads each kernel at its first use
-            _seconds(parts, played.episodes)
-        report["seconds"] = _seconds(parts, played.episodes)
+            _seconds(parts, sampled)
+        report["seconds"] = _seconds(parts, sampled)
     return report
 
 
@@ -80,10 +86,10 @@ def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> L
     )
 
 
-def _on_paper(config: Config, inputs: Inputs, layout: Layout) -> Report:
+def _on_paper(inputs: Inputs, layout: Layout) -> Report:
     env = inputs.env
     lengths = env.prompt_lengths()
-    needs = estimate(config, inputs.stage.source, lengths, layout)
+    needs = estimate(inputs.stage.config, inputs.stage.source, inputs.algorithm, lengths, layout)
     env.open(first := env.reset(0))
     sharing_the_device = layout.processes if layout.device == "cpu" else 1
     return data_report(inputs.rows) | {
@@ -103,7 +109,8 @@ def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
     config, policy, runtime = parts.config, parts.policy, parts.policy.runtime
     batch = fresh_episodes(parts.game.env, 1, config)
     new_tokens = [sum(episode.is_action) for episode in sampled]
-    tokens = np.mean([len(episode.tokens) for episode in batch]) * len(batch) + np.mean(new_tokens) * len(batch)
+    after_the_prompt = np.mean([len(episode.tokens) - episode.action_positions[0] for episode in sampled])
+    tokens = (np.mean([len(episode.tokens) for episode in batch]) + after_the_prompt) * len(batch)
     budget = min(config.micro_batch_tokens, TIMED_CPU_TOKENS if runtime.device.type == "cpu" else 2**62)
     copies = max(int(min(budget * runtime.size, tokens) // sum(len(episode.tokens) for episode in sampled)), 1)
     some = [replace(episode) for episode in sampled * copies]
@@ -118,13 +125,18 @@ def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
     scorer = cast(Scorer, parts.game.scorer)
     with stopwatch.time("reward"), scorer.ready(), memory.advice("reward"):
         runtime.gather(lambda: scorer.score(own))
-    width = policy.module.actor.output_layer.weight.shape[-1]
+    width, with_reference = policy.module.actor.output_layer.weight.shape[-1], parts.game.with_reference
     features = [torch.zeros(sum(episode.is_action), width, device=runtime.device) for episode in own]
-    with stopwatch.time("reference"), policy.comparing(), memory.advice("reference"):
-        runtime.gather(lambda: policy.compare_with_reference(own, features, config.temperature))
-    learner = Learner(policy, PPO(config), config)
+    with stopwatch.time("reference"), policy.comparing(with_reference), memory.advice("reference"):
+        runtime.gather(lambda: policy.compare_with_reference(own, features, config.temperature, with_reference))
+    learner = Learner(policy, Objective(parts.inputs.algorithm), config)
+    for episode in some:
+        episode.rewards = [0.0] * sum(episode.is_action)
+    trained = learner.objective.with_advantages(
+        replace(Batch.of(some), truncated=torch.zeros(len(some), dtype=torch.bool))
+    )
     with stopwatch.time("backward"):
-        learner.backward(Batch.of(some), list(range(len(some))), 0, True)
+        learner.backward(trained, list(range(len(some))), 0, True)
     with stopwatch.time("step"), memory.advice("update"):
         learner.optimizer.step(0.0)
 

@@ -22,6 +22,7 @@ from rlhf.policy.policy import Policy
 from rlhf.policy.settings import CriticSettings
 from rlhf.runtime import hardware, sharding
 from rlhf.runtime.processes import Runtime
+from rlhf.settings import as_list
 from rlhf.specs import name_of
 from rlhf.training import checkpoints
 from rlhf.training.inputs import HeldOut, Hooks, Inputs, Stage
@@ -78,6 +79,7 @@ def _brief(inputs: Inputs) -> bytes:
     pairs = zip(config.callbacks, stage.hooks.callbacks, strict=True)
     listening = [entry for entry, callback in pairs if overrides(callback, *EPISODE_EVENTS)]
     unused: dict[str, Any] = {"prompts": [], "eval_prompts": None, "report_to": [], "critic": CriticSettings()}
+    unused["algorithm"] = "ppo"
     own = config.model_copy(update=unused | {"callbacks": listening})
     # Whether rewards get messages depends on the training prompts too.
     conversation = list(islice((prompt for prompt in inputs.env.prompts if not isinstance(prompt.content, str)), 1))
@@ -86,7 +88,7 @@ def _brief(inputs: Inputs) -> bytes:
         return cloudpickle.dumps((own, held_out, conversation))
     except Exception as error:
         entries: list[Any] = [*own.reward, *own.evaluation.judges, *own.evaluation.evaluators]
-        entries += [*own.connectors, *listening]
+        entries += [*own.connectors, *listening, *own.tools, *as_list(own.environment)]
         parts = [*(entry.spec for entry in entries), *own.reducers.values(), own.model, own.tokenizer]
         culprit = next((name_of(part) for part in parts if not _can_be_copied(part)), "A setting or column")
         raise UsageError(
@@ -116,7 +118,7 @@ class _Evaluating:
         with runtime.loading():
             stage = Stage(config, Hooks.of(config), held_out)
             scorers = stage.scorers(conversation, runtime, with_judges=True)
-            self.policy = Policy(stage.source, config, config.seed, config.micro_batch_tokens, runtime)
+            self.policy = Policy(stage.source, config, config.seed, config.micro_batch_tokens, runtime, False, "memory")
         player, self.hooks = stage.player(self.policy, *scorers), stage.hooks
         self.crew = OwnCrew(player, self.hooks.evaluators, player.do)
         self.loaded: Path | None = None

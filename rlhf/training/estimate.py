@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf import anatomy, pretrained
+from rlhf.algorithms.algorithm import Algorithm
 from rlhf.batch import micro_batches
 from rlhf.config import Config
 from rlhf.policy.footprint import Footprint
@@ -24,7 +25,7 @@ from rlhf.rewards.specs import model_names
 from rlhf.runtime import sharding
 from rlhf.runtime.memory import GB
 from rlhf.training.passes import fits_whole_gradient
-from rlhf.training.setup import critic_model
+from rlhf.training.setup import critic_model, reference_keeping
 
 NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights
 # An allocator cannot reuse every gap. The CPU's figures are fitted to glibc's, and the others are unmeasured.
@@ -106,18 +107,21 @@ class Weights:
         )
 
 
-def estimate(config: Config, source: ModelSource, prompt_lengths: Sequence[int], layout: Layout) -> Estimate:
-    """For the worst case, in which every completion runs to `max_new_tokens`."""
+def estimate(
+    config: Config, source: ModelSource, algorithm: Algorithm, prompt_lengths: Sequence[int], layout: Layout
+) -> Estimate:
+    """For the worst case, in which every completion runs to `max_new_tokens`, in every turn."""
+    config, prompt_lengths = _as_one_turn(config, source, prompt_lengths)
     policy, critic = _tuned_models(config, source, layout)
     tuned, own = [policy, *filter(None, [critic])], policy.footprint
     work = _Work.of(config, prompt_lengths, layout)
-    trained = sum(model.trained for model in tuned)
+    trained, keeping = sum(model.trained for model in tuned), reference_keeping(config, algorithm)
     reward_held, reward_stage = _reward_models(config, work, layout)
 
     held = {
         "libraries": LIBRARIES[layout.device],
         "policy": (policy.frozen + policy.trained) / layout.parts + policy.quantised,
-        "reference": policy.reference / layout.parts,
+        "reference": policy.reference / layout.parts * (keeping == "memory"),
         "critic": 0.0,
         "optimiser": 2 * trained / layout.parts,
         "reward models": reward_held,
@@ -145,10 +149,11 @@ def estimate(config: Config, source: ModelSource, prompt_lengths: Sequence[int],
     # The first pass frees its activations as it makes the gradient. Any other finds the gradient there.
     in_update = one_pass + gradient if work.accumulates else max(one_pass, gradient)
     heads = head_copy * (1 + policy.head_is_trained)
+    fetched = policy.reference / layout.parts * (keeping == "disk")
     stages = {
         "sample": acting + head_copy + max(waves, head_copy),
         "reward": reward_stage + features,
-        "reference": acting + heads + max(work.tokens * own.in_passing + chunk, head_copy),
+        "reference": acting + heads + fetched + max(work.tokens * own.in_passing + chunk, head_copy),
         "update": sum(model.gathered_in_update for model in tuned) + in_update,
     }
     return Estimate(
@@ -156,6 +161,16 @@ def estimate(config: Config, source: ModelSource, prompt_lengths: Sequence[int],
         {name: int(SLACK[layout.device] * size) for name, size in stages.items()},
         3 * trained,
     )
+
+
+def _as_one_turn(config: Config, source: ModelSource, prompt_lengths: Sequence[int]) -> tuple[Config, Sequence[int]]:
+    """What an environment will say is unknown. It counts only if `max_episode_tokens` bounds it."""
+    if not config.has_turns:
+        return config, prompt_lengths
+    longest = config.max_episode_tokens or source.context_length or 2**62
+    new_tokens = max(min(config.max_new_tokens * config.max_turns, longest - min(prompt_lengths)), 1)
+    lengths = [longest - new_tokens] if config.max_episode_tokens else prompt_lengths
+    return config.model_copy(update={"max_new_tokens": new_tokens}), lengths
 
 
 @dataclass(frozen=True)
@@ -171,7 +186,7 @@ class _Work:
 
     @classmethod
     def of(cls, config: Config, prompt_lengths: Sequence[int], layout: Layout) -> Self:
-        drawn = config.batch_size // config.group_size * config.iterations
+        drawn = config.batch_size // (config.group_size or 1) * config.iterations
         longest = int(np.quantile(prompt_lengths, drawn / (drawn + 1), method="higher"))
         length = float(np.mean(prompt_lengths)) + config.max_new_tokens
         episodes = -(-config.batch_size // layout.processes)

@@ -1,43 +1,86 @@
-"""An iteration's experience: prompts → episodes → a batch with values."""
+"""An iteration's experience: prompts → episodes → a batch with advantages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from rlhf.algorithms.advantages import rewards_to_go
+from rlhf.algorithms.objective import Objective
 from rlhf.batch import Batch, padded
+from rlhf.config import Config
 from rlhf.data.prompts import prompt_order
 from rlhf.env.text import TextEnv
 from rlhf.episode import Episode, EpisodeId
-from rlhf.policy.critic import Moments
+from rlhf.policy.critic import Moments, ValueHead
 from rlhf.policy.policy import Policy
+from rlhf.rewards.shaping import assign_rewards, by_group, is_flat
 from rlhf.rollout import Rollout
 from rlhf.runtime import memory
-from rlhf.seeding import Stream
-from rlhf.training.settings import LearnerSettings
+from rlhf.seeding import Stream, generator
 
 
-def fresh_episodes(env: TextEnv, iteration: int, settings: LearnerSettings) -> list[Episode]:
+def fresh_episodes(env: TextEnv, iteration: int, config: Config) -> list[Episode]:
     """The whole batch of an iteration (the first is 1). A group's episodes stand together."""
-    groups = settings.batch_size // settings.group_size
-    rows = prompt_order(len(env), (iteration - 1) * groups, groups, settings.seed)
-    members = [group for group in range(groups) for _ in range(settings.group_size)]
+    groups = config.batch_size // cast(int, config.group_size)
+    return _groups(env, prompt_order(len(env), (iteration - 1) * groups, groups, config.seed), iteration, 0, config)
+
+
+def _groups(env: TextEnv, rows: Sequence[int], iteration: int, begun: int, config: Config) -> list[Episode]:
+    """One for each row. `begun` is how many episodes the iteration has had."""
+    size = cast(int, config.group_size)
     return [
-        env.reset(rows[group], id=EpisodeId(Stream.TRAINING, iteration, number), group=group)
-        for number, group in enumerate(members)
+        env.reset(rows[place // size], id=EpisodeId(Stream.TRAINING, iteration, number), group=number // size)
+        for place, number in enumerate(range(begun, begun + size * len(rows)))
     ]
 
 
-def with_values(batch: Batch, episodes: Sequence[Episode], played: Rollout, policy: Policy, gamma: float) -> Batch:
-    """Collective. `batch` holds `episodes`; each process values those that it played.
+def collect(
+    play: Callable[[list[Episode]], Rollout], env: TextEnv, iteration: int, config: Config
+) -> tuple[Rollout, list[Episode]]:
+    """Collective: all that was played, and the episodes to train on.
+
+    Resampling is the dynamic sampling of Yu et al. 2025. Its prompts are drawn apart from the usual order, so that the
+    position in the data still follows from the iteration.
+    """
+    played, wanted = play(fresh_episodes(env, iteration, config)), config.batch_size // cast(int, config.group_size)
+    for round in range(config.resample_rounds):
+        missing = wanted - sum(not is_flat(group) for group in by_group(assign_rewards(played.episodes, config)))
+        if missing <= 0:
+            break
+        draws = generator(config.seed, Stream.RESAMPLING, iteration, round)
+        rows = draws.choice(len(env), missing, replace=missing > len(env)).tolist()
+        played += play(_groups(env, rows, iteration, len(played.episodes), config))
+    groups = sorted(by_group(assign_rewards(played.episodes, config)), key=is_flat)[:wanted]
+    return played, sorted(chain(*groups), key=lambda episode: episode.id)
+
+
+def batch_of(kept: Sequence[Episode], played: Rollout, policy: Policy, objective: Objective, kl_coef: float) -> Batch:
+    """Collective."""
+    batch, head, runtime = objective.penalised(Batch.of(kept), kl_coef), policy.module.value_head, policy.runtime
+    if head is not None:
+        batch = _with_values(batch, kept, played, policy, head, objective.config.gamma)
+    # The critic's statistics have changed by now, so only without one can the run still be saved as it was.
+    on_each = runtime.attempt if head is None else runtime.gather
+
+    def advantages() -> Batch | None:
+        found = objective.with_advantages(batch)
+        return found if runtime.is_main else None  # a user's algorithm may draw random numbers
+
+    return cast(Batch, on_each(advantages)[0])
+
+
+def _with_values(
+    batch: Batch, episodes: Sequence[Episode], played: Rollout, policy: Policy, head: ValueHead, gamma: float
+) -> Batch:
+    """`batch` holds `episodes`; each process values those that it played.
 
     The head's statistics take in this batch first, so that even the first values are on the rewards' scale.
     """
-    head, runtime = policy.module.value_head, policy.runtime
-    rows = {episode.id: row for row, episode in enumerate(episodes)}
+    runtime, rows = policy.runtime, {episode.id: row for row, episode in enumerate(episodes)}
     mine = [index for index, episode in enumerate(played.own) if episode.id in rows]
     my_rows = [rows[played.own[index].id] for index in mine]
     features: list[Tensor] = []
@@ -51,12 +94,12 @@ def with_values(batch: Batch, episodes: Sequence[Episode], played: Rollout, poli
         returns = rewards_to_go(batch.rewards[my_rows], batch.mask[my_rows], gamma)[batch.mask[my_rows]]
         return [(Moments.of(flat), Moments.of(returns - head.start(flat).cpu()))]
 
-    def values() -> list[list[float]]:
+    def values() -> list[tuple[int, list[float]]]:
         flat = head(torch.cat(features)).cpu() if features else torch.zeros(0)
-        return [row.tolist() for row in flat.split([len(row) for row in features])]
+        return [(row, own.tolist()) for row, own in zip(my_rows, flat.split(list(map(len, features))), strict=True)]
 
     with memory.advice("reference"), policy.valuing():
         feature_moments, return_moments = zip(*chain(*runtime.attempt(moments)), strict=True)
         head.features.add(feature_moments)
         head.returns.add(return_moments)
-        return replace(batch, values=padded(chain(*runtime.gather(values))))
+        return replace(batch, values=padded(own for _, own in sorted(chain(*runtime.gather(values)))))

@@ -9,6 +9,7 @@ from rlhf.episode import Episode, Failure
 from rlhf.errors import TrainingError
 from rlhf.evaluation.verdicts import FEWEST_EPISODES, TEXT_FIGURES, rot
 from rlhf.metrics.summary import Metrics
+from rlhf.rewards.shaping import is_flat
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Health:
     def __init__(self, invalid_reward_patience: int | None, precision: str) -> None:
         self.patience = invalid_reward_patience
         self.ratio_error_limit = 1e-3 if precision == "fp32" else 0.1
-        self.invalid_streak = self.constant_streak = 0
+        self.invalid_streak = self.constant_streak = self.flat_streak = 0
         self.usual_cause = ""
         self.unwritten: list[str] = []  # warnings that are not in warnings.jsonl yet
         self._said: set[str] = set()
@@ -44,6 +45,8 @@ class Health:
     def observe_episodes(self, episodes: Sequence[Episode]) -> None:
         """Of a training iteration."""
         self.report_failures(episodes)
+        if crash := next((error for episode in episodes for error in episode.tool_errors if error.is_crash), None):
+            self.warn({"tool": f"A tool failed, and the policy was shown this: {crash.text} tools/errors counts such."})
         scores = [episode.score for episode in episodes if episode.score is not None]
         self.constant_streak = self.constant_streak + 1 if len(scores) > 1 and len(set(scores)) == 1 else 0
         if self.constant_streak == CONSTANT_REWARD_PATIENCE:
@@ -54,6 +57,16 @@ class Health:
             )
         self.invalid_streak = self.invalid_streak + 1 if 2 * len(scores) < len(episodes) else 0
         self.usual_cause = _causes(episodes).most_common(1)[0][0] if self.invalid_streak else ""
+
+    def observe_groups(self, groups: Sequence[Sequence[Episode]], learns_only_within_them: bool) -> None:
+        """Of the episodes that an iteration trains on."""
+        is_idle = learns_only_within_them and any(len(group) > 1 for group in groups) and all(map(is_flat, groups))
+        self.flat_streak = self.flat_streak + 1 if is_idle and not self.constant_streak else 0
+        if self.flat_streak == CONSTANT_REWARD_PATIENCE:
+            self._once(
+                f"For {CONSTANT_REWARD_PATIENCE} iterations the rewards have been equal within every group, so there "
+                "is nothing to learn from. Raise group_size, temperature or resample_rounds, or give partial credit."
+            )
 
     def observe_text(self, metrics: Metrics) -> None:
         """Of a training iteration. One batch may be odd by chance."""
@@ -78,7 +91,7 @@ class Health:
         if (metrics.get("policy/ratio_error") or 0) > self.ratio_error_limit:
             self._once(
                 f"The sampler and the learner differ by over {self.ratio_error_limit} nats a token "
-                "(policy/ratio_error), which biases PPO. Try precision 'fp32', or shorter sequences."
+                "(policy/ratio_error), which biases the update. Try precision 'fp32', or shorter sequences."
             )
         if self.patience is None or self.invalid_streak < self.patience:
             return None
@@ -98,12 +111,14 @@ class Health:
                 log.warning(message)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("invalid_streak", "constant_streak", "usual_cause")}
+        state = {
+            name: getattr(self, name) for name in ("invalid_streak", "constant_streak", "flat_streak", "usual_cause")
+        }
         return state | {"warnings": [sorted(self._said), self.unwritten, self._first_text, self._rot_streaks]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.invalid_streak, self.constant_streak = state["invalid_streak"], state["constant_streak"]
-        self.usual_cause = state["usual_cause"]
+        self.usual_cause, self.flat_streak = state["usual_cause"], state.get("flat_streak", 0)
         said, self.unwritten, self._first_text, self._rot_streaks = state.get("warnings", [[], [], {}, {}])
         self._said = set(said)
 

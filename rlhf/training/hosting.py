@@ -15,17 +15,19 @@ from rlhf.hooks.interfaces import Hook, overrides
 from rlhf.metrics.logger import MetricsLogger
 from rlhf.metrics.summary import Metrics, joined
 from rlhf.runtime.processes import Runtime
-from rlhf.training.inputs import Hooks
+from rlhf.training.inputs import Inputs
 from rlhf.training.stopping import Stopper
 
 
 class Host:
     """Every method is collective."""
 
-    def __init__(self, hooks: Hooks, audience: Audience, stopper: Stopper, runtime: Runtime) -> None:
+    def __init__(self, inputs: Inputs, audience: Audience, stopper: Stopper, runtime: Runtime) -> None:
         self.audience, self.stopper, self.runtime = audience, stopper, runtime
+        hooks = inputs.stage.hooks
         self.loggers = {False: MetricsLogger(hooks.reducers), True: MetricsLogger(hooks.reducers)}  # by `evaluating`
         self._hooks: dict[str, Sequence[Hook]] = {"callbacks": hooks.callbacks, "connectors": hooks.connectors}
+        self._hooks["algorithm"] = [inputs.algorithm]
         self._error: Exception | None = None
 
     def fire(self, event: str, iteration: int, *arguments: Any) -> None:
@@ -121,4 +123,4 @@ class Host:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """On another number of processes, all get the first one's."""
         rank = self.runtime.rank if len(saved["callbacks"]) == self.runtime.size else 0
-        self._restore(saved | {kind: saved[kind][rank] for kind in self._hooks})
+        self._restore(saved | {kind: saved[kind][rank] if kind in saved else "{}" for kind in self._hooks})

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config import Config
 from rlhf.data.prompts import Prompts, hold_out, overlap, read_prompts
 from rlhf.env.connected import ConnectedEnv
-from rlhf.env.settings import EnvSettings
+from rlhf.env.dialogue import DialogueEnv
+from rlhf.env.settings import EnvSettings, TurnSettings
 from rlhf.episode import Prompt
 from rlhf.errors import UsageError
 from rlhf.evaluation.evaluators import Evaluator, load_evaluators
@@ -27,11 +29,22 @@ from rlhf.rewards.scorer import Scorer
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rollout import Game
 from rlhf.runtime.processes import Runtime
+from rlhf.training.choice import chosen
 
 log = logging.getLogger(__name__)
 
 HeldOut = Mapping[str, Prompts]  # by name, which is empty for a lone set
-TAKEN_NAMES = ("reward", "kl", "length", "text", "policy", "judge", "by")  # they begin the keys of an evaluation
+TAKEN_NAMES = (
+    "reward",
+    "kl",
+    "length",
+    "turns",
+    "tools",
+    "text",
+    "policy",
+    "judge",
+    "by",
+)  # they begin the keys of an evaluation
 
 
 @dataclass(frozen=True)
@@ -70,12 +83,16 @@ class Stage:
         envs = {name: self.env(prompts) for name, prompts in held_out.items()}
         self.plan = Plan(envs, evaluation, config.seed, config.batch_size)
 
-    def env(self, prompts: Sequence[Prompt], max_new_tokens: int | None = None) -> ConnectedEnv:
+    def env(
+        self, prompts: Sequence[Prompt], max_new_tokens: int | None = None, with_environment: bool = True
+    ) -> ConnectedEnv:
         source = self.source
+        turns = self.config if with_environment else self.config.model_copy(update={"environment": None})
+        kind = partial(DialogueEnv, turns=turns) if turns.has_turns else ConnectedEnv
         options = {name: getattr(self.config, name) for name in EnvSettings.model_fields}
         options |= {"stop": self._stops, "max_new_tokens": max_new_tokens or self._new_tokens}
         options["context_length"] = source.context_length
-        return ConnectedEnv(source.tokenizer, prompts, self.hooks.connectors, source.vocabulary_size, **options)
+        return kind(source.tokenizer, prompts, self.hooks.connectors, source.vocabulary_size, **options)
 
     def scorers(self, training: Sequence[Prompt], runtime: Runtime, with_judges: bool) -> tuple[Scorer, Scorer | None]:
         """The reward, and any judges."""
@@ -97,7 +114,12 @@ class Stage:
         temperature = None if config.evaluation.greedy else config.evaluation.temperature or config.temperature
         game = partial(Game, actor=actor, seed=config.seed, temperature=temperature, scorer=scorer, judges=judges)
         audience = Audience(hooks.callbacks, hooks.reducers, config, actor.model, actor.tokenizer, actor.runtime.rank)
-        return Player({name: game(env) for name, env in self.plan.envs.items()}, self.env, audience, config.batch_size)
+        return Player(
+            {name: game(env) for name, env in self.plan.envs.items()},
+            partial(self.env, with_environment=False),
+            audience,
+            config.batch_size,
+        )
 
 
 @dataclass(frozen=True)
@@ -106,20 +128,22 @@ class Inputs:
     env: ConnectedEnv  # of the training prompts
     rows: Prompts  # of `prompts`, before any are held out
     overlap: int  # held-out prompts that are also trained on
+    algorithm: Algorithm
 
 
 def read_inputs(config: Config) -> Inputs:
+    algorithm, config = chosen(config)
     rows = read_prompts(config.prompts, config.prompt_column)
     training, held_out = split(rows, config)
     stage = Stage(config, Hooks.of(config), held_out)
     env = stage.env(training, config.max_new_tokens)
     _point_out_idle_settings(config, env)
     says_so = config.evaluation.every > 0 and held_out.get("") is not training  # `hold_out` has said so
-    return Inputs(stage, env, rows, point_out_overlap(training, held_out, says_so))
+    return Inputs(stage, env, rows, point_out_overlap(training, held_out, says_so, env.has_environment), algorithm)
 
 
-def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True) -> int:
-    shared = overlap(training, (prompt for prompts in held_out.values() for prompt in prompts))
+def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True, by_columns: bool = False) -> int:
+    shared = overlap(training, (prompt for prompts in held_out.values() for prompt in prompts), by_columns)
     if shared and says_so:
         log.warning(
             f"{len(shared)} of {sum(map(len, held_out.values()))} held-out prompts are also trained on, so the "
@@ -130,7 +154,7 @@ def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True
 
 def split(rows: Prompts, config: Config) -> tuple[Prompts, HeldOut]:
     if config.eval_prompts is None:
-        training, held_out = hold_out(rows, config.seed)
+        training, held_out = hold_out(rows, config.seed, config.environment is not None)
         return training, {"": held_out}
     return rows, read_held_out(config.eval_prompts, config.prompt_column, "eval_prompts")
 
@@ -152,6 +176,9 @@ def _point_out_idle_settings(config: Config, env: ConnectedEnv) -> None:
         log.warning("chat_template_kwargs has no effect, since the prompts do not go through a chat template.")
     if not config.evaluation.every and (idle := config.evaluation.model_dump(exclude_defaults=True).keys() - {"every"}):
         log.warning(f"evaluation.{min(idle)} has no effect, since evaluation.every is 0.")
+    of_turns = config.model_dump(include=set(TurnSettings.model_fields), exclude_defaults=True)
+    if of_turns and not config.has_turns:
+        log.warning(f"{min(of_turns)} has no effect without an environment or tools.")
     if config.kl.early_stop and config.update_epochs * config.minibatches == 1:
         log.warning("kl.early_stop has no effect with one step in an iteration. Raise update_epochs or minibatches.")
     if config.warmup_iterations >= config.iterations - config.critic.warmup:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from rlhf.episode import Episode
+from rlhf.metrics.console import transcript
 from rlhf.metrics.stopwatch import Stopwatch
-from rlhf.metrics.summary import Metrics, without_nan
+from rlhf.metrics.summary import Metrics, strict_json, without_nan
 from rlhf.runtime.processes import Runtime
 from rlhf.training.health import Health
 from rlhf.training.run_folder import RunFolder
@@ -27,6 +28,7 @@ def sample_of(episode: Episode) -> Sample:
         "prompt": episode.prompt,
         "completion": episode.completion,
         **changed,
+        **({"messages": strict_json(episode.messages + episode.last_reply)} if episode.messages else {}),
         "reward": episode.score,
         "ending": episode.ending,
         "failure": episode.failure and episode.failure.cause,
@@ -68,7 +70,9 @@ class Journal:
             self.folder.append("warnings.jsonl", (stamp | split | {"text": text} for text in self.health.unwritten))
             self.folder.append("metrics.jsonl", [line])
             for sink in self.sinks:
-                sink.send(line, samples, self.last_written + 1)
+                sink.send(
+                    line, [sample | {"completion": transcript(sample)} for sample in samples], self.last_written + 1
+                )
 
         self.runtime.on_main(append)
         if self.last_written < 0 and not self.runtime.on_one_machine:

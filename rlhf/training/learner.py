@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import estimated_kl
-from rlhf.algorithms.losses import clipped_value_loss, log_ratio
-from rlhf.algorithms.ppo import PPO
+from rlhf.algorithms.losses import clipped_value_loss, importance_ratio, log_ratio
+from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.statistics import explained_variance, masked_sum
 from rlhf.batch import Batch, balanced_shares, micro_batches
 from rlhf.config import Config
@@ -41,10 +41,9 @@ class Update:
 class Learner:
     """`begin`, then `take_steps` until it returns, then `finish`."""
 
-    def __init__(self, policy: Policy, algorithm: PPO, config: Config) -> None:
-        self.module, self.runtime, self.algorithm, self.config = policy.module, policy.runtime, algorithm, config
-        critic_rate = cast(float, config.critic.learning_rate)
-        self.optimizer = Optimizer(self.module, config.max_grad_norm, self.runtime, critic_rate)
+    def __init__(self, policy: Policy, objective: Objective, config: Config) -> None:
+        self.module, self.runtime, self.objective, self.config = policy.module, policy.runtime, objective, config
+        self.optimizer = Optimizer(self.module, config.max_grad_norm, self.runtime, config.critic.learning_rate or 0)
         self.passes = Passes(self.module, self.optimizer)
         self.policy_steps, self.has_moved = 0, False
         self.update: Update | None = None
@@ -52,15 +51,20 @@ class Learner:
     def begin(self, batch: Batch | None) -> None:
         self.update = Update(batch)
 
+    def kl_price(self, kl_coef: float) -> float:
+        """Until the policy moves, its log-ratio is mere rounding, which whitening or Adam would blow up."""
+        steps = self.update.steps if self.update else []
+        return kl_coef if self.has_moved or any(norms and norms.policy for norms in steps) else 0
+
     def take_steps(self, iteration: int, kl_coef: float) -> None:
         """Collective: those that remain."""
         update, rate, limit = cast(Update, self.update), self._policy_rate(iteration), self.config.kl.early_stop
         if update.batch is None or update.stopped_early:
             return
-        for rows in islice(self._minibatches(len(update.batch), iteration), len(update.steps), None):
+        for rows in islice(self._minibatches(update.batch, iteration), len(update.steps), None):
             try:
                 self.optimizer.discard_gradients()  # a loaded model may come with some
-                figures = self.backward(update.batch, rows, kl_coef, rate is not None)
+                figures = self.backward(update.batch, rows, self.kl_price(kl_coef), rate is not None)
                 update.measured.append(figures)
                 if update.steps and limit is not None and figures[MEASURED.index("policy/approx_kl")] > limit:
                     break
@@ -74,7 +78,7 @@ class Learner:
         measured = [dict(zip(MEASURED, figures, strict=True)) for figures in update.measured]
         self.policy_steps += len(taken) if rate is not None else 0
         self.has_moved |= any(norms.policy for norms in taken)
-        return {
+        metrics: Metrics = {
             **{key: mean(figures[key] for figures in measured) for key in MEANS},
             "policy/ratio_error": measured[0]["policy/ratio_error"] if measured else None,
             "policy/grad_norm": mean(norms.policy for norms in taken if norms.policy is not None),
@@ -84,6 +88,8 @@ class Learner:
             "update/steps": len(taken),
             "update/skipped": len(update.steps) - len(taken),
         }
+        has_critic = self.module.value_head is not None
+        return {key: value for key, value in metrics.items() if has_critic or not key.startswith("critic/")}
 
     def _policy_rate(self, iteration: int) -> float | None:
         """None during the critic's warm-up."""
@@ -94,34 +100,44 @@ class Learner:
             config.lr_scheduler_type, config.warmup_iterations, iteration - 1 - waited, config.iterations - waited
         )
 
-    def _minibatches(self, size: int, iteration: int) -> Iterator[list[int]]:
+    def _minibatches(self, batch: Batch, iteration: int) -> Iterator[list[int]]:
         for epoch in range(self.config.update_epochs):
-            order = generator(self.config.seed, Stream.MINIBATCHES, iteration, epoch).permutation(size)
-            yield from (rows.tolist() for rows in np.array_split(order, self.config.minibatches) if len(rows))
+            order = generator(self.config.seed, Stream.MINIBATCHES, iteration, epoch).permutation(len(batch))
+            parts = (rows.tolist() for rows in np.array_split(order, self.config.minibatches))
+            yield from (rows for rows in parts if self._trained(batch, rows))
+
+    def _trained(self, batch: Batch, rows: list[int]) -> list[int]:
+        return [row for row in rows if not (self.config.mask_truncated_completions and batch.truncated[row])]
 
     def backward(self, batch: Batch, rows: list[int], kl_coef: float, train_actor: bool) -> list[float]:
         """Collective: add this process's part of the minibatch's gradient. Returns each mean in MEASURED."""
-        runtime, lengths = self.runtime, batch.lengths.tolist()
-        actions = int(batch.mask[rows].sum())  # of all processes: every action weighs the same, wherever it runs
-        shares = balanced_shares(lengths, rows, runtime.size)
+        runtime, lengths, trained = self.runtime, batch.lengths.tolist(), self._trained(batch, rows)
+        actions = int(batch.mask[trained].sum())  # of all processes: an action weighs the same, wherever it runs
+        shares = balanced_shares(lengths, trained, runtime.size)
         plans = [micro_batches(lengths, self.config.micro_batch_tokens, share) for share in shares]
-        return self.passes.backward(
-            plans, lambda own: self._loss(batch.select(own, runtime.device), kl_coef, train_actor), actions
-        )
 
-    def _loss(self, batch: Batch, kl_coef: float, train_actor: bool) -> tuple[Tensor, Tensor]:
-        """The loss and each figure in MEASURED, summed over the actions."""
-        config = self.config
+        def loss(own: list[int]) -> tuple[Tensor, Tensor]:
+            part = batch.select(own, runtime.device)
+            return self._loss(part, kl_coef, train_actor, actions * self.objective.weights(part, len(rows), actions))
+
+        return self.passes.backward(plans, loss, actions)
+
+    def _loss(
+        self, batch: Batch, kl_coef: float, train_actor: bool, weights: Tensor | float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The loss and each figure in MEASURED, summed over the actions. `weights` [B, 1] are for the algorithm's."""
+        config, head, (low, high) = self.config, self.module.value_head, self.config.clip_ranges
         with self.runtime.autocast():
             log_probs, entropies, values = self.module(batch, train_actor, config.entropy_coef > 0)
-        policy_loss = self.algorithm.loss(log_probs, batch, kl_coef) - config.entropy_coef * entropies
-        scale = self.module.value_head.scale
-        value_loss = clipped_value_loss(
-            values / scale, batch.values / scale, batch.returns / scale, config.critic.cliprange
-        )
+        policy_loss = weights * self.objective.loss(log_probs, batch, kl_coef) - config.entropy_coef * entropies
+        value_loss = torch.zeros_like(values)
+        if head is not None:
+            now, before, targets = (tensor / head.scale for tensor in (values, batch.values, batch.returns))
+            value_loss = clipped_value_loss(now, before, targets, config.critic.cliprange)
         with torch.no_grad():
-            drift = log_ratio(log_probs, batch.log_probs)
-            clipped = (drift.expm1().abs() > config.cliprange).float()
+            level, drift = cast(str, config.importance_sampling_level), log_ratio(log_probs, batch.log_probs)
+            ratio = importance_ratio(log_probs, batch.log_probs, batch.mask, level)
+            clipped = ((ratio < 1 - low) | (ratio > 1 + high)).float()
             figures = (policy_loss, estimated_kl(batch.log_probs, log_probs), clipped, value_loss, drift.abs())
             sums = torch.stack([masked_sum(figure, batch.mask) for figure in figures])
         return masked_sum(policy_loss + value_loss, batch.mask), sums
@@ -130,7 +146,7 @@ class Learner:
         state: dict[str, Any] = {"policy_steps": self.policy_steps, "has_moved": self.has_moved, "update": None}
         if update := self.update:
             state["update"] = {
-                "batch": update.batch and {name: tensor.clone() for name, tensor in vars(update.batch).items()},
+                "batch": update.batch and vars(update.batch.copy()),
                 "measured": torch.tensor(update.measured, dtype=torch.float64),  # JSON has no NaN
                 "steps": update.steps,
             }
@@ -139,6 +155,8 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.policy_steps, self.has_moved = state["policy_steps"], state["has_moved"]
         if update := state["update"]:
-            batch = update["batch"] and Batch(**{name: tensor.clone() for name, tensor in update["batch"].items()})
+            if batch := update["batch"]:
+                # A checkpoint without `truncated` is of a run that never read it.
+                batch = Batch(**{"truncated": torch.zeros(len(batch["tokens"]), dtype=torch.bool)} | batch).copy()
             steps = [norms and Norms(*norms) for norms in update["steps"]]
             self.update = Update(batch, update["measured"].tolist(), steps)

@@ -7,13 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlhf.algorithms.built_in import PPO
 from rlhf.config import Config, Tree, dotted
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rewards.specs import is_url
+from rlhf.settings import as_list
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
+from rlhf.training.choice import defaults_of
 from rlhf.training.run_folder import DAMAGED, LOCK, RunFolder, command_of
 
 log = logging.getLogger(__name__)
@@ -44,6 +47,8 @@ FREE_SETTINGS = (
     "evaluation.by",
     "evaluation.pass_score",
     "stop_when.",
+    "step_timeout",
+    "step_concurrency",
     "callbacks",
     "report_to",
 )
@@ -130,9 +135,9 @@ def _comparable(settings: Mapping[str, Any], has_checkpoint: bool, tree: type[Tr
         {name: field.get_default(call_default_factory=True) for name, field in kind.leaves()}
         for kind in (tree, RewardEntry)
     )
-    flat = defaults | dotted(settings)
     if tree is not Config:
-        return flat
+        return defaults | dotted(settings)
+    flat = defaults | defaults_of(PPO) | dotted(settings)
     entries = flat.pop("reward")
     flat["the number of rewards"] = len(entries)
     for index, entry in enumerate(entries):
@@ -147,7 +152,9 @@ def _comparable(settings: Mapping[str, Any], has_checkpoint: bool, tree: type[Tr
         elif has_checkpoint and is_url(flat[name]):  # and the address, which may change after a failure
             flat[name] = "a URL"
             flat[name.removesuffix("spec") + "kwargs"] = None
-    for name in ("connectors", "evaluation.judges"):  # their files may move
-        flat[name] = [(Path(e["spec"]).name, e["kwargs"], *filter(None, [e.get("name")])) for e in flat[name]]
+    for name in ("connectors", "evaluation.judges", "tools", "environment", "algorithm"):  # their files may move
+        if not isinstance(flat[name], str):
+            own = as_list(flat[name])
+            flat[name] = [(Path(e["spec"]).name, e["kwargs"], *filter(None, [e.get("name")])) for e in own]
     flat["reducers"] = {name: Path(spec).name for name, spec in flat["reducers"].items()}
     return flat

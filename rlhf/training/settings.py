@@ -75,8 +75,8 @@ class LearnerSettings(StepSettings):
     """Rounds of sampling and updating."""
     batch_size: int = Field(default=32, gt=0)
     """Episodes in an iteration, over all processes together."""
-    group_size: int = Field(default=1, gt=0)
-    """Episodes for each prompt. Above 1, each episode's baseline is corrected by the others of its group."""
+    group_size: int | None = Field(default=None, gt=0)
+    """Episodes for each prompt, which give each other a baseline. By default 1 for PPO, 8 for GRPO and 4 for RLOO."""
     update_epochs: int = Field(default=1, gt=0)
     """Passes over an iteration's episodes."""
     minibatches: int = Field(default=1, gt=0)
@@ -88,7 +88,7 @@ class LearnerSettings(StepSettings):
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:
-        if self.batch_size % self.group_size:
+        if self.batch_size % (self.group_size or 1):
             raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size})")
         if self.minibatches > self.batch_size:
             raise ValueError(f"minibatches ({self.minibatches}) must be at most batch_size ({self.batch_size})")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config import Config, dotted
 from rlhf.env.text import TextEnv
 from rlhf.errors import UsageError
@@ -15,11 +16,14 @@ from rlhf.evaluation.player import Player
 from rlhf.metrics.console import show_notices
 from rlhf.policy.loading import ModelSource
 from rlhf.policy.policy import Policy
+from rlhf.policy.reference import Keeping
 from rlhf.policy.tuning import default_learning_rate
+from rlhf.rewards.identity import code_digest
 from rlhf.rewards.specs import model_names
 from rlhf.rollout import Game
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker, tracker
+from rlhf.training.choice import trains_with_reference
 from rlhf.training.crew import Crew
 from rlhf.training.inputs import Inputs, read_inputs
 from rlhf.training.optimizer import VALUE_HEAD_RATE
@@ -36,6 +40,8 @@ EACH_PROCESS_MAY_CHOOSE = (
     "eval_data",
     "eval_preferences",
     "reward",
+    "environment",
+    "tools",
     "cpu_threads",
     "sampler_memory_gb",
     "progress",
@@ -64,7 +70,8 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
     show_notices(runtime.is_main, config.progress)
     inputs = inputs or read_inputs(config)
     env, stage, trackers = inputs.env, inputs.stage, [tracker(entry) for entry in config.report_to]
-    config = stage.config = _resolved(config, stage.source, env, runtime)
+    algorithm = inputs.algorithm
+    config = stage.config = algorithm.config = _resolved(stage.config, stage.source, env, algorithm, runtime)
     sets = {f"eval_prompts.{name}".rstrip("."): own.prompts for name, own in stage.plan.envs.items()}
     folder = run_folder(config, {"prompts": inputs.rows} | sets)
     held_out = " ".join(f"{name} {own.prompts.digest()}".strip() for name, own in stage.plan.envs.items())
@@ -79,17 +86,32 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
         if evaluates and has_workers:  # before the model is changed, and so that they load while we do
             runtime.on_main(lambda: crews.append(on_error.enter_context(Crew(inputs, runtime))))
         scorer, judges = stage.scorers(env.prompts, runtime, with_judges=evaluates and not has_workers)
-        policy = Policy(stage.source, config, config.seed, config.micro_batch_tokens, runtime)
+        needs = (algorithm.needs_critic, reference_keeping(config, algorithm))
+        policy = Policy(stage.source, config, config.seed, config.micro_batch_tokens, runtime, *needs)
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
         require_the_same_everywhere(fingerprints, runtime)
         runtime.gather(lambda: crews[0].workers().wait_until_ready() if crews else None)
         on_error.pop_all()
     of_rewards = {f"the code or model of reward[{index}]": digest for index, digest in enumerate(scorer.fingerprints)}
+    of_rewards |= _code_digests(config)
     # A script's function may hold its process's rank.
     of_rewards = runtime.on_main(lambda: of_rewards | {"on_invalid_reward": config.on_invalid_reward})
-    game, player = Game(env, policy, config.seed, config.temperature, scorer), stage.player(policy, scorer, judges)
-    crew = crews[0] if crews else None
+    game = Game(env, policy, config.seed, config.temperature, scorer, None, trains_with_reference(config, algorithm))
+    player, crew = stage.player(policy, scorer, judges), crews[0] if crews else None
     return Parts(config, inputs, policy, game, player, crew, trackers, folder, checkpoint, fingerprints, of_rewards)
+
+
+def reference_keeping(config: Config, algorithm: Algorithm) -> Keeping:
+    if trains_with_reference(config, algorithm):
+        return "memory"
+    return "disk" if config.evaluation.every and not config.evaluation.worker_count else "nowhere"
+
+
+def _code_digests(config: Config) -> dict[str, str]:
+    """Of what gives rewards besides the rewards."""
+    entries = {f"tools[{index}]": entry for index, entry in enumerate(config.tools)}
+    entries |= {"environment": config.environment} if config.environment else {}
+    return {f"the code of {name}": code_digest(entry.spec, entry.spec) for name, entry in entries.items()}
 
 
 def require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> None:
@@ -103,11 +125,12 @@ def require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> Non
             )
 
 
-def _resolved(config: Config, source: ModelSource, env: TextEnv, runtime: Runtime) -> Config:
+def _resolved(config: Config, source: ModelSource, env: TextEnv, algorithm: Algorithm, runtime: Runtime) -> Config:
     rate = config.learning_rate or default_learning_rate(source, config)
     critic_rate = config.critic.learning_rate or (VALUE_HEAD_RATE if config.critic.model == "shared" else rate)
     critic = config.critic.model_copy(update={"model": critic_model(config), "learning_rate": critic_rate})
-    resolved = {"prompt_format": "chat" if env.chat else "text", "learning_rate": rate, "critic": critic}
+    resolved: dict[str, Any] = {"prompt_format": "chat" if env.chat else "text", "learning_rate": rate}
+    resolved |= {"critic": critic} if algorithm.needs_critic else {}
     return config.model_copy(update=resolved | of_this_launch(config, runtime))
 
 

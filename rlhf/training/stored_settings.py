@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from rlhf import specs
-from rlhf.config import ENTRIES, Tree, dotted, merged
+from rlhf.config import ENTRIES, LONE_ENTRIES, Tree, dotted, merged
 from rlhf.data.prompts import Prompts
 from rlhf.data.sources import stored_source
 from rlhf.hooks.loading import stored_entry
+from rlhf.hooks.settings import HookEntry
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rewards.specs import stored_spec
 from rlhf.training.run_folder import RunFolder
@@ -40,6 +41,7 @@ def run_folder(config: Tree, data: Mapping[str, Prompts]) -> RunFolder:
         )
 
     flat |= {name: [stored(entry) for entry in flat[name]] for name in ENTRIES if name in flat}
+    flat |= {name: stored(flat[name]) for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)}
     flat |= {name: stored_model(flat[name]) for name in ("model", "tokenizer")}
     if "reducers" in flat:
         flat["reducers"] = {name: specs.stored(reducer) for name, reducer in flat["reducers"].items()}

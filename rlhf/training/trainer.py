@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from rlhf.algorithms.kl import KLController
-from rlhf.algorithms.ppo import PPO
-from rlhf.batch import Batch
+from rlhf.algorithms.objective import Objective
 from rlhf.config import Config, merged
+from rlhf.episode import Episode
 from rlhf.errors import TrainingError, UsageError
 from rlhf.events import Run
 from rlhf.hooks import state
@@ -17,14 +17,14 @@ from rlhf.metrics import console
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.metrics.summary import Metrics, mean, summarise
 from rlhf.policy import saving
-from rlhf.rewards.shaping import assign_rewards
-from rlhf.rollout import rollout
+from rlhf.rewards.shaping import by_group, is_flat
+from rlhf.rollout import Rollout, rollout
 from rlhf.runtime import interrupts, memory
 from rlhf.runtime.processes import Runtime
 from rlhf.training import checkpoints
 from rlhf.training.checkpoints import Position, Stateful
 from rlhf.training.examiner import Examiner, Findings
-from rlhf.training.experience import fresh_episodes, with_values
+from rlhf.training.experience import batch_of, collect
 from rlhf.training.health import Health, RewardFailing
 from rlhf.training.hosting import Host
 from rlhf.training.journal import Journal, samples_of
@@ -61,13 +61,13 @@ class Trainer:
         self.config, self.model, self.tokenizer = config, parts.policy.model, parts.policy.tokenizer
         self.iteration = 0  # how many are done
         self._has_started = self._has_ended = False
-        self._algorithm, self._kl = PPO(config), KLController(config.kl)
-        self._learner = Learner(parts.policy, self._algorithm, config)
+        self._objective, self._kl = Objective(parts.inputs.algorithm), KLController(config.kl)
+        self._learner = Learner(parts.policy, self._objective, config)
         self._health = Health(config.invalid_reward_patience, runtime.precision)
         sinks = [Sink(tracker, self._folder) for tracker in parts.trackers]
         self._journal = Journal(self._folder, self._health, sinks, runtime)
         self._stopper = Stopper(config, config.iterations, runtime)
-        self._host = Host(parts.inputs.stage.hooks, parts.player.audience, self._stopper, runtime)
+        self._host = Host(parts.inputs, parts.player.audience, self._stopper, runtime)
         self._examiner = Examiner(parts, self._host, self._health)
         # All that a resume needs. The data's position, the schedule and all randomness follow from the iteration.
         stateful: dict[str, Stateful] = {
@@ -76,12 +76,12 @@ class Trainer:
             "kl": self._kl,
             "health": self._health,
             "journal": self._journal,
-            "value_features": parts.policy.module.value_head.features,
-            "value_returns": parts.policy.module.value_head.returns,
             "hooks": self._host,
             "stopping": self._stopper,
             "evaluation": self._examiner,
         }
+        if head := parts.policy.module.value_head:
+            stateful |= {"value_features": head.features, "value_returns": head.returns}
         self._keeper = PolicyKeeper(stateful, parts, self._host, self._examiner)
         if parts.checkpoint:
             try:
@@ -125,23 +125,27 @@ class Trainer:
 
     def _collect(self, iteration: int) -> None:
         config, game, host, stopwatch, batch = self.config, self._parts.game, self._host, Stopwatch(), None
+
+        def play(fresh: list[Episode]) -> Rollout:
+            return rollout(game, fresh, Run(host.audience, iteration), stopwatch)
+
         with host.undone_on_error(), stopwatch.time("iteration"):
             host.fire("on_iteration_start", iteration)
             host.stop_if_asked()
-            fresh = fresh_episodes(game.env, iteration, config)
-            played = rollout(game, fresh, Run(host.audience, iteration), stopwatch)
-            if kept := assign_rewards(played.episodes, config):
-                # Until the policy moves, its log-ratio is mere rounding, which whitening would blow up.
-                batch = self._algorithm.penalised(Batch.of(kept), self._kl.coef if self._learner.has_moved else 0)
-                batch = with_values(batch, kept, played, self._parts.policy, config.gamma)
-                batch = self._algorithm.with_advantages(batch)
+            played, kept = collect(play, game.env, iteration, config)
+            if kept:
+                kl_coef = self._learner.kl_price(self._kl.coef)
+                batch = batch_of(kept, played, self._parts.policy, self._objective, kl_coef)
             self._learner.begin(batch)
             metrics = summarise(played.episodes, self._parts.player.names.rewards)
         host.hear(played.heard, evaluating=False)
         self._stopper.tokens += int(metrics["tokens"] or 0)
         self._health.observe_episodes(played.episodes)
         self._health.observe_text(metrics)
-        metrics["reward/trained"] = mean(episode.rewards[-1] for episode in kept)
+        metrics["reward/trained"] = mean(sum(episode.rewards) for episode in kept)
+        if config.group_size != 1:
+            metrics["reward/flat_groups"] = mean(map(is_flat, by_group(e for e in played.episodes if e.rewards)))
+        self._health.observe_groups(by_group(kept), not self._objective.algorithm.needs_critic)
         metrics |= {"kl/coef": self._kl.coef, "total_tokens": self._stopper.tokens}
         self._journal.add(metrics | stopwatch.metrics, samples_of(played.episodes, "train"))
 
@@ -239,8 +243,8 @@ class Trainer:
             cause = (
                 f"it was stopped within critic.warmup ({self._stopper.reason})."
                 if self.iteration <= self.config.critic.warmup
-                else "no episode had a valid reward, or no gradient was finite. "
-                f"See reward/invalid and update/skipped in {self._folder.path / 'metrics.jsonl'}."
+                else "no episode had a valid reward, all were masked as truncated, or no gradient was finite. "
+                f"See reward/invalid, text/truncated and update/skipped in {self._folder.path / 'metrics.jsonl'}."
             )
             raise TrainingError(f"The run made no update, so no model was saved: {cause}")
         self._keeper.prune(self.iteration)

@@ -1,0 +1,70 @@
+"""With GRPO and a checkable reward, SmolLM2-135M-Instruct learns to answer with exactly the JSON that is asked for.
+
+    accelerate launch --config_file accelerate_configs/single_device.yaml recipes/extraction.py --output runs/extraction
+
+It takes any setting as a flag. The prompts are made up here, and the held-out ones have other names, cities and jobs.
+Each has its own right answer, so no constant or empty output can score.
+"""
+
+import json
+import random
+from typing import Any
+
+import rlhf
+
+NAMES = "Anna Omar Mei Carlos Priya Tom Sofia Ivan Leila Jack Nora Kofi Elena Hugo Aisha Ben Yuki Marco Ruth Sam"
+CITIES = "Paris Cairo Lima Oslo Delhi Tokyo Rome Dublin Berlin Sydney Madrid Seoul Vienna Lagos Boston Athens"
+JOBS = "baker nurse pilot teacher farmer lawyer painter dentist chef driver tailor writer singer plumber judge doctor"
+SENTENCES = (
+    "{name} is a {job} in {city}, and is {age} years old.",
+    "{name}, {age}, lives in {city} and works as a {job}.",
+    "In {city} there lives a {job} called {name}, aged {age}.",
+)
+
+
+def rows(count: int, held_out: bool) -> list[dict[str, str]]:
+    chance, made = random.Random(held_out), []
+    words = {"name": NAMES.split(), "city": CITIES.split(), "job": JOBS.split()}
+    for _ in range(count):
+        person = {key: chance.choice(own[-5:] if held_out else own[:-5]) for key, own in words.items()}
+        person["age"] = str(chance.randint(20, 70))
+        keys = chance.sample(sorted(person), 2)
+        request = f'Reply with only a JSON object that has the keys "{keys[0]}" and "{keys[1]}".'
+        wanted = json.dumps({key: person[key] for key in keys})
+        made.append({"prompt": f"{chance.choice(SENTENCES).format(**person)} {request}", "wanted": wanted})
+    return made
+
+
+def _fields(text: str) -> dict[str, str] | None:
+    try:
+        return {key: str(value) for key, value in json.loads(text).items()}
+    except (ValueError, AttributeError):
+        return None
+
+
+def success(completion: str, wanted: str) -> float:
+    return float(_fields(completion) == _fields(wanted))
+
+
+def progress(completion: str, wanted: str) -> float:
+    """Partial credit, without which most groups of the untrained model would score nothing at all."""
+    found, right = _fields(completion) or {}, _fields(wanted) or {}
+    mentioned = sum(f'"{key}"' in completion and value in completion for key, value in right.items()) / len(right)
+    return (mentioned + len(found.items() & right.items()) / max(len(found), len(right))) / 2
+
+
+SETTINGS: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "prompts": rows(2000, held_out=False),
+    "eval_prompts": rows(200, held_out=True),
+    "reward": [{"spec": success, "weight": 0.5}, {"spec": progress, "weight": 0.5}],
+    "algorithm": "grpo",
+    "lora": {"rank": 16},
+    "max_new_tokens": 28,
+    "iterations": 40,
+    "kl": {"coef": 0},
+    "evaluation": {"every": 50},  # that is, only before and after
+}
+
+if __name__ == "__main__":
+    rlhf.run_recipe(**SETTINGS)

@@ -1,0 +1,79 @@
+"""What is the same around every algorithm: the KL penalty, whitening, the critic's targets and the denominators."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.advantages import gae
+from rlhf.algorithms.algorithm import Algorithm
+from rlhf.algorithms.kl import estimated_kl
+from rlhf.algorithms.losses import log_ratio
+from rlhf.algorithms.statistics import divided_by_spread, whiten
+from rlhf.batch import Batch
+from rlhf.errors import UsageError
+
+
+class Objective:
+    """`penalised` and `with_advantages` get an iteration's whole batch, from all processes; `loss` gets any rows."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        self.algorithm, self.config = algorithm, algorithm.config
+
+    def penalised(self, batch: Batch, kl_coef: float) -> Batch:
+        """Charge each action its sampled log π_old − log π_ref, whose policy gradient is that of the KL."""
+        if self.config.kl.placement != "reward" or not kl_coef:
+            return batch
+        return replace(batch, rewards=batch.rewards - kl_coef * (batch.log_probs - batch.reference_log_probs))
+
+    def with_advantages(self, batch: Batch) -> Batch:
+        config, mask = self.config, batch.mask
+        found = self._checked(self.algorithm.advantages(batch.copy()), "advantages", mask.shape[:1], mask.shape)
+        if found.ndim == 1:
+            found = (divided_by_spread(found - found.mean(), found) if config.whiten_advantages else found)[:, None]
+        elif config.whiten_advantages and found[mask].isfinite().all():
+            found = whiten(found, mask)
+        batch = replace(batch, advantages=torch.where(mask, found.detach().float(), 0))
+        if not batch.advantages.isfinite().all():
+            raise UsageError(
+                f"{type(self.algorithm).__name__}.advantages returned a number that is not finite. Allow for a group "
+                "of one, and for equal rewards. To read reference_log_probs when kl.coef is 0, set needs_reference."
+            )
+        if not self.algorithm.needs_critic:
+            return batch
+        return replace(batch, returns=batch.values + gae(batch.rewards, batch.values, mask, config.gamma, config.lam))
+
+    def loss(self, log_probs: Tensor, batch: Batch, kl_coef: float) -> Tensor:
+        """[B, A] → [B, A]"""
+        loss = self._checked(self.algorithm.loss(log_probs, batch), "loss", batch.mask.shape)
+        if log_probs.requires_grad and not loss.requires_grad:
+            raise UsageError(
+                f"{type(self.algorithm).__name__}.loss has no gradient. Compute it from its argument log_probs: "
+                "batch.log_probs are those that were sampled."
+            )
+        if self.config.kl.placement != "loss" or not kl_coef:
+            return loss
+        # Without the ratio, the estimate's gradient would be that of KL(π_ref ‖ π), the other way round.
+        ratio = log_ratio(log_probs, batch.log_probs).exp()
+        return loss + kl_coef * ratio * estimated_kl(log_probs, batch.reference_log_probs)
+
+    def weights(self, batch: Batch, episodes: int, actions: int) -> Tensor:
+        """[B, 1]: what each row's losses count for in a minibatch of so many episodes and trained actions."""
+        lengths = batch.mask.sum(1, keepdim=True)
+        denominators = {
+            "token_mean": actions,
+            "sequence_mean": episodes * lengths,
+            "sequence_sum": episodes,
+            "constant": episodes * self.config.max_new_tokens,
+        }
+        return torch.ones_like(lengths) / denominators[self.config.loss_aggregation]
+
+    def _checked(self, result: Any, method: str, *shapes: torch.Size) -> Tensor:
+        if not isinstance(result, Tensor) or result.shape not in shapes:
+            found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.60}"
+            raise UsageError(
+                f"{type(self.algorithm).__name__}.{method} returned {found}. "
+                f"Make it return a tensor of the shape {' or '.join(str(list(shape)) for shape in shapes)}."
+            )
+        return result if result.is_floating_point() else result.float()

@@ -1,0 +1,229 @@
+"""Episodes of several turns: the user's environment and tools answer the policy."""
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from jinja2 import TemplateError
+
+from rlhf.data.prompts import checked_content
+from rlhf.env.call_syntax import Call, CallSyntax
+from rlhf.env.connected import ConnectedEnv
+from rlhf.env.instances import Instance, Lane, Step, load_factory
+from rlhf.env.replies import QUESTION, ReplyEncoder, call_message, result_message
+from rlhf.env.settings import NO_PROMPT, TurnSettings
+from rlhf.env.tools import BadCall, Toolbox, as_text
+from rlhf.episode import ENVIRONMENT, Ending, Episode, Failure, Message, Observation, ToolError
+from rlhf.errors import UsageError, brief
+from rlhf.rewards.calls import each
+from rlhf.seeding import Stream, generator
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+
+
+class Seat(NamedTuple):
+    """What one episode has for itself."""
+
+    lane: Lane
+    instance: Instance | None
+
+
+class DialogueEnv(ConnectedEnv):
+    """Only the user's `reset`, `step`, `close` and tools run concurrently. Connectors and tokenizers never do."""
+
+    def __init__(self, *arguments: Any, turns: TurnSettings, **settings: Any) -> None:
+        self._turns, self._toolbox = turns, Toolbox(turns.tools)
+        self._factory = load_factory(turns.environment) if turns.environment else None
+        if turns.tools:
+            settings["chat_template_kwargs"] = settings["chat_template_kwargs"] | {"tools": self._toolbox.schemas}
+        super().__init__(*arguments, **settings)
+        self._longest = min(turns.max_episode_tokens or 2**62, self._context_length or 2**62)
+        self._replies = ReplyEncoder(self._encoder, self.stop_ids)
+        self._syntax = self._call_syntax() if turns.tools else None
+        self._has_warned = False
+
+    @property
+    def max_turns(self) -> int:
+        return self._turns.max_turns
+
+    @property
+    def has_environment(self) -> bool:
+        return self._factory is not None
+
+    def _call_syntax(self) -> CallSyntax:
+        if not self.chat:
+            raise UsageError("tools are offered through a chat template, and none is in use. Give a chat model.")
+        try:
+            name = self._toolbox.schemas[0]["function"]["name"]
+            is_offered = self._encoder.render([QUESTION], True) != self._encoder.render([QUESTION], True, tools=None)
+            if is_offered and "QZresultQZ" in self._encoder.render(
+                [QUESTION, call_message([(name, {})]), result_message(0, name, "QZresultQZ")], True
+            ):
+                return CallSyntax(self._encoder)
+            why = "it leaves them out"
+        except (TemplateError, TypeError) as error:
+            why = brief(error)
+        raise UsageError(
+            f"The chat template cannot offer tools and show their results ({why}). Give a model, or a tokenizer, whose "
+            "template can. Or let an environment read the calls in a form of your own."
+        )
+
+    @contextmanager
+    def playing(
+        self, episodes: Sequence[Episode], seed: int, budget: int | None
+    ) -> Iterator[Callable[[Sequence[Episode]], None]]:
+        seats: dict[int, Seat] = {}
+        for episode in episodes:
+            lane = Lane(self._turns.step_timeout, self._turns.step_concurrency > 1)
+            seats[episode.id.number] = Seat(lane, Instance(self._factory, lane) if self._factory else None)
+
+        def answer(live: Sequence[Episode]) -> None:
+            calls = [self._calls_in_turn(episode) for episode in live]
+            work = [partial(self._reaction, e, own, seats[e.id.number]) for e, own in zip(live, calls, strict=True)]
+            for episode, step in zip(live, self._at_once(work), strict=True):
+                self._take(episode, step, budget)
+            self._leave([seats.pop(episode.id.number) for episode in live if episode.ending])
+
+        try:
+            self._begin(episodes, list(seats.values()), seed)
+            yield answer
+        finally:
+            self._leave(list(seats.values()))
+
+    def _at_once(self, work: Sequence[Callable[[], Item]]) -> list[Item]:
+        wanted = threading.Event()
+        wanted.set()
+        try:
+            return each(lambda call: call(), work, self._turns.step_concurrency, wanted)
+        finally:
+            wanted.clear()
+
+    def _leave(self, seats: Sequence[Seat]) -> None:
+        try:
+            failures = list(filter(None, self._at_once([seat.instance.close for seat in seats if seat.instance])))
+        finally:
+            for seat in seats:
+                seat.lane.close()
+        if failures and not self._has_warned:
+            self._has_warned = True
+            log.warning(f"{failures[0].cause}. The episode still counts.")
+
+    def _begin(self, episodes: Sequence[Episode], seats: Sequence[Seat], seed: int) -> None:
+        def first_observation(episode: Episode, instance: Instance | None) -> Observation | Failure | None:
+            # A group shares its task. A held-out row has the same one in every evaluation.
+            stream, iteration, _ = episode.id
+            task = episode.group if stream == Stream.TRAINING else episode.prompt_index
+            own_seed = int(generator(seed, Stream.ENVIRONMENTS, stream, iteration, task).integers(2**31))
+            return instance.reset(own_seed, episode.columns | {"prompt": episode.prompt}) if instance else None
+
+        work = [partial(first_observation, e, seat.instance) for e, seat in zip(episodes, seats, strict=True)]
+        for episode, first in zip(episodes, self._at_once(work), strict=True):
+            if isinstance(first, Failure):
+                episode.failure, episode.ending = first, "failure"
+                continue
+            if first is not None:
+                episode.observations[0] = checked_content(first, f"{episode.origin}, after the environment's reset")
+            elif re.fullmatch(NO_PROMPT.format(r"\d+"), str(episode.prompt)):
+                raise UsageError("The environment's reset gave no observation, and there are no prompts. Give either.")
+            episode.opening = episode.prompt
+            self.open(episode, is_planned=first is None)
+
+    def _calls_in_turn(self, episode: Episode) -> list[Call]:
+        self._take_action(episode)
+        said, calls = "", list[Call]()
+        if self._syntax:
+            turn = episode.actions[sum(episode.turn_lengths[:-1]) :]
+            said, calls = self._syntax.parse(self.tokenizer.decode(turn, clean_up_tokenization_spaces=False))
+        message: Message = {"role": "assistant", "content": episode.completion}
+        if calls and not any(call.fault for call in calls):
+            message = call_message([(call.name, call.arguments) for call in calls], said)
+        episode.messages.append(message)
+        return calls
+
+    def _reaction(self, episode: Episode, calls: Sequence[Call], seat: Seat) -> Step | Failure | None:
+        """On a thread of its own. None is for a turn that the evaluation's budget has cut."""
+        if episode.ending is None:
+            return None
+        if not calls:
+            return seat.instance.step(episode.completion) if seat.instance else Step(None, None, True, False, {})
+        episode.tool_calls += len(calls)
+        if len(episode.turn_lengths) == self.max_turns:  # nobody would read the results
+            return Step(None, None, False, True, {})
+        results = []
+        for number, call in enumerate(calls):
+            if isinstance(text := self._result(episode, call, seat.lane), Failure):
+                return text
+            results.append(result_message(number, call.name[:64], text))
+        return Step(results, None, False, False, {})
+
+    def _result(self, episode: Episode, call: Call, lane: Lane) -> str | Failure:
+        """What the policy could have done better, it is told. What it could not ends the episode."""
+        try:
+            result = lane.run(self._toolbox.bound(call))
+        except BadCall as fault:
+            episode.tool_errors.append(ToolError(str(fault), is_crash=False))
+        else:
+            if not isinstance(result, Failure):
+                return as_text(result)
+            if result.blameless or not result.cause.startswith("raised"):
+                return replace(result, cause=f"the tool {call.name} {result.cause}")
+            cause = as_text(result.cause.rpartition(" at ")[0])  # a path means nothing to the policy
+            episode.tool_errors.append(ToolError(f"{call.name} {cause}.", is_crash=True))
+        return f"Error: {episode.tool_errors[-1].text}"
+
+    def _take(self, episode: Episode, step: Step | Failure | None, budget: int | None) -> None:
+        """Write the answer into the episode, and either end it or make it ready for the next turn."""
+        if not isinstance(step, Step):
+            episode.failure, episode.ending = step, "failure" if step else "budget"
+            return self._observe_the_end(episode)
+        actions, as_it_ended = sum(episode.turn_lengths), episode.ending
+        cut_off: Ending = "length" if as_it_ended == "length" else "truncated"
+        if step.reward is not None:
+            episode.credits[actions - 1] = step.reward
+            episode.parts[ENVIRONMENT] = episode.parts.get(ENVIRONMENT, 0) + step.reward
+        episode.parts |= {f"{ENVIRONMENT}/{key}": value for key, value in step.figures.items()}
+        said = [QUESTION | {"content": step.reply}] if isinstance(step.reply, str) else step.reply or []
+        if step.terminated or step.truncated or len(episode.turn_lengths) == self.max_turns or step.reply is None:
+            episode.ending = as_it_ended if step.terminated else cut_off
+        elif budget is not None and actions >= budget:
+            episode.ending = "budget"
+        else:
+            episode.ending = None
+            episode.observations.append(step.reply)
+            self._observe(episode)
+            if self._go_on(episode):
+                episode.messages += said
+                return None
+            episode.ending = "failure" if episode.failure else cut_off
+        episode.last_reply = [message for message in said if message["content"]]
+        return self._observe_the_end(episode)
+
+    def _go_on(self, episode: Episode) -> bool:
+        """Append the newest observation, if a whole turn still fits after it."""
+        try:
+            ids = self._replies.encode(episode.observations[-1], episode.tokens[-1])
+        except TemplateError as error:
+            raise UsageError(
+                f"{episode.origin}: the chat template refuses the observation {episode.observations[-1]!r:.80} "
+                f"({error}). Give it as the user's message."
+            ) from None
+        if ids and max(ids) >= self._vocabulary_size:
+            token = self.tokenizer.decode([max(ids)])
+            episode.failure = Failure(f"an observation has the token {token!r}, for which the model has no embedding")
+        if episode.failure or len(episode.tokens) + len(ids) + self.max_new_tokens > self._longest:
+            return False
+        episode.tokens += ids
+        episode.is_action += [False] * len(ids)
+        return True
+
+    def _observe_the_end(self, episode: Episode) -> None:
+        first = [QUESTION | {"content": episode.opening}] if isinstance(episode.opening, str) else episode.opening
+        episode.observations.append([*first, *episode.messages, *episode.last_reply])
+        self._observe(episode)

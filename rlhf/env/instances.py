@@ -1,0 +1,169 @@
+"""A user's environment, as in Gymnasium: one instance for each episode, and what it returns, checked."""
+
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from copy import deepcopy
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from rlhf import specs
+from rlhf.data.conversations import BadContent, observation_of
+from rlhf.episode import Failure, Message, Observation
+from rlhf.errors import UsageError, brief
+from rlhf.hooks.settings import HookEntry
+from rlhf.metrics.summary import finite
+from rlhf.rewards.calls import guarded, is_async, too_slow
+from rlhf.rewards.reward import LARGEST_SCORE, numbers_of
+
+STEP_RESULT = "(observation, reward, terminated, truncated, info)"
+
+
+class Lane:
+    """Runs one episode's calls. The plain ones share a thread, since a database connection, say, is bound to its own.
+
+    Python cannot end a thread, so one whose call is too slow is left to itself.
+    """
+
+    def __init__(self, timeout: float | None, has_thread: bool) -> None:
+        self._timeout, self._has_thread = timeout, has_thread or timeout is not None
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Its result, or a `Failure`."""
+        call = partial(guarded, function, self._timeout, lambda _: False)
+        if not self._has_thread or is_async(function):
+            return call()
+        if self._calls is None:
+            self._calls = SimpleQueue()
+            threading.Thread(target=_serve, args=(self._calls,), name="rlhf-episode", daemon=True).start()
+        result: Future[Any] = Future()
+        self._calls.put((call, result))
+        try:
+            return result.result(self._timeout)
+        except TimeoutError:
+            self.close()
+            return too_slow(self._timeout)
+
+    def close(self) -> None:
+        if self._calls is not None:
+            self._calls.put(None)
+        self._calls = None
+
+
+def _serve(calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
+    for call, result in iter(calls.get, None):
+        try:
+            result.set_result(call())
+        except BaseException as error:
+            result.set_exception(error)
+
+
+class Step(NamedTuple):
+    reply: Observation | None
+    reward: float | None
+    terminated: bool
+    truncated: bool
+    figures: dict[str, float]  # the numbers in `info`
+
+
+def load_factory(entry: HookEntry) -> Callable[[], Any]:
+    found = specs.load(entry.spec, "environment") if isinstance(entry.spec, str) else entry.spec
+    name = specs.name_of(found)
+    if not callable(found) or (hasattr(found, "step") and not isinstance(found, type)):
+        raise UsageError(
+            f"Each episode needs a {name} of its own. Give environment its class, or a function that makes one."
+        )
+    try:
+        inspect.signature(found).bind(**entry.kwargs)
+    except TypeError as error:
+        raise UsageError(f"Cannot make the environment {name} ({brief(error)}). Check its kwargs.") from None
+    except ValueError:  # a built-in class may have no signature
+        pass
+    if isinstance(found, type):
+        _check_methods(found, 1)
+    return partial(found, **entry.kwargs)
+
+
+def _check_methods(environment: Any, unbound: int = 0) -> None:
+    try:
+        inspect.signature(environment.reset).bind(*range(unbound), **_taken(environment.reset, seed=0, options={}))
+        inspect.signature(environment.step).bind(*range(unbound + 1))
+    except (AttributeError, TypeError) as error:
+        raise UsageError(
+            f"{specs.name_of(environment)} is no environment ({brief(error)}). Give it def reset(self, seed, options), "
+            "where options is the row, and def step(self, action)."
+        ) from None
+
+
+def _taken(function: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_any or name in parameters}
+
+
+class Instance:
+    """An exception or a time-out is the episode's failure. A result of the wrong kind is the user's mistake."""
+
+    def __init__(self, factory: Callable[[], Any], lane: Lane) -> None:
+        self._factory, self._lane, self._name = factory, lane, specs.name_of(factory)
+        self._inner: Any = None
+        self._speaks_text = True
+
+    def reset(self, seed: int, row: dict[str, Any]) -> Observation | Failure | None:
+        """None leaves the row's prompt as the first observation."""
+        if not isinstance(result := self._lane.run(self._factory), Failure):
+            _check_methods(result)
+            self._inner = result
+            result = self._lane.run(partial(result.reset, **_taken(result.reset, seed=seed, options=deepcopy(row))))
+        if isinstance(result, Failure):
+            return Failure(f"{self._name}.reset {result.cause}", blameless=True)
+        first = self._observation(result[0] if isinstance(result, tuple) and len(result) == 2 else result, "reset")
+        self._speaks_text = isinstance(row["prompt"] if first is None else first, str)
+        return first
+
+    def step(self, text: str) -> Step | Failure:
+        action: str | Message = text if self._speaks_text else {"role": "assistant", "content": text}
+        result = self._lane.run(partial(self._inner.step, action))
+        if isinstance(result, Failure):
+            return Failure(f"{self._name}.step {result.cause}", result.blameless)
+        try:
+            reply, reward, terminated, truncated, info = result if isinstance(result, tuple | list) else ()
+            number = finite(reward)
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"{self._name}.step returned {result!r:.80}. Make it return {STEP_RESULT}, with a number or None as "
+                "the reward."
+            ) from None
+        if reward is not None and (number is None or abs(number) > LARGEST_SCORE):
+            return Failure(f"{self._name}.step gave the reward {reward!r:.30}")
+        is_over = bool(terminated or truncated)
+        # The policy never reads the last one, and Gymnasium lets it be anything.
+        reply = self._observation(reply, "step") if not is_over or isinstance(reply, str) else _if_messages(reply)
+        if reply is None and not is_over:
+            raise UsageError(f"{self._name}.step gave no observation, and did not end. Return text or messages.")
+        figures = numbers_of(info) if isinstance(info, Mapping) else {}
+        return Step(reply, None if number is None else float(number), bool(terminated), bool(truncated), figures)
+
+    def close(self) -> Failure | None:
+        inner, self._inner = self._inner, None
+        result = self._lane.run(inner.close) if hasattr(inner, "close") else None
+        return Failure(f"{self._name}.close {result.cause}") if isinstance(result, Failure) else None
+
+    def _observation(self, value: Any, method: str) -> Observation | None:
+        try:
+            return None if value is None else observation_of(value)
+        except BadContent as fault:
+            raise UsageError(
+                f"{self._name}.{method} gave the observation {value!r:.80}{fault.args[0]}. Make it text, or messages "
+                "that each have a 'role' and a 'content'."
+            ) from None
+
+
+def _if_messages(value: Any) -> Observation | None:
+    try:
+        return observation_of(value)
+    except BadContent:
+        return None

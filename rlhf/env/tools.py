@@ -1,0 +1,105 @@
+"""Typed Python functions as tools. A model's text only ever picks one by name, and gives it checked values."""
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
+
+from rlhf import specs
+from rlhf.env.call_syntax import Call
+from rlhf.errors import UsageError, brief
+from rlhf.hooks.loading import make
+from rlhf.hooks.settings import HookEntry
+
+
+class BadCall(Exception):
+    """The text is for the policy to read."""
+
+
+class Tool:
+    """Arguments that its entry's kwargs fill are hidden from the model."""
+
+    def __init__(self, entry: HookEntry) -> None:
+        self.function = make(entry, "tool")
+        if not callable(self.function):
+            raise UsageError(f"The tool {specs.name_of(self.function)} cannot be called. Give a function.")
+        self.name = specs.name_of(self.function)
+        inner, fixed = self.function, set[str]()
+        while isinstance(inner, partial):
+            fixed |= inner.keywords.keys()
+            inner = inner.func
+        try:
+            hints = get_type_hints(inner if inspect.isroutine(inner) else inner.__call__, include_extras=True)
+            self._parameters = [p for p in inspect.signature(self.function).parameters.values() if p.name not in fixed]
+            if odd := [p.name for p in self._parameters if p.name not in hints or "VAR" in p.kind.name]:
+                raise TypeError(f"'{odd[0]}' is no single argument with a type")
+            self._types = {p.name: _checker(hints[p.name]) for p in self._parameters}
+            self.schema = self._schema(inspect.getdoc(inner) or self.name, hints)
+        except Exception as error:
+            raise UsageError(
+                f"Cannot describe the tool {self.name} ({brief(error)}). Give each argument a type that JSON can hold."
+            ) from None
+
+    def _schema(self, docstring: str, hints: dict[str, Any]) -> dict[str, Any]:
+        """transformers' own, on which chat models are trained. It insists on a description of each argument."""
+
+        def described() -> None: ...
+
+        purpose, meanings, _ = parse_google_format_docstring(docstring)
+        lines = "".join(f"\n    {name}: {meanings.get(name) or name}" for name in self._types)
+        described.__name__, described.__doc__ = self.name, f"{purpose or self.name}\n\nArgs:{lines}"
+        described.__annotations__ = {name: hints[name] for name in self._types}
+        vars(described)["__signature__"] = inspect.Signature(self._parameters)
+        return get_json_schema(described)
+
+    def bound(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+        if unknown := [name for name in arguments if name not in self._types]:
+            raise BadCall(f"{self.name} has no argument {unknown[0]!r:.60}. It takes {list(self._types)}.")
+        if missing := [p.name for p in self._parameters if p.default is p.empty and p.name not in arguments]:
+            raise BadCall(f"{self.name} needs the argument '{missing[0]}'.")
+        values = {name: self._value(name, given) for name, given in arguments.items()}
+        by_position = [values.pop(p.name, p.default) for p in self._parameters if p.kind == p.POSITIONAL_ONLY]
+        return partial(self.function, *by_position, **values)
+
+    def _value(self, name: str, given: Any) -> Any:
+        try:
+            return self._types[name].validate_python(given)
+        except ValidationError as error:
+            with suppress(ValidationError):
+                if isinstance(given, str):  # some templates write every value as text
+                    return self._types[name].validate_json(given)
+            raise BadCall(f"The argument '{name}' of {self.name} is wrong. {error.errors()[0]['msg']}.") from None
+
+
+def _checker(hint: Any) -> TypeAdapter[Any]:
+    with suppress(TypeError, RuntimeError):  # a class with a config of its own takes no other
+        return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
+    return TypeAdapter(hint)
+
+
+class Toolbox:
+    def __init__(self, entries: Sequence[HookEntry]) -> None:
+        tools = [Tool(entry) for entry in entries]
+        self._tools = {tool.name: tool for tool in tools}
+        self.schemas = [tool.schema for tool in tools]
+        if twice := [tool.name for tool in tools if self._tools[tool.name] is not tool]:
+            raise UsageError(f"Two tools are called {twice[0]}. Rename one.")
+
+    def bound(self, call: Call) -> Callable[[], Any]:
+        """The tool with its arguments, ready to run."""
+        if call.fault:
+            raise BadCall(call.fault)
+        if call.name not in self._tools:
+            raise BadCall(f"There is no tool {call.name!r:.60}. There are {list(self._tools)}.")
+        return self._tools[call.name].bound(call.arguments)
+
+
+def as_text(result: Any) -> str:
+    with suppress(TypeError, ValueError):
+        result = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    return str(result).encode(errors="replace").decode()

@@ -1,0 +1,78 @@
+"""Rewards for spans and steps of a completion."""
+
+import math
+
+import pytest
+
+import rlhf
+from tests import dialogues, tiny
+
+
+def played(result, *script, **overrides):
+    settings = {"prompts": ["hi"], "batch_size": 1, "stop": [], "max_new_tokens": 40, "iterations": 2}
+    return dialogues.played(script, **settings | {"reward": lambda completion: result} | overrides)[0][0]
+
+
+def paid(episode):
+    return {action: reward for action, reward in enumerate(episode.rewards) if reward}
+
+
+def test_a_span_is_paid_at_the_token_that_completes_it():
+    episode = played({"score": 1, "spans": [(0, 1, 0.5), (1, 3, -2), (2, 3, 0.25), (3, 4, None)]}, "ab€d<end>")
+    assert (paid(episode), episode.score) == ({0: 0.5, 4: -1.75, 6: 1}, -0.25)  # the euro sign is three tokens
+
+
+def test_steps_are_found_in_order_and_weighted():
+    reward = {"spec": lambda completions: [{"steps": [("so", 1), ("so", 2)]}], "weight": 3}
+    assert paid(played(None, "so, so.<end>", reward=reward)) == {1: 3, 5: 6}
+
+
+def test_steps_reach_earlier_turns_and_spans_are_of_the_last():
+    class Twice:
+        def reset(self):
+            self.turns = 0
+
+        def step(self, text):
+            self.turns += 1
+            return "two", 10, self.turns == 2, False, {}
+
+    result = {"steps": [("one", 1), ("two", 2)], "spans": [(0, 1, 4)]}
+    assert paid(played(result, "one<end>", "a two<end>", environment=Twice)) == {2: 1, 3: 10, 4: 4, 8: 2, 9: 10}
+
+
+def test_connectors_move_no_span_and_change_the_sum():
+    connectors = [rlhf.StripReasoning("<", ">"), rlhf.ClipReward(high=1.5)]
+    assert paid(played({"spans": [(0, 1, 2)]}, "<a> ab<end>", connectors=connectors)) == {4: 2, 6: -0.5}
+
+
+def test_a_step_that_is_not_there_is_paid_at_the_end(caplog):
+    def elsewhere(completion):
+        return {"steps": [("z", 2)]}
+
+    assert paid(played(None, "ab<end>", reward=elsewhere)) == {2: 2} and "not in the text" in caplog.text
+
+
+def test_a_bad_span_is_invalid_or_a_mistake():
+    assert "nan" in played({"spans": [(0, 1, math.nan)]}, "ab<end>").failure.cause
+    with pytest.raises(rlhf.UsageError, match="a completion of 2 characters"):
+        played({"spans": [(0, 3, 1)]}, "ab<end>")
+
+
+@pytest.mark.parametrize("algorithm, expected", [("ppo", [1, 1, 0, 0]), ("rloo", [0, 0, 0, 0])])
+def test_ppo_credits_only_the_actions_up_to_a_span(algorithm, expected):
+    """Two episodes have the same total, one early and one late."""
+    results = [{"spans": [(0, 2, 1)]}, 1]
+    settings = {
+        "batch_size": 2,
+        "group_size": 2,
+        "stop": [],
+        "lam": 1,
+        "whiten_advantages": False,
+        "algorithm": algorithm,
+    }
+    run = tiny.trainer(**dialogues.settings(**settings, reward=lambda completions: results))
+    with dialogues.scripted(run, ["abc<end>"]):
+        run._collect(1)
+    batch = run._learner.update.batch
+    assert (batch.advantages[0] - batch.advantages[0, -1]).tolist() == pytest.approx(expected)
+    assert algorithm != "ppo" or batch.returns.tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
