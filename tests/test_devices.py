@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import rlhf
 from rlhf.policy.sampler import GPU_STEPS_PER_LOOK
-from tests import launching, on_processes, tiny
+from tests import every_algorithm, launching, on_processes, tiny
 
 GPUS = torch.cuda.device_count()
 DEVICE = "cuda" if GPUS else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -62,6 +62,14 @@ def test_so_are_the_supervised_trainers_gradients(models, case):
         Path(name).mkdir()
         on_processes.run_supervised(models, case, Path(name), device=device)
     assert tiny.relative_error(*(load_file(f"{name}/{case}.safetensors") for name in ("here", "there"))) < 1e-3
+
+
+@pytest.mark.parametrize("name", every_algorithm.ALGORITHMS)
+def test_so_are_each_algorithms_with_its_variants_and_turns(name):
+    runs = [tiny.trainer(**every_algorithm.settings(name), device=own, precision="fp32") for own in (DEVICE, "cpu")]
+    lines = [next(iter(run)) for run in runs]
+    assert lines[0]["length/mean"] == lines[1]["length/mean"] and lines[0]["policy/ratio_error"] < 1e-4
+    assert tiny.relative_error(*map(tiny.gradients, runs)) < 1e-3
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

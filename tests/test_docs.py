@@ -8,7 +8,7 @@ from rlhf.flags import choices
 from rlhf.hooks.settings import HookEntry
 from rlhf.rewards.settings import RewardEntry
 from rlhf.supervised.settings import RewardConfig, SftConfig
-from tests import labelled, tiny
+from tests import dialogues, labelled, tiny
 
 DOCS = tiny.ROOT / "docs"
 INTRODUCTION = """# Settings
@@ -39,6 +39,14 @@ def settings_page():
     return f"{INTRODUCTION}\n{table(Config)}\n{entries}"
 
 
+def examples(*pages):
+    """The classes and functions that these pages define."""
+    text, names = "".join((DOCS / f"{page}.md").read_text() for page in pages), {"rlhf": rlhf, "re": re}
+    for example in re.findall(r"```python\n((?:class|def) .*?)```", text, re.DOTALL):
+        exec(example, names)
+    return names
+
+
 def test_settings_page_is_current():
     assert (DOCS / "settings.md").read_text() == settings_page()
 
@@ -46,6 +54,9 @@ def test_settings_page_is_current():
 def test_metrics_page_defines_every_metric_and_no_other():
     evaluation = {"samples": 2, "judges": tiny.lower_case, "parallel": True}
     lines = tiny.train(reward=[tiny.lower_case] * 2, evaluation=evaluation).metrics
+    lines += tiny.train(
+        **dialogues.settings(dialogues.WITH_TOOLS, tools=[examples("turns")["add"]], group_size=2)
+    ).metrics
     logged = {re.sub(r"@\d+", "@K", re.sub("^eval/|_low$|_high$", "", key)) for line in lines for key in line}
     page = (DOCS / "metrics.md").read_text().partition("## Trackers")[0]
     documented = set(re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE))
@@ -61,12 +72,18 @@ def test_so_does_the_page_of_the_supervised_trainers(model_folder):
 
 
 def test_the_hooks_and_the_evaluator_of_the_manual_run():
-    pages, names = ((DOCS / f"{page}.md").read_text() for page in ("hooks", "evaluation")), {"rlhf": rlhf}
-    for example in re.findall(r"```python\n((?:class|def) .*?)```", "".join(pages), re.DOTALL):
-        exec(example, names)
+    names = examples("hooks", "evaluation")
     hooks = {"callbacks": names["Questions"], "connectors": names["FirstLine"]}
     after = tiny.train(**hooks, evaluation={"evaluators": names["capitals"]}).after
     assert after["eval/capitals"] == 0 and 0 <= after["eval/questions"] <= 1
+
+
+def test_so_do_its_algorithm_environment_and_dense_reward():
+    names = examples("algorithms", "turns", "rewards")
+    own = {"algorithm": names["BestOfGroup"], "environment": names["Guess"], "reward": names["tidy"]}
+    episodes, metrics = dialogues.played(["no<end>", "a!!b!<end>"], **own, max_turns=2, stop=[])
+    assert {sum(episode.rewards) for episode in episodes} == {1 - 2 * 0.5} and metrics["update/steps"] == 1
+    assert metrics["reward/part/environment/success"] == 0 and metrics["reward/flat_groups"] == 1
 
 
 def test_links_lead_somewhere():

@@ -25,9 +25,8 @@ def test_it_runs(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(recipe), "--model", model, *flags.split()])
     runpy.run_path(str(recipe), run_name="__main__")
     last = tiny.read_lines("run/metrics.jsonl")[-1]
-    assert (last["iteration"], last["reward/invalid"], last["eval/episodes"]) == (2, 0, 4) and Path(
-        "run/model"
-    ).is_dir()
+    assert (last["iteration"], last["reward/invalid"], last["eval/episodes"]) == (2, 0, 4)
+    assert Path("run/model").is_dir()
 
 
 def test_the_example_of_an_algorithm_is_short():
@@ -45,12 +44,9 @@ def test_the_shop_pays_for_asking_and_an_eighth_for_guessing():
     guessed = 0
     for seed in range(800):
         (customer := shop.Customer()).reset(seed)
-        guessed += customer.step({"content": f"{customer.order[customer.given]} {shop.DETAILS[customer.missing][0]}"})[
-            4
-        ]["success"]
-        assert not customer.step(
-            {"content": " ".join([customer.order[customer.given], *shop.DETAILS[customer.missing]])}
-        )[1]
+        given, choices = customer.order[customer.given], shop.DETAILS[customer.missing]
+        guessed += customer.step({"content": f"{given} {choices[0]}"})[4]["success"]
+        assert not customer.step({"content": " ".join([given, *choices])})[1]
         reply = customer.step({"content": f"Which {customer.missing}?"})[0]
-        assert customer.step({"content": f"{customer.order[customer.given]} {reply}"})[4]["success"]
+        assert customer.step({"content": f"{given} {reply}"})[4]["success"]
     assert guessed / 800 == pytest.approx(1 / 8, abs=0.04)

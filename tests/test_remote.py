@@ -173,7 +173,8 @@ def mine(prompts, completions, bonus):
     while Path("hold").exists():
         time.sleep(0.01)
     texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
-    return [1 / (len(text) % 4) + own if own else None for text, own in zip(texts, bonus)]
+    scores = [1 / (len(text) % 4) + own if own else None for text, own in zip(texts, bonus)]
+    return [{"score": score, "spans": [(0, 1, 0.7)]} if own == 2 else score for score, own in zip(scores, bonus)]
 """
 
 

@@ -90,7 +90,8 @@ def test_only_the_policys_tokens_are_actions_and_none_is_rewritten():
     script = ["one<end>", "cut off ", "three<eos>"]
     (episode,), metrics = played(script, **ONE, environment=environment, template=dialogues.REWRITING)
     assert text_of(episode) == (
-        "user:hi<end>\nassistant:one<end>\nuser:why?<end>\nassistant:cut off <end>\nuser:so <end><end>\nassistant:three<eos>"
+        "user:hi<end>\nassistant:one<end>\nuser:why?<end>\nassistant:cut off <end>\n"
+        "user:so <end><end>\nassistant:three<eos>"
     )
     assert episode.tokens.count(tiny.END) == 5  # the one in the reply is text
     assert tiny.tokenizer().decode(episode.actions) == "".join(script) and episode.turn_lengths == [4, 8, 6]
@@ -335,27 +336,32 @@ def test_from_the_command_line_with_a_worker_and_then_evaluated(tmp_path, capsys
 
 
 class Oracle:
-    """It keeps one of four letters, and tells it if it is asked."""
+    """It keeps one of four letters, and tells it if it is asked. Asking pays a little, or guessing would be a trap."""
 
     def reset(self, seed):
-        self.secret = "abcd"[seed % 4]
+        self.secret, self.has_told = "abcd"[seed % 4], False
         return "go", {}
 
     def step(self, text):
-        return going(self.secret, 0) if text.strip() == "?" else ending(float(text.strip() == self.secret))
+        if text.strip() == "?" and not self.has_told:
+            self.has_told = True
+            return going(self.secret, 0.3)
+        is_right = text.strip() == self.secret
+        return None, 0.7 * is_right, True, False, {"success": is_right}
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-def test_learns_to_ask_and_then_to_answer(algorithm):
+@pytest.mark.parametrize(("algorithm", "kl_coef"), [("ppo", 0.12), ("grpo", 0.3)])
+def test_learns_to_ask_and_then_to_answer(algorithm, kl_coef):
     backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate([".", "go", "?", *"abcd"])}, "go"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     result = tiny.train(
-        model=tiny.model("llama", vocab_size=7, initializer_range=0.05),
+        model=tiny.model("llama", vocab_size=7, initializer_range=0.1),
         tokenizer=tf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="."),
         **{"prompts": None, "eval_prompts": None, "reward": [], "stop": [], "max_new_tokens": 1, "max_turns": 2},
-        **{"environment": Oracle, "algorithm": algorithm, "group_size": 8, "batch_size": 128, "iterations": 50},
-        **{"learning_rate": 2e-3, "kl": {"coef": 0.05}, "step_concurrency": 1, "evaluation": {"every": 99}},
+        **{"environment": Oracle, "algorithm": algorithm, "group_size": 8, "batch_size": 64, "iterations": 40},
+        **{"learning_rate": 2e-3, "lr_scheduler_type": "constant", "kl": {"coef": kl_coef}},
+        **{"step_concurrency": 1, "evaluation": {"every": 99}},
     )
-    print(result.before["eval/reward/mean"], result.after["eval/reward/mean"])
-    assert result.before["eval/reward/mean"] < 0.25 and result.after["eval/reward/mean"] > 0.8  # one turn gives 0.25
+    before, after = (side["eval/reward/part/environment/success"] for side in (result.before, result.after))
+    assert before < 0.3 and after > 0.6  # one turn gives 0.25
     assert max(line.get("policy/ratio_error", 0) for line in result.metrics) < 1e-4

@@ -18,6 +18,8 @@ SYMPTOMS = (
 )
 TEXT_FIGURES = ("episodes", "text/distinct_2", *(key for key, _, _ in SYMPTOMS))
 REMEDY = "Read the completions. Then mend the reward, or raise kl.coef."
+SAMENESS = ("text/distinct_2", "text/duplicates")
+UNLESS_FIXED = "Read the completions. Unless the task's answers have a fixed form, mend the reward or raise kl.coef."
 
 
 def rot(first: Metrics, now: Metrics) -> dict[str, str]:
@@ -34,7 +36,10 @@ def rot(first: Metrics, now: Metrics) -> dict[str, str]:
         symptoms.pop("text/duplicates", None)
     elif late < early / 2:
         symptoms["text/distinct_2"] = f"{late:.0%} of the bigrams are distinct, against {early:.0%}"
-    return {key: f"The text is degrading: {text} at the start ({key}). {REMEDY}" for key, text in symptoms.items()}
+    return {
+        key: f"The text is degrading: {text} at the start ({key}). {UNLESS_FIXED if key in SAMENESS else REMEDY}"
+        for key, text in symptoms.items()
+    }
 
 
 def overoptimisation(

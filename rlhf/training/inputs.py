@@ -34,17 +34,8 @@ from rlhf.training.choice import chosen
 log = logging.getLogger(__name__)
 
 HeldOut = Mapping[str, Prompts]  # by name, which is empty for a lone set
-TAKEN_NAMES = (
-    "reward",
-    "kl",
-    "length",
-    "turns",
-    "tools",
-    "text",
-    "policy",
-    "judge",
-    "by",
-)  # they begin the keys of an evaluation
+# These begin the keys of an evaluation.
+TAKEN_NAMES = ("reward", "kl", "length", "turns", "tools", "text", "policy", "judge", "by")
 
 
 @dataclass(frozen=True)
