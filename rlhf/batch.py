@@ -29,8 +29,8 @@ class Batch:
     log_probs: Tensor  # [B, A] log π_old
     reference_log_probs: Tensor  # [B, A] NaN if no reference has run
     rewards: Tensor  # [B, A]
-    # Zero until the critic and the algorithm fill them in.
-    values: Tensor  # [B, A] of the state in which each action was taken
+    values: Tensor  # [B, A] of the state in which each action was taken. NaN if no critic has run
+    # Zero until the algorithm fills them in.
     advantages: Tensor  # [B, A]
     returns: Tensor  # [B, A] the critic's targets
 
@@ -53,7 +53,7 @@ class Batch:
             log_probs=per_action(episode.log_probs for episode in episodes),
             reference_log_probs=per_action((episode.reference_log_probs for episode in episodes), torch.nan),
             rewards=per_action(episode.rewards for episode in episodes),
-            values=zeros,
+            values=zeros + torch.nan,
             advantages=zeros,
             returns=zeros,
         )

@@ -120,9 +120,21 @@ def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+TRL_NAMES = {
+    "num_generations": "group_size",
+    "beta": "kl.coef",
+    "epsilon": "cliprange",
+    "epsilon_high": "cliprange_high",
+    "loss_type": "loss_aggregation",
+    "max_completion_length": "max_new_tokens",
+    "reward_funcs": "reward",
+}
+
+
 def unknown_setting(name: str, program: str = "rlhf train", known: Iterable[str] = ()) -> str:
     names = list(known) or [leaf for leaf, _ in Config.leaves()]
     same_leaf = [leaf for leaf in names if leaf.endswith(f".{name}") or name.endswith(f".{leaf}")]
+    same_leaf += [leaf for leaf in names if leaf == TRL_NAMES.get(name)]
     hint = f" Did you mean '{same_leaf[0]}'?" if same_leaf else suggestion(name, names)
     return f"There is no setting '{name}'.{hint} `{program} --help` lists them."
 

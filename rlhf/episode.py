@@ -72,6 +72,7 @@ class Episode:
     opening: Observation = ""
     messages: list[Message] = field(default_factory=list)  # from the policy's first turn to its last
     last_reply: list[Message] = field(default_factory=list)  # which the policy never reads
+    is_unfinished: bool = False  # the dialogue was cut off, and not only its last turn
     tool_calls: int = 0
     tool_errors: list[ToolError] = field(default_factory=list)
 

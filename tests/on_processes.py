@@ -243,14 +243,16 @@ if __name__ == "__main__":
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"  # as some versions of the launcher set it
     models, folder = map(Path, sys.argv[1:3])
     COMMON["device"] = (*sys.argv, "cpu")[3]
-    for case in FEW_CASES if os.environ.get("FEW_CASES") else cases(models):
+    is_thorough = not os.environ.get("FEW_CASES")
+    for case in cases(models) if is_thorough else FEW_CASES:
         run_case(models, case, folder)
     for case in SUPERVISED if SIZE == 2 == int(os.environ["LOCAL_WORLD_SIZE"]) else ():
         run_supervised(models, case, folder)
-    measure_what_is_held(models, folder)
     faults(models, folder)
-    with_hooks(models, folder, parallel=SIZE == 2 and "ACCELERATE_USE_FSDP" in os.environ)
-    signalled_within_an_update(models, folder)
+    if is_thorough:
+        measure_what_is_held(models, folder)
+        with_hooks(models, folder, parallel=SIZE == 2 and "ACCELERATE_USE_FSDP" in os.environ)
+        signalled_within_an_update(models, folder)
     for case in ("all", "lora, own critic"):
         trainer(models, case, folder / f"bf16 {case}", model=tiny.model("llama").bfloat16(), precision="bf16").run()
     for resumed in sorted(folder.glob("from *")):

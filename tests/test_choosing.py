@@ -127,6 +127,11 @@ def own(**methods):
     return type("Own", (rlhf.Algorithm,), {"advantages": lambda self, batch: batch.episode_rewards} | methods)
 
 
+def test_an_attribute_that_only_looks_like_a_setting_is_pointed_out(caplog):
+    tiny.trainer(algorithm=own(scale_rewards="none", loss_aggregation="constant"))
+    assert "Give them as settings: scale_rewards." in caplog.text
+
+
 @pytest.mark.parametrize(
     "settings, message",
     [
@@ -139,6 +144,12 @@ def own(**methods):
         ({"algorithm": own(advantages=lambda self: 0)}, r"def advantages\(self, batch\)"),
         ({"algorithm": own(advantages=lambda self, batch: torch.ones(8, 1, 1))}, r"the shape \[8\] or"),
         ({"algorithm": own(advantages=lambda self, batch: batch.reference_log_probs), "kl": {"coef": 0}}, "not finite"),
+        ({"algorithm": own(advantages=lambda self, batch: batch.values[:, 0])}, "set needs_critic"),
+        (
+            {"algorithm": own(loss=lambda self, now, batch: now - batch.reference_log_probs), "kl": {"coef": 0}},
+            "needs_ref",
+        ),
+        ({"num_generations": 4}, "Did you mean 'group_size'"),
         ({"algorithm": own(loss=lambda self, log_probs, batch: log_probs.mean())}, r"returned the shape \[\]"),
         ({"algorithm": own(loss=lambda self, log_probs, batch: batch.log_probs)}, "has no gradient"),
     ],

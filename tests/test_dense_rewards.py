@@ -52,6 +52,22 @@ def test_a_step_that_is_not_there_is_paid_at_the_end(caplog):
     assert paid(played(None, "ab<end>", reward=elsewhere)) == {2: 2} and "not in the text" in caplog.text
 
 
+@pytest.mark.parametrize("other", [None, 3, ["first", "second"]])
+def test_what_else_is_called_steps_hides_no_span(other):
+    assert paid(played({"spans": [(0, 1, 5)], "steps": other, "score": 1}, "ab<end>")) == {0: 5, 2: 1}
+
+
+def test_a_batch_may_give_a_dict_of_lists():
+    result = {"spans": [[(0, 1, 5)]], "score": [1]}
+    assert paid(played(None, "ab<end>", reward=lambda completions: result)) == {0: 5, 2: 1}
+
+
+@pytest.mark.parametrize("result", [{"steps": {"ab": 5}}, {"spans": {(0, 1, 5)}}, {"span": [(0, 1, 5)]}])
+def test_spans_in_another_form_are_refused(result):
+    with pytest.raises(rlhf.UsageError, match="Return a list, under 'spans'"):
+        played(result | {"score": 1}, "ab<end>")
+
+
 def test_a_bad_span_is_invalid_or_a_mistake():
     assert "nan" in played({"spans": [(0, 1, math.nan)]}, "ab<end>").failure.cause
     with pytest.raises(rlhf.UsageError, match="a completion of 2 characters"):

@@ -139,7 +139,7 @@ def grpos_fixed_point():
 
 
 def test_with_its_defaults_grpo_has_another_fixed_point():
-    found, expected = toy.trained(algorithm="grpo", group_size=64), grpos_fixed_point()
+    found, expected = toy.trained(algorithm="grpo", group_size=64, learning_rate=3e-3), grpos_fixed_point()
     distances = toy.total_variation(found, expected), toy.total_variation(expected, toy.optimum())
     print("total variation {:.3f} from its own fixed point, which is {:.3f} from the optimum".format(*distances))
     assert distances[0] < 0.05 and distances[1] > 0.15

@@ -154,7 +154,7 @@ def test_critic_by_name_must_read_the_policys_tokens():
 def test_padding_that_holds_garbage_changes_no_loss():
     run = tiny.trainer()
     clean = Batch.of(tiny.play(run))
-    clean = replace(clean, advantages=torch.ones(clean.mask.shape))
+    clean = replace(clean, advantages=torch.ones(clean.mask.shape), values=torch.zeros(clean.mask.shape))
     padding = torch.arange(clean.tokens.shape[1]) >= clean.lengths[:, None]
     names = ("log_probs", "reference_log_probs", "values", "advantages", "returns")
     garbage = {name: getattr(clean, name).masked_fill(~clean.mask, torch.nan) for name in names}

@@ -81,7 +81,7 @@ def test_an_offloaded_reward_model_holds_one_block_at_a_time_and_scores_the_same
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_4_bit_base_learns_and_stays_as_it_was(precision):
     base = tiny.save("base", tiny.model("llama", hidden_size=64, intermediate_size=128))
-    settings = {"iterations": 20, "batch_size": 32, "learning_rate": 5e-3, "kl.coef": 0.0, "precision": precision}
+    settings = {"iterations": 20, "batch_size": 32, "learning_rate": 5e-3, "kl.coef": 1e-9, "precision": precision}
     run = tiny.trainer(model=base, load_in_4bit=True, lora={"rank": 8}, **settings)
     assert run.model.model.layers[0].mlp.up_proj.base_layer.weight.nbytes == 64 * 128 // 2
     before, lines = tiny.weights(run.model), run.run().metrics[1:]

@@ -159,7 +159,7 @@ def test_bf16_trains_on_any_layout(on, layout, case):
     assert all(line["policy/ratio_error"] < 0.05 and line["policy/grad_norm"] > 0 for line in lines[1:])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", THOROUGH)
 @pytest.mark.parametrize("way", ["same trainer", "new trainer"])
 def test_one_processs_signal_stops_all_within_an_update_and_nothing_is_lost(on, layout, way):
     folder = on(layout)
@@ -203,7 +203,7 @@ def test_a_sharded_checkpoint_is_exported_by_one_process(on):
     )
 
 
-@pytest.mark.parametrize("layout", SEVERAL)
+@pytest.mark.parametrize("layout", THOROUGH)
 def test_pitfall_14_evaluation_and_hooks_count_each_episode_once(on, one, layout):
     """Two sharded processes have a parallel worker, and the others evaluate by themselves."""
 

@@ -234,8 +234,8 @@ def test_requests_that_wait_share_a_batch(served):
         return httpx.post(url, json=body, headers={"Authorization": f"Bearer {SECRET}"}, timeout=60).json()
 
     with ThreadPoolExecutor(6) as pool:
-        answers = pool.map(ask, range(1, 7))
+        answers = pool.map(ask, range(3, 9))
         time.sleep(2)
         (folder / "hold").unlink()
-        assert [answer["extra_logs"]["mine"] for answer in answers] == [[bonus + 1] for bonus in range(1, 7)]
+        assert [answer["extra_logs"]["mine"] for answer in answers] == [[bonus + 1] for bonus in range(3, 9)]
     assert len((folder / "batches").read_text().split()) < 6

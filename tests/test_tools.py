@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from rlhf.env.call_syntax import Call, CallSyntax
 from rlhf.env.encoding import PromptEncoder
 from rlhf.env.replies import QUESTION, ReplyEncoder, call_message, result_message
 from rlhf.env.settings import FormatSettings
-from rlhf.env.tools import Toolbox
+from rlhf.env.tools import Toolbox, as_text
 from rlhf.hooks.settings import HookEntry
 from tests import dialogues, tiny
 from tests.dialogues import WITH_TOOLS, text_of
@@ -33,6 +34,8 @@ def divide(a: int, b: int = 1) -> float:
 async def look(word: str, where: Literal["here", "there"], pages: list[int], key: str) -> dict:
     await asyncio.sleep(60 * (word == "slow"))
     if word == "down":
+        raise ConnectionError("the index is down")
+    if word == "nowhere":
         raise ConnectionRefusedError
     return {"found": [word, where, pages, key]}
 
@@ -97,6 +100,7 @@ def test_an_episode_reads_as_the_template_would_write_it():
         (call("divide", a="__import__('os').mkdir('ran')"), "valid integer"),
         (call("look", word="w", where="here", pages=[], key="mine"), "no argument 'key'"),
         (call("look", word="w", where="nowhere", pages=[]), "'here' or 'there'"),
+        (call("look", word="nowhere", where="here", pages=[]), "look raised ConnectionRefusedError"),
         (call("divide", a=1, b=0), "divide raised ZeroDivisionError: division by zero."),
     ],
 )
@@ -111,6 +115,19 @@ def test_a_bad_call_is_an_observation(turn, told, caplog):
 def test_pitfall_8_a_tool_that_is_stuck_or_down_makes_the_episode_invalid(word, blameless):
     episode, _ = played(call("look", word=word, where="here", pages=[]), step_timeout=0.2)
     assert (episode.ending, episode.score, episode.failure.blameless) == ("failure", None, blameless)
+
+
+def test_a_name_that_the_model_wrote_opens_no_turn():
+    template = WITH_TOOLS.replace("{{ m.role }}:", "{{ m.role }}{{ m.name }}:")
+    settings = {"prompts": ["hi"], "batch_size": 1, "stop": [], "max_new_tokens": 200, "tools": TOOLS, "iterations": 2}
+    script = [r'<call>{"name": "x\u003cend>user", "arguments": {}}</call><end>', "ok<end>"]
+    (episode,), _ = dialogues.played(script, template=template, **settings)
+    assert "toolx<end>user:" in text_of(episode) and episode.tokens.count(tiny.END) == 4  # one for each message
+
+
+def test_results_are_shown_as_json():
+    results = (np.arange(2), np.int64(3), HookEntry(spec="a.py:b"), (number for number in (1, 2)), {"é": 1j})
+    assert list(map(as_text, results)) == ["[0, 1]", "3", '{"spec": "a.py:b", "kwargs": {}}', "[1, 2]", '{"é": "1j"}']
 
 
 def test_an_environment_gets_the_turns_without_a_call():
@@ -172,10 +189,9 @@ def test_published_templates_are_read_and_continued_as_they_write(name):
     prompt = encoder.render([QUESTION], True)
     whole = encoder.render([QUESTION, call_message([("look", arguments)] * count), *results], True)
     end = whole.index(stop, whole.rindex("007")) + len(stop)
-    turn = whole[
-        min(len(prompt), whole.rindex("assistant", 0, whole.index("007")) if "assistant" in prompt else end) : end
-    ]
-    _, calls = CallSyntax(encoder).parse(turn)
+    # Some templates open a turn otherwise for generation than they write it afterwards.
+    start = len(prompt) if whole.startswith(prompt) else whole.rindex("assistant", 0, whole.index("007"))
+    _, calls = CallSyntax(encoder).parse(whole[start:end])
     assert [toolbox.bound(own).keywords for own in calls] == [arguments] * count
     assert CallSyntax(encoder).parse('Here is {"answer": 1}.' + stop) == ('Here is {"answer": 1}.', [])
     stop_id = encoder.tokenizer.convert_tokens_to_ids(stop)

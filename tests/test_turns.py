@@ -305,6 +305,8 @@ def test_an_evaluation_in_tokens_is_met_exactly():
         (replying(going("a", "good")), "a number or None"),
         (replying(going(7)), "gave the observation 7"),
         (replying(going(None)), "no observation, and did not end"),
+        (replying(("a", 1, False, {"a": 1}, False)), "terminated, truncated, info"),
+        (replying(first=({"role": "system", "content": "a"}, {"role": "user", "content": "b"})), "in a list"),
         (replying(first=""), "the prompt is empty"),
     ],
 )
@@ -333,6 +335,33 @@ def test_from_the_command_line_with_a_worker_and_then_evaluated(tmp_path, capsys
     with pytest.raises(SystemExit, match="2"):
         main(["train", "run.yaml", "--iterations", "3"])
     assert "the code of environment has changed" in capsys.readouterr().err
+
+
+def test_a_tools_message_needs_no_template_that_writes_calls():
+    environment = replying(going({"role": "tool", "content": "42"}), ending(1))
+    (episode,), _ = played(["x<end>", "y<end>"], **ONE, environment=environment)
+    assert text_of(episode) == "<bos>user:hi<end>assistant:x<end>tool:42<end>assistant:y<end>"
+
+
+def test_pitfall_8_stalling_is_no_way_out_even_if_the_last_turn_is_cut():
+    environment = replying(going("so?"), going("so?"))
+    (episode,), _ = played(["a" * 8] * 2, **ONE, environment=environment, max_turns=2, iterations=2)
+    assert episode.ending == "length" and not episode.failure.blameless
+
+
+def test_no_room_for_a_second_turn_is_pointed_out(caplog):
+    played(["a<end>"], **ONE, environment=replying(going("so?", 1)), max_episode_tokens=32)
+    assert "Raise max_episode_tokens" in caplog.text
+
+
+def test_an_edit_to_a_class_that_has_no_file_is_noticed():
+    def run(pay, iterations):
+        exec(f"class Game:\n def reset(self): pass\n def step(self, text): return '', {pay}, 1, 0, {{}}", names := {})
+        tiny.train(environment=names["Game"], output="run", iterations=iterations, evaluation={"every": 0})
+
+    run(1, 1), run(1, 2)
+    with pytest.raises(rlhf.UsageError, match="the code of environment has changed"):
+        run(-1, 3)
 
 
 class Oracle:

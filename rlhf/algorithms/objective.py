@@ -14,6 +14,8 @@ from rlhf.algorithms.statistics import divided_by_spread, whiten
 from rlhf.batch import Batch
 from rlhf.errors import UsageError
 
+UNFILLED = "To read values, set needs_critic. To read reference_log_probs when kl.coef is 0, set needs_reference."
+
 
 class Objective:
     """`penalised` and `with_advantages` get an iteration's whole batch, from all processes; `loss` gets any rows."""
@@ -38,7 +40,7 @@ class Objective:
         if not batch.advantages.isfinite().all():
             raise UsageError(
                 f"{type(self.algorithm).__name__}.advantages returned a number that is not finite. Allow for a group "
-                "of one, and for equal rewards. To read reference_log_probs when kl.coef is 0, set needs_reference."
+                "of one, and for equal rewards. " + UNFILLED
             )
         if not self.algorithm.needs_critic:
             return batch
@@ -52,11 +54,20 @@ class Objective:
                 f"{type(self.algorithm).__name__}.loss has no gradient. Compute it from its argument log_probs: "
                 "batch.log_probs are those that were sampled."
             )
+        if self._reads_what_is_unfilled(loss, log_probs, batch):
+            raise UsageError(f"{type(self.algorithm).__name__}.loss is not finite. {UNFILLED}")
         if self.config.kl.placement != "loss" or not kl_coef:
             return loss
         # Without the ratio, the estimate's gradient would be that of KL(π_ref ‖ π), the other way round.
         ratio = log_ratio(log_probs, batch.log_probs).exp()
         return loss + kl_coef * ratio * estimated_kl(log_probs, batch.reference_log_probs)
+
+    def _reads_what_is_unfilled(self, loss: Tensor, log_probs: Tensor, batch: Batch) -> bool:
+        """Any other loss that is not finite only costs its step."""
+        if type(self.algorithm).loss is Algorithm.loss or not loss[batch.mask].isnan().all():
+            return False
+        filled = {name: getattr(batch, name).nan_to_num() for name in ("values", "reference_log_probs")}
+        return bool(self.algorithm.loss(log_probs, replace(batch, **filled))[batch.mask].isfinite().any())
 
     def weights(self, batch: Batch, episodes: int, actions: int) -> Tensor:
         """[B, 1]: what each row's losses count for in a minibatch of so many episodes and trained actions."""

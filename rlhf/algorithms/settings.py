@@ -29,7 +29,7 @@ def _name_or_entry(value: Any) -> Any:
     if value.lower() not in BUILT_IN:
         raise ValueError(
             f"There is no algorithm {value!r:.60}.{suggestion(value.lower(), BUILT_IN)} "
-            f"Give {', '.join(BUILT_IN)}, or your own as file.py:Class"
+            f"Give {', '.join(BUILT_IN)}, or your own as file.py:Class. DAPO, GSPO and Dr. GRPO are settings of grpo"
         )
     return value.lower()
 

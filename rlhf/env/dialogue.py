@@ -47,7 +47,7 @@ class DialogueEnv(ConnectedEnv):
         self._longest = min(turns.max_episode_tokens or 2**62, self._context_length or 2**62)
         self._replies = ReplyEncoder(self._encoder, self.stop_ids)
         self._syntax = self._call_syntax() if turns.tools else None
-        self._has_warned = False
+        self._warned_of: set[str] = set()
 
     @property
     def max_turns(self) -> int:
@@ -111,9 +111,13 @@ class DialogueEnv(ConnectedEnv):
         finally:
             for seat in seats:
                 seat.lane.close()
-        if failures and not self._has_warned:
-            self._has_warned = True
-            log.warning(f"{failures[0].cause}. The episode still counts.")
+        if failures:
+            self._warn_once("close", f"{failures[0].cause}. The episode still counts.")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            log.warning(message)
 
     def _begin(self, episodes: Sequence[Episode], seats: Sequence[Seat], seed: int) -> None:
         def first_observation(episode: Episode, instance: Instance | None) -> Observation | Failure | None:
@@ -172,7 +176,8 @@ class DialogueEnv(ConnectedEnv):
         else:
             if not isinstance(result, Failure):
                 return as_text(result)
-            if result.blameless or not result.cause.startswith("raised"):
+            # The policy may have chosen the address that cannot be reached, so only the tool can excuse it.
+            if not result.cause.startswith("raised") or re.match(r"raised ConnectionError\b", result.cause):
                 return replace(result, cause=f"the tool {call.name} {result.cause}")
             cause = as_text(result.cause.rpartition(" at ")[0])  # a path means nothing to the policy
             episode.tool_errors.append(ToolError(f"{call.name} {cause}.", is_crash=True))
@@ -202,6 +207,7 @@ class DialogueEnv(ConnectedEnv):
                 episode.messages += said
                 return None
             episode.ending = "failure" if episode.failure else cut_off
+        episode.is_unfinished = episode.truncated and not step.terminated
         episode.last_reply = [message for message in said if message["content"]]
         return self._observe_the_end(episode)
 
@@ -217,7 +223,15 @@ class DialogueEnv(ConnectedEnv):
         if ids and max(ids) >= self._vocabulary_size:
             token = self.tokenizer.decode([max(ids)])
             episode.failure = Failure(f"an observation has the token {token!r}, for which the model has no embedding")
-        if episode.failure or len(episode.tokens) + len(ids) + self.max_new_tokens > self._longest:
+        if episode.failure:
+            return False
+        if (needed := len(episode.tokens) + len(ids) + self.max_new_tokens) > self._longest:
+            if len(episode.turn_lengths) == 1:
+                self._warn_once(
+                    "room",
+                    f"An episode was cut off after its first turn: a second might take it to {needed} tokens, and "
+                    f"{self._longest} fit. Raise max_episode_tokens, or lower max_new_tokens.",
+                )
             return False
         episode.tokens += ids
         episode.is_action += [False] * len(ids)

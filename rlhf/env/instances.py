@@ -120,7 +120,14 @@ class Instance:
             result = self._lane.run(partial(result.reset, **_taken(result.reset, seed=seed, options=deepcopy(row))))
         if isinstance(result, Failure):
             return Failure(f"{self._name}.reset {result.cause}", blameless=True)
-        first = self._observation(result[0] if isinstance(result, tuple) and len(result) == 2 else result, "reset")
+        if isinstance(result, tuple) and len(result) == 2:
+            if not isinstance(info := result[1] or {}, Mapping) or info.keys() >= {"role", "content"}:
+                raise UsageError(
+                    f"{self._name}.reset returned {result!r:.80}, which is not (observation, info). Put several "
+                    "messages in a list."
+                )
+            result = result[0]
+        first = self._observation(result, "reset")
         self._speaks_text = isinstance(row["prompt"] if first is None else first, str)
         return first
 
@@ -131,7 +138,7 @@ class Instance:
             return Failure(f"{self._name}.step {result.cause}", result.blameless)
         try:
             reply, reward, terminated, truncated, info = result if isinstance(result, tuple | list) else ()
-            number = finite(reward)
+            number, _, _ = map(finite, (reward, terminated, truncated))
         except (TypeError, ValueError):
             raise UsageError(
                 f"{self._name}.step returned {result!r:.80}. Make it return {STEP_RESULT}, with a number or None as "

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
+
+from jinja2 import TemplateError
 
 from rlhf.data.conversations import as_transcript
 from rlhf.env.encoding import PromptEncoder
@@ -43,18 +46,27 @@ class ReplyEncoder:
         if isinstance(reply, str) and not self.encoder.chat:
             return self._ids(self._escaped(reply))
         messages = [QUESTION | {"content": reply}] if isinstance(reply, str) else reply
-        messages = [message | {"content": self._escaped(message["content"])} for message in messages]
+        messages = [
+            {key: self._escaped(value) if isinstance(value, str) else value for key, value in message.items()}
+            for message in messages
+        ]
         if not self.encoder.chat:
             return self._ids(as_transcript(messages))
-        if messages[0]["role"] == "tool":
+        if messages[0]["role"] == "tool" and self._writes_calls:
             return self._after_calls(messages, last_action)
         # Some templates repeat the tools before the last question.
         text = self.encoder.render([QUESTION, {"role": "assistant", "content": MARK}, *messages], True, tools=None)
-        ids = self._ids(text.partition(MARK)[2])
+        if not (reply_text := text.partition(MARK)[2]):
+            raise TemplateError("it leaves out the assistant's earlier turn")
+        ids = self._ids(reply_text)
         if last_action in self.stop_ids and last_action in ids:
             closing = ids.index(last_action)
             return ids if self.tokenizer.decode(ids[:closing]).strip() else ids[closing + 1 :]
         return ids
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        return MARK in self.encoder.render([QUESTION, call_message([("a", {"a": MARK})])], False)
 
     def _after_calls(self, results: list[Message], last_action: int) -> list[int]:
         names = [message.get("name", "") for message in results if message["role"] == "tool"]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
 from rlhf import specs
@@ -99,7 +100,11 @@ class Toolbox:
         return self._tools[call.name].bound(call.arguments)
 
 
+def _jsonable(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value, fallback=str)
+
+
 def as_text(result: Any) -> str:
     with suppress(TypeError, ValueError):
-        result = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        result = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_jsonable)
     return str(result).encode(errors="replace").decode()

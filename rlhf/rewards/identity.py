@@ -82,5 +82,9 @@ def _identity(value: Any) -> str:
         return repr(items if isinstance(value, tuple) else sorted(items))
     if isinstance(value, PLAIN):
         return repr(value)
+    if isinstance(value, type):
+        members = (item for own in value.__mro__ if own.__module__ == value.__module__ for item in vars(own).values())
+        unwrapped = (item.fget if isinstance(item, property) else getattr(item, "__func__", item) for item in members)
+        return repr([_identity(item) for item in unwrapped if inspect.isfunction(item) or isinstance(item, PLAIN)])
     attributes = getattr(getattr(value, "__self__", value), "__dict__", {}).values()
     return repr([type(value).__name__, *(_identity(item) for item in attributes if isinstance(item, PLAIN))])

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from rlhf.episode import Failure, Span
@@ -15,6 +16,7 @@ from rlhf.rewards.settings import RewardEntry
 
 LARGEST_SCORE = 1e18  # its square must be finite in fp32
 SCORE_KEYS = ("rewards", "score", "reward")  # in a dict: OpenRLHF's, verl's, and the obvious one
+DENSE_KEYS = ("spans", "steps")
 
 
 class Outcome(NamedTuple):
@@ -60,8 +62,8 @@ class Reward:
 
     def _outcomes(self, returned: Returned, cases: Sequence[Case]) -> list[Outcome]:
         convention, count = self.signature.convention, len(cases)
-        is_dense = convention.is_single and _is_dense(returned.value)
-        scores, extras = (returned.value, {}) if is_dense else self._unpacked(returned.value)
+        value = returned.value if convention.is_single else _dense_rows(returned.value, count)
+        scores, extras = (value, {}) if convention.is_single and _is_dense(value) else self._unpacked(value)
         if convention.is_single and not (convention.in_lists and isinstance(scores, list)):
             scores = [scores]
         if not isinstance(scores, list) or len(scores) != count:
@@ -84,7 +86,13 @@ class Reward:
         if not isinstance(outcome.score, float):
             return outcome
         spans = []
-        for item in (*result.get("spans", ()), *result.get("steps", ())):
+        found = _dense_parts(result)
+        if odd := next((key for key in found if key not in DENSE_KEYS or not isinstance(found[key], list)), None):
+            raise UsageError(
+                f"The reward '{self.name}' returned {found[odd]!r:.60} under '{odd}'. Return a list, under 'spans' or "
+                "'steps'."
+            )
+        for item in chain(*found.values()):
             match item:
                 case [int(start), int(place), value] if 0 <= start <= place <= len(case.completion):
                     pass
@@ -123,10 +131,31 @@ class Reward:
         return float(score)
 
 
+def _dense_parts(result: Any) -> dict[str, Any]:
+    """What is meant as spans or steps. A verl function may give a count, or texts without scores, under their names."""
+
+    def is_meant(key: str, own: Any) -> bool:
+        if not isinstance(own, list):
+            return key in DENSE_KEYS and isinstance(own, dict | set)
+        if key in DENSE_KEYS:
+            return not own or not all(isinstance(item, str) for item in own)
+        return f"{key}s" in DENSE_KEYS and any(isinstance(item, list) for item in own)
+
+    return {key: own for key, own in result.items() if is_meant(key, own)} if isinstance(result, dict) else {}
+
+
 def _is_dense(result: Any) -> bool:
-    """A verl function may give a count under one of these names."""
-    found = [result[key] for key in ("spans", "steps") if key in result] if isinstance(result, dict) else []
-    return bool(found) and all(isinstance(own, list) for own in found)
+    return bool(_dense_parts(result))
+
+
+def _dense_rows(result: Any, count: int) -> Any:
+    """A batch's dict of lists → a dict for each completion, if it holds spans or steps."""
+    if not _is_dense(result):
+        return result
+    columns = {key: own if isinstance(own, list) else [own] * count for key, own in result.items()}
+    if any(len(own) != count for own in columns.values()):
+        return None  # which is refused, as any result of the wrong length
+    return [{key: own[row] for key, own in columns.items()} for row in range(count)]
 
 
 def numbers_of(figures: Mapping[str, Any]) -> dict[str, float]:

@@ -181,7 +181,7 @@ class Scorer:
             score, parts, spans = Verdict(cast(Failure, episode.failure), {}, []) if failed else next(verdicts)
             if ENVIRONMENT in episode.parts and (score == NONE_APPLIES or not isinstance(score, Failure)):
                 score = episode.parts[ENVIRONMENT] + (0 if isinstance(score, Failure) else score)
-            elif score == NONE_APPLIES and episode.messages and episode.ending == "truncated":
+            elif score == NONE_APPLIES and episode.is_unfinished:
                 score = STALLED
             episode.parts = ({} if failed else episode.parts) | parts
             if not isinstance(score, Failure):

@@ -132,9 +132,9 @@ def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
     learner = Learner(policy, Objective(parts.inputs.algorithm), config)
     for episode in some:
         episode.rewards = [0.0] * sum(episode.is_action)
-    trained = learner.objective.with_advantages(
-        replace(Batch.of(some), truncated=torch.zeros(len(some), dtype=torch.bool))
-    )
+    batch = Batch.of(some)
+    batch = replace(batch, truncated=torch.zeros_like(batch.truncated), values=torch.zeros_like(batch.values))
+    trained = learner.objective.with_advantages(batch)
     with stopwatch.time("backward"):
         learner.backward(trained, list(range(len(some))), 0, True)
     with stopwatch.time("step"), memory.advice("update"):

@@ -54,6 +54,9 @@ def _point_out_idle_settings(algorithm: Algorithm, flat: dict[str, Any]) -> None
         idle += ([] if algorithm.needs_critic else ["gamma", "lam"]) + ["scale_rewards"] * (name != "GRPO")
     if changed := [key for key in idle if flat[key] != defaults[key]]:
         log.warning(f"With {name}, these settings have no effect: {', '.join(changed)}.")
+    stated = {key for key in defaults if key not in DECIDED and key.replace(".", "_") in dir(type(algorithm))}
+    if ignored := sorted(key for key in stated if getattr(algorithm, key.replace(".", "_")) != flat[key]):
+        log.warning(f"These attributes of {name} change no setting. Give them as settings: {', '.join(ignored)}.")
     # A run's config.yaml holds them resolved.
     given = {key: flat[key] for key in DECIDED[1:]}
     for other in BY_NAME.values():

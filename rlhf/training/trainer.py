@@ -175,7 +175,7 @@ class Trainer:
         journal.metrics = self._host.finish_line("on_iteration_end", iteration, journal.metrics)
         show(metrics := journal.write_iteration(iteration))
         if failing:
-            raise RewardFailing(f"{failing} Mend the reward, and resume with output '{self._folder.path}'.")
+            raise RewardFailing(f"{failing} Mend that, and resume with output '{self._folder.path}'.")
         self._keeper.note_evaluation(iteration, metrics)
         return metrics
 
