@@ -30,6 +30,7 @@ PURPOSES = {
     "check": "Try a run's settings without training, and estimate its memory and time. Given only prompts, read them.",
     "evaluate": "Measure a model, an adapter or a run on held-out prompts, against a baseline.",
     "generate": "Show a model's completions beside its baseline's.",
+    "report": "Write the HTML report of a run, or one that compares several.",
     "serve-reward": "Serve a reward over HTTP.",
     "export": "Turn a checkpoint into a folder for stock transformers or peft.",
 }
@@ -52,7 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             handlers: dict[str, Callable[[Sequence[str]], None]]
             handlers = {"train": _train, "check": _check, "evaluate": _evaluate, "generate": _generate}
             handlers |= {tree.command: partial(_supervised, tree) for tree in (SftConfig, RewardConfig)}
-            (handlers | {"serve-reward": _serve_reward, "export": _export})[parsed.command](arguments[1:])
+            handlers |= {"report": _report, "serve-reward": _serve_reward, "export": _export}
+            handlers[parsed.command](arguments[1:])
 
 
 def run_recipe(**settings: Any) -> None:
@@ -157,6 +159,18 @@ def _generate(arguments: Sequence[str]) -> None:
         sides = [side for side in ("before", "after") if side in rows[0]]
         pairs = [[{"prompt": row["prompt"], "completion": row[side]} for side in sides] for row in rows]
         print_result({}, {}, pairs, [], sides if len(sides) > 1 else ["completion"], whole_texts=True)
+
+
+def _report(arguments: Sequence[str]) -> None:
+    parser = flags.Parser(prog="rlhf report", description=PURPOSES["report"], allow_abbrev=False)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="A run folder.")
+    parser.add_argument("--output", type=Path, help="The file. By default report.html, in the run if there is one.")
+    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+    given = parser.parse_args(arguments)
+    from rlhf.report.html import report
+
+    output = report([run.expanduser() for run in given.runs], given.output and given.output.expanduser()).resolve()
+    print(json.dumps({"output": str(output)}) if given.json else printable(str(output)))
 
 
 def _serve_reward(arguments: Sequence[str]) -> None:

@@ -18,13 +18,14 @@ from rlhf.policy.loading import ModelSource, with_adapter
 from rlhf.policy.network import Trunk
 from rlhf.policy.settings import PolicySettings
 from rlhf.policy.tuning import choose_weights
+from rlhf.run_files import command_of
 from rlhf.runtime import sharding
 from rlhf.supervised import reward_model
 from rlhf.supervised.settings import RewardConfig
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
 from rlhf.training.resuming import newest_whole
-from rlhf.training.run_folder import RunFolder, command_of, write_model
+from rlhf.training.run_folder import RunFolder, write_model
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
         config = RewardConfig(**merged(stored, {"trust_remote_code": False, "report_to": []}, overrides))
         kept = state["optimizer"]["weights"], state["fingerprints"]["weights"], state["task"]["outside"]
         write = partial(reward_model.save, config, *kept)
-        write_model(output.resolve(), iteration, "{}", write)
+        write_model(output.resolve(), folder.path, iteration, "{}", write)
         return checkpoint
     settings, seed = _policy_settings(folder, overrides)
     source = ModelSource(settings)
@@ -65,7 +66,7 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
             del model
             model = _merged(source, adapter)
     connectors = state["hooks"]["connectors"][0] if "hooks" in state else "{}"
-    write_model(output.resolve(), iteration, connectors, partial(save, model))
+    write_model(output.resolve(), folder.path, iteration, connectors, partial(save, model))
     return checkpoint
 
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 import pytest
 import torch
 
+from rlhf.report import html
 from tests import on_processes, tiny
 
 # A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
@@ -24,6 +25,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def without_plotly(monkeypatch):
+    """It is 5 MB of each of a thousand runs' reports."""
+    monkeypatch.setattr(html, "_scripts", list)
 
 
 @pytest.fixture(scope="session")

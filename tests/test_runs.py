@@ -44,7 +44,15 @@ def test_run_folder():
     assert [sample["prompt"] for sample in last] == ["held", "out", "of training"]
     rewards = tiny.lower_case([sample["completion"] for sample in last])
     assert result.after["eval/reward/mean"] == pytest.approx(sum(rewards) / 3)
-    assert {path.suffix for path in tiny.contents(result.output)} <= {"", ".json", ".jsonl", ".yaml", ".safetensors"}
+    assert {path.suffix for path in tiny.contents(result.output)} <= {
+        "",
+        ".json",
+        ".jsonl",
+        ".yaml",
+        ".safetensors",
+        ".html",
+        ".md",
+    }
 
 
 def test_evaluation_never_changes_the_training():

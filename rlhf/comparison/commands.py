@@ -17,8 +17,9 @@ from rlhf.metrics import console
 from rlhf.metrics.summary import Metrics, mean, strict_json
 from rlhf.training import disk
 from rlhf.training.health import Health
-from rlhf.training.journal import SHOWN, sample_of
+from rlhf.training.journal import SHOWN
 from rlhf.training.run_folder import fresh_output, json_lines
+from rlhf.training.samples import sample_of
 
 log = logging.getLogger(__name__)
 

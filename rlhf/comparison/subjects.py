@@ -15,11 +15,12 @@ from rlhf.data.prompts import Prompts, hold_out, read_prompts
 from rlhf.errors import UsageError
 from rlhf.export import export
 from rlhf.policy.loading import adapter_base
+from rlhf.run_files import MODEL_NOTE, command_of
 from rlhf.specs import is_description
 from rlhf.training import checkpoints
 from rlhf.training.inputs import HeldOut, read_held_out
 from rlhf.training.result import Result
-from rlhf.training.run_folder import MODEL_NOTE, RunFolder, command_of
+from rlhf.training.run_folder import RunFolder
 from rlhf.training.stored_settings import stored_model
 
 log = logging.getLogger(__name__)

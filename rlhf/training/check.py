@@ -24,9 +24,9 @@ from rlhf.training import checkpoints
 from rlhf.training.estimate import Layout, estimate
 from rlhf.training.experience import fresh_episodes
 from rlhf.training.inputs import Inputs, read_inputs
-from rlhf.training.journal import sample_of
 from rlhf.training.learner import Learner
 from rlhf.training.policy_keeper import refuse_another_run
+from rlhf.training.samples import sample_of
 from rlhf.training.settings import CheckSettings
 from rlhf.training.setup import Parts, set_up
 
@@ -132,9 +132,9 @@ def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
     learner = Learner(policy, Objective(parts.inputs.algorithm), config)
     for episode in some:
         episode.rewards = [0.0] * sum(episode.is_action)
-    batch = Batch.of(some)
-    batch = replace(batch, truncated=torch.zeros_like(batch.truncated), values=torch.zeros_like(batch.values))
-    trained = learner.objective.with_advantages(batch)
+    bare = Batch.of(some)
+    bare = replace(bare, truncated=torch.zeros_like(bare.truncated), values=torch.zeros_like(bare.values))
+    trained = learner.objective.with_advantages(bare)
     with stopwatch.time("backward"):
         learner.backward(trained, list(range(len(some))), 0, True)
     with stopwatch.time("step"), memory.advice("update"):

@@ -15,7 +15,7 @@ from rlhf.metrics.summary import Metrics
 from rlhf.runtime.worker import in_background
 from rlhf.training.health import Health
 from rlhf.training.hosting import Host
-from rlhf.training.journal import Sample, samples_of
+from rlhf.training.samples import Sample, samples_of
 from rlhf.training.setup import Parts
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,8 @@ class Examiner:
         self.host.stopper.observe_evaluation(iteration, line)
         self.last = iteration
         by_set = ((name, [t.episode for t in found.trials if t.held_out == name]) for name in self.plan.envs)
-        return line, [sample for name, own in by_set for sample in samples_of(own, "eval", name)]
+        tokenizer = self.parts.policy.tokenizer
+        return line, [sample for name, own in by_set for sample in samples_of(own, "eval", tokenizer, name)]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last": self.last, "pending": self.pending, "scores": json.dumps(vars(self._history))}

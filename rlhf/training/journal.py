@@ -3,42 +3,21 @@
 import json
 import logging
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
-from rlhf.episode import Episode
 from rlhf.metrics.console import transcript
 from rlhf.metrics.stopwatch import Stopwatch
-from rlhf.metrics.summary import Metrics, strict_json, without_nan
+from rlhf.metrics.summary import Metrics, without_nan
 from rlhf.runtime.processes import Runtime
 from rlhf.training.health import Health
+from rlhf.training.reporter import Reporter
 from rlhf.training.run_folder import RunFolder
+from rlhf.training.samples import Sample
 from rlhf.training.sinks import Sink
 
 log = logging.getLogger(__name__)
 
-LOGGED = {"train": 4, "eval": 32}  # the first so many valid episodes, and as many invalid ones
 SHOWN = 4
-
-Sample = dict[str, Any]
-
-
-def sample_of(episode: Episode) -> Sample:
-    changed = {"raw_completion": episode.raw_completion} if episode.raw_completion != episode.completion else {}
-    return {
-        "prompt": episode.prompt,
-        "completion": episode.completion,
-        **changed,
-        **({"messages": strict_json(episode.messages + episode.last_reply)} if episode.messages else {}),
-        "reward": episode.score,
-        "ending": episode.ending,
-        "failure": episode.failure and episode.failure.cause,
-    }
-
-
-def samples_of(episodes: Sequence[Episode], split: Literal["train", "eval"], held_out: str = "") -> list[Sample]:
-    valid, invalid = [e for e in episodes if e.score is not None], [e for e in episodes if e.failure]
-    place = {"split": split} | ({"held_out": held_out} if held_out else {})
-    return [place | sample_of(episode) for episode in valid[: LOGGED[split]] + invalid[: LOGGED[split]]]
 
 
 class Journal:
@@ -49,6 +28,7 @@ class Journal:
         self.last_written = -1
         self.metrics: Metrics = {}  # of the line to come
         self._samples: list[Sample] = []
+        self._reporter = Reporter(folder.path)
 
     def add(self, metrics: Metrics, samples: list[Sample]) -> None:
         self.metrics |= metrics
@@ -73,6 +53,7 @@ class Journal:
                 sink.send(
                     line, [sample | {"completion": transcript(sample)} for sample in samples], self.last_written + 1
                 )
+            self._reporter.refresh()
 
         self.runtime.on_main(append)
         if self.last_written < 0 and not self.runtime.on_one_machine:
@@ -83,9 +64,13 @@ class Journal:
         return line
 
     def close(self) -> None:
-        for sink in self.sinks:
-            sink.close()
-        self.folder.close()
+        try:
+            if self.folder.is_open:
+                self._reporter.write("stopped")
+            for sink in self.sinks:
+                sink.close()
+        finally:
+            self.folder.close()
 
     def add_times(self, stopwatch: Stopwatch) -> None:
         """An iteration that was stopped and resumed took the sum of its parts."""

@@ -9,11 +9,12 @@ from typing import Any
 
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics
+from rlhf.run_files import command_of
 from rlhf.runtime import interrupts
 from rlhf.runtime.processes import Runtime
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position, State, Stateful
-from rlhf.training.run_folder import RunFolder, command_of, merit
+from rlhf.training.run_folder import RunFolder, merit
 
 log = logging.getLogger(__name__)
 

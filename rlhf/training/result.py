@@ -6,6 +6,7 @@ from typing import Any
 
 from rlhf.metrics import console
 from rlhf.metrics.summary import Metrics
+from rlhf.report import html
 from rlhf.training.journal import Journal
 from rlhf.training.settings import FolderSettings
 
@@ -33,5 +34,7 @@ def result_of(config: FolderSettings, journal: Journal, model: Any, tokenizer: A
     if config.progress and journal.runtime.is_main:
         notes = [f"warning: {text}" for text in warnings]
         notes += [f"Stopped after iteration {last}: {stopped}."] if stopped else []
-        console.print_result(before, after, pairs, [*notes, f"The trained model is in {folder.model}"])
+        places = [f"The report is {report}"] if (report := folder.path / html.NAME).exists() else []
+        places += [f"The trained model is in {folder.model}"]
+        console.print_result(before, after, pairs, [*notes, *places])
     return Result(folder.path, before, after, lines, model, tokenizer, stopped, warnings, config)

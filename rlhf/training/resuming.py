@@ -13,11 +13,12 @@ from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rewards.specs import is_url
+from rlhf.run_files import command_of
 from rlhf.settings import as_list
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
 from rlhf.training.choice import defaults_of
-from rlhf.training.run_folder import DAMAGED, LOCK, RunFolder, command_of
+from rlhf.training.run_folder import DAMAGED, LOCK, RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -13,20 +13,17 @@ from filelock import FileLock, Timeout
 
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
+from rlhf.report import card
+from rlhf.report.run import read
+from rlhf.run_files import LOGS, MODEL_NOTE, command_of, model_iteration, records
 from rlhf.training import checkpoints, disk
 
-LOCK, MODEL_NOTE, DAMAGED = ".lock", "rlhf.json", "damaged-"
-LOGS = ("metrics.jsonl", "samples.jsonl", "warnings.jsonl")
+LOCK, DAMAGED = ".lock", "damaged-"
 SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file was not there
 
 
 def fresh_output(parent: str = "runs") -> str:
     return f"{parent}/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-
-def command_of(settings: Mapping[str, Any]) -> str:
-    """Which one a run with these settings belongs to."""
-    return "train-reward" if "preferences" in settings else "sft" if "data" in settings else "train"
 
 
 def merit(line: Mapping[str, Any], command: str) -> float | None:
@@ -66,9 +63,13 @@ class RunFolder:
         except Timeout:
             raise UsageError(f"Another run is writing to '{self.path}'. Choose another output, or end it.") from None
 
+    @property
+    def is_open(self) -> bool:
+        return self._lock.is_locked
+
     def open(self, last_iteration: int) -> None:
         """Take the folder, if we do not hold it, and drop what was logged after `last_iteration`."""
-        if self._lock.is_locked:
+        if self.is_open:
             return
         with disk.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -94,7 +95,7 @@ class RunFolder:
         checkpoint.rename(place)
 
     def close(self) -> None:
-        if self._lock.is_locked:
+        if self.is_open:
             self._found = checkpoints.saved(self.checkpoints) if self.config.exists() else None
             self._lock.release()
 
@@ -108,14 +109,10 @@ class RunFolder:
 
     def save_model(self, iteration: int, connectors: str, write: Callable[[Path], None]) -> None:
         self.open(iteration)
-        write_model(self.model, iteration, connectors, write)
+        write_model(self.model, self.path, iteration, connectors, write)
 
     def model_iteration(self) -> int | None:
-        """After how many iterations `model/` was saved."""
-        try:
-            return int(json.loads((self.model / MODEL_NOTE).read_bytes())["iteration"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+        return model_iteration(self.model)
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         with disk.writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
@@ -128,18 +125,14 @@ class RunFolder:
                 disk.sync(self.path / name)
 
     def read(self, name: str, last_iteration: float) -> list[dict[str, Any]]:
-        """A last line without its newline was cut off by a crash, and is left out."""
-        path = self.path / name
-        records: list[dict[str, Any]] = []
-        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
-            try:
-                record = json.loads(line)
-                of_evaluation = record["split"] == "eval" if "split" in record else "episodes" not in record
-                if record["iteration"] <= min(last_iteration, self.last_evaluation if of_evaluation else math.inf):
-                    records.append(record)
-            except (ValueError, KeyError, TypeError):
-                raise UsageError(f"{path}, line {number}, is damaged. Remove that line.") from None
-        return records
+        kept = []
+        for number, record in enumerate(records(self.path / name), 1):
+            if record is None:
+                raise UsageError(f"{self.path / name}, line {number}, is damaged. Remove that line.")
+            of_evaluation = record["split"] == "eval" if "split" in record else "episodes" not in record
+            if record["iteration"] <= min(last_iteration, self.last_evaluation if of_evaluation else math.inf):
+                kept.append(record)
+        return kept
 
     def merits(self, last_iteration: float) -> dict[int, float]:
         """By iteration, without the untrained model's."""
@@ -148,12 +141,13 @@ class RunFolder:
         return {iteration: value for iteration, value in found if iteration > 0 and value is not None}
 
 
-def write_model(path: Path, iteration: int, connectors: str, write: Callable[[Path], None]) -> None:
+def write_model(path: Path, run: Path, iteration: int, connectors: str, write: Callable[[Path], None]) -> None:
     """`connectors` is their state, without which the model may not get the prompts that it was trained on."""
     note = {"iteration": iteration} | ({} if connectors == "{}" else {"connectors": connectors})
     with disk.atomically(path) as draft:
         draft.mkdir(parents=True)
         write(draft)
+        card.write(read(run).until(iteration), draft)
         (draft / MODEL_NOTE).write_text(json.dumps(note), encoding="utf-8")
 
 

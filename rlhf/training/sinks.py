@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -12,6 +12,7 @@ from typing import Any
 from rlhf.config import dotted
 from rlhf.errors import brief
 from rlhf.metrics.summary import Metrics
+from rlhf.run_files import without_keywords
 from rlhf.runtime.trackers import Sample, Tracker
 from rlhf.training import disk
 from rlhf.training.run_folder import RunFolder
@@ -51,7 +52,7 @@ class Sink:
             if self._failures >= MOST_FAILURES:
                 continue
             if not started and (started := self._try(self._start, first_iteration)):
-                self._try(tracker.configure, _without_keywords(dotted(self.folder.settings)))
+                self._try(tracker.configure, without_keywords(dotted(self.folder.settings)))
             if started:
                 iteration = int(line.pop("iteration") or 0)
                 self._try(tracker.log, {key: value for key, value in line.items() if value is not None}, iteration)
@@ -81,10 +82,3 @@ class Sink:
             return False
         self._failures = 0
         return True
-
-
-def _without_keywords(value: Any) -> Any:
-    """A reward's or a hook's keywords may hold a secret."""
-    if isinstance(value, Mapping):
-        return {key: _without_keywords(inner) for key, inner in value.items() if key != "kwargs"}
-    return [_without_keywords(item) for item in value] if isinstance(value, list) else value

@@ -27,10 +27,11 @@ from rlhf.training.examiner import Examiner, Findings
 from rlhf.training.experience import batch_of, collect
 from rlhf.training.health import Health, RewardFailing
 from rlhf.training.hosting import Host
-from rlhf.training.journal import Journal, samples_of
+from rlhf.training.journal import Journal
 from rlhf.training.learner import Learner
 from rlhf.training.policy_keeper import PolicyKeeper, refuse_another_run
 from rlhf.training.result import Result, result_of
+from rlhf.training.samples import samples_of
 from rlhf.training.setup import Parts, set_up
 from rlhf.training.sinks import Sink
 from rlhf.training.stopping import Stopper
@@ -147,7 +148,11 @@ class Trainer:
             metrics["reward/flat_groups"] = mean(map(is_flat, by_group(e for e in played.episodes if e.rewards)))
         self._health.observe_groups(by_group(kept), not self._objective.algorithm.needs_critic)
         metrics |= {"kl/coef": self._kl.coef, "total_tokens": self._stopper.tokens}
-        self._journal.add(metrics | stopwatch.metrics, samples_of(played.episodes, "train"))
+        advantages = (
+            dict(zip((episode.id for episode in kept), batch.advantages.tolist(), strict=True)) if batch else {}
+        )
+        samples = samples_of(played.episodes, "train", self.tokenizer, advantages=advantages)
+        self._journal.add(metrics | stopwatch.metrics, samples)
 
     def _update(self, iteration: int) -> None:
         stopwatch = Stopwatch()

@@ -1,0 +1,1 @@
+"""The HTML report and the model card, from a run folder alone."""

@@ -1,0 +1,71 @@
+"""A run → its model's README.md. That may be uploaded, so it holds no local path, address or keyword."""
+
+import re
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import yaml
+
+from rlhf.metrics.console import printable
+from rlhf.report.run import Run
+from rlhf.report.verdict import verdict_of
+
+PURPOSES = {
+    "train": "trained from a reward",
+    "sft": "tuned on demonstrations",
+    "train-reward": "trained as a reward model",
+}
+SETTINGS = (
+    *("algorithm", "reward", "environment", "prompts", "data", "preferences", "lora.rank", "top_layers", "epochs"),
+    *("batch_size", "group_size", "learning_rate", "kl.coef", "kl.target", "max_new_tokens", "temperature"),
+    *("precision", "seed"),
+)
+
+
+def write(run: Run, model: Path) -> None:
+    """`run` ends at the model's iteration."""
+    base, verdict = str(run.settings.get("model")), verdict_of(run)
+    is_adapter, scores = (model / "adapter_config.json").exists(), run.command == "train-reward"
+    header = {
+        **({"base_model": base} if _is_on_the_hub(base) else {}),
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-classification" if scores else "text-generation",
+        "tags": ["rlhf"],
+    }
+    loader = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if scores else 'CausalLM'}"
+    settings = ((name, run.settings[name]) for name in SETTINGS if run.settings.get(name) not in (None, []))
+    parts = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        f"# {_code(_public(base))}, {PURPOSES[run.command]}",
+        f"Made with the library `rlhf`, in {run.last} iterations. Load this folder with `{loader}` of "
+        f"`{header['library_name']}`.",
+        "## Held-out result",
+        verdict.headline,
+        _table([(_code(fact.label), f"{fact.value} {fact.detail and f'({fact.detail})'}") for fact in verdict.facts]),
+        f"The run gave warnings ({len(run.warnings)}). Its report has them." if run.warnings else "",
+        "## Settings",
+        _table([(f"`{name}`", _code(_public(value))) for name, value in settings]),
+    ]
+    (model / "README.md").write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8", "backslashreplace")
+
+
+def _is_on_the_hub(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).exists()
+
+
+def _public(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_public, value))
+    if isinstance(value, dict):
+        return _public(value.get("spec", value.get("path", "several")))
+    if "://" in (text := str(value)):
+        return "a server"
+    return text if _is_on_the_hub(text.partition("#")[0]) else PureWindowsPath(text).name  # it knows both slashes
+
+
+def _code(text: str) -> str:
+    return "`" + printable(text).replace("`", "'").replace("|", r"\|") + "`"
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {value.strip()} |" for name, value in rows)]) if rows else ""

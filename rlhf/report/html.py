@@ -1,0 +1,112 @@
+"""Runs → one HTML file, which needs nothing else."""
+
+import base64
+import hashlib
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rlhf.errors import UsageError, brief
+from rlhf.metrics.console import printable
+from rlhf.report import charts, samples
+from rlhf.report.run import Run, read
+from rlhf.report.verdict import verdict_of
+
+NAME = "report.html"
+SIGNATURE = b'<meta name="generator" content="rlhf">'
+STATES = {
+    "finished": "Finished after iteration {last}",
+    "running": "Running, at iteration {last}{of}. Reload for more",
+    "stopped": "Stopped after iteration {last}{of}",
+    "unfinished": "Still running or stopped, at iteration {last}{of}",
+}
+
+
+def report(folders: Sequence[Path], output: Path | None) -> Path:
+    """`rlhf report`. Returns the file that it wrote."""
+    folders = list({folder.resolve(): folder for folder in folders}.values())
+    runs = [read(folder) for folder in folders]
+    names = Counter(run.name for run in runs)
+    runs = [replace(run, name=str(at)) if names[run.name] > 1 else run for run, at in zip(runs, folders, strict=True)]
+    output = output or (Path(NAME) if folders[1:] else folders[0] / NAME)
+    try:
+        if output.exists() and (not output.is_file() or SIGNATURE not in output.read_bytes()[:1000]):
+            raise UsageError(f"'{output}' exists, and is no report. Give --output another file.")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write(runs, output)
+    except OSError as error:
+        raise UsageError(f"Cannot write '{output}' ({brief(error)}). Give --output another file.") from None
+    return output
+
+
+def write(runs: Sequence[Run], path: Path) -> None:
+    """A browser never sees half of it, even if a run and `rlhf report` write at once."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        draft.write_bytes(page(runs))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def page(runs: Sequence[Run]) -> bytes:
+    sections, scripts = charts.sections(runs), _scripts()
+    shown = {
+        "runs": [printable(run.name) for run in runs],
+        "charts": [chart for own in sections.values() for chart in own],
+        "held_out": samples.held_out_rows(runs),
+        "training": samples.training_rows(runs),
+        "failures": samples.failures(runs),
+    }
+    settings = {
+        name: [_setting(run.settings[name]) if name in run.settings else "" for run in runs]
+        for name in dict.fromkeys(name for run in runs for name in run.settings)
+    }
+    text = _template().render(
+        runs=[{"name": run.name, "about": _about(run), "verdict": verdict_of(run)} for run in runs],
+        sections=sections,
+        shown=shown,
+        differences={name: row for name, row in settings.items() if len(set(row)) > 1 and name != "output"},
+        settings=settings,
+        invalid=sum(sum(run.series(key).values()) for run in runs for key in ("reward/invalid", "eval/reward/invalid")),
+        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
+        allowed_scripts=" ".join(digest for _, digest in scripts),
+    )
+    inline = (b"<script>" + script + b"</script>" for script, _ in scripts)
+    return b"".join([text.encode(errors="backslashreplace"), *inline, b"</body></html>"])
+
+
+def _about(run: Run) -> list[str]:
+    method = _setting(run.settings.get("algorithm", run.command))
+    of = f" of {run.settings['iterations']}" if "iterations" in run.settings else ""
+    return [_setting(run.settings.get("model")), method, STATES[run.state].format(last=run.last, of=of)]
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, dict) and value.keys() == {"spec"}:
+        return _setting(value["spec"])
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("rlhf.report", "page"), autoescape=True)
+    environment.filters["printable"] = printable
+    return environment.get_template("report.html")
+
+
+@cache
+def _scripts() -> list[tuple[bytes, str]]:
+    """Each with its digest. The page's security policy lets no other script run."""
+    sources = (files("plotly") / "package_data/plotly.min.js", files("rlhf.report") / "page/report.js")
+    scripts = [source.read_bytes().replace(b"\r\n", b"\n") for source in sources]  # as a browser hashes them
+    return [(script, f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'") for script in scripts]

@@ -1,0 +1,92 @@
+"""report.html in a real browser."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from rlhf.report import html
+from tests import tiny
+from tests.reported import evaluation, run_folder
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+MARKUP = "<img src=x onerror=alert(1)><b>&amp; %{y}<!--<script>"
+
+pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("NEEDS_BROWSER"), reason="needs Chromium on PATH")
+
+
+@pytest.fixture(autouse=True)
+def without_plotly():
+    """Here the reports get all of it."""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@contextmanager
+def opened(browser, *folders, width=1200):
+    """With every chart drawn. The page must make no request and no error."""
+    path, troubles = html.report(folders, None).resolve(), []
+    with browser.new_page(viewport={"width": width, "height": 8000}) as page:
+        page.on("console", lambda message: message.type in ("error", "warning") and troubles.append(message.text))
+        page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request.url))
+        page.on("pageerror", lambda error: troubles.append(error))
+        page.goto(path.as_uri())
+        expect(page.locator(".chart.js-plotly-plot")).to_have_count(page.locator("figure").count(), timeout=60_000)
+        yield page
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert not troubles
+
+
+def test_a_runs_samples_are_searched_and_coloured(browser):
+    def unless_short(prompts, completions):
+        return [
+            float("nan") if p == "so" else own for p, own in zip(prompts, tiny.lower_case(completions), strict=True)
+        ]
+
+    result = tiny.train(reward=unless_short, learning_rate=1e-2)
+    logged = [sample for sample in tiny.read_lines(result.output / "samples.jsonl") if sample["iteration"] == 2]
+    with opened(browser, result.output, width=380) as page:
+        assert page.locator("#rows .row").count() == 3
+        page.fill("#search", "OF TRAIN")
+        after = next(sample for sample in logged if sample["prompt"] == "of training")
+        tokens = page.locator("#rows .completion").nth(1).locator(".token")
+        assert page.locator("#rows .row").count() == 1 and tokens.all_text_contents() == after["tokens"]
+        assert float(tokens.first.get_attribute("title").removeprefix("KL ")) == after["token_kls"][0] > 0
+        page.fill("#search", "")
+        page.select_option("#colour", "advantage")
+        title = page.locator("#rows .token").first.get_attribute("title")
+        assert float(title.removeprefix("Advantage ")) == logged[0]["token_advantages"][0]
+        assert "'unless_short' returned nan" in page.locator("#failures summary").inner_text()
+
+
+def test_markup_stays_text(browser):
+    text = f"</script>{MARKUP}"
+    lines = [evaluation(n, n, n, **{f"judge/{text}/mean": 1}) | {"time/iteration": 1} for n in (0, 1)]
+    sample = {"iteration": 1, "split": "eval", "prompt": text, "completion": text, "reward": 1}
+    samples = [sample | {"tokens": [text], "token_kls": [1]}, sample | {"failure": text}]
+    runs = [run_folder(name, lines, samples, [{"iteration": 1, "text": text}], model=name) for name in (MARKUP, "b")]
+    with opened(browser, *runs) as page:
+        assert page.locator("main img, main script, main b:not(figcaption > b)").count() == 0
+        assert page.title() == f"{MARKUP}, b" and page.locator("h1").first.text_content() == MARKUP
+        for place in (
+            ".advice",
+            "dl",
+            "#rows .prompt",
+            "#rows .token",
+            "#failures summary",
+            "figcaption:has-text('judge')",
+        ):
+            assert text in page.locator(place).first.text_content()
+        assert MARKUP in page.locator(".chart .ytick").all_text_contents()
+
+
+@pytest.mark.parametrize("lines", [[], [{"iteration": n, "loss": 1 / n, "eval/loss": 1} for n in range(1, 10_001)]])
+def test_an_empty_and_a_long_run_open(browser, lines):
+    with opened(browser, run_folder("run", lines, data="a.jsonl")) as page:
+        assert page.locator("figure").count() == bool(lines) and "held-out" in page.locator(".headline").inner_text()
