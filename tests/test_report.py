@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 
 import rlhf
 from rlhf.cli import main
-from rlhf.report import charts, html
+from rlhf.report import charts
 from rlhf.report.card import write as write_card
 from rlhf.report.run import read
 from rlhf.report.verdict import verdict_of
@@ -37,7 +37,10 @@ def steps(**figures):
         ([evaluation(9, 0.5, 0.0, kl=0.01)], "unclear", "no clear gain", "hardly moved"),
         ([evaluation(5, 1.5, 1.0), evaluation(9, 0.8, 0.3)], "good", "rose", "Iteration 5 was clearly better"),
         ([evaluation(9, 0.8, 0.3, overlap=4)], "good", "rose", "4 held-out prompts are also trained on"),
-        ([evaluation(9, 0.8)], "unclear", "has no interval", "chance"),
+        ([evaluation(9, 0.8)], "unclear", "has no interval", ""),
+        ([evaluation(9, 0.8, 0.3, **{"judge/j/gain": -2, "judge/j/gain_high": -1})], "unclear", "'j' fell by 2", ""),
+        ([evaluation(9, 0.8, 0.3, episodes=40, **{"reward/invalid": 36})], "unclear", "36 of 40 held-out", ""),
+        ([evaluation(9, None, episodes=40, **{"reward/invalid": 40})], "unclear", "has had a valid reward", ""),
         ([*steps(), evaluation(2, 0.8, 0.3)], "good", "That was at iteration 2", ""),
         (steps(), "unclear", "No held-out evaluation", ""),
         (steps(**{"reward/invalid": 1}), "unclear", "", "10% of the training episodes"),
@@ -76,9 +79,13 @@ def test_a_run_keeps_its_report_current(monkeypatch):
     assert rows == dict.fromkeys(["held", "out", "of training"], ["Before", "After iteration 3"])  # noqa: RUF024
 
 
-def test_a_report_that_fails_ends_no_run(monkeypatch, caplog):
-    monkeypatch.setattr(html, "page", lambda runs: 1 / 0)
-    assert tiny.train().after and "report.html could not be written" in caplog.text
+def test_a_report_or_card_that_fails_loses_no_model(caplog):
+    lines = iter(tiny.trainer(output="run"))
+    next(lines)
+    Path("run/config.yaml").unlink()
+    list(lines)
+    assert Path("run/model/model.safetensors").exists()
+    assert "report.html could not be written" in caplog.text and "has no card" in caplog.text
 
 
 def test_each_token_has_its_own_text_kl_and_advantage():
@@ -145,7 +152,11 @@ def test_the_card_gives_the_result_and_neither_it_nor_the_report_a_keyword(model
 
 
 def test_the_card_names_a_base_on_the_hub_and_no_server():
-    folder = run_folder("run", steps(), reward=[{"spec": "https://inside.example/score"}, {"spec": "/home/me/r.py:f"}])
+    write_card(read(run_folder("tuned/model", steps())), Path("tuned/model"))
+    Path("tuned/model/rlhf.json").touch()
+    rewards = [{"spec": "https://inside.example/score"}, {"spec": "/home/me/r.py:f"}]
+    folder = run_folder("run", steps(), reward=rewards, prompts="c/d:main", model=str(Path("tuned/model").resolve()))
     write_card(read(folder), folder)
     _, header, text = (folder / "README.md").read_text().split("---\n", 2)
+    assert "`tuned/model`" in text and "`c/d:main`" in text
     assert yaml.safe_load(header)["base_model"] == "a/b" and "| `reward` | `a server, r.py:f` |" in text

@@ -1,6 +1,7 @@
 """A run → its model's README.md. That may be uploaded, so it holds no local path, address or keyword."""
 
 import re
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -9,6 +10,7 @@ import yaml
 from rlhf.metrics.console import printable
 from rlhf.report.run import Run
 from rlhf.report.verdict import verdict_of
+from rlhf.run_files import MODEL_NOTE
 
 PURPOSES = {
     "train": "trained from a reward",
@@ -16,7 +18,18 @@ PURPOSES = {
     "train-reward": "trained as a reward model",
 }
 SETTINGS = (
-    *("algorithm", "reward", "environment", "prompts", "data", "preferences", "lora.rank", "top_layers", "epochs"),
+    *(
+        "model",
+        "algorithm",
+        "reward",
+        "environment",
+        "prompts",
+        "data",
+        "preferences",
+        "lora.rank",
+        "top_layers",
+        "epochs",
+    ),
     *("batch_size", "group_size", "learning_rate", "kl.coef", "kl.target", "max_new_tokens", "temperature"),
     *("precision", "seed"),
 )
@@ -24,7 +37,7 @@ SETTINGS = (
 
 def write(run: Run, model: Path) -> None:
     """`run` ends at the model's iteration."""
-    base, verdict = str(run.settings.get("model")), verdict_of(run)
+    base, verdict = _origin(str(run.settings.get("model"))), verdict_of(run)
     is_adapter, scores = (model / "adapter_config.json").exists(), run.command == "train-reward"
     header = {
         **({"base_model": base} if _is_on_the_hub(base) else {}),
@@ -40,17 +53,25 @@ def write(run: Run, model: Path) -> None:
         f"Made with the library `rlhf`, in {run.last} iterations. Load this folder with `{loader}` of "
         f"`{header['library_name']}`.",
         "## Held-out result",
-        verdict.headline,
+        re.sub(r"[\\`*_<>\[\]!&]", r"\\\g<0>", printable(verdict.headline)),  # it may name a judge
         _table([(_code(fact.label), f"{fact.value} {fact.detail and f'({fact.detail})'}") for fact in verdict.facts]),
-        f"The run gave warnings ({len(run.warnings)}). Its report has them." if run.warnings else "",
+        f"The run gave warnings ({len(run.warnings)}), which are in its warnings.jsonl." if run.warnings else "",
         "## Settings",
         _table([(f"`{name}`", _code(_public(value))) for name, value in settings]),
     ]
     (model / "README.md").write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8", "backslashreplace")
 
 
+def _origin(model: str) -> str:
+    """An earlier run's model stands for the one on the hub that it came from."""
+    with suppress(OSError, ValueError, TypeError, IndexError, KeyError, yaml.YAMLError):
+        if Path(model, MODEL_NOTE).exists():
+            return str(yaml.safe_load(Path(model, "README.md").read_text("utf-8").split("---\n")[1])["base_model"])
+    return model
+
+
 def _is_on_the_hub(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).exists()
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).exists()
 
 
 def _public(value: Any) -> str:
@@ -60,7 +81,10 @@ def _public(value: Any) -> str:
         return _public(value.get("spec", value.get("path", "several")))
     if "://" in (text := str(value)):
         return "a server"
-    return text if _is_on_the_hub(text.partition("#")[0]) else PureWindowsPath(text).name  # it knows both slashes
+    if ".py:" not in text and _is_on_the_hub(re.split(r"[#:]", text)[0]) and not PureWindowsPath(text).drive:
+        return text
+    path = PureWindowsPath(text)  # it knows both slashes
+    return f"{path.parent.name}/model" if path.name == "model" else path.name
 
 
 def _code(text: str) -> str:

@@ -92,8 +92,11 @@ def _about(run: Run) -> list[str]:
 
 
 def _setting(value: Any) -> str:
-    if isinstance(value, dict) and value.keys() == {"spec"}:
-        return _setting(value["spec"])
+    if isinstance(value, list) and value:
+        return ", ".join(map(_setting, value))
+    if isinstance(value, dict) and "spec" in value:
+        others = [f"{key}: {_setting(own)}" for key, own in value.items() if key != "spec" and own not in (None, {})]
+        return _setting(value["spec"]) + f" ({', '.join(others)})" * bool(others)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 

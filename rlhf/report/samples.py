@@ -78,15 +78,18 @@ def _located(sample: Record, run: Run, runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def _episode(sample: Record, label: str) -> dict[str, Any]:
+    def items(key: str) -> list[Any]:
+        return sample[key] if isinstance(sample.get(key), list) else []
+
     def figures(key: str) -> list[float | None]:
-        return [value if is_figure(value) else None for value in sample.get(key) or ()]
+        return [value if is_figure(value) else None for value in items(key)]
 
     return {
         "label": label,
         "text": str(transcript({"completion": ""} | sample)),
         "reward": sample["reward"] if is_figure(sample.get("reward")) else None,
         "ending": str(sample.get("ending") or ""),
-        "tokens": list(map(str, sample.get("tokens") or ())),
+        "tokens": list(map(str, items("tokens"))),
         "kl": figures("token_kls"),
         "advantage": figures("token_advantages"),
     }

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from rlhf.report.run import Figures, Run
 
 HARDLY_MOVED = 0.1  # nats of KL per sequence
+MOST_INVALID = 0.02
 FEWEST_ITERATIONS = 5  # before a mean over the later half of them says anything
 # A figure, the range in which its mean over the later half of the run is healthy, and what to say otherwise.
 SYMPTOMS = (
@@ -52,20 +53,50 @@ def verdict_of(run: Run) -> Verdict:
     if run.damaged:
         advice.append(f"Damaged lines of the logs are left out of this report: {run.damaged}.")
     if not any(evaluations):  # iteration 0 alone says nothing of the training
-        off = " Set evaluation.every to measure that." if run.state == "finished" else ""
-        headline = f"No held-out evaluation of the trained model shows whether the run has worked.{off}"
-        return Verdict("unclear", headline, [], [*advice, *_symptoms(run)])
-    before, after = evaluations.get(0, {}), evaluations[max(evaluations)]
+        return Verdict("unclear", _why_not_evaluated(run), _of_the_training(run), [*advice, *_symptoms(run)])
+    when = max(evaluations)
+    before, after = evaluations.get(0, {}), evaluations[when]
     tone, headline, facts = (_of_reward if run.command == "train" else _of_loss)(before, after)
-    if max(evaluations) < run.last:
-        headline += f" That was at iteration {max(evaluations)}."
-    if after.get("overlap"):
-        advice.append(
-            f"{after['overlap']:.0f} held-out prompts are also trained on. Take them out of the training data."
-        )
+    if overlap := after.get("overlap"):
+        advice.append(f"{overlap:.0f} held-out prompts are also trained on. Take them out of the training data.")
     if run.command == "train":
-        advice += [*_on_the_gain(tone, evaluations), *_symptoms(run)]
-    return Verdict(tone, headline, facts, advice)
+        advice += [*_on_the_gain(tone, evaluations, run), *_symptoms(run)]
+    if when < run.last:
+        headline += f" That was at iteration {when}."
+    doubts = list(_doubts(run, after))
+    return Verdict("unclear" if doubts and tone == "good" else tone, " ".join([headline, *doubts]), facts, advice)
+
+
+def _why_not_evaluated(run: Run) -> str:
+    if any(run.series("eval/reward/invalid").get(iteration) for iteration in run.lines if iteration):
+        return "No held-out episode of the trained model has had a valid reward."
+    if not (every := run.settings.get("evaluation.every", 1)) and every is not None:
+        return "No held-out evaluation shows whether the run has worked. Set evaluation.every to measure that."
+    return f"No held-out evaluation has followed the training up to iteration {run.last}."
+
+
+def _of_the_training(run: Run) -> list[Fact]:
+    facts = []
+    for key, label in (
+        ("reward/mean", "Training reward"),
+        ("kl/mean", "KL, nats a sequence"),
+        ("loss", "Training loss"),
+    ):
+        if values := list(run.series(key).values()):
+            count = -(-len(values) // 10)
+            change = f"{number(fmean(values[:count]))} → {number(fmean(values[-count:]))}"
+            facts.append(Fact(label, change, "in the first and last tenth of the iterations"))
+    return facts
+
+
+def _doubts(run: Run, after: Figures) -> Iterator[str]:
+    """What makes a gain worth less than it looks."""
+    for key, gain in after.items():
+        if (judge := re.fullmatch("judge/(.*)/gain", key)) and after.get(f"{key}_high", 0) < 0:
+            yield f"But the judge '{judge[1]}' fell by {number(-gain)}."
+    invalid = run.series("eval/reward/invalid")
+    if invalid and invalid[last := max(invalid)] > MOST_INVALID * (played := run.series("eval/episodes").get(last, 0)):
+        yield f"At iteration {last}, {invalid[last]:.0f} of {played:.0f} held-out episodes had no valid reward."
 
 
 def number(value: float, sign: str = "") -> str:
@@ -109,28 +140,31 @@ def _of_loss(before: Figures, after: Figures) -> tuple[Tone, str, list[Fact]]:
     facts = [_change("Held-out loss", "loss", before, after)]
     for key, label in (("accuracy", "Accuracy"), ("accuracy_shorter", "Where the shorter won")):
         facts += [_change(label, key, before, after, "%")] if key in after else []
-    start, end = before.get("loss", after["loss"]), after["loss"]
-    change = f"from {number(start)} to {number(end)}"
-    if after.get("loss_high", start) < start:
+    if "loss" not in before or not after.keys() >= {"loss_low", "loss_high"}:
+        return "unclear", f"The held-out loss is {number(after['loss'])}. Its change has no interval.", facts
+    start = before["loss"]
+    change = f"from {number(start)} to {number(after['loss'])}"
+    if after["loss_high"] < start:
         return "good", f"The held-out loss fell {change}.", facts
-    if after.get("loss_low", start) > start:
+    if after["loss_low"] > start:
         return "bad", f"The held-out loss rose {change}.", facts
     return "unclear", f"The held-out loss went {change}, which is within its interval.", facts
 
 
-def _on_the_gain(tone: Tone, evaluations: dict[int, Figures]) -> Iterator[str]:
+def _on_the_gain(tone: Tone, evaluations: dict[int, Figures], run: Run) -> Iterator[str]:
     last = evaluations[max(evaluations)]
     best = max(evaluations, key=lambda iteration: evaluations[iteration]["reward/mean"])
     if best and evaluations[best].get("reward/mean_low", -float("inf")) > last.get("reward/mean_high", float("inf")):
         yield (
-            f"Iteration {best} was clearly better, at {number(evaluations[best]['reward/mean'])}. Take it with "
-            "`rlhf export RUN --checkpoint best --output FOLDER`, and next time lower learning_rate."
+            f"Iteration {best} was clearly better, at {number(evaluations[best]['reward/mean'])}. Lower learning_rate."
+            + " `rlhf export RUN --checkpoint best --output FOLDER` takes it."
+            * bool(run.settings.get("checkpoint.every"))
         )
     elif tone != "good" and last.get("kl/mean", HARDLY_MOVED) < HARDLY_MOVED:
         yield "The policy has hardly moved. Raise learning_rate or iterations, or lower kl.coef."
     elif tone == "bad":
         yield "The policy has moved the wrong way. Lower learning_rate, and check the reward in the samples."
-    elif tone == "unclear":
+    elif tone == "unclear" and "reward/gain_low" in last:
         yield (
             "The policy has moved, but chance could explain the gain. Hold out more prompts to see a small one. For a "
             "larger one, raise batch_size or iterations, and check that the reward tells good samples from bad."
@@ -139,7 +173,7 @@ def _on_the_gain(tone: Tone, evaluations: dict[int, Figures]) -> Iterator[str]:
 
 def _symptoms(run: Run) -> Iterator[str]:
     invalid, played = (sum(run.series(key).values()) for key in ("reward/invalid", "episodes"))
-    if invalid > 0.02 * played > 0:
+    if invalid > MOST_INVALID * played > 0:
         yield f"{invalid / played:.0%} of the training episodes had no valid reward. Mend their causes in the reward."
     for key, (low, high), words in SYMPTOMS:
         values = list(run.series(key).values())

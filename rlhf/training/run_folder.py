@@ -1,6 +1,7 @@
 """The run folder. Nothing is written until there is a result to write, and then only by the main process."""
 
 import json
+import logging
 import math
 import secrets
 import time
@@ -12,11 +13,13 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rlhf.data.files import read_text
-from rlhf.errors import UsageError
+from rlhf.errors import UsageError, brief
 from rlhf.report import card
 from rlhf.report.run import read
 from rlhf.run_files import LOGS, MODEL_NOTE, command_of, model_iteration, records
 from rlhf.training import checkpoints, disk
+
+log = logging.getLogger(__name__)
 
 LOCK, DAMAGED = ".lock", "damaged-"
 SECONDS_TO_APPEAR = 70  # NFS may remember for a minute that a file was not there
@@ -147,8 +150,11 @@ def write_model(path: Path, run: Path, iteration: int, connectors: str, write: C
     with disk.atomically(path) as draft:
         draft.mkdir(parents=True)
         write(draft)
-        card.write(read(run).until(iteration), draft)
         (draft / MODEL_NOTE).write_text(json.dumps(note), encoding="utf-8")
+        try:
+            card.write(read(run).until(iteration), draft)
+        except Exception as error:  # the weights matter more
+            log.warning(f"The model has no card ({brief(error)}).")
 
 
 def json_lines(records: Iterable[Mapping[str, Any]]) -> str:

@@ -2,6 +2,7 @@
 // Whatever comes from a run is set as textContent, or escaped for Plotly.
 const shown = JSON.parse(document.getElementById("shown").textContent);
 const COLOURS = ["#2f6fde", "#e07b1a", "#1a9e77", "#c2418f", "#7c5cd6", "#8c6d31", "#17a2b8", "#d13c3c"];
+const STAGE_COLOURS = ["#5b8fa8", "#d9b650", "#9c8fbf", "#3d5a6c", "#a9c79a", "#b9bec6"];
 const ROWS_AT_A_TIME = 8;
 const colourOf = (place) => COLOURS[place % COLOURS.length];
 const short = (value) => String(Number(value.toPrecision(3)));
@@ -41,7 +42,7 @@ function draw(place, chart) {
   const traces = chart.bars
     ? chart.bars.map((bar, order) => ({
         type: "bar", orientation: "h", name: bar.name, x: bar.seconds, y: rows, width: names.length > 1 ? 0.6 : 0.35,
-        marker: { color: colourOf(order) }, hovertemplate: `${bar.name}: %{x:,.1f} s<extra></extra>`,
+        marker: { color: STAGE_COLOURS[order] }, hovertemplate: `${bar.name}: %{x:,.1f} s<extra></extra>`,
       }))
     : chart.curves.flatMap((curve) => tracesOf(curve, chart));
   const byRun = { tickvals: rows, ticktext: names, range: [rows.length - 0.5, -0.5], showgrid: false, zeroline: false };
@@ -96,7 +97,8 @@ function rowOf(row, measure, scale) {
 function scaleOf(rows, measure) {
   const values = rows.flatMap((row) => row.episodes.flatMap((episode) => episode[measure] ?? []));
   const sizes = Float64Array.from(values.filter(Boolean), Math.abs).sort();
-  return sizes[Math.floor(0.98 * sizes.length)];
+  const scale = sizes[Math.floor(0.98 * sizes.length)];
+  return measure === "kl" && values.length ? Math.max(scale ?? 0, 0.01) : scale; // less is rounding
 }
 
 function setUpSamples() {
