@@ -42,6 +42,30 @@ class Chatter:
         )
 
 
+def replying(*steps, first=None):
+    """An environment that gives these results in turn."""
+
+    class Replying:
+        def reset(self):
+            self.steps, self.heard = iter(steps), []
+            Replying.last = self
+            return first
+
+        def step(self, action):
+            self.heard.append(action)
+            return next(self.steps)
+
+    return Replying
+
+
+def going(reply, reward=None):
+    return reply, reward, False, False, {}
+
+
+def ending(reward, reply=None):
+    return reply, reward, True, False, {}
+
+
 class Keep(rlhf.Callback):
     def __init__(self):
         self.episodes = []

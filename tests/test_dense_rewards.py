@@ -6,6 +6,7 @@ import pytest
 
 import rlhf
 from tests import dialogues, tiny
+from tests.dialogues import ending, going, replying
 
 
 def played(result, *script, **overrides):
@@ -28,16 +29,9 @@ def test_steps_are_found_in_order_and_weighted():
 
 
 def test_steps_reach_earlier_turns_and_spans_are_of_the_last():
-    class Twice:
-        def reset(self):
-            self.turns = 0
-
-        def step(self, text):
-            self.turns += 1
-            return "two", 10, self.turns == 2, False, {}
-
+    twice = replying(going("two", 10), ending(10, "two"))
     result = {"steps": [("one", 1), ("two", 2)], "spans": [(0, 1, 4)]}
-    assert paid(played(result, "one<end>", "a two<end>", environment=Twice)) == {2: 1, 3: 10, 4: 4, 8: 2, 9: 10}
+    assert paid(played(result, "one<end>", "a two<end>", environment=twice)) == {2: 1, 3: 10, 4: 4, 8: 2, 9: 10}
 
 
 def test_connectors_move_no_span_and_change_the_sum():

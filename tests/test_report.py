@@ -17,6 +17,7 @@ from rlhf.report.run import read
 from rlhf.report.verdict import verdict_of
 from rlhf.training import reporter
 from tests import dialogues, tiny
+from tests.dialogues import ending, going, replying
 from tests.reported import evaluation, run_folder
 
 
@@ -89,19 +90,12 @@ def test_a_report_or_card_that_fails_loses_no_model(caplog):
 
 
 def test_each_token_has_its_own_text_kl_and_advantage():
-    class Twice:
-        def reset(self):
-            self.turns = 0
-
-        def step(self, text):
-            self.turns += 1
-            return "so?", 1, self.turns == 2, False, {}
-
     class Counting(rlhf.Algorithm):
         def advantages(self, batch):
             return batch.mask.cumsum(1)
 
-    settings = {"prompts": ["hi"], "batch_size": 1, "stop": [], "environment": Twice, "algorithm": Counting}
+    twice = replying(going("so?", 1), ending(1, "so?"))
+    settings = {"prompts": ["hi"], "batch_size": 1, "stop": [], "environment": twice, "algorithm": Counting}
     (episode,), _ = dialogues.played(["a€<end>", "b<end>"], **settings, output="run")
     (sample,) = tiny.read_lines("run/samples.jsonl")
     assert sample["tokens"] == ["a", "", "", "€", "<end>", "user:so?<end>assistant:", "b", "<end>"]

@@ -14,33 +14,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import rlhf
 from rlhf.cli import main
 from tests import dialogues, tiny
-from tests.dialogues import Chatter, played, text_of
+from tests.dialogues import Chatter, ending, going, played, replying, text_of
 
 ONE = {"prompts": ["hi"], "batch_size": 1, "reward": [], "stop": []}
-
-
-def replying(*steps, first=None):
-    """An environment that gives these results in turn."""
-
-    class Replying:
-        def reset(self):
-            self.steps, self.heard = iter(steps), []
-            Replying.last = self
-            return first
-
-        def step(self, action):
-            self.heard.append(action)
-            return next(self.steps)
-
-    return Replying
-
-
-def going(reply, reward=None):
-    return reply, reward, False, False, {}
-
-
-def ending(reward, reply=None):
-    return reply, reward, True, False, {}
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

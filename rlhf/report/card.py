@@ -18,18 +18,8 @@ PURPOSES = {
     "train-reward": "trained as a reward model",
 }
 SETTINGS = (
-    *(
-        "model",
-        "algorithm",
-        "reward",
-        "environment",
-        "prompts",
-        "data",
-        "preferences",
-        "lora.rank",
-        "top_layers",
-        "epochs",
-    ),
+    *("model", "algorithm", "reward", "environment", "prompts", "data", "preferences"),
+    *("lora.rank", "top_layers", "epochs"),
     *("batch_size", "group_size", "learning_rate", "kl.coef", "kl.target", "max_new_tokens", "temperature"),
     *("precision", "seed"),
 )

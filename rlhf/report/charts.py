@@ -1,7 +1,7 @@
 """Runs → what each chart shows. The page draws them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -102,15 +102,12 @@ def _time_by_stage(runs: Sequence[Run]) -> Iterator[Chart]:
 
 
 def _thinned(
-    values: dict[int, float], low: dict[int, float] | None = None, high: dict[int, float] | None = None
+    values: dict[int, float], low: Mapping[int, float] = {}, high: Mapping[int, float] = {}
 ) -> dict[str, list[float]]:
     iterations, size = list(values), -(-len(values) // MOST_POINTS)
     stretches = [iterations[start : start + size] for start in range(0, len(iterations), size)]
     curve = {"x": [fmean(own) for own in stretches], "y": [fmean(map(values.__getitem__, own)) for own in stretches]}
-    if low and high:
+    if (low and high) or size > 1:  # without an interval, the range keeps a spike in sight
         curve["low"] = [min(low.get(at, values[at]) for at in own) for own in stretches]
         curve["high"] = [max(high.get(at, values[at]) for at in own) for own in stretches]
-    elif size > 1:  # so that a spike still shows
-        curve["low"] = [min(map(values.__getitem__, own)) for own in stretches]
-        curve["high"] = [max(map(values.__getitem__, own)) for own in stretches]
     return curve

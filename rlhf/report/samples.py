@@ -17,7 +17,7 @@ Row = dict[str, Any]  # a prompt, and its episodes side by side
 def held_out_rows(runs: Sequence[Run]) -> list[Row]:
     """Each logged prompt, as the first run's untrained model answered it, and then each run's last evaluation."""
     rows: dict[object, Row] = {}
-    for place, run in enumerate(runs):
+    for run in runs:
         logged = [sample for sample in run.samples if sample.get("split") == "eval"]
         last = max((sample["iteration"] for sample in logged), default=0)
         for iteration in dict.fromkeys((0, last)):
@@ -29,7 +29,7 @@ def held_out_rows(runs: Sequence[Run]) -> list[Row]:
                     label = f"{run.name}, iteration {iteration}" if runs[1:] else f"After iteration {iteration}"
                     episodes.append(_episode(sample, label))
                 elif not episodes:
-                    episodes.append(_episode(sample, f"{runs[place].name}, before" if runs[1:] else "Before"))
+                    episodes.append(_episode(sample, f"{run.name}, before" if runs[1:] else "Before"))
     return sorted(rows.values(), key=lambda row: -len(row["episodes"]))
 
 
