@@ -53,7 +53,7 @@ def test_a_header_that_is_no_python_name_fills_the_argument_like_it(header):
     assert scored(on_topic, texts, row)[1] == [2, 0]
     assert scored({"spec": one, "columns": {"word": "Target Topic"}}, texts, row)[1] == [2, 0]
     assert scored(on_topic, texts, Prompt("q", {header: "a", "target_topic": "b"}))[1] == [0, 1]
-    with pytest.raises(rlhf.UsageError, match="needs 'target_topic'"):
+    with pytest.raises(rlhf.UsageError, match="could be 'target_topic'"):
         scored(on_topic, texts, Prompt("q", {header: "a", "TARGET TOPIC": "b"}))
 
 

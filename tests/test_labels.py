@@ -26,6 +26,20 @@ def read(source, kind, **columns):
     return [(row.content, row.columns) for row in rows]
 
 
+@pytest.mark.parametrize("header", ["Best Reply", "best-reply", " BEST  REPLY: ", "Best_Reply?"])
+def test_one_rule_finds_the_prompts_column_and_the_answers(tmp_path, header):
+    (table := tmp_path / "rows.csv").write_text(f"Prompt #,Question?,{header}\n1,Q,A\n")
+    assert read(str(table), "demonstration", answer_column="best_reply") == [("Q", {"best_reply": "A"})]
+    assert read_prompts(str(table), "best_reply")[0].content == "A"
+    assert read_prompts([{header: "A"}], "{best_reply}!")[0].content == "A!"
+
+
+@pytest.mark.parametrize("row", [{"Prompt": "Q", "PROMPT": "R"}, {"prompt": "Q", "Output": "A", "output:": "B"}])
+def test_two_spellings_of_one_column_are_refused(row):
+    with pytest.raises(rlhf.UsageError, match=r"prompts.*Any of the columns .* could be '(prompt|output)'"):
+        read([row], "demonstration")
+
+
 @pytest.mark.parametrize(
     "row, prompt, more",
     [
@@ -77,7 +91,7 @@ def test_a_missing_answer_is_never_trained_on(kind):
 def test_nor_is_a_thumb_down_imitated(caplog):
     rows = [{"system": "S", "prompt": "Q", "completion": answer, "label": answer == "A"} for answer in "AB"]
     assert read(rows, "demonstration") == [("Q", {"completion": "A"})]
-    assert "1 rows were dropped (their 'label'" in caplog.text and "not shown the columns ['system']" in caplog.text
+    assert "1 row was dropped (their 'label'" in caplog.text and "not shown the columns ['system']" in caplog.text
 
 
 def test_a_row_of_data_is_not_taken_for_the_header():

@@ -106,7 +106,7 @@ def _document(path: Path, encoding: str, reading: Reading) -> Iterator[Any]:
 def _rows_in(document: dict[str, Any], path: Path, reading: Reading) -> list[Any]:
     """It is one row, or has its rows under a key."""
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
-    wanted = [key for key in document if reading.is_wanted(key.lower())]
+    wanted = [key for key in document if reading.is_wanted(key)]
     if wanted and all(key in lists and isinstance(lists[key][0], str) for key in wanted):  # a list for each column
         if len(set(map(len, lists.values()))) == 1:
             return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlhf.columns import find_column
 from rlhf.data.conversations import BadContent, content_of, text_of, without_answer
 from rlhf.data.prompts import Dropped, Split
 from rlhf.episode import Message, Observation
@@ -39,7 +40,7 @@ class Labels:
 
     def demonstration(self, content: Observation, row: Row, is_implicit: bool) -> Split:
         """The answer is text, or messages that keep any tool calls. Earlier answers stay in the prompt."""
-        for label in filter(None, (_key(row, name) for rank in LABELS for name in rank)):
+        for label in filter(None, (find_column(name, row) for rank in LABELS for name in rank)):
             if _word(row[label]) in DOWN:
                 raise Dropped(f"their '{label}' is a thumb down")
         prompt, answer = self._answered(content, row, is_implicit, ("chosen",))
@@ -48,7 +49,7 @@ class Labels:
         return prompt, {self.answer: answer}
 
     def preference(self, content: Observation, row: Row, is_implicit: bool) -> Split:
-        of_a_pair = [key for key in (_key(row, "chosen"), _key(row, "winner")) if key]
+        of_a_pair = [key for key in (find_column("chosen", row), find_column("winner", row)) if key]
         if any(_word(row[key]) for key in of_a_pair):
             return _pair(content, row, is_implicit)
         label = _one_of(row, LABELS, self.label_column, "label_column")
@@ -65,7 +66,7 @@ class Labels:
 
     def _answered(self, content: Any, row: Row, is_implicit: bool, *more: Sequence[str]) -> tuple[Any, Observation]:
         begun = content[len(_prompt(content)) :] if isinstance(content, list) and not is_implicit else []
-        if _text(begun).strip() and not self.answer_column and (name := _key(row, "completion")):
+        if _text(begun).strip() and not self.answer_column and (name := find_column("completion", row)):
             start, rest = _text(begun), _text(_read(row, name, _text_or_messages))
             return _prompt(content), start if rest == start else start + rest
         is_answered = _text(begun).strip() or any(message.get("tool_calls") for message in begun)
@@ -82,21 +83,23 @@ class Labels:
 
 def _pair(content: Observation, row: Row, is_implicit: bool) -> Split:
     names, is_tie = ["chosen", "rejected"], _is_tie(row)
-    if not _word(row.get(_key(row, "chosen") or "chosen")) and (column := _key(row, "winner")):
+    if not _word(row.get(find_column("chosen", row) or "chosen")) and (column := find_column("winner", row)):
         word = _word(row[column]) or ""
         if word not in WINNERS and not (is_tie := word.startswith("tie")):
             raise BadContent(f", field '{column}'", f"{row[column]!r:.40} is no winner. Use a, b or tie.")
         names = ["response_b", "response_a"] if WINNERS.get(word) == "b" else ["response_a", "response_b"]
-    if lacking := [name for name in names if not _key(row, name)]:
+    if lacking := [name for name in names if not find_column(name, row)]:
         raise _lacks(f"field '{lacking[0]}'", row, "Add it.")
-    (prompt, chosen), (other, rejected) = (_side(content, row, _key(row, name) or name, is_implicit) for name in names)
+    (prompt, chosen), (other, rejected) = (
+        _side(content, row, find_column(name, row) or name, is_implicit) for name in names
+    )
     if prompt != other:
         raise Dropped("their conversations differ before the last answer")
     if _text(chosen) == _text(rejected):
         raise Dropped("their two answers are the same")
     if not _text(chosen).strip():
         raise Dropped(NO_ANSWER)
-    margin = _read(row, name, _margin) if (name := _key(row, "margin")) else 0.0
+    margin = _read(row, name, _margin) if (name := find_column("margin", row)) else 0.0
     return prompt, {"chosen": _text(chosen), "rejected": _text(rejected), "margin": margin, "tie": is_tie}
 
 
@@ -115,7 +118,7 @@ def _side(content: Observation, row: Row, name: str, is_implicit: bool) -> tuple
 
 def _sides_begin_with(prompt: str, row: Row, name: str) -> bool:
     """Both, since one answer may echo its prompt. And only once, so that what is left reads back as itself."""
-    keys = [_key(row, side) for side in ("chosen", "rejected")]
+    keys = [find_column(side, row) for side in ("chosen", "rejected")]
     sides = [row[key] if key and isinstance(row[key], str) else "" for key in keys]
     once, twice = (all(side.startswith(prompt * count) for side in sides) for count in (1, 2))
     return name in keys and once and not twice
@@ -160,7 +163,7 @@ def _word(value: Any) -> str | None:
 
 
 def _is_tie(row: Row) -> bool:
-    word = _word(row[name]) if (name := _key(row, "tie")) else None
+    word = _word(row[name]) if (name := find_column("tie", row)) else None
     if word not in (None, "true", "1", "yes", "false", "0", "no"):
         raise BadContent(f", field '{name}'", f"{word!r:.40} does not say whether it is a tie. Use true or false.")
     return word in UP
@@ -184,18 +187,13 @@ def _read(row: Row, name: str, read: Any) -> Any:
         raise BadContent(f", field '{name}'{fault.args[0]}", fault.args[1]) from None
 
 
-def _key(row: Row, name: str) -> str | None:
-    alike = (own for own in row if str(own).strip().lower().replace(" ", "_") == name.lower().replace(" ", "_"))
-    return name if name in row else next(alike, None)
-
-
 def _one_of(row: Row, ranks: Sequence[Sequence[str]], named: str | None, setting: str) -> str | None:
-    if named and (found := _key(row, named)):
+    if named and (found := find_column(named, row)):
         return found
     if named:
         raise _lacks(f"field '{named}'", row, f"{suggestion(named, map(str, row))} Check {setting}.".strip())
     for rank in ranks:
-        if len(present := [found for name in rank if (found := _key(row, name))]) > 1:
+        if len(present := [found for name in rank if (found := find_column(name, row))]) > 1:
             raise BadContent("", f"any of {present} could be the {setting.partition('_')[0]}. Set {setting}.")
         if present:
             return present[0]

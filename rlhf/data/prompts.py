@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from rlhf.columns import AmbiguousColumn, plain_name
 from rlhf.data import shapes
 from rlhf.data.conversations import BadContent, content_of, without_answer
 from rlhf.data.rows import Reading, origin
@@ -123,9 +124,7 @@ def read_prompts(
                 if isinstance(row, dict | Mapping):
                     if shape is None:
                         shape = shapes.shape_of(row, column, origin(place, number))
-                        reading.unread = (
-                            [] if column else [name for name in row if str(name).lower() in CONTEXT_COLUMNS]
-                        )
+                        reading.unread = [] if column else [name for name in row if plain_name(name) in CONTEXT_COLUMNS]
                     content, columns = shape.prompt(row), dict(row)
                     columns.pop(shape.takes(row), None)
                     reading.shape = shape.description
@@ -143,6 +142,8 @@ def read_prompts(
                 continue
             except BadContent as fault:
                 raise UsageError(f"{origin(place, number)}{fault.args[0]}: {fault.args[1]}") from None
+            except AmbiguousColumn as fault:
+                raise UsageError(f"{origin(place, number)}: {fault}") from None
             prompts.add(content, columns, place, number)
     where = f"'{source}'" if isinstance(source, str) else setting
     _point_out(reading, where, logging.WARNING if split else logging.INFO)
@@ -160,7 +161,7 @@ def _point_out(reading: Reading, where: str, level_of_drops: int) -> None:
     for source in (source for source in reading.sources if "cp1252" in source):
         log.warning(f"{source}, since it is not UTF-8. If its accents look wrong, save it as UTF-8.")
     for what, count in (+reading.dropped).items():
-        log.log(level_of_drops, f"{where}: {count} rows were dropped ({what}).")
+        log.log(level_of_drops, f"{where}: {count} {'row was' if count == 1 else 'rows were'} dropped ({what}).")
     for what, count in reading.changed.items():
         log.info(f"{where}: {count} rows {what}.")
 

@@ -8,6 +8,7 @@ from operator import eq
 from string import Formatter
 from typing import Any
 
+from rlhf.columns import find_column, plain_name
 from rlhf.data.conversations import BadContent, content_of, text_of
 from rlhf.episode import Observation
 from rlhf.errors import UsageError, suggestion
@@ -43,15 +44,15 @@ def fields_of(template: str) -> list[str]:
 
 
 def is_wanted(column: str | None) -> Callable[[str], bool]:
-    """Whether a name, in lower case, is one that can hold the prompt."""
+    """Whether a name is one that can hold the prompt."""
     names = [column, *fields_of(column)] if column else [name for rank in (OURS, *RANKS) for name in rank]
-    return {name.strip().lower() for name in names}.__contains__
+    wanted = set(map(plain_name, names))
+    return lambda name: plain_name(name) in wanted
 
 
 def shape_of(row: Row, column: str | None, origin: str) -> Shape:
     def key(name: str) -> str | None:
-        alike = (own for own in row if str(own).strip().lower() == name.strip().lower())
-        return name if name in row else next(alike, None)
+        return find_column(name, row)
 
     def absent(name: str) -> UsageError:
         return UsageError(

@@ -12,6 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from rlhf.columns import plain_name
 from rlhf.data import files
 from rlhf.data.rows import Reading, Rows, origin
 from rlhf.errors import UsageError, brief, suggestion
@@ -182,7 +183,7 @@ def _under_the_header(records: Iterable[Record], place: str, reading: Reading) -
     if (
         fullness > 1
         and reading.is_wanted("prompt")
-        and "prompt" not in names
+        and "prompt" not in map(plain_name, names)
         and above
         and min(map(len, above)) >= fullness
     ):

@@ -1,14 +1,13 @@
 """How a reward function is called. Its signature says whose convention it follows."""
 
 import inspect
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from rlhf.columns import find_column
 from rlhf.episode import Message, Observation
 from rlhf.errors import UsageError, suggestion
 from rlhf.rewards.calls import Call
@@ -45,7 +44,7 @@ class Case:
         return next((v for v in (*found, *map(self.columns.get, ANSWER_COLUMNS)) if v is not None), None)
 
     def renamed(self, columns: Mapping[str, str]) -> dict[str, Any]:
-        return {key: self.columns.get(_column_for(name, self.columns) or name) for key, name in columns.items()}
+        return {key: self.columns.get(find_column(name, self.columns) or name) for key, name in columns.items()}
 
     def as_one_answer(self) -> "Case":
         """With all but the last turn as its prompt."""
@@ -102,20 +101,6 @@ BY_KEYWORD = {
 }
 
 
-@lru_cache(maxsize=1024)  # every episode asks for the same few
-def _as_keyword(column: Any) -> str:
-    return re.sub(r"\W+", "_", str(column).lower()).strip("_")
-
-
-def _column_for(name: str, columns: Collection[str]) -> str | None:
-    """A header such as 'Target Topic' is no name that an argument can have, so it also answers to target_topic."""
-    if name in columns:
-        return name
-    keyword = _as_keyword(name)
-    alike = [column for column in columns if _as_keyword(column) == keyword]
-    return alike[0] if len(alike) == 1 else None
-
-
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
@@ -152,7 +137,7 @@ class Signature:
     def adapt_to(self, columns: Collection[str]) -> None:
         """Refuse now what would otherwise fail at every call."""
         for column in self.entry.columns.values():
-            if _column_for(column, columns) is None:
+            if find_column(column, columns) is None:
                 raise UsageError(f"The reward '{self.name}' renames the column '{column}'. Pick from {list(columns)}.")
         for keyword in (*self.entry.kwargs, *self.entry.columns):
             if not self._takes(keyword):
@@ -185,7 +170,7 @@ class Signature:
         values = self.convention.values(case, messages)
         unfilled = self._accepted - values.keys() - {self._first if self._by_position else None}
         if self.convention in (TRL, PLAIN):
-            values |= {key: case.columns[name] for key in unfilled if (name := _column_for(key, case.columns))}
+            values |= {key: case.columns[name] for key in unfilled if (name := find_column(key, case.columns))}
         return values | case.renamed(self.entry.columns)
 
     def call(self, cases: Sequence[Case], messages: bool, state: TrainerState, whole: bool = False) -> Call:
