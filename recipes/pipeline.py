@@ -7,7 +7,7 @@ Each row of the two files has `prompt`, `chosen` and `rejected`. The verdict com
 another base and seed, which PPO never sees. Run the same command again to go on from where it stopped. A stage's
 setting is a flag after the stage's name, such as `--ppo.kl.coef 0.1`, and `--all.device cpu` is for every stage.
 
-With 2,689 pairs it took 26 minutes on two CPU cores with native bf16. The policy won 63% of the held-out comparisons
+With 2,689 pairs it took 46 minutes on two CPU cores with native bf16. The policy won on 67% of the held-out prompts
 (docs/results.md).
 """
 
@@ -42,11 +42,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "ppo": {
         "top_layers": 8,
-        "iterations": 40,
-        "group_size": 4,
+        "iterations": 60,
+        "batch_size": 64,
+        "group_size": 8,
+        "minibatches": 2,
         "learning_rate": 5e-4,
         "warmup_iterations": 3,
-        "kl.coef": 0.005,
+        "kl.coef": 0.003,
         "max_prompt_tokens": 128,
         "max_new_tokens": 64,
         "checkpoint.every": 5,

@@ -46,7 +46,7 @@ def test_the_pipeline_goes_on_at_the_stage_where_it_stopped(monkeypatch, capsys)
     model, encoder = tiny.save("model", tiny.model("llama")), labelled.encoder_folder(Path("encoder"))
     flags = f"--sft.model {model} --reward.model {encoder} --judge.model={model} --all.batch_size 4 --all.cpu_threads 1"
     flags += " --ppo.iterations 2 --ppo.max_new_tokens 4 --ppo.max_prompt_tokens 20 --ppo.kl.coef 0.1"
-    flags += " --all.top_layers 1 --ppo.warmup_iterations 0 --ppo.evaluation.duration 8"
+    flags += " --all.top_layers 1 --ppo.warmup_iterations 0 --ppo.evaluation.duration 8 --ppo.group_size 4"
     monkeypatch.setattr(sys, "argv", f"- --preferences train.jsonl --eval_preferences eval.jsonl {flags}".split())
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(rlhf, "Trainer", Mock(side_effect=KeyboardInterrupt), raising=False)
