@@ -1,8 +1,9 @@
 """Finding a column by its name, however a header spells it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import Any
 
 from rlhf.errors import UsageError
 
@@ -19,6 +20,11 @@ def plain_name(column: str) -> str:
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:
     return _find(name, tuple(columns))
+
+
+def column_value(row: Mapping[str, Any], name: str) -> Any:
+    """None if the row has no such column."""
+    return row.get(find_column(name, row) or name)
 
 
 @lru_cache(maxsize=1024)

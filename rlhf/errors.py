@@ -32,6 +32,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{matches[0]}'?" if matches else ""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def brief(error: BaseException) -> str:
     """Someone else's exception in one line."""
     first_line = str(error).strip().partition("\n")[0][:300]

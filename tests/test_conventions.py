@@ -41,6 +41,14 @@ def test_so_may_its_batched_one_and_any_answer_column_is_the_ground_truth():
     assert scored({"spec": batched, "columns": {"ground_truths": "gold"}}, ["a"], Prompt("q", {"gold": "a"}))[1] == [1]
 
 
+@pytest.mark.parametrize("header", ["Answer", "Ground Truth:"])
+def test_the_ground_truths_column_may_be_spelled_as_a_header(header):
+    def right(solution_str, ground_truth):
+        return solution_str == ground_truth
+
+    assert scored(right, ["a", "b"], Prompt("q", {header: "a"}))[1] == [1, 0]
+
+
 @pytest.mark.parametrize("header", ["target topic", "Target Topic", "Target-topic?"])
 def test_a_header_that_is_no_python_name_fills_the_argument_like_it(header):
     def on_topic(completions, target_topic):

@@ -34,6 +34,13 @@ def test_one_rule_finds_the_prompts_column_and_the_answers(tmp_path, header):
     assert read_prompts([{header: "A"}], "{best_reply}!")[0].content == "A!"
 
 
+def test_and_the_keys_of_json(tmp_path):
+    (file := tmp_path / "rows.json").write_text(
+        '{"Prompts": [{"Instruction": "Q", "Instances": [{"input": "I", "output": "A"}]}]}'
+    )
+    assert read(str(file), "demonstration") == [("Q\n\nI", {"completion": "A"})]
+
+
 @pytest.mark.parametrize("row", [{"Prompt": "Q", "PROMPT": "R"}, {"prompt": "Q", "Output": "A", "output:": "B"}])
 def test_two_spellings_of_one_column_are_refused(row):
     with pytest.raises(rlhf.UsageError, match=r"prompts.*Any of the columns .* could be '(prompt|output)'"):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rlhf.columns import plain_name
 from rlhf.data import files
 from rlhf.data.rows import Reading, Rows
 from rlhf.data.tables import ROLE, read_delimited, read_excel
@@ -110,7 +111,7 @@ def _rows_in(document: dict[str, Any], path: Path, reading: Reading) -> list[Any
     if wanted and all(key in lists and isinstance(lists[key][0], str) for key in wanted):  # a list for each column
         if len(set(map(len, lists.values()))) == 1:
             return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
-    elif wanted and not (wanted == ["prompts"] and "prompts" in lists):
+    elif wanted and not (list(map(plain_name, wanted)) == ["prompts"] and wanted[0] in lists):
         return [document]
     if len(lists) > 1:
         raise UsageError(f"'{path}' has lists under the keys {list(lists)}. Keep the one with the rows.")

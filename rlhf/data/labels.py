@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.columns import find_column
+from rlhf.columns import column_value, find_column
 from rlhf.data.conversations import BadContent, content_of, text_of, without_answer
 from rlhf.data.prompts import Dropped, Split
 from rlhf.episode import Message, Observation
@@ -83,7 +83,7 @@ class Labels:
 
 def _pair(content: Observation, row: Row, is_implicit: bool) -> Split:
     names, is_tie = ["chosen", "rejected"], _is_tie(row)
-    if not _word(row.get(find_column("chosen", row) or "chosen")) and (column := find_column("winner", row)):
+    if not _word(column_value(row, "chosen")) and (column := find_column("winner", row)):
         word = _word(row[column]) or ""
         if word not in WINNERS and not (is_tie := word.startswith("tie")):
             raise BadContent(f", field '{column}'", f"{row[column]!r:.40} is no winner. Use a, b or tie.")
@@ -149,7 +149,7 @@ def _text(answer: str | list[Message]) -> str:
 
 
 def _self_instruct(row: Row) -> str | None:
-    first = instances[0] if isinstance(instances := row.get("instances"), list) and instances else None
+    first = instances[0] if isinstance(instances := column_value(row, "instances"), list) and instances else None
     found = first.get("output") if isinstance(first, Mapping) else None
     return None if found is None else text_of(found, ", field 'instances'", may_be_empty=True)
 

@@ -14,7 +14,7 @@ from rlhf.data.conversations import BadContent, content_of, without_answer
 from rlhf.data.rows import Reading, origin
 from rlhf.data.sources import read_rows
 from rlhf.episode import Observation, Prompt
-from rlhf.errors import UsageError
+from rlhf.errors import UsageError, counted
 from rlhf.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ def read_prompts(
                     content, answer = without_answer(content)
                     if answer is not None:
                         columns.setdefault(ANSWER_COLUMN, answer)
-                        reading.changed[f"had their last answer moved to the column '{ANSWER_COLUMN}'"] += 1
+                        reading.changed[f"had the last answer moved to the column '{ANSWER_COLUMN}'"] += 1
             except Dropped as cause:
                 reading.dropped[str(cause)] += 1
                 continue
@@ -163,7 +163,7 @@ def _point_out(reading: Reading, where: str, level_of_drops: int) -> None:
     for what, count in (+reading.dropped).items():
         log.log(level_of_drops, f"{where}: {count} {'row was' if count == 1 else 'rows were'} dropped ({what}).")
     for what, count in reading.changed.items():
-        log.info(f"{where}: {count} rows {what}.")
+        log.info(f"{where}: {counted(count, 'row')} {what}.")
 
 
 def checked_content(value: Any, where: str) -> Observation:

@@ -8,7 +8,7 @@ from operator import eq
 from string import Formatter
 from typing import Any
 
-from rlhf.columns import find_column, plain_name
+from rlhf.columns import column_value, find_column, plain_name
 from rlhf.data.conversations import BadContent, content_of, text_of
 from rlhf.episode import Observation
 from rlhf.errors import UsageError, suggestion
@@ -117,7 +117,7 @@ def _instruction(name: str, input_name: str | None) -> Shape:
     """Alpaca's, Dolly's and self-instruct's. Without its input, "Translate this" asks nothing."""
 
     def prompt(row: Row) -> str:
-        instances = row.get("instances")
+        instances = column_value(row, "instances")
         first = instances[0] if isinstance(instances, list) and instances and isinstance(instances[0], dict) else {}
         given = row.get(input_name or "input") or first.get("input") or ""
         given = text_of(given, f", field '{input_name or 'input'}'", may_be_empty=True)

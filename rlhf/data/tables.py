@@ -67,7 +67,7 @@ def _split(lines: Iterator[str], delimiter: str, is_spaced: bool, path: Path, re
                     f"{path}, line {start}: a cell begins with a quote and does not end with one ({error}). "
                     'Put such a cell in quotes, and write each quote in it as "".'
                 ) from None
-            reading.changed["have quotes that are not doubled, which were kept as text"] += 1
+            reading.changed["had quotes that were not doubled, which were kept as text"] += 1
             yield start, _with_stray_quotes(last.removesuffix("\n"), re.escape(delimiter))
 
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlhf.errors import counted
 from rlhf.metrics.console import cell, printable, prompt_cell, transcript
 
 MOST_SOURCES = 10
@@ -23,20 +24,20 @@ def print_check(report: Mapping[str, Any]) -> None:
     for source in report["sources"][:MOST_SOURCES]:
         say(source)
     if (more := len(report["sources"]) - MOST_SOURCES) > 0:
-        say(f"and {more} more files")
-    say(f"{report['rows']} rows, of which {report['conversations']} are conversations.")
+        say(f"and {counted(more, 'more file')}")
+    say(f"{counted(report['rows'], 'row')}, with {counted(report['conversations'], 'conversation')}.")
     say(f"The prompt is {report['prompt_from']}.")
     for what, count in report["dropped"].items():
-        say(f"{count} more were dropped ({what}).")
+        say(f"Dropped {counted(count, 'more row')} ({what}).")
     for what, count in report["changed"].items():
-        say(f"{count} {what}.")
+        say(f"{counted(count, 'row')} {what}.")
     if report["columns"]:
         say(f"Other columns, for the reward: {', '.join(map(str, report['columns']))}")
     if "memory" not in report:
         console.print(_rows(report["first_rows"]))
         return
     tokens = report["prompt_tokens"]
-    say(f"{report['training_prompts']} are to train on, and {report['held_out_prompts']} held out.")
+    say(f"{report['training_prompts']} to train on, and {report['held_out_prompts']} held out.")
     say(f"Prompts have {tokens['median']} tokens in the median, and {tokens['longest']} at most.")
     say(f"Stop tokens: {' '.join(report['stop_tokens']) or 'none'}")
     say("The first prompt, as the model reads it:")

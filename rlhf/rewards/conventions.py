@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from rlhf.columns import find_column
+from rlhf.columns import column_value, find_column
 from rlhf.episode import Message, Observation
 from rlhf.errors import UsageError, suggestion
 from rlhf.rewards.calls import Call
@@ -39,12 +39,13 @@ class Case:
 
     @property
     def answer(self) -> Any:
-        nested = self.columns.get("reward_model")
+        nested = column_value(self.columns, "reward_model")
         found = [nested.get("ground_truth")] if isinstance(nested, dict) else []
-        return next((v for v in (*found, *map(self.columns.get, ANSWER_COLUMNS)) if v is not None), None)
+        found += [column_value(self.columns, name) for name in ANSWER_COLUMNS]
+        return next((value for value in found if value is not None), None)
 
     def renamed(self, columns: Mapping[str, str]) -> dict[str, Any]:
-        return {key: self.columns.get(find_column(name, self.columns) or name) for key, name in columns.items()}
+        return {key: column_value(self.columns, name) for key, name in columns.items()}
 
     def as_one_answer(self) -> "Case":
         """With all but the last turn as its prompt."""
@@ -157,7 +158,7 @@ class Signature:
                     f"{hint} Rename the argument, add that column, or set the entry's columns."
                 )
         wanted = {"ground_truth", "ground_truths"} & set(self._required) - self.entry.columns.keys()
-        if wanted and not {"reward_model", *ANSWER_COLUMNS} & set(columns):
+        if wanted and not any(find_column(name, columns) for name in ("reward_model", *ANSWER_COLUMNS)):
             raise UsageError(
                 f"The reward '{self.name}' needs '{min(wanted)}', and none of the columns {list(columns)} is known to "
                 f"hold that. Name one in its entry, as in columns: {{{min(wanted)}: answer}}."
