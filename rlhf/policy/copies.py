@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rlhf import anatomy
 from rlhf.policy.adapters import Adapter, is_linear, matrix, plain_adapter
@@ -24,14 +24,10 @@ class _Layer(NamedTuple):
         a, b = adapter.a.weight, adapter.b.weight * adapter.scale
         if compute == torch.float32:
             return products.prepared(torch.addmm(weight, b, a), bias, compute)
-        # Merged in half precision, most of a young adapter would be rounded away.
-        base, a, b = products.prepared(weight, bias, compute), a.T.to(compute), b.T.to(compute)
-
-        def adapted(inputs: Tensor) -> Tensor:
-            flat = inputs.flatten(0, -2).to(compute)
-            return base(flat).addmm_(flat @ a, b).unflatten(0, inputs.shape[:-1])
-
-        return adapted
+        # Merged in half precision, part of a young adapter would be rounded away. So B joins the base as more columns.
+        narrow = products.prepared(a, None, compute)
+        joined = products.prepared(torch.cat([weight.to(compute), b.to(compute)], dim=1), bias, compute)
+        return lambda inputs: joined(torch.cat([rounded := inputs.to(compute), narrow(rounded)], dim=-1))
 
 
 class Copies:
