@@ -54,6 +54,24 @@ def test_a_chat_model_with_lora_ends_its_turn():
     assert next(iter(run))["policy/ratio_error"] < 1e-4
 
 
+@pytest.mark.parametrize("top_layers", [None, 3])
+def test_default_settings_teach_a_narrow_model(top_layers):
+    result = rlhf.train(
+        model="EleutherAI/pythia-14m",
+        prompts=tiny.ROOT / "recipes" / "review_openings.jsonl",
+        reward={"spec": "reward_models.length:brevity", "kwargs": {"scale": 50}},
+        top_layers=top_layers,
+        stop=["."],
+        max_new_tokens=12,
+        iterations=15,
+        precision="fp32",
+        cpu_threads=torch.get_num_threads(),
+    )
+    gain = result.after["eval/reward/mean"] - result.before["eval/reward/mean"]
+    print(f"a gain of {gain:.2f} at a KL of {result.after['eval/kl/mean']:.1f}")
+    assert gain - 0.05 * result.after["eval/kl/mean"] > 0.25
+
+
 def test_an_unknown_hub_name_is_a_usage_error():
     with pytest.raises(rlhf.UsageError, match=r"Cannot load the model 'distilbert/distilgpt22'.*hub name"):
         tiny.trainer(model="distilbert/distilgpt22")

@@ -65,8 +65,19 @@ def test_seed_changes_the_run():
     assert tiny.changed(tiny.weights(tiny.train().model), tiny.train(seed=1).model)
 
 
+@pytest.mark.parametrize(
+    "width, top_layers, rate",
+    [(32, None, 3e-5), (32, 1, 1e-4), (768, None, 3e-5), (1536, None, 1.5e-5), (1536, 1, 5e-5)],
+)
+def test_the_default_rate_falls_for_a_wide_model_and_does_not_rise_for_a_narrow_one(width, top_layers, rate):
+    model = tiny.model("llama", hidden_size=width)
+    run = tiny.trainer(model=model, top_layers=top_layers, learning_rate=None)
+    assert run.config.learning_rate == pytest.approx(rate)
+
+
 def test_stored_config_repeats_the_run_from_anywhere(monkeypatch):
-    result = tiny.train(model=tiny.save("base", tiny.model()), lora={"rank": 2}, seed=3, stop=["a", 9])
+    base = tiny.save("base", tiny.model())
+    result = tiny.train(model=base, lora={"rank": 2}, learning_rate=None, seed=3, stop=["a", 9])
     assert yaml.safe_load((result.output / "config.yaml").read_text())["learning_rate"] == 3e-4
     monkeypatch.chdir("base")
     main(["train", str(result.output / "config.yaml"), "--output", "other"])

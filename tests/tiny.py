@@ -112,6 +112,7 @@ def settings(**overrides):
         "stop": COMMON_STOPS,
         "iterations": 2,
         "batch_size": 8,
+        "learning_rate": 7e-4,  # the default suits pretrained weights, and would hardly move these
         "max_new_tokens": 8,
         "device": "cpu",
         "precision": "fp32",

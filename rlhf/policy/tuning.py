@@ -39,11 +39,13 @@ def choose_weights(model: Any, settings: ModelSettings, seed: int) -> None:
     model.eval()
 
 
-def default_learning_rate(source: ModelSource, settings: ModelSettings) -> float:
+def default_learning_rate(source: ModelSource, settings: ModelSettings, from_rewards: bool) -> float:
     if settings.lora.rank or source.has_adapter:
         return 3e-4
     # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
     width = getattr(source.config.get_text_config(), "hidden_size", 768)
+    if from_rewards:  # their gradient is mostly noise, which at a higher rate wrecks a narrow model
+        return (1e-4 if settings.top_layers else 3e-5) * min(768 / width, 1)
     return (2e-4 if settings.top_layers else 3e-5) * 768 / width
 
 

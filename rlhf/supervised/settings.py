@@ -64,7 +64,7 @@ class RewardConfig(SupervisedConfig):
     new_layers: int | None = Field(default=None, ge=0)
     """Start the top N blocks afresh. By default a third of an encoder's, if all are trained and the head is new."""
     learning_rate: float | None = Field(default=None, gt=0)
-    """Adam's peak rate. By default as in `rlhf train`, but 5e-5 × 768 / width for all of an encoder."""
+    """Adam's peak rate. By default as in `rlhf sft`, but 5e-5 × 768 / width for all of an encoder."""
     layout: Literal["auto", "chat", "pair", "text", "completion"] = "auto"
     """How the model reads the two texts. `auto` is `chat` with a template, else `pair` or a decoder's `text`."""
     separator: str | None = None

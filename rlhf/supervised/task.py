@@ -45,7 +45,7 @@ class Task(ABC):
         """Collective: load the model, and make the examples of both."""
 
     def default_learning_rate(self) -> float:
-        return default_learning_rate(self.source, self.config)
+        return default_learning_rate(self.source, self.config, from_rewards=False)
 
     def groups(self, examples: Sequence[Any]) -> Sequence[int]:
         """For each example a number. Those of one number stay together when the data is shuffled."""

@@ -82,7 +82,7 @@ class LearnerSettings(StepSettings):
     minibatches: int = Field(default=1, gt=0)
     """Optimiser steps in each pass."""
     learning_rate: float | None = Field(default=None, gt=0)
-    """Adam's peak rate. By default 3e-4 for an adapter, else (2e-4 for top blocks, 3e-5 for all) × 768 / width."""
+    """Adam's peak rate. By default 3e-4 for LoRA, else (1e-4 for top blocks, 3e-5 for all) × min(768 / width, 1)."""
     warmup_iterations: int = Field(default=0, ge=0)
     """The policy's rate rises linearly over this many of its iterations."""
 

@@ -126,7 +126,7 @@ def require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> Non
 
 
 def _resolved(config: Config, source: ModelSource, env: TextEnv, algorithm: Algorithm, runtime: Runtime) -> Config:
-    rate = config.learning_rate or default_learning_rate(source, config)
+    rate = config.learning_rate or default_learning_rate(source, config, from_rewards=True)
     critic_rate = config.critic.learning_rate or (VALUE_HEAD_RATE if config.critic.model == "shared" else rate)
     critic = config.critic.model_copy(update={"model": critic_model(config), "learning_rate": critic_rate})
     resolved: dict[str, Any] = {"prompt_format": "chat" if env.chat else "text", "learning_rate": rate}
