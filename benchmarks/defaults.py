@@ -1,6 +1,6 @@
 """PPO's defaults against one change at a time, on two models with a reward each.
 
-    python benchmarks/defaults.py TASK [CHANGE ...] [--seeds N]
+    python benchmarks/defaults.py TASK [CHANGE ...] [--seeds N] [--iterations N] [--learning_rate RATE]
 
 A run is rated by what PPO optimises: the held-out reward, less the default `kl.coef` for each nat of KL. Each run takes
 one core, and a change meets the same prompts and random numbers as the defaults do with that seed.
@@ -23,17 +23,21 @@ KL_COEF = 0.05
 COMMON: dict[str, Any] = {
     "prompts": Path(__file__).parent.parent / "recipes" / "review_openings.jsonl",
     "max_new_tokens": 12,
-    "iterations": 30,
     "evaluation": {"every": 1000, "samples": 4},
     "checkpoint": {"every": 0},
     "cpu_threads": 1,
     "progress": False,
 }
 TASKS: dict[str, dict[str, Any]] = {
-    "sentiment": {"model": "distilbert/distilgpt2", "top_layers": 3, "reward": f"{SENTIMENT}#POSITIVE"},
-    "length": {  # end the sentence after five more words
+    "sentiment": {
+        "model": "distilbert/distilgpt2",
+        "reward": f"{SENTIMENT}#POSITIVE",
+        "top_layers": 3,
+        "learning_rate": 2e-4,  # twice the default, in under a third of its iterations
+    },
+    "brevity": {  # end the sentence soon
         "model": "EleutherAI/pythia-14m",
-        "reward": {"spec": "reward_models.length:near_length", "kwargs": {"words": 5}},
+        "reward": {"spec": "reward_models.length:brevity", "kwargs": {"scale": 50}},
         "stop": ["."],
         "precision": "fp32",
     },
@@ -51,13 +55,13 @@ CHANGES: dict[str, dict[str, Any]] = {
     "head_alone": {"critic": {"vf_coef": 0}},
     "kl_target": {"kl": {"target": 2}},
     "top": {"top_layers": 3},
-    "lora": {"top_layers": None, "lora": {"rank": 16}},
+    "lora": {"top_layers": None, "learning_rate": None, "lora": {"rank": 16}},
 }
 
 
-def run(task: str, change: str, seed: int) -> tuple[float, float]:
+def run(task: dict[str, Any], change: str, seed: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as output:
-        after = rlhf.train(**COMMON | TASKS[task] | CHANGES[change], seed=seed, output=output).after
+        after = rlhf.train(**COMMON | task | CHANGES[change], seed=seed, output=output).after
     return after["eval/reward/mean"], after["eval/kl/mean"]
 
 
@@ -66,13 +70,17 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("changes", nargs="*", metavar="CHANGE", help=f"Any of {', '.join(CHANGES)}. By default, all.")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--iterations", type=int, default=30)
+    parser.add_argument("--learning_rate", type=float, help="In place of the task's.")
     given = parser.parse_args()
     if unknown := set(given.changes) - set(CHANGES):
         parser.error(f"{unknown.pop()} is no change")
-    new = [name for name in given.changes or CHANGES if TASKS[given.task] | CHANGES[name] != TASKS[given.task]]
+    rate = {"learning_rate": given.learning_rate} if given.learning_rate else {}
+    task = TASKS[given.task] | {"iterations": given.iterations} | rate
+    new = [name for name in given.changes or CHANGES if task | CHANGES[name] != task]
     changes, seeds = ["none", *new], range(given.seeds)
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        runs = {key: pool.submit(run, given.task, *key) for key in product(changes, seeds)}
+        runs = {key: pool.submit(run, task, *key) for key in product(changes, seeds)}
         print("Change, reward, KL, rating, and for each seed the rating less that of the defaults")
         for change in changes:
             rewards, kls = zip(*(runs[change, seed].result() for seed in seeds), strict=True)
