@@ -13,7 +13,7 @@ from rlhf.batch import Batch, packed_batches
 from rlhf.episode import Episode, EpisodeId
 from rlhf.policy import centring, log_probs
 from rlhf.policy.cache import ROOM
-from rlhf.policy.decoders import PackedDecoder
+from rlhf.policy.decoders import GroupDecoder, PackedDecoder
 from rlhf.policy.packing import Packing
 from rlhf.runtime import products
 from tests import tiny
@@ -151,7 +151,7 @@ def test_a_model_that_mixes_tokens_outside_attention_does_not_pack():
 
 def test_the_cache_grows_and_shrinks_in_place():
     policy = tiny.trainer(model=tiny.model("llama"))._parts.policy
-    assert policy.sampler.decoder is PackedDecoder
+    assert issubclass(policy.sampler.decoder, PackedDecoder)
     decoder, chance, stores = PackedDecoder(policy.network), random.Random(0), []
     rows = [[5, 6, 7, 8, 9, 10], [5, 6], [11], [12, 13, 14]]
     orders = {0: [0, 1, 1, 2, 3], 5: [4, 1, 2, 3], 9: [1, 0, 3], ROOM + 5: [0, 1]}
@@ -167,6 +167,38 @@ def test_the_cache_grows_and_shrinks_in_place():
     assert torch.allclose(features, torch.stack(expected), atol=1e-4)
     assert len({keys.untyped_storage().data_ptr() for keys in stores}) == 2
     assert stores[-1].shape[2] == max(map(len, rows))  # the padding that only a dropped row needed is gone
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama", "qwen3", "phi", "granite"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
+def test_the_rows_of_a_group_share_their_prompts_cache(architecture, precision, tolerance):
+    """The long prompt gives the others more padding than attention takes in one block."""
+    network = tiny.model(architecture, max_position_embeddings=1024)
+    policy = tiny.trainer(model=network, precision=precision)._parts.policy
+    assert policy.sampler.decoder is GroupDecoder
+    decoder, chance = GroupDecoder(policy.network), random.Random(0)
+    rows = [[5, 6], [chance.randrange(200) for _ in range(600)], [11]]
+    orders = {0: [0, 1, 2, 0, 0, 2, 1], 3: [6, 1, 5, 3, 4], 6: [4, 4, 2, 3, 2, 2], ROOM + 2: [5, 1]}
+    with policy.acting():
+        decoder.start(rows)
+        for step in range(ROOM + 4):
+            if order := orders.get(step):
+                decoder.keep(torch.tensor(order))
+            rows = [[*rows[row], chance.randrange(200)] for row in order or range(len(rows))]
+            features = decoder.advance(torch.tensor([row[-1] for row in rows]))
+            if order or step == ROOM + 3:
+                for found, row in zip(features, rows, strict=True):
+                    expected = network.base_model(torch.tensor([row])).last_hidden_state[0, -1]
+                    assert (found - expected).norm() < tolerance * expected.norm()
+    assert decoder.cache.layers[0].keys.shape[2] == ROOM + 4  # a row's own cache has none of its prompt
+
+
+def test_rows_with_few_prompts_in_common_keep_whole_caches():
+    policy = tiny.trainer()._parts.policy
+    with policy.acting():
+        (decoder := GroupDecoder(policy.network)).start([[5, 6], [7]])
+        decoder.keep(torch.tensor([0, 0, 1]))
+    assert decoder.shared is None and len(decoder.cache.layers[0].keys) == 3
 
 
 @pytest.mark.skipif(not products.HAS_ONEDNN, reason="without oneDNN, fp32 layers are not copied")

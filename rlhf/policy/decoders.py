@@ -11,7 +11,8 @@ from rlhf import anatomy
 from rlhf.batch import padded
 from rlhf.policy.cache import RoomyLayer, moved_places
 from rlhf.policy.network import Network
-from rlhf.policy.packing import by_rows
+from rlhf.policy.packing import by_rows, taking_over
+from rlhf.policy.shared_prompts import SharedPrompts
 
 
 class Decoder(Protocol):
@@ -96,6 +97,31 @@ class PackedDecoder(ReadyMaskDecoder):
         self.mask = mask[:, padding:]
 
 
+class GroupDecoder(PackedDecoder):
+    """For a CPU. Once the rows are at least doubled, what they have read so far is shared, and not copied."""
+
+    shared: SharedPrompts | None = None
+
+    def keep(self, rows: Tensor) -> None:
+        if self.shared is None:
+            if len(rows) < 2 * len(self.mask):
+                return super().keep(rows)
+            known = [(layer.keys, layer.values) for layer in self.cache.layers]
+            self.shared = SharedPrompts(known, self.mask)
+            self.cache.layers[:] = [RoomyLayer(*(own[:, :, :0].clone() for own in pair)) for pair in known]
+        moved = moved_places(rows)
+        for layer in self.cache.layers:
+            layer.keep(rows, moved, padding=0)
+        self.shared.keep(rows)
+        self.mask = self.mask[rows]
+
+    def _step_mask(self) -> Tensor:
+        if self.shared is None:
+            return super()._step_mask()
+        shape = (len(self.mask), 1, 1, self.cache.get_seq_length() + 1)
+        return taking_over(self.shared.attention(), shape, self.mask.device)
+
+
 class PlainDecoder:
     """No cache: the whole sequence runs again for each token, exactly as it does in training."""
 
@@ -120,4 +146,7 @@ class PlainDecoder:
         return self.network.features(self.tokens)[rows, self.lengths - 1]
 
 
-DECODERS: tuple[type[Decoder], ...] = (PackedDecoder, ReadyMaskDecoder, CachedDecoder, PlainDecoder)
+def decoders_for(network: Network) -> list[type[Decoder]]:
+    """Fastest first. A GPU minds reading the cache less than the further calls that sharing it takes."""
+    packed: list[type[Decoder]] = [GroupDecoder, PackedDecoder] if network.device.type == "cpu" else [PackedDecoder]
+    return [*(packed if network.packs else []), ReadyMaskDecoder, CachedDecoder, PlainDecoder]
