@@ -15,6 +15,7 @@ from rlhf.policy import centring, log_probs
 from rlhf.policy.cache import ROOM
 from rlhf.policy.decoders import GroupDecoder, PackedDecoder
 from rlhf.policy.packing import Packing
+from rlhf.policy.shared_prompts import SharedPrompts
 from rlhf.runtime import products
 from tests import tiny
 
@@ -178,7 +179,7 @@ def test_the_rows_of_a_group_share_their_prompts_cache(architecture, precision, 
     assert policy.sampler.decoder is GroupDecoder
     decoder, chance = GroupDecoder(policy.network), random.Random(0)
     rows = [[5, 6], [chance.randrange(200) for _ in range(600)], [11]]
-    orders = {0: [0, 1, 2, 0, 0, 2, 1], 3: [6, 1, 5, 3, 4], 6: [4, 4, 2, 3, 2, 2], ROOM + 2: [5, 1]}
+    orders = {0: [0, 1, 2, 0, 0, 2, 1], 3: [6, 1, 5, 3, 4], 6: [4, 4, 2, 3, 2, 2], ROOM + 2: [5, 3, 1]}
     with policy.acting():
         decoder.start(rows)
         for step in range(ROOM + 4):
@@ -191,14 +192,35 @@ def test_the_rows_of_a_group_share_their_prompts_cache(architecture, precision, 
                     expected = network.base_model(torch.tensor([row])).last_hidden_state[0, -1]
                     assert (found - expected).norm() < tolerance * expected.norm()
     assert decoder.cache.layers[0].keys.shape[2] == ROOM + 4  # a row's own cache has none of its prompt
+    assert decoder.shared.layers[0][0].shape[::2] == (2, 2)  # the long prompt is gone, with the padding that it needed
 
 
-def test_rows_with_few_prompts_in_common_keep_whole_caches():
+@pytest.mark.parametrize(
+    ("sizes", "shares"), [([2, 2, 2], True), ([4, 2, 2], True), ([2, 2, 1], False), ([7, 1, 1], False)]
+)
+def test_only_groups_of_like_size_share_a_cache(sizes, shares):
     policy = tiny.trainer()._parts.policy
     with policy.acting():
-        (decoder := GroupDecoder(policy.network)).start([[5, 6], [7]])
-        decoder.keep(torch.tensor([0, 0, 1]))
-    assert decoder.shared is None and len(decoder.cache.layers[0].keys) == 3
+        (decoder := GroupDecoder(policy.network)).start([[5, 6], [7], [8]])
+        decoder.keep(torch.arange(3).repeat_interleave(torch.tensor(sizes)))
+    assert decoder.cache.get_seq_length() == (0 if shares else 2)
+
+
+def test_a_model_that_rearranges_its_cached_values_does_not_share_them():
+    run = tiny.trainer(model=(network := tiny.model("diffllama")), group_size=2)
+    assert run._parts.policy.sampler.decoder is PackedDecoder
+    for episode in tiny.play(run):
+        assert episode.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
+
+
+@pytest.mark.parametrize("repeats", [1, 3], ids=["keys as they are", "keys repeated, as by an older transformers"])
+def test_attention_to_a_shared_prompt_is_one_softmax(repeats):
+    torch.manual_seed(0)
+    early, late, query = torch.randn(2, 1, 2, 5, 8), torch.randn(2, 4, 2, 3, 8), torch.randn(4, 6, 1, 8)
+    (shared := SharedPrompts([tuple(early)], torch.ones(1, 5))).keep(torch.zeros(4, dtype=torch.long))
+    keys, values = torch.cat([early.expand(-1, 4, -1, -1, -1), late], dim=3).repeat_interleave(3, dim=2)
+    found = shared.attention()(query, *late.repeat_interleave(repeats, dim=2), scale=0.3)
+    assert torch.allclose(found, (0.3 * query @ keys.mT).softmax(-1) @ values, atol=1e-5)
 
 
 @pytest.mark.skipif(not products.HAS_ONEDNN, reason="without oneDNN, fp32 layers are not copied")
@@ -227,7 +249,8 @@ def test_copies_take_at_most_half_of_the_samplers_budget():
 
 def test_half_precision_samples_from_an_adapter_too_small_to_merge():
     """Merged into these weights and rounded, it would be lost."""
-    run = tiny.trainer(model=tiny.model("llama").bfloat16(), lora={"rank": 2, "alpha": 6}, precision="bf16")
+    run = tiny.trainer(model=tiny.model("llama"), lora={"rank": 2, "alpha": 6}, precision="bf16")
+    assert run._parts.policy.sampler.copies.size
     layer, policy = anatomy.blocks(run.model)[0].mlp.up_proj, run._parts.policy
     for weight, value in ((layer.base_layer, 1.0), (layer.lora_B["default"], 2**-14)):
         weight.weight.data.fill_(value)

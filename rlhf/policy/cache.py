@@ -15,9 +15,12 @@ class RoomyLayer(DynamicLayer):
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__()
-        self.device, self.dtype, self.is_initialized = keys.device, values.dtype, True
-        # Under autocast rotary keys come out in fp32, and attention would cast all of them again at each token.
-        self._use([keys.to(values.dtype), values], keys.shape[2])
+        # Under autocast rotary keys come out in fp32, as do the values of an older transformers' cache. Attention would
+        # cast all of them again at each token.
+        kind = keys.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
+        self.device, self.dtype, self.is_initialized = keys.device, dtype, True
+        self._use([keys.to(dtype), values.to(dtype)], keys.shape[2])
 
     def _use(self, stores: list[Tensor], length: int) -> None:
         self._stores = stores

@@ -12,7 +12,7 @@ from rlhf.batch import padded
 from rlhf.policy.cache import RoomyLayer, moved_places
 from rlhf.policy.network import Network
 from rlhf.policy.packing import by_rows, taking_over
-from rlhf.policy.shared_prompts import SharedPrompts
+from rlhf.policy.shared_prompts import SharedPrompts, gains_from_sharing
 
 
 class Decoder(Protocol):
@@ -98,17 +98,16 @@ class PackedDecoder(ReadyMaskDecoder):
 
 
 class GroupDecoder(PackedDecoder):
-    """For a CPU. Once the rows are at least doubled, what they have read so far is shared, and not copied."""
+    """For a CPU. Once rows are repeated as groups, what they have read so far is shared, and not copied."""
 
     shared: SharedPrompts | None = None
 
     def keep(self, rows: Tensor) -> None:
         if self.shared is None:
-            if len(rows) < 2 * len(self.mask):
+            if not gains_from_sharing(rows, len(self.mask)):
                 return super().keep(rows)
-            known = [(layer.keys, layer.values) for layer in self.cache.layers]
-            self.shared = SharedPrompts(known, self.mask)
-            self.cache.layers[:] = [RoomyLayer(*(own[:, :, :0].clone() for own in pair)) for pair in known]
+            self.shared = SharedPrompts([(layer.keys, layer.values) for layer in self.cache.layers], self.mask)
+            self.cache.layers[:] = [RoomyLayer(*(own[:, :, :0].clone() for own in pair)) for pair in self.shared.layers]
         moved = moved_places(rows)
         for layer in self.cache.layers:
             layer.keep(rows, moved, padding=0)
