@@ -71,8 +71,11 @@ def main() -> None:
     parser.add_argument("changes", nargs="*", metavar="CHANGE", help=f"Any of {', '.join(CHANGES)}. By default, all.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--iterations", type=int, default=30)
-    parser.add_argument("--learning_rate", type=float, help="In place of the task's.")
-    given = parser.parse_args()
+    parser.add_argument("--learning_rate", type=float, help="In place of the task's. `lora` keeps its own.")
+    given = parser.parse_intermixed_args()
+    for name in ("seeds", "iterations", "learning_rate"):
+        if (value := getattr(given, name)) is not None and not value > 0:
+            parser.error(f"--{name} must be above 0")
     if unknown := set(given.changes) - set(CHANGES):
         parser.error(f"{unknown.pop()} is no change")
     rate = {"learning_rate": given.learning_rate} if given.learning_rate else {}

@@ -13,9 +13,8 @@ from rlhf.batch import Batch, packed_batches
 from rlhf.episode import Episode, EpisodeId
 from rlhf.policy import centring, log_probs
 from rlhf.policy.cache import ROOM
-from rlhf.policy.decoders import GroupDecoder, PackedDecoder
+from rlhf.policy.decoders import PackedDecoder
 from rlhf.policy.packing import Packing
-from rlhf.policy.shared_prompts import SharedPrompts
 from rlhf.runtime import products
 from tests import tiny
 
@@ -152,7 +151,7 @@ def test_a_model_that_mixes_tokens_outside_attention_does_not_pack():
 
 def test_the_cache_grows_and_shrinks_in_place():
     policy = tiny.trainer(model=tiny.model("llama"))._parts.policy
-    assert issubclass(policy.sampler.decoder, PackedDecoder)
+    assert policy.sampler.decoder is PackedDecoder
     decoder, chance, stores = PackedDecoder(policy.network), random.Random(0), []
     rows = [[5, 6, 7, 8, 9, 10], [5, 6], [11], [12, 13, 14]]
     orders = {0: [0, 1, 1, 2, 3], 5: [4, 1, 2, 3], 9: [1, 0, 3], ROOM + 5: [0, 1]}
@@ -168,59 +167,6 @@ def test_the_cache_grows_and_shrinks_in_place():
     assert torch.allclose(features, torch.stack(expected), atol=1e-4)
     assert len({keys.untyped_storage().data_ptr() for keys in stores}) == 2
     assert stores[-1].shape[2] == max(map(len, rows))  # the padding that only a dropped row needed is gone
-
-
-@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama", "qwen3", "phi", "granite"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
-def test_the_rows_of_a_group_share_their_prompts_cache(architecture, precision, tolerance):
-    """The long prompt gives the others more padding than attention takes in one block."""
-    network = tiny.model(architecture, max_position_embeddings=1024)
-    policy = tiny.trainer(model=network, precision=precision)._parts.policy
-    assert policy.sampler.decoder is GroupDecoder
-    decoder, chance = GroupDecoder(policy.network), random.Random(0)
-    rows = [[5, 6], [chance.randrange(200) for _ in range(600)], [11]]
-    orders = {0: [0, 1, 2, 0, 0, 2, 1], 3: [6, 1, 5, 3, 4], 6: [4, 4, 2, 3, 2, 2], ROOM + 2: [5, 3, 1]}
-    with policy.acting():
-        decoder.start(rows)
-        for step in range(ROOM + 4):
-            if order := orders.get(step):
-                decoder.keep(torch.tensor(order))
-            rows = [[*rows[row], chance.randrange(200)] for row in order or range(len(rows))]
-            features = decoder.advance(torch.tensor([row[-1] for row in rows]))
-            if order or step == ROOM + 3:
-                for found, row in zip(features, rows, strict=True):
-                    expected = network.base_model(torch.tensor([row])).last_hidden_state[0, -1]
-                    assert (found - expected).norm() < tolerance * expected.norm()
-    assert decoder.cache.layers[0].keys.shape[2] == ROOM + 4  # a row's own cache has none of its prompt
-    assert decoder.shared.layers[0][0].shape[::2] == (2, 2)  # the long prompt is gone, with the padding that it needed
-
-
-@pytest.mark.parametrize(
-    ("sizes", "shares"), [([2, 2, 2], True), ([4, 2, 2], True), ([2, 2, 1], False), ([7, 1, 1], False)]
-)
-def test_only_groups_of_like_size_share_a_cache(sizes, shares):
-    policy = tiny.trainer()._parts.policy
-    with policy.acting():
-        (decoder := GroupDecoder(policy.network)).start([[5, 6], [7], [8]])
-        decoder.keep(torch.arange(3).repeat_interleave(torch.tensor(sizes)))
-    assert decoder.cache.get_seq_length() == (0 if shares else 2)
-
-
-def test_a_model_that_rearranges_its_cached_values_does_not_share_them():
-    run = tiny.trainer(model=(network := tiny.model("diffllama")), group_size=2)
-    assert run._parts.policy.sampler.decoder is PackedDecoder
-    for episode in tiny.play(run):
-        assert episode.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
-
-
-@pytest.mark.parametrize("repeats", [1, 3], ids=["keys as they are", "keys repeated, as by an older transformers"])
-def test_attention_to_a_shared_prompt_is_one_softmax(repeats):
-    torch.manual_seed(0)
-    early, late, query = torch.randn(2, 1, 2, 5, 8), torch.randn(2, 4, 2, 3, 8), torch.randn(4, 6, 1, 8)
-    (shared := SharedPrompts([tuple(early)], torch.ones(1, 5))).keep(torch.zeros(4, dtype=torch.long))
-    keys, values = torch.cat([early.expand(-1, 4, -1, -1, -1), late], dim=3).repeat_interleave(3, dim=2)
-    found = shared.attention()(query, *late.repeat_interleave(repeats, dim=2), scale=0.3)
-    assert torch.allclose(found, (0.3 * query @ keys.mT).softmax(-1) @ values, atol=1e-5)
 
 
 @pytest.mark.skipif(not products.HAS_ONEDNN, reason="without oneDNN, fp32 layers are not copied")

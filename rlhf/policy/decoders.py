@@ -11,8 +11,7 @@ from rlhf import anatomy
 from rlhf.batch import padded
 from rlhf.policy.cache import RoomyLayer, moved_places
 from rlhf.policy.network import Network
-from rlhf.policy.packing import by_rows, taking_over
-from rlhf.policy.shared_prompts import SharedPrompts, gains_from_sharing
+from rlhf.policy.packing import by_rows
 
 
 class Decoder(Protocol):
@@ -97,30 +96,6 @@ class PackedDecoder(ReadyMaskDecoder):
         self.mask = mask[:, padding:]
 
 
-class GroupDecoder(PackedDecoder):
-    """For a CPU. Once rows are repeated as groups, what they have read so far is shared, and not copied."""
-
-    shared: SharedPrompts | None = None
-
-    def keep(self, rows: Tensor) -> None:
-        if self.shared is None:
-            if not gains_from_sharing(rows, len(self.mask)):
-                return super().keep(rows)
-            self.shared = SharedPrompts([(layer.keys, layer.values) for layer in self.cache.layers], self.mask)
-            self.cache.layers[:] = [RoomyLayer(*(own[:, :, :0].clone() for own in pair)) for pair in self.shared.layers]
-        moved = moved_places(rows)
-        for layer in self.cache.layers:
-            layer.keep(rows, moved, padding=0)
-        self.shared.keep(rows)
-        self.mask = self.mask[rows]
-
-    def _step_mask(self) -> Tensor:
-        if self.shared is None:
-            return super()._step_mask()
-        shape = (len(self.mask), 1, 1, self.cache.get_seq_length() + 1)
-        return taking_over(self.shared.attention(), shape, self.mask.device)
-
-
 class PlainDecoder:
     """No cache: the whole sequence runs again for each token, exactly as it does in training."""
 
@@ -145,7 +120,4 @@ class PlainDecoder:
         return self.network.features(self.tokens)[rows, self.lengths - 1]
 
 
-def decoders_for(network: Network) -> list[type[Decoder]]:
-    """Fastest first. A GPU minds reading the cache less than the further calls that sharing it takes."""
-    packed: list[type[Decoder]] = [GroupDecoder, PackedDecoder] if network.device.type == "cpu" else [PackedDecoder]
-    return [*(packed if network.packs else []), ReadyMaskDecoder, CachedDecoder, PlainDecoder]
+DECODERS: tuple[type[Decoder], ...] = (PackedDecoder, ReadyMaskDecoder, CachedDecoder, PlainDecoder)

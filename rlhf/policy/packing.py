@@ -42,8 +42,10 @@ class Packing:
         self._keys = torch.tensor(keys, device=device)  # the places of the rows in `_sizes`, end to end
 
     def inputs(self) -> dict[str, Tensor]:
-        attend = self._row_by_row if self.tokens.device.type == "cpu" else self._all_at_once
-        mask = taking_over(attend, (1, 1, len(self.tokens), len(self.tokens)), self.tokens.device)
+        """For the model, which hands a mask of four dimensions to its attention as it is."""
+        everywhere = torch.ones((), dtype=torch.bool, device=self.tokens.device)
+        mask = everywhere.expand(1, 1, len(self.tokens), len(self.tokens)).as_subclass(_Mask)
+        mask.attend = self._row_by_row if self.tokens.device.type == "cpu" else self._all_at_once
         inputs = {"input_ids": self.tokens[None], "position_ids": self._origins[None] % self.places.shape[1]}
         # transformers rearranges the heads of a single token, which needs no packing anyway.
         return inputs | {"attention_mask": mask if len(self.tokens) > 1 else torch.ones_like(self.places[:1])}
@@ -84,17 +86,9 @@ def by_rows(packed: Tensor, places: Tensor) -> Tensor:
     return gathered.unflatten(0, places.shape).transpose(1, 2)
 
 
-def taking_over(attend: Callable[..., Tensor], shape: Sequence[int], device: torch.device) -> Tensor:
-    """A mask that runs `attend` in place of torch's attention. So the model is unchanged, and a block can run again.
-
-    `shape` has four dimensions, since a model hands such a mask to its attention as it is.
-    """
-    mask = torch.ones((), dtype=torch.bool, device=device).expand(shape).as_subclass(_Mask)
-    mask.attend = attend
-    return mask
-
-
 class _Mask(Tensor):
+    """Takes over the attention that it is given to. So the model is left as it is, and a block can be run again."""
+
     attend: Callable[..., Tensor]
 
     @classmethod

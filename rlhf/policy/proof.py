@@ -12,7 +12,7 @@ from rlhf.batch import Batch
 from rlhf.episode import Episode, EpisodeId
 from rlhf.errors import UsageError, brief
 from rlhf.policy.copies import Copies
-from rlhf.policy.decoders import Decoder, PlainDecoder, decoders_for
+from rlhf.policy.decoders import DECODERS, Decoder, PackedDecoder, PlainDecoder
 from rlhf.policy.network import Network, PlainNetwork, Trunk
 from rlhf.policy.past import ResumingDecoder
 from rlhf.policy.reference import places, substituted
@@ -38,7 +38,7 @@ def fastest_exact(model: Any, probe: list[int]) -> tuple[Network, type[Decoder]]
         network.typical_features = network.features(tokens)[0].float().mean(0)
         choose_passes(network, probe)
         reasons: list[str] = []
-        for decoder in decoders_for(network):
+        for decoder in (decoder for decoder in DECODERS if network.packs or decoder is not PackedDecoder):
             if (reason := _failure(lambda: _decoder_error(network, decoder, probe), network)) is None:  # noqa: B023
                 if decoder is PlainDecoder:
                     log.warning(f"{name}'s cache is not exact here ({reasons[-1]}), so sampling runs without it.")
@@ -152,7 +152,7 @@ def _decoder_error(network: Network, decoder_type: type[Decoder], probe: list[in
         if step == 0:
             features = decoder.start(rows)
         else:
-            order = {2: [2, 1, 1, 2, 1, 1], 3: [4, 0, 0]}.get(step, range(len(rows)))
+            order = [2, 1, 1] if step == 2 else range(len(rows))
             decoder.keep(torch.tensor(order, device=device))
             rows = [[*rows[row], probe[(step + place) % len(probe)]] for place, row in enumerate(order)]
             features = decoder.advance(torch.tensor([row[-1] for row in rows], device=device))
