@@ -1,19 +1,51 @@
 """A reward for the right answer to a problem. It needs math-verify."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from math_verify import parse, verify
+from reward_models.inputs import Completion, accepted, answer_text, column, decoded
+from reward_models.maths_equality import is_equal
+from reward_models.maths_extraction import final_answers, is_worked_solution
 
-COLUMNS = ("answer", "ground_truth", "solution", "label", "labels")
+COLUMNS = ("ground_truth", "final_answer", "expected_answer", "answer", "reward_model", "label", "labels", "solution")
+NO_ANSWER = ("proof", "notfound")  # NuminaMath's words for a problem without one
 
 
-def correct(completion: str, **columns: Any) -> float | None:
-    """1 if the completion's final answer equals verl's ground truth, or one of `COLUMNS`. None without one.
+def correct(completion: Completion, **columns: Any) -> float | None:
+    """1 if the completion's final answer equals the ground truth in the first of `COLUMNS`. None without one."""
+    truths = _ground_truths(columns)
+    if not truths:
+        return None
+    text = answer_text(completion) or ""
+    return float(any(_answers(text, truth) for truth in truths))
 
-    Of a worked solution in GSM8K's form, what follows `####` is the answer.
-    """
-    nested = (columns.get("reward_model") or {}).get("ground_truth")
-    given = next((value for value in (*map(columns.get, COLUMNS), nested) if value is not None), None)
-    text = "" if given is None else str(given).rpartition("####")[2].strip()
-    expected = text and parse(text if "$" in text or "\\boxed" in text else f"${text}$")
-    return float(verify(expected, parse(completion))) if expected else None
+
+def _answers(text: str, truth: str) -> bool:
+    given = final_answers(text, in_words=not any(map(str.isdigit, truth)))
+    # Several values are right if they are one value in several forms, or if together they are a truth of several parts.
+    if given and all(is_equal(truth, each) for each in given):
+        return True
+    return len(given) > 1 and is_equal(truth, ", ".join(given))
+
+
+def _ground_truths(columns: Mapping[str, Any]) -> list[str]:
+    """Any one of them is right."""
+    for name in COLUMNS:
+        cell = decoded(column(columns, name))
+        if name == "reward_model" and not isinstance(cell, Mapping):
+            cell = column(columns, "reward_model.ground_truth")  # as a table flattens verl's dict
+        if isinstance(cell, Mapping):
+            texts = _ground_truths(cell)
+        elif name.startswith("label") and isinstance(cell, bool):  # a rating of some other answer
+            continue
+        else:
+            texts = [_stated_answer(str(each)) for each in accepted(cell)]
+        if texts := [text for text in texts if text]:
+            if name == "final_answer":  # OlympiadBench lists the parts of one answer
+                texts = [", ".join(texts)]
+            return [text for text in texts if text not in NO_ANSWER]
+    return []
+
+
+def _stated_answer(text: str) -> str:
+    return ", ".join(final_answers(text, in_words=True)) if is_worked_solution(text) else text.strip()
