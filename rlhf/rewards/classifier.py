@@ -1,22 +1,24 @@
 """A Hugging Face sequence classifier as a reward. It reads text, never the policy's token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf import pretrained
 from rlhf.batch import micro_batches
 from rlhf.episode import Message
 from rlhf.errors import UsageError, suggestion
 from rlhf.rewards import reading
+from rlhf.rewards.checkpoint import load_reward_tokenizer
 from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
 
+ACTIVATIONS = {"Identity": torch.clone, "Sigmoid": torch.sigmoid, "Tanh": torch.tanh}
+
 
 class Classifier:
-    """`NAME` scores with the model's one output, and `NAME#LABEL` with the probability of that label."""
+    """`NAME` scores with the model's one output, and `NAME#LABEL` with that label's probability or regressed value."""
 
     def __init__(
         self,
@@ -32,9 +34,10 @@ class Classifier:
         self.micro_batch_tokens = micro_batch_tokens
         self.weights = RewardWeights(name, trust_remote_code, where, runtime)
         self.model, self.device = self.weights.model, self.weights.device
-        tokenizer = pretrained.load_tokenizer(name, "reward model", trust_remote_code)
+        tokenizer = load_reward_tokenizer(name, trust_remote_code)
         self._trained_with = getattr(self.model.config, reading.TRAINED_WITH, {})
         self.label = self._label_index(name, label)
+        self.activation = self._activation(name)
         self.reader = self._reader(name, options, tokenizer)
         self.expect(policy_chats)
 
@@ -52,8 +55,27 @@ class Classifier:
             raise UsageError(f"The reward model '{name}' {problem}.{hint} Write NAME#LABEL with one of {list(labels)}.")
         return labels[label]
 
+    def _activation(self, name: str) -> Callable[[Tensor], Tensor]:
+        """[B, labels] → [B, labels]. For a label, it is what transformers' pipeline applies."""
+        config = self.model.config
+        if self.label is None:
+            declared = _cross_encoder_activation(config) or "Identity"
+            if (activation := ACTIVATIONS.get(declared.rpartition(".")[2])) is None:
+                raise UsageError(
+                    f"The reward model '{name}' is a cross-encoder with the activation {declared}, and only "
+                    f"{list(ACTIVATIONS)} are supported. Call it from a reward function."
+                )
+            return activation
+        if config.problem_type == "regression":
+            return ACTIVATIONS["Identity"]
+        if config.problem_type == "multi_label_classification" or config.num_labels == 1:
+            return torch.sigmoid
+        return lambda logits: logits.softmax(-1)
+
     def _reader(self, name: str, options: dict[str, Any], tokenizer: Any) -> reading.Reader:
         usual = self._trained_with.get("layout") or reading.usual_layout(self.model, tokenizer, self.label is not None)
+        if usual == "text" and _cross_encoder_activation(self.model.config):
+            usual = "pair"
         layout, possible = options.get("layout", usual), reading.possible_layouts(tokenizer)
         if set(options) - {"layout"} or layout not in possible:
             raise UsageError(f"The reward model '{name}' got kwargs {options}. It takes 'layout', one of {possible}.")
@@ -71,8 +93,15 @@ class Classifier:
 
     def _score(self, encodings: list[reading.Encoding]) -> Tensor:
         """→ [B]"""
-        logits = self.model(**self.reader.inputs(encodings, self.device)).logits.float()
-        if self.label is None:
-            return logits[:, 0] - self._trained_with.get("offset", 0.0)
-        independent = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
-        return (logits.sigmoid() if independent else logits.softmax(-1))[:, self.label]
+        inputs = self.reader.inputs(encodings, self.device)
+        logits = self.model(**inputs).logits.float()
+        if logits.dim() == 3:  # verl's models score every token, and are read at the last
+            logits = logits[torch.arange(len(logits)), inputs["attention_mask"].sum(-1) - 1]
+        scores = self.activation(logits)
+        return scores[:, 0] - self._trained_with.get("offset", 0.0) if self.label is None else scores[:, self.label]
+
+
+def _cross_encoder_activation(config: Any) -> str | None:
+    """The class that sentence-transformers applies to a score, under the key of its newer or its older versions."""
+    newer = getattr(config, "sentence_transformers", None) or {}
+    return newer.get("activation_fn") or getattr(config, "sbert_ce_default_activation_function", None)

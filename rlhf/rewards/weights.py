@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
-from rlhf import anatomy, pretrained
+from rlhf import anatomy
+from rlhf.rewards.checkpoint import load_reward_model
 from rlhf.runtime import hardware, sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.stowing import Stowed
@@ -20,8 +20,7 @@ class RewardWeights:
         self.device = runtime.device if where in ("auto", "offload") else hardware.named_device(where, "reward_device")
         elsewhere = self.device.type != runtime.device.type
         dtype = hardware.DTYPES[hardware.choose_precision("auto", self.device)] if elsewhere else runtime.dtype
-        auto_class = transformers.AutoModelForSequenceClassification
-        self.model: Any = pretrained.map_weights(auto_class, name, "reward model", trust_remote_code, dtype=dtype)
+        self.model: Any = load_reward_model(name, trust_remote_code, dtype)
         self.fingerprint = anatomy.fingerprint(self.model.requires_grad_(False))
 
         heads = [part for part in self.model.children() if part is not self.model.base_model]
