@@ -14,10 +14,11 @@ from typing import Any, NoReturn
 
 from rlhf import flags
 from rlhf.comparison.settings import comparison_fields
+from rlhf.data.rows import Texts
 from rlhf.data.settings import DataSettings
 from rlhf.errors import TrainingError, UsageError, speaks
 from rlhf.metrics.check_report import print_check
-from rlhf.metrics.console import print_result, printable, show_notices
+from rlhf.metrics.console import escape_unencodable_output, print_result, printable, show_notices
 from rlhf.metrics.summary import strict_json
 from rlhf.rewards.settings import RewardSettings, ServerSettings
 from rlhf.runtime.settings import RuntimeSettings
@@ -38,6 +39,7 @@ PURPOSES = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    escape_unencodable_output()
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = flags.Parser(prog="rlhf", description="Fine-tune language models from rewards.")
     parser.add_argument("--version", action="store_true", help="show the version and exit")
@@ -63,6 +65,7 @@ def run_recipe(**settings: Any) -> None:
 
     With `check` as the first argument, be its `rlhf check`.
     """
+    escape_unencodable_output()
     with _exit_on_error():
         if sys.argv[1:2] == ["check"]:
             _check(sys.argv[2:], f"{sys.argv[0]} check", settings)
@@ -102,13 +105,13 @@ def _run(train: Callable[[], Any], as_json: bool) -> None:
 def _check(arguments: Sequence[str], program: str = "rlhf check", defaults: Mapping[str, Any] = {}) -> None:
     given = flags.parse(arguments, program, PURPOSES["check"], defaults, CheckSettings)
     with redirect_stdout(sys.stderr):
-        if "prompts" in given.settings and given.settings.keys() <= {"prompts", "prompt_column"}:
+        if "prompts" in given.settings and given.settings.keys() <= DataSettings.model_fields.keys() - {"eval_prompts"}:
             from rlhf.data import report as of_data
-            from rlhf.data.prompts import read_prompts
+            from rlhf.data.prompts import ReadOptions, read_prompts
 
             show_notices(True, False)
             data = flags.pick(DataSettings, given.settings)
-            report = of_data.report(read_prompts(data.prompts, data.prompt_column))
+            report = of_data.report(read_prompts(data.prompts, data.prompt_column, options=ReadOptions(data.encoding)))
         else:
             config = given.config
             from rlhf.training.check import check
@@ -132,7 +135,7 @@ def _comparison_flags(command: str, arguments: Sequence[str]) -> tuple[dict[str,
     if getattr(parsed, "prompt", None):
         if "prompts" in settings:
             parser.error("Give --prompt or --prompts, not both")
-        settings = {"count": len(parsed.prompt)} | settings | {"prompts": parsed.prompt}
+        settings = {"count": len(parsed.prompt)} | settings | {"prompts": Texts(parsed.prompt)}
     return {"model": parsed.given} | settings, parsed.json
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,7 +26,8 @@ STRUCTURED = {
     *("stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"),
     *("reducers", "evaluation.devices", "evaluation.by"),
 }
-NAMED_SETS = ("prompts", "eval_prompts")  # a file, unless it is a JSON object
+# A file, unless it is a JSON list of them, or an object of named sets. A glob may begin with a bracket too.
+SOURCES = ("prompts", "eval_prompts", "data", "eval_data", "preferences", "eval_preferences")
 
 
 class Parser(argparse.ArgumentParser):
@@ -117,7 +119,7 @@ def _with_underscores(argument: str) -> str:
 def _value(name: str, field: FieldInfo, text: str) -> Any:
     if text == "null":
         return None
-    if name in STRUCTURED or (name in NAMED_SETS and text.startswith("{")):
+    if name in STRUCTURED or (name in SOURCES and re.match(r"""\{|\[\s*["'{]""", text)):
         try:
             if isinstance(value := json.loads(text), list | dict):
                 return value

@@ -1,6 +1,7 @@
 """Reading a run folder's files, also while they are being written."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,12 @@ Record = dict[str, Any]
 def command_of(settings: Mapping[str, Any]) -> str:
     """Which one a run with these settings belongs to."""
     return "train-reward" if "preferences" in settings else "sft" if "data" in settings else "train"
+
+
+def is_stored_data(path: Path) -> bool:
+    """Whether a run wrote this file, to keep the data that it was given in memory."""
+    is_named_so = re.fullmatch(r"(eval_)?(prompts|data|preferences)(\.[\w-]+)?\.jsonl", path.name)
+    return bool(is_named_so) and all(path.with_name(name).is_file() for name in ("config.yaml", *LOGS))
 
 
 def model_iteration(model: Path) -> int | None:

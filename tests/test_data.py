@@ -9,6 +9,7 @@ from pathlib import Path
 
 import datasets
 import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -18,7 +19,7 @@ from hypothesis import strategies as st
 import rlhf
 from rlhf.cli import main
 from rlhf.data.files import LONGEST_ROW
-from rlhf.data.prompts import hold_out, prompt_order, read_prompts
+from rlhf.data.prompts import ReadOptions, hold_out, prompt_order, read_prompts
 from rlhf.data.sources import stored_source
 from tests import tiny
 
@@ -92,11 +93,70 @@ def test_so_does_a_line_of_plain_text_or_of_a_lone_column(lines):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n"])
 def test_files_as_people_save_them(encoding, newline):
     Path("p.jsonl").write_bytes(newline.join(json.dumps(row, ensure_ascii=False) for row in ROWS).encode(encoding))
-    assert as_rows(read_prompts("p.jsonl")) == ROWS
+    options = ReadOptions() if encoding.startswith("utf-8") else ReadOptions(encoding)
+    assert as_rows(read_prompts("p.jsonl", options=options)) == ROWS
     for delimiter in ",;\t":
         body = as_table(TABLE, delimiter, newline).replace("prompt", " PROMPT").replace("answer", "Answer")
         Path("p.csv").write_bytes(f"Prompts{newline}of May, 2026{newline}{body}{delimiter}{newline}".encode(encoding))
-        assert as_rows(found := read_prompts("p.csv")) == TABLE and found.reading.dropped["above the header"] == 2
+        found = read_prompts("p.csv", options=options)
+        assert as_rows(found) == TABLE and found.reading.dropped["above the header"] == 2
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["p.txt", "p.csv"])
+def test_another_encoding_is_never_guessed(name, encoding, capsys):
+    Path(name).write_bytes("prompt\nNapisz krótko\n".encode(encoding))
+    with pytest.raises(rlhf.UsageError, match=r"line \d: this is not UTF-8 text. Set encoding"):
+        read_prompts(name)
+    main(["check", "--prompts", name, "--encoding", encoding, "--json"])
+    assert json.loads(capsys.readouterr().out)["first_rows"][-1]["prompt"] == "Napisz krótko"
+
+
+def test_the_line_that_does_not_decode_is_named():
+    Path("p.txt").write_bytes(b"a line\n" * 5000 + b"caf\xe9\n")
+    with pytest.raises(rlhf.UsageError, match="line 5001:"):
+        read_prompts("p.txt")
+
+
+@pytest.mark.parametrize("name", ["western", "base64"])
+def test_an_encoding_must_be_one_of_text(name):
+    with pytest.raises(rlhf.UsageError, match="which Python does not know"):
+        rlhf.Config(model="m", prompts="p.txt", reward=len, encoding=name)
+
+
+def test_what_the_terminal_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    Path("p.txt").write_text("水果", "utf-8")
+    main(["check", "--prompts", "p.txt"])
+    terminal.flush()
+    assert rb"\u6c34\u679c" in terminal.buffer.getvalue()
+
+
+def test_a_list_of_files_is_read_and_never_prompted(capsys):
+    Path("folder").mkdir()
+    for name in ("a.jsonl", "b c.csv", "folder/d.parquet"):
+        write(name, [{"prompt": f"in {name}"}])
+    names = ["a.jsonl", "b c.csv", "folder"]
+    expected = ["in a.jsonl", "in b c.csv", "in folder/d.parquet"]
+    for source in (names, tuple(map(Path, names)), ["*.jsonl", "b c.csv", pandas.DataFrame({"text": expected[2:]})]):
+        assert list(read_prompts(source).contents()) == expected
+    main(["check", "--prompts", json.dumps(names), "--json"])
+    assert json.loads(capsys.readouterr().out)["rows"] == 3
+    for source in (["gone.jsonl"], ["a.jsonl", "gone.csv"], ["a.jsonl", "gone"]):
+        with pytest.raises(rlhf.UsageError, match=r"'gone.*' does not exist"):
+            read_prompts(source)
+    for texts in (["What is in a.jsonl", "Sum b.csv"], ["a.jsonl", "Hello", "Why?"], ["1/2", "3/4"]):
+        assert list(read_prompts(texts).contents()) == texts
+
+
+def test_tables_in_memory():
+    rows = [{"messages": said("q"), "n": 1, "system": None}, {"messages": said("r"), "n": None, "system": None}]
+    expected = [{"prompt": row["messages"], "n": row["n"], "system": None} for row in rows]
+    table = pyarrow.Table.from_pylist(rows)  # pandas makes arrays of its lists, and NaN of its nulls
+    for source in (table, table.to_pandas(), pandas.DataFrame(rows, index=[7, 3])):
+        assert as_rows(read_prompts(source)) == expected
+    texts = pandas.Series(["a", "b"])
+    assert list(read_prompts(texts).contents()) == list(read_prompts(texts.to_numpy()).contents()) == ["a", "b"]
 
 
 def test_text_that_was_pasted_from_a_chat():

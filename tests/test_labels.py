@@ -96,9 +96,33 @@ def test_a_missing_answer_is_never_trained_on(kind):
 
 
 def test_nor_is_a_thumb_down_imitated(caplog):
-    rows = [{"system": "S", "prompt": "Q", "completion": answer, "label": answer == "A"} for answer in "AB"]
+    rows = [{"prompt": "Q", "completion": answer, "label": answer == "A"} for answer in "AB"]
     assert read(rows, "demonstration") == [("Q", {"completion": "A"})]
-    assert "1 row was dropped (their 'label'" in caplog.text and "not shown the columns ['system']" in caplog.text
+    assert "1 row was dropped (their 'label'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "unrated", [{}, {"thumbs": None}, {"thumbs": " "}, {"thumbs": float("nan")}, {"thumbs": "meh"}]
+)
+def test_nor_an_unrated_answer_among_rated_ones(unrated):
+    rows = [{"prompt": "Q", "response": "unrated"} | unrated]
+    rows += [{"prompt": "Q", "response": thumb, "thumbs": thumb} for thumb in ("up", "down")]
+    assert read(rows, "demonstration") == [("Q", {"completion": "up"})]
+    assert len(read(rows[:1], "demonstration")) == 1
+
+
+def test_scores_are_no_thumbs_and_each_file_has_its_own():
+    assert len(read([{"prompt": "Q", "output": "A", "score": n} for n in (1, 1, 7, None)], "demonstration")) == 4
+    Path("rated.csv").write_text("prompt,output,thumb\nQ,A,up\nQ,B,\n")
+    Path("written.csv").write_text("prompt,output\nQ,C\n")
+    assert [row["completion"] for _, row in read(["rated.csv", "written.csv"], "demonstration")] == ["A", "C"]
+
+
+@pytest.mark.parametrize("classes", [("positive", "negative"), (1, 0), (True, False)])
+def test_a_class_that_is_named_as_the_answer_is_no_thumb(classes):
+    rows = [{"text": "Q", "Label": label, "rating": 1} for label in classes]
+    assert read(rows, "demonstration", answer_column="label") == [("Q", {"label": str(c)}) for c in classes]
+    assert read(rows, "preference", answer_column="label") == [("Q", {"label": str(c), "thumb": True}) for c in classes]
 
 
 def test_a_row_of_data_is_not_taken_for_the_header():
@@ -108,7 +132,7 @@ def test_a_row_of_data_is_not_taken_for_the_header():
 
 
 def test_columns_can_be_named_in_a_spreadsheet():
-    Path("votes.csv").write_text("Votes\n\nPrompt;Bot;OK\nQ;007;yes\nR;NA;\n", encoding="utf-16")
+    Path("votes.csv").write_text("Votes\n\nPrompt;Bot;OK\nQ;007;yes\nR;NA;\n")
     found = read("votes.csv", "preference", answer_column="bot", label_column="ok")
     assert found == [("Q", {"bot": "007", "ok": True})]
 

@@ -25,6 +25,7 @@ class ComparisonSettings(Settings):
 
 # Of a run's settings, these say how its model is prompted and sampled,
 SAMPLING = (
+    "encoding",
     *("prompt_column", "prompt_format", "chat_template_kwargs", "max_prompt_tokens", "connectors", "load_in_4bit"),
     *("max_new_tokens", "stop", "temperature", "evaluation.greedy", "seed", "batch_size", "micro_batch_tokens"),
     *TurnSettings.model_fields,

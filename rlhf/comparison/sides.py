@@ -14,13 +14,14 @@ from torch import nn
 from rlhf.comparison.settings import MEASURING, SAMPLING, ComparisonSettings, comparison_fields
 from rlhf.comparison.subjects import Subject, find
 from rlhf.config import Config, dotted, explain, unknown_setting
+from rlhf.data.prompts import ReadOptions
 from rlhf.errors import UsageError
 from rlhf.evaluation.player import Player
 from rlhf.hooks import state
 from rlhf.metrics.console import show_notices
 from rlhf.policy.actor import Actor
 from rlhf.runtime.processes import Runtime
-from rlhf.training.inputs import HeldOut, Hooks, Stage, point_out_overlap, read_held_out
+from rlhf.training.inputs import HeldOut, Hooks, Stage, point_out_overlap, read_held_out, read_options
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,8 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
             log.warning("The run started from a model in memory, so nothing is compared. Give that one as baseline.")
         stack.enter_context(runtime.together())
 
-        held_out, hooks = _prompts(command, own, subject, config), Hooks.of(config)
+        hooks = Hooks.of(config)
+        held_out = _prompts(command, own, subject, config, read_options(config, hooks))
         state.restore(hooks.connectors, subject.noted("connectors", "{}"))
         stages = {"after": Stage(config, hooks, held_out, trains=False)}
         if baseline is not None:
@@ -117,11 +119,14 @@ def _config(command: str, subject: Subject, given: dict[str, Any]) -> Config:
     return Config(**kept | given, model=subject.model, prompts=[])
 
 
-def _prompts(command: str, own: ComparisonSettings, subject: Subject, config: Config) -> HeldOut:
+def _prompts(command: str, own: ComparisonSettings, subject: Subject, config: Config, options: ReadOptions) -> HeldOut:
     if own.prompts is None and "prompts" not in subject.run:
         raise UsageError(f"{_is_no_run(subject)}, so it has no held-out prompts. Check the path, or give prompts.")
-    sets = subject.held_out() if own.prompts is None else read_held_out(own.prompts, config.prompt_column, "prompts")
-    if command == "evaluate" and own.prompts is not None and (training := subject.trained_on()):
+    if own.prompts is None:
+        sets = subject.held_out(options)
+    else:
+        sets = read_held_out(own.prompts, config.prompt_column, "prompts", options)
+    if command == "evaluate" and own.prompts is not None and (training := subject.trained_on(options)):
         point_out_overlap(training, sets, by_columns=config.environment is not None)
     return {name: prompts[: own.count] for name, prompts in sets.items()} if command == "generate" else sets
 

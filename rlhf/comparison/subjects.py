@@ -5,22 +5,23 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from rlhf.config import ENTRIES, dotted
-from rlhf.data.prompts import Prompts, hold_out, read_prompts
+from rlhf.data.prompts import Prompts, ReadOptions, hold_out, read_prompts
 from rlhf.errors import UsageError
 from rlhf.export import export
 from rlhf.policy.loading import adapter_base
 from rlhf.run_files import MODEL_NOTE, command_of
 from rlhf.specs import is_description
 from rlhf.training import checkpoints
-from rlhf.training.inputs import HeldOut, read_held_out
+from rlhf.training.inputs import HELD_OUT_PROMPTS, HeldOut, played, read_held_out
 from rlhf.training.result import Result
 from rlhf.training.run_folder import RunFolder
+from rlhf.training.stored_data import StoredData
 from rlhf.training.stored_settings import stored_model
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Subject:
     model: Any  # as the setting `model` takes it
     started_from: Any = None
     run: Mapping[str, Any] = field(default_factory=dict)  # its run's settings, by dotted name
+    folder: Path | None = None  # its run's
 
     def noted(self, key: str, default: Any) -> Any:
         """What the run that saved this model wrote beside it."""
@@ -39,18 +41,26 @@ class Subject:
             return type(default)(json.loads(Path(self.model, MODEL_NOTE).read_bytes())[key])
         return default
 
-    def trained_on(self) -> Prompts | None:
+    def trained_on(self, options: ReadOptions) -> Prompts | None:
         """None unless it is a run whose prompts are still to be had."""
         with suppress(UsageError, KeyError):
-            rows = read_prompts(self.run["prompts"], self.run["prompt_column"])
+            options = replace(options, encoding=self.run.get("encoding", options.encoding))
+            rows = read_prompts(self.run["prompts"], self.run["prompt_column"], options=options)
             return self._split(rows)[0] if self.run["eval_prompts"] is None else rows
         return None
 
-    def held_out(self) -> HeldOut:
+    def held_out(self, options: ReadOptions) -> HeldOut:
         column = self.run["prompt_column"]
         if self.run["eval_prompts"] is not None:
-            return read_held_out(self.run["eval_prompts"], column, "eval_prompts")
-        return {"": self._split(read_prompts(self.run["prompts"], column))[1]}
+            return read_held_out(self.run["eval_prompts"], column, "eval_prompts", options)
+        training, held_out = self._split(read_prompts(self.run["prompts"], column, options=options))
+        stored = StoredData(self.folder, (self.run["prompts"], None), column, options)
+        if not stored.started_from(HELD_OUT_PROMPTS, held_out) and (causes := stored.suspected()):
+            raise UsageError(
+                f"Which prompts '{self.name}' held out cannot be told, since the earlier rlhf that trained it misread "
+                f"its data: {'; '.join(causes)}. Give prompts."
+            )
+        return {"": played(training, held_out, options)}
 
     def _split(self, rows: Prompts) -> tuple[Prompts, Prompts]:
         return hold_out(rows, self.run["seed"], self.run.get("environment") is not None)
@@ -85,5 +95,7 @@ def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitSta
         path = exported.resolve()
     start = run.get("model")
     if command_of(run) == "sft":  # it has no reward or held-out prompts, and its other settings mean other things
-        run = {name: run[name] for name in ("prompt_format", "chat_template_kwargs", "load_in_4bit")}
-    return Subject(str(path), str(model), adapter_base(str(model)) if is_description(start) else start, run)
+        kept = ("encoding", "prompt_format", "chat_template_kwargs", "load_in_4bit")
+        run = {name: run[name] for name in kept if name in run}
+    start = adapter_base(str(model)) if is_description(start) else start
+    return Subject(str(path), str(model), start, run, folder.path)

@@ -10,6 +10,7 @@ from rlhf.data import files
 from rlhf.data.rows import Reading, Rows
 from rlhf.data.tables import ROLE, read_delimited, read_excel
 from rlhf.errors import UsageError, brief
+from rlhf.run_files import is_stored_data
 
 DEEPEST_ROW = 32  # lists and objects within each other
 LARGEST_JSON = 2**29  # characters: unlike JSON Lines, it is read whole
@@ -33,10 +34,10 @@ def read_file(path: Path, reading: Reading, sheet: str | None = None) -> Rows:
         return read_delimited(path, reading)
     if kind == ".parquet":
         reading.sources.append(f"{path}: Parquet")
-        return Rows(f"{path}, row {{}}", enumerate(_parquet(path), 1))
+        return Rows(f"{path}, row {{}}", enumerate(_parquet(path), 1), is_from_arrow=True)
     if start == b"\xd0\xcf\x11\xe0" or start[:1] == b"\x80":
         raise UsageError(f"'{path}' is an old or locked Excel file, or a pickle. Save it as one of {SUFFIXES}.")
-    encoding = files.encoding_of(path, ROLE)
+    encoding = files.UTF_8 if is_stored_data(path) else reading.encoding
     is_whole = kind != ".txt" and _is_one_document(path, encoding, kind)
     name = "text, a prompt on each line" if kind == ".txt" else "JSON" if is_whole else "JSON Lines"
     reading.sources.append(f"{path}: {name}, in {encoding.removesuffix('-sig')}")
@@ -46,19 +47,18 @@ def read_file(path: Path, reading: Reading, sheet: str | None = None) -> Rows:
 
 
 def _lines(path: Path, encoding: str, as_json: bool, reading: Reading) -> Iterator[tuple[int, Any]]:
-    with files.as_text(path, ROLE, encoding) as file:
-        for number, line in enumerate(files.lines(file, path), 1):
-            if line.isspace() or not line:
-                reading.dropped["empty"] += 1
-            elif not as_json:
-                yield number, line.rstrip()
-            elif line.startswith(COMMENT):
-                reading.dropped["a comment"] += 1
-            else:
-                row = _parsed(line, path, number)
-                if line.count("[") + line.count("{") > DEEPEST_ROW:
-                    _check_size(row, f"{path}, line {number}")
-                yield number, row
+    for number, line in enumerate(files.lines(path, encoding), 1):
+        if line.isspace() or not line:
+            reading.dropped["empty"] += 1
+        elif not as_json:
+            yield number, line.rstrip()
+        elif line.startswith(COMMENT):
+            reading.dropped["a comment"] += 1
+        else:
+            row = _parsed(line, path, number)
+            if line.count("[") + line.count("{") > DEEPEST_ROW:
+                _check_size(row, f"{path}, line {number}")
+            yield number, row
 
 
 def _parsed(text: str, path: Path, line: int) -> Any:
@@ -77,10 +77,9 @@ def _parsed(text: str, path: Path, line: int) -> Any:
 
 def _is_one_document(path: Path, encoding: str, kind: str) -> bool:
     """Either name is given to either form."""
-    with files.as_text(path, ROLE, encoding) as file:
-        every = files.lines(file, path, LARGEST_JSON if kind == ".json" else files.LONGEST_ROW)
-        filled = (line for line in every if line.strip() and not line.startswith(COMMENT))
-        first, second = next(filled, "").strip(), next(filled, None)
+    every = files.lines(path, encoding, LARGEST_JSON if kind == ".json" else files.LONGEST_ROW)
+    filled = (line for line in every if line.strip() and not line.startswith(COMMENT))
+    first, second = next(filled, "").strip(), next(filled, None)
     try:
         row = json.loads(first or "0")
     except (ValueError, RecursionError):
@@ -91,11 +90,10 @@ def _is_one_document(path: Path, encoding: str, kind: str) -> bool:
 
 def _document(path: Path, encoding: str, reading: Reading) -> Iterator[Any]:
     pieces, size = [], 0
-    with files.as_text(path, ROLE, encoding) as file:
-        for line in files.lines(file, path, LARGEST_JSON):
-            pieces.append("\n" if line.startswith(COMMENT) else line)
-            if (size := size + len(line)) > LARGEST_JSON:
-                raise UsageError(f"'{path}' is a JSON document of over {LARGEST_JSON:,} characters. Use JSON Lines.")
+    for line in files.lines(path, encoding, LARGEST_JSON):
+        pieces.append("\n" if line.startswith(COMMENT) else line)
+        if (size := size + len(line)) > LARGEST_JSON:
+            raise UsageError(f"'{path}' is a JSON document of over {LARGEST_JSON:,} characters. Use JSON Lines.")
     rows = _parsed("".join(pieces), path, 1)
     if isinstance(rows, dict):
         rows = _rows_in(rows, path, reading)

@@ -2,13 +2,19 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from rlhf.columns import column_value, find_column
-from rlhf.data.conversations import BadContent, content_of, text_of, without_answer
-from rlhf.data.prompts import Dropped, Split
+from rlhf.columns import column_value, find_column, plain_name
+from rlhf.data import marks, threads
+from rlhf.data.cells import BadContent, is_empty, word_of
+from rlhf.data.conversations import REASONING, cell_content, content_of, messages_in, text_of, without_answer
+from rlhf.data.prompts import Dropped, Split, Splitter
+from rlhf.data.rows import Reading, Rows
+from rlhf.data.shapes import CONVERSATIONS, fields_of
 from rlhf.episode import Message, Observation
 from rlhf.errors import suggestion
 
@@ -18,6 +24,8 @@ LABELS = (("label",), ("thumbs", "thumb", "rating", "feedback", "vote", "liked",
 UP = ("true", "1", "+1", "up", "thumbs up", "👍", "yes", "good", "like", "liked", "positive")
 DOWN = ("false", "0", "-1", "down", "thumbs down", "👎", "no", "bad", "dislike", "disliked", "negative")
 WINNERS = {"a": "a", "model a": "a", "response a": "a", "b": "b", "model b": "b", "response b": "b"}
+REASONING_COLUMNS = (*REASONING, "reasoning_trace", "chain_of_thought", "cot", "complex_cot", "thought")
+SIDES = ("chosen", "rejected", "response_a", "response_b")
 NO_ANSWER = "they lack an answer"
 
 Row = Mapping[str, Any]
@@ -25,7 +33,7 @@ Row = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Labels:
-    """Each method is a `Splitter`. What it returns reads back as itself, so a run can store it."""
+    """What each of its `Splitter`s returns reads back as itself, so a run can store it."""
 
     answer_column: str | None = None
     label_column: str | None = None
@@ -36,39 +44,94 @@ class Labels:
 
     @property
     def label(self) -> str:
-        return self.label_column or LABELS[0][0]
+        return self.label_column or ("thumb" if plain_name(self.answer) == "label" else "label")
 
-    def demonstration(self, content: Observation, row: Row, is_implicit: bool) -> Split:
+    @property
+    def demonstration(self) -> Splitter:
+        return Splitter(self._demonstration, self._approved_rows, self._named)
+
+    @property
+    def preference(self) -> Splitter:
+        return Splitter(self._preference, self._rated_rows, self._named)
+
+    @property
+    def _named(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.answer_column, self.label_column)))
+
+    def _label_ranks(self, prompt_column: str | None = None) -> list[list[str]]:
+        """A column that the user has named as the answer, or as a part of the prompt, holds no thumbs."""
+        taken = set(map(plain_name, (self.answer, prompt_column or "", *fields_of(prompt_column or ""))))
+        return [[name for name in rank if name not in taken] for rank in LABELS]
+
+    def _approved_rows(self, rows: Rows, layout: threads.Layout | None, column: str | None, reading: Reading) -> Rows:
+        """Without those that have a thumb down or, where others have thumbs, none up."""
+        names = {name for rank in self._label_ranks(column) for name in rank}
+        rows = rows._replace(numbered=list(rows.numbered))
+        rated = thumb_columns((row for _, row in rows.numbered), names)
+
+        def objection(row: Any) -> str | None:
+            if not isinstance(row, Mapping):
+                return None
+            words = {key: word_of(value) for key, value in row.items() if plain_name(key) in names}
+            if down := next((key for key, word in words.items() if word in DOWN), None):
+                return f"their '{down}' is a thumb down"
+            if rated and not any(words.get(key) in UP for key in rated) and is_empty(column_value(row, "chosen")):
+                return f"their '{rated[0]}' has no thumb up, while other rows are rated"
+            return "they are marked as not to be trained" if _is_left_out(row, self.answer) else None
+
+        def approved(numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+            for number, row in numbered:
+                if cause := objection(row):
+                    reading.dropped[cause] += 1
+                else:
+                    yield number, row
+
+        if layout and not self.answer_column:
+            make = partial(threads.demonstration_rows, is_approved=lambda row: objection(row) is None)
+            rows = threads.as_conversations(rows, layout, column, reading, make)
+        return rows._replace(numbered=approved(rows.numbered))
+
+    def _rated_rows(self, rows: Rows, layout: threads.Layout | None, column: str | None, reading: Reading) -> Rows:
+        if layout is None or self.answer_column:
+            return rows
+        names = [self.label_column] if self.label_column else [name for rank in LABELS for name in rank]
+        make = partial(threads.preference_rows, is_rated=lambda row: any(word_of(column_value(row, n)) for n in names))
+        return threads.as_conversations(rows, layout, column, reading, make)
+
+    def _demonstration(self, content: Observation, row: Row, is_implicit: bool) -> Split:
         """The answer is text, or messages that keep any tool calls. Earlier answers stay in the prompt."""
-        for label in filter(None, (find_column(name, row) for rank in LABELS for name in rank)):
-            if _word(row[label]) in DOWN:
-                raise Dropped(f"their '{label}' is a thumb down")
         prompt, answer = self._answered(content, row, is_implicit, ("chosen",))
-        if not _text(answer).strip() and not (isinstance(answer, list) and answer[-1].get("tool_calls")):
+        if not _says_something(answer):
             raise Dropped(NO_ANSWER)
-        return prompt, {self.answer: answer}
+        answer = _with_reasoning(answer, row, self.answer)
+        earlier = prompt if isinstance(prompt, list) else []
+        messages = marks.weighted([*earlier, *(answer if isinstance(answer, list) else [])], row)
+        return messages[: len(earlier)] or prompt, {self.answer: messages[len(earlier) :] or answer}
 
-    def preference(self, content: Observation, row: Row, is_implicit: bool) -> Split:
+    def _preference(self, content: Observation, row: Row, is_implicit: bool) -> Split:
         of_a_pair = [key for key in (find_column("chosen", row), find_column("winner", row)) if key]
-        if any(_word(row[key]) for key in of_a_pair):
+        if any(word_of(row[key]) for key in of_a_pair):
             return _pair(content, row, is_implicit)
-        label = _one_of(row, LABELS, self.label_column, "label_column")
+        label = _one_of(row, self._label_ranks(), self.label_column, "label_column")
         if label is None and not of_a_pair:
             raise _lacks("preference", row, "Give 'chosen' and 'rejected', or an answer and its 'label'.")
-        if label is None or (word := _word(row[label])) is None:
+        if label is None or (word := word_of(row[label])) is None:
             raise Dropped("they have no chosen answer, winner or thumb")
         if word not in UP + DOWN:
             raise BadContent(f", field '{label}'", f"{row[label]!r:.40} is no thumb. Use 1 and 0, or up and down.")
         prompt, answer = self._answered(content, row, is_implicit)
-        if word in UP and not _text(answer).strip():
+        if word in UP and not _says_something(answer):
             raise Dropped(NO_ANSWER)
-        return prompt, {self.answer: _text(answer), self.label: word in UP}
+        return prompt, {self.answer: _simplest(answer), self.label: word in UP}
 
     def _answered(self, content: Any, row: Row, is_implicit: bool, *more: Sequence[str]) -> tuple[Any, Observation]:
         begun = content[len(_prompt(content)) :] if isinstance(content, list) and not is_implicit else []
         if _text(begun).strip() and not self.answer_column and (name := find_column("completion", row)):
-            start, rest = _text(begun), _text(_read(row, name, _text_or_messages))
-            return _prompt(content), start if rest == start else start + rest
+            start, rest = _text(begun), _answer_in(row, name)
+            if isinstance(rest, list) and not isinstance(_simplest(rest), str):
+                first = rest[0] | {"content": start + rest[0]["content"]}
+                return _prompt(content), rest if _text(rest) == start else [first, *rest[1:]]
+            return _prompt(content), start if _text(rest) == start else start + _text(rest)
         is_answered = _text(begun).strip() or any(message.get("tool_calls") for message in begun)
         if self.answer_column or not is_answered:
             ranks = (*ANSWERS, *more, ("messages", "conversations"))
@@ -81,10 +144,42 @@ class Labels:
         raise _lacks("answer", row, "Name it 'completion', or set answer_column.")
 
 
+def thumb_columns(rows: Iterable[Any], names: set[str]) -> list[str]:
+    """Those with these plain names that hold thumbs, and not stars, scores, classes or comments."""
+    words: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        for key in row if isinstance(row, Mapping) else ():
+            if plain_name(key) in names and (word := word_of(row[key])):
+                words[key][word] += 1
+
+    def holds_thumbs(counts: Counter[str]) -> bool:
+        others = [word for word in counts if word not in UP + DOWN]
+        is_a_scale = any(re.fullmatch(r"-?[\d.,]+", word) for word in others)
+        return not is_a_scale and 2 * sum(counts[word] for word in others) < counts.total()
+
+    return [key for key, counts in words.items() if holds_thumbs(counts)]
+
+
+def _is_left_out(row: Row, answer_column: str) -> bool:
+    """A whole row may have a weight, as a message may. Other names would mean too much else in a table."""
+    return plain_name(answer_column) != "weight" and word_of(row.get("weight")) == "0"
+
+
+def _with_reasoning(answer: Observation, row: Row, answer_column: str) -> Observation:
+    """Beside a pair, such a column holds the reasons of its judge. A word such as "on" or "high" is a setting."""
+    names = [name for name in REASONING_COLUMNS if name != plain_name(answer_column)]
+    texts = (text for name in names if isinstance(text := column_value(row, name), str))
+    reasoning = next((text for text in texts if not re.fullmatch(r"\s*[A-Za-z]{0,8}\s*", text)), None)
+    if reasoning is None or reasoning.strip() in _text(answer) or not is_empty(column_value(row, "rejected")):
+        return answer
+    first, *rest = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+    return answer if any(map(first.get, REASONING)) else [first | {"reasoning_content": text_of(reasoning)}, *rest]
+
+
 def _pair(content: Observation, row: Row, is_implicit: bool) -> Split:
     names, is_tie = ["chosen", "rejected"], _is_tie(row)
-    if not _word(column_value(row, "chosen")) and (column := find_column("winner", row)):
-        word = _word(row[column]) or ""
+    if not word_of(column_value(row, "chosen")) and (column := find_column("winner", row)):
+        word = word_of(row[column]) or ""
         if word not in WINNERS and not (is_tie := word.startswith("tie")):
             raise BadContent(f", field '{column}'", f"{row[column]!r:.40} is no winner. Use a, b or tie.")
         names = ["response_b", "response_a"] if WINNERS.get(word) == "b" else ["response_a", "response_b"]
@@ -94,22 +189,35 @@ def _pair(content: Observation, row: Row, is_implicit: bool) -> Split:
         _side(content, row, find_column(name, row) or name, is_implicit) for name in names
     )
     if prompt != other:
+        (prompt, chosen), (other, rejected) = _from_the_question(prompt, chosen), _from_the_question(other, rejected)
+    if prompt != other:
         raise Dropped("their conversations differ before the last answer")
-    if _text(chosen) == _text(rejected):
+    chosen, rejected = _simplest(chosen), _simplest(rejected)
+    if chosen == rejected:
         raise Dropped("their two answers are the same")
-    if not _text(chosen).strip():
+    if not _says_something(chosen):
         raise Dropped(NO_ANSWER)
     margin = _read(row, name, _margin) if (name := find_column("margin", row)) else 0.0
-    return prompt, {"chosen": _text(chosen), "rejected": _text(rejected), "margin": margin, "tie": is_tie}
+    return prompt, {"chosen": chosen, "rejected": rejected, "margin": margin, "tie": is_tie}
+
+
+def _from_the_question(prompt: Observation, answer: Observation) -> tuple[Observation, Observation]:
+    """The tool calls and results that led to an answer, as a part of it."""
+    if isinstance(prompt, str) or isinstance(answer, str):
+        return prompt, answer
+    start = len(prompt)
+    while start > 1 and prompt[start - 1]["role"] in ("assistant", "tool"):
+        start -= 1
+    return prompt[:start], prompt[start:] + answer
 
 
 def _side(content: Observation, row: Row, name: str, is_implicit: bool) -> tuple[Observation, Observation]:
     """A prompt and the answer in this field, which may hold the whole text or conversation."""
-    side = _read(row, name, _text_or_messages)
+    side = _answer_in(row, name)
     if isinstance(side, str):
         has_prompt = isinstance(content, str) and (is_implicit or _sides_begin_with(content, row, name))
         return (content, side[len(content) :]) if has_prompt else (_prompt(content), side)
-    if side[0]["role"] == "assistant" == side[-1]["role"]:
+    if side[0]["role"] == "assistant" and side[-1]["role"] in ("assistant", "tool"):
         return _prompt(content), side
     if not any(message["role"] == "assistant" for message in side):
         raise BadContent(f", field '{name}'", "the conversation has no answer. Add it, or remove the row.")
@@ -134,10 +242,20 @@ def _prompt(content: Any) -> Any:
     return without_answer(content)[0] if isinstance(content, list) else content
 
 
+def _answer_in(row: Row, name: str) -> Observation:
+    """An answer may well be JSON, even of a conversation. It is read as messages only if they are the assistant's."""
+    if isinstance(text := row[name], str) and text.strip():
+        if plain_name(name) in (*CONVERSATIONS, *SIDES):
+            return _read(row, name, partial(cell_content, is_conversation=plain_name(name) in CONVERSATIONS))
+        if (found := messages_in(text)) and found[0].get("role", found[0].get("from")) in ("assistant", "gpt"):
+            return _read(row, name, cell_content)
+    return _read(row, name, _text_or_messages)
+
+
 def _text_or_messages(value: Any) -> Observation:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         raise Dropped(NO_ANSWER)
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, int | float):
         return str(value)
     if isinstance(value, Mapping) and ("role" in value or "from" in value):
         return content_of([value])
@@ -148,22 +266,26 @@ def _text(answer: str | list[Message]) -> str:
     return answer if isinstance(answer, str) else "\n".join(message["content"] for message in answer)
 
 
+def _simplest(answer: Observation) -> Observation:
+    """Its text, if that is all there is to it."""
+    has_more = isinstance(answer, list) and any(
+        message["role"] == "tool" or any(map(message.get, ("tool_calls", *REASONING))) for message in answer
+    )
+    return answer if has_more else _text(answer)
+
+
+def _says_something(answer: Observation) -> bool:
+    return bool(_text(answer).strip()) or (isinstance(answer, list) and any(m.get("tool_calls") for m in answer))
+
+
 def _self_instruct(row: Row) -> str | None:
     first = instances[0] if isinstance(instances := column_value(row, "instances"), list) and instances else None
     found = first.get("output") if isinstance(first, Mapping) else None
     return None if found is None else text_of(found, ", field 'instances'", may_be_empty=True)
 
 
-def _word(value: Any) -> str | None:
-    """As a spreadsheet, JSON or a form may have it. None for an empty cell."""
-    if isinstance(value, float):
-        value = None if math.isnan(value) else f"{value:g}"
-    word = "" if value is None else re.sub(r"_|(?<=\w)-", " ", str(value).lower()).strip().removesuffix(".0")
-    return word or None
-
-
 def _is_tie(row: Row) -> bool:
-    word = _word(row[name]) if (name := find_column("tie", row)) else None
+    word = word_of(row[name]) if (name := find_column("tie", row)) else None
     if word not in (None, "true", "1", "yes", "false", "0", "no"):
         raise BadContent(f", field '{name}'", f"{word!r:.40} does not say whether it is a tie. Use true or false.")
     return word in UP
@@ -173,7 +295,7 @@ def _margin(value: Any) -> float:
     if isinstance(value, str) and re.fullmatch(r"\s*\d+,\d{1,2}\s*", value):  # with three digits, it may be thousands
         value = value.replace(",", ".")
     try:
-        if 0 <= (margin := float((_word(value) and value) or 0)) < math.inf:
+        if 0 <= (margin := float((word_of(value) and value) or 0)) < math.inf:
             return margin
     except (TypeError, ValueError, OverflowError):
         pass

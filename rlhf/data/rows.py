@@ -5,10 +5,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rlhf.data.files import UTF_8
+
 
 class Rows(NamedTuple):
     place: str  # with a row's number in the place of its last {}, this is where it stands
     numbered: Iterable[tuple[int, Any]]
+    is_from_arrow: bool = False  # then each object in a column has the keys of all the others
+
+
+class Texts(list[Any]):
+    """Prompts, even if every one of them looks like the name of a file."""
 
 
 def origin(place: str, number: int) -> str:
@@ -18,8 +25,8 @@ def origin(place: str, number: int) -> str:
 @dataclass
 class Reading:
     is_wanted: Callable[[str], bool] = lambda _: True  # whether a table's header with this name is the one sought
+    encoding: str = UTF_8  # of text files
     sources: list[str] = field(default_factory=list)  # each file or data set, and how it was read
     shape: str = ""  # where in a row the prompt was found
-    unread: list[str] = field(default_factory=list)  # columns that look like a part of the prompt, and are none
     dropped: Counter[str] = field(default_factory=Counter)  # how many rows, by what they were
     changed: Counter[str] = field(default_factory=Counter)  # how many rows, by what was done to them

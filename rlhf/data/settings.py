@@ -1,8 +1,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
+from rlhf.data.files import UTF_8
 from rlhf.settings import PathAsText, Settings, path_as_text
 
 
@@ -10,9 +11,22 @@ def _paths_as_text(value: Any) -> Any:
     return {name: path_as_text(v) for name, v in value.items()} if isinstance(value, Mapping) else path_as_text(value)
 
 
-class DataSettings(Settings):
+def _text_codec(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"encoding is {name!r:.60}, which Python does not know. Give a name such as cp1252") from None
+    return name
+
+
+class EncodingSettings(Settings):
+    encoding: Annotated[str, AfterValidator(_text_codec)] = UTF_8
+    """Of the data's text files, as Python names it, such as `cp1252` or `utf-16`."""
+
+
+class DataSettings(EncodingSettings):
     prompts: Annotated[Any, PathAsText]
-    """A file, folder or glob, a hub data set (`NAME:CONFIG#SPLIT`), a `datasets.Dataset`, or a list of rows."""
+    """A file, folder, glob or hub data set (`NAME:CONFIG#SPLIT`), a list of those or of rows, or a table in memory."""
     eval_prompts: Annotated[Any, BeforeValidator(_paths_as_text)] = None
     """Held-out prompts in the same forms, or several sets by name. By default a tenth of `prompts`, at most 256."""
     prompt_column: str | None = None

@@ -1,15 +1,18 @@
 """Where in a row the prompt is. The first row settles that for all."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from operator import eq
 from string import Formatter
 from typing import Any
 
 from rlhf.columns import column_value, find_column, plain_name
-from rlhf.data.conversations import BadContent, content_of, text_of
+from rlhf.data.cells import BadContent
+from rlhf.data.conversations import cell_content, text_of
 from rlhf.episode import Observation
 from rlhf.errors import UsageError, suggestion
 
@@ -21,6 +24,7 @@ RANKS = (
     ("input", "text", "sentence"),
 )
 
+CONVERSATIONS = ("messages", "conversations", "conversation")
 KEPT = ("question", "problem", "query")  # as columns too, since a reward may ask for them by name
 
 Row = Mapping[str, Any]
@@ -31,6 +35,7 @@ class Shape:
     description: str
     prompt: Callable[[Row], Observation]
     takes: Callable[[Row], str | None] = lambda _: None  # the column that the prompt uses up
+    column: str = ""  # the one that holds the prompt, if one does
     is_implicit: bool = False  # the prompt is what the two sides of a pair begin with
 
 
@@ -83,7 +88,7 @@ def shape_of(row: Row, column: str | None, origin: str) -> Shape:
     raise absent("prompt")
 
 
-def _field(row: Row, name: str, read: Callable[[Any], Any] = content_of) -> Any:
+def _field(row: Row, name: str, read: Callable[[Any], Any] = cell_content) -> Any:
     if name not in row:
         raise BadContent("", f"there is no field '{name}', only {list(row)!r:.300}. Add it, or set prompt_column.")
     try:
@@ -96,8 +101,13 @@ def _column(names: list[str], used_up: bool) -> Shape:
     def present(row: Row) -> str:
         return names[0] if names[0] in row or names[-1] not in row else names[-1]
 
+    readers = {name: partial(cell_content, is_conversation=plain_name(name) in CONVERSATIONS) for name in names}
+
+    def prompt(row: Row) -> Observation:
+        return _field(row, name := present(row), readers[name])
+
     description = "the column " + " or ".join(f"'{name}'" for name in names)
-    return Shape(description, lambda row: _field(row, present(row)), present if used_up else lambda _: None)
+    return Shape(description, prompt, present if used_up else lambda _: None, names[0])
 
 
 def _template(template: str, keys: Mapping[str, str]) -> Shape:
@@ -119,11 +129,12 @@ def _instruction(name: str, input_name: str | None) -> Shape:
     def prompt(row: Row) -> str:
         instances = column_value(row, "instances")
         first = instances[0] if isinstance(instances, list) and instances and isinstance(instances[0], dict) else {}
-        given = row.get(input_name or "input") or first.get("input") or ""
+        given = row.get(input_name or "input")
+        given = (None if isinstance(given, float) and math.isnan(given) else given) or first.get("input") or ""
         given = text_of(given, f", field '{input_name or 'input'}'", may_be_empty=True)
         return _field(row, name, text_of) + (f"\n\n{given}" if given.strip() else "")
 
-    return Shape(f"the column '{name}', followed by any input", prompt)
+    return Shape(f"the column '{name}', followed by any input", prompt, column=name)
 
 
 def _pair(chosen: str, rejected: str) -> Shape:

@@ -1,4 +1,4 @@
-"""A data setting → rows: from a file, a folder, a glob, the hub, a `datasets.Dataset` or a list."""
+"""A data setting → rows: from a file, a folder, a glob, the hub, a table in memory, or a list of those or of rows."""
 
 import glob
 import os
@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlhf.data import files
+from rlhf.data.cells import plain
+from rlhf.data.context import media_refusal
 from rlhf.data.formats import SUFFIXES, read_file, suffix
-from rlhf.data.rows import Reading, Rows
+from rlhf.data.rows import Reading, Rows, Texts
+from rlhf.episode import Prompt
 from rlhf.errors import UsageError, brief
 
 TRAINING_SPLITS, HELD_OUT_SPLITS = ("train",), ("validation", "valid", "val", "dev", "eval", "test")
+TO_LIST = ("to_dicts", "to_pylist", "to_list", "tolist")  # of Polars, Arrow and NumPy
 SAVED_BY_DATASETS = ("state.json", "dataset_dict.json")
 
 
@@ -38,26 +42,80 @@ class _Name(NamedTuple):
         return bool(looks_so) and not os.path.exists(self.place)
 
 
-def stored_source(text: str) -> str:
+def stored_source(text: str | os.PathLike[str]) -> str:
     """Text that finds the same data from any working directory."""
-    name = _Name.of(text)
+    name = _Name.of(text := os.path.expanduser(text))
     return text if name.is_on_the_hub else str(Path(name.place).resolve()) + text[len(name.place) :]
+
+
+def is_list_of_sources(source: Any) -> bool:
+    """Rather than of rows. One prompt may look like a file's name, but not every one of them does."""
+    if not isinstance(source, list | tuple) or isinstance(source, Texts) or not source:
+        return False
+    return all(_names_data(item) if isinstance(item, str) else _is_source(item) for item in source)
+
+
+def _is_source(item: Any) -> bool:
+    is_table = (hasattr(item, "features") or hasattr(item, "columns")) and not isinstance(item, Prompt)
+    return is_table or isinstance(item, os.PathLike)
+
+
+def _names_data(text: str) -> bool:
+    name = _Name.of(os.path.expanduser(text))
+    has_suffix = suffix(Path(name.place)) in SUFFIXES
+    if os.path.isdir(name.place):  # a prompt of one word may happen to be a folder's name too
+        return bool(re.search(r"\w", name.place)) and any(
+            suffix(path) in SUFFIXES for path in Path(name.place).rglob("*")
+        )
+    if os.path.exists(name.place) or (glob.has_magic(name.place) and "/" in name.place and glob.glob(name.place)):
+        return has_suffix or "/" in name.place
+    is_hub_name = name.is_on_the_hub and re.match(r"[^/]*[A-Za-z]{2}", name.place)  # and not a fraction
+    return bool(has_suffix or is_hub_name) and not re.search(r"\s", name.place)
 
 
 def read_rows(source: Any, setting: str, reading: Reading, held_out: bool) -> Iterator[Rows]:
     """`held_out` says which split is taken of a source that has several, if it names none."""
+    place = f"{setting}[{{}}]"
     if isinstance(source, str | os.PathLike):
-        yield from _named(os.fspath(source), reading, HELD_OUT_SPLITS if held_out else TRAINING_SPLITS)
+        yield from _named(os.path.expanduser(source), reading, HELD_OUT_SPLITS if held_out else TRAINING_SPLITS)
     elif isinstance(source, Mapping):
         raise UsageError(f"{setting} is a mapping with the keys {list(source)}. Give one split, or a list of rows.")
+    elif is_list_of_sources(source):
+        for index, item in enumerate(source):
+            yield from read_rows(item, f"{setting}[{index}]", reading, held_out)
     elif isinstance(source, Sequence):
-        yield Rows(f"{setting}[{{}}]", enumerate(source))
+        _refuse_a_file_among_prompts(source, setting)
+        yield Rows(place, enumerate(source))
+    elif hasattr(source, "iloc"):
+        yield Rows(place, enumerate(_pandas_rows(source, setting)), is_from_arrow=True)
     elif hasattr(source, "features") and hasattr(source, "__len__"):
-        yield Rows(f"{setting}[{{}}]", enumerate(_dataset_rows(source)))
+        yield Rows(place, enumerate(_dataset_rows(source, setting)), is_from_arrow=True)
+    elif to_list := next((getattr(source, name) for name in TO_LIST if hasattr(source, name)), None):
+        yield Rows(place, enumerate(to_list()), is_from_arrow=True)
     else:
         raise UsageError(
-            f"{setting} is of type {type(source).__name__}. Give a file, a hub data set, a list or a datasets.Dataset."
+            f"{setting} is of type {type(source).__name__}. "
+            "Give a file, a hub data set, a list, a DataFrame or a datasets.Dataset."
         )
+
+
+def _refuse_a_file_among_prompts(rows: Sequence[Any], setting: str) -> None:
+    """In a short list, it is a list of files with a slip in it."""
+    if len(rows) <= 100 and not isinstance(rows, Texts) and all(isinstance(row, str | os.PathLike) for row in rows):
+        names = [os.fspath(row) for row in rows]
+        found = [name for name in names if suffix(Path(name)) in SUFFIXES and os.path.isfile(name)]
+        if 2 * len(found) >= len(names) > 0:
+            raise files.missing(Path(next(name for name in names if not _names_data(name))), f"file in {setting}")
+
+
+def _pandas_rows(table: Any, setting: str) -> Iterator[Any]:
+    """Of a DataFrame or a Series. Every kind of missing value becomes None."""
+    if table.ndim > 1 and not table.columns.is_unique:
+        raise UsageError(
+            f"{setting} has two columns called '{table.columns[table.columns.duplicated()][0]}'. Rename one."
+        )
+    table = table.astype(object).where(table.notna(), None)
+    return map(plain, table.rename(columns=str).to_dict("records") if table.ndim > 1 else table.tolist())
 
 
 def _named(text: str, reading: Reading, splits: Sequence[str]) -> Iterator[Rows]:
@@ -121,9 +179,14 @@ def _from_datasets(name: _Name, reading: Reading, splits: Sequence[str]) -> Rows
         found = found[split := _default_split(name, list(map(str, found)), splits)]
     label = name.place + (f":{name.config}" if name.config else "") + (f"#{split}" if split else "")
     reading.sources.append(f"{label}: a data set")
-    return Rows(f"{label}, row {{}}", enumerate(_dataset_rows(found)))
+    return Rows(f"{label}, row {{}}", enumerate(_dataset_rows(found, label)), is_from_arrow=True)
 
 
-def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+def _dataset_rows(dataset: Any, where: str) -> Iterator[dict[str, Any]]:
+    for name, feature in dataset.features.items():
+        if re.search(r"\b(Image|Audio|Video)\(", repr(feature)):  # refused here, since reading one would decode it
+            batches = dataset.select_columns(name).with_format("arrow").iter(256)
+            if any(any(batch[name].to_pylist()) for batch in batches):
+                raise UsageError(where + ": ".join(media_refusal(name).args))
     for batch in dataset.with_format(None).iter(4096):
         yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))

@@ -15,6 +15,7 @@ from typing import Any
 from rlhf.columns import plain_name
 from rlhf.data import files
 from rlhf.data.rows import Reading, Rows, origin
+from rlhf.data.threads import layout_of
 from rlhf.errors import UsageError, brief, suggestion
 
 log = logging.getLogger(__name__)
@@ -27,12 +28,11 @@ Record = tuple[int, Sequence[str]]  # its number, and its cells
 
 
 def read_delimited(path: Path, reading: Reading) -> Rows:
-    encoding = files.encoding_of(path, ROLE)
+    encoding = reading.encoding
     csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_ROW))
 
     def records(delimiter: str, account: Reading, is_spaced: bool = False) -> Iterator[Record]:
-        with files.as_text(path, ROLE, encoding) as file:
-            yield from _split(files.lines(file, path), delimiter, is_spaced, path, account)
+        return _split(files.lines(path, encoding), delimiter, is_spaced, path, account)
 
     @cache
     def header(delimiter: str) -> Sequence[str]:
@@ -43,7 +43,7 @@ def read_delimited(path: Path, reading: Reading) -> Rows:
 
     def merit(delimiter: str) -> tuple[bool, int, bool]:
         """A header of one name has no delimiter, so its rows may hold commas."""
-        return any(map(reading.is_wanted, _names(header(delimiter)))), len(header(delimiter)), delimiter == "\x1f"
+        return _is_header(_names(header(delimiter)), reading), len(header(delimiter)), delimiter == "\x1f"
 
     delimiter = max(DELIMITERS, key=merit)
     is_spaced = {cell[:1] for cell in header(delimiter)[1:]} == {" "}  # as in "prompt, answer"
@@ -114,8 +114,8 @@ def _sheet(book: Any, name: str | None, path: Path, reading: Reading) -> Any:
 
 
 def _has_header(page: Any, reading: Reading) -> bool:
-    names = _names([_shown(cell) for row in islice(_rows(page), HEADER_WITHIN) for cell in row])
-    return page.sheet_state == "visible" and any(map(reading.is_wanted, names))
+    rows = (_names([_shown(cell) for cell in row]) for row in islice(_rows(page), HEADER_WITHIN))
+    return page.sheet_state == "visible" and any(_is_header(names, reading) for names in rows)
 
 
 def _rows(page: Any) -> Iterator[Sequence[Any]]:
@@ -162,10 +162,15 @@ def _names(cells: Sequence[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
+def _is_header(names: Sequence[str], reading: Reading) -> bool:
+    """It names a prompt's column, or those of a row for each message."""
+    return any(map(reading.is_wanted, names)) or layout_of(names) is not None
+
+
 def _header(first: Sequence[Record], reading: Reading) -> int:
     """Its place. A title may be a wanted word too, but has fewer cells. Without a wanted word, the fullest row."""
     rows = [list(filter(None, _names(cells))) for _, cells in first]
-    return max(range(len(rows)), key=lambda place: (any(map(reading.is_wanted, rows[place])), len(rows[place])))
+    return max(range(len(rows)), key=lambda place: (_is_header(rows[place], reading), len(rows[place])))
 
 
 def _under_the_header(records: Iterable[Record], place: str, reading: Reading) -> Iterator[tuple[int, dict[str, str]]]:
@@ -174,7 +179,7 @@ def _under_the_header(records: Iterable[Record], place: str, reading: Reading) -
         return
     at = _header(first, reading)
     names, where = _names(first[at][1]), origin(place, first[at][0])
-    if not any(map(reading.is_wanted, names)):
+    if not _is_header(names, reading):
         raise UsageError(
             f"{where}: the header has no column for the prompt, only {list(filter(None, names))!r:.300}. "
             "Name one 'prompt', or set prompt_column. A list of prompts without a header is a .txt file."

@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from rlhf.data.prompts import read_prompts
+from rlhf.data.rows import Texts
 from rlhf.episode import EpisodeId
 from rlhf.errors import UsageError
 from rlhf.evaluation.player import Player
@@ -51,7 +52,9 @@ class HeldOutPolicy:
 
 
 def _rows(prompts: Any, method: str) -> Sequence[Any]:
-    return [] if isinstance(prompts, list) and not prompts else read_prompts(prompts, None, f"the prompts of {method}")
+    if isinstance(prompts, list):
+        return read_prompts(Texts(prompts), None, f"the prompts of {method}") if prompts else []
+    return read_prompts(prompts, None, f"the prompts of {method}")
 
 
 Evaluator = Callable[[HeldOutPolicy], Mapping[str, Any]]

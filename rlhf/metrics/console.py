@@ -1,5 +1,6 @@
 """What the terminal shows: notices and progress on stderr, and the closing table on stdout."""
 
+import io
 import json
 import logging
 import re
@@ -43,6 +44,12 @@ NOT_IN_TABLE = (
 def printable(text: str) -> str:
     """Control characters, written out so that a terminal does not obey them."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: repr(match[0])[1:-1], text)
+
+
+def escape_unencodable_output() -> None:
+    """From now on, stdout writes a character that its encoding lacks as an escape, as stderr does."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 class _Notices(logging.Handler):
@@ -161,6 +168,7 @@ def print_result(
     whole_texts: bool = False,
 ) -> None:
     """`pairs` are samples of the same prompt, one for each heading. With one heading, `before` is not shown."""
+    escape_unencodable_output()
     console = Console()
     if before or after:
         console.print(_figures(before, after, headings))

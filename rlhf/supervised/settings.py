@@ -3,6 +3,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from rlhf.config import Tree
+from rlhf.data.settings import EncodingSettings
 from rlhf.env.settings import FormatSettings
 from rlhf.policy.settings import ModelSettings
 from rlhf.runtime.settings import RuntimeSettings
@@ -15,7 +16,7 @@ class HeldOutSettings(Settings):
     """Evaluate every N iterations, and before the first and after the last. By default after each epoch. 0: never."""
 
 
-class SupervisedConfig(RuntimeSettings, FolderSettings, StepSettings, ModelSettings, Tree):
+class SupervisedConfig(RuntimeSettings, FolderSettings, StepSettings, EncodingSettings, ModelSettings, Tree):
     """An iteration is one optimiser step."""
 
     data_setting: ClassVar[str]

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf.config import dotted
 from rlhf.data.labels import Labels
-from rlhf.data.prompts import Prompts, hold_out, read_prompts
+from rlhf.data.prompts import Prompts, ReadOptions, hold_out, read_prompts, without_copies
 from rlhf.metrics.console import show_notices
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker, tracker
@@ -18,7 +18,10 @@ from rlhf.training.inputs import point_out_overlap
 from rlhf.training.resuming import checkpoint_to_resume
 from rlhf.training.run_folder import RunFolder
 from rlhf.training.setup import of_this_launch, require_the_same_everywhere, tokenizer_digest
+from rlhf.training.stored_data import StoredData
 from rlhf.training.stored_settings import run_folder
+
+HELD_OUT_ROWS = "held-out rows"  # the name of their fingerprint
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,14 @@ class Parts:
 def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
     """Collective."""
     show_notices(runtime.is_main, config.progress)
-    data = _read(config)
-    rows, *given = data.values()
-    training, held_out = (rows, given[0]) if given else hold_out(rows, config.seed)
-    overlap = point_out_overlap(training, {"": held_out}, config.evaluation.every != 0 and held_out is not training)
+    data, training, held_out = _read(config)
+    has_one_prompt = len(data) == 1 and training is data[config.data_setting]  # `hold_out` has said so
+    overlap = point_out_overlap(training, {"": held_out}, config.evaluation.every != 0 and not has_one_prompt)
     trackers = [tracker(entry) for entry in config.report_to]
     config = config.model_copy(update=of_this_launch(config, runtime))
     assert isinstance(config, RewardConfig | SftConfig)
     task = Preferences(config, runtime) if isinstance(config, RewardConfig) else Sft(config, runtime)
-    fingerprints = {"rows": training.digest(), "held-out rows": held_out.digest()}
+    fingerprints = _fingerprints(training, held_out)
     fingerprints["tokens or chat template"] = tokenizer_digest(task.tokenizer, task.stop_ids, True)
 
     examples = task.prepare(training, held_out)
@@ -56,13 +58,28 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
     return Parts(task, *examples, overlap, trackers, folder, checkpoint, fingerprints)
 
 
-def _read(config: SupervisedConfig) -> dict[str, Prompts]:
-    """By setting: the data, and any held-out data."""
+def _read(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts]:
+    """What each data setting gives, the rows to train on, and the held-out ones."""
     labels = Labels(config.answer_column, getattr(config, "label_column", None))
     split = labels.preference if isinstance(config, RewardConfig) else labels.demonstration
-    sources = {name: getattr(config, name) for name in (config.data_setting, f"eval_{config.data_setting}")}
-    return {
-        name: read_prompts(source, config.prompt_column, name, name != config.data_setting, split)
-        for name, source in sources.items()
-        if source is not None or name == config.data_setting
-    }
+    options = ReadOptions(config.encoding)
+    name, eval_name = config.data_setting, f"eval_{config.data_setting}"
+    source, eval_source = getattr(config, name), getattr(config, eval_name)
+    stored = StoredData(config.output, (source, eval_source), config.prompt_column, options, labels)
+    with stored.explaining_refusals():
+        data = {name: read_prompts(source, config.prompt_column, name, False, split, options)}
+        if eval_source is not None:
+            data[eval_name] = read_prompts(eval_source, config.prompt_column, eval_name, True, split, options)
+    if eval_source is not None:
+        training, held_out = data.values()
+    else:
+        training, held_out = hold_out(data[name], config.seed)
+        # Equal votes are so many people's, and a run that began with every copy has figures for those.
+        if isinstance(config, SftConfig) and not stored.started_from(HELD_OUT_ROWS, held_out):
+            held_out = without_copies(held_out, by_columns=True)
+    stored.refuse_if_misread(list(data.values()), lambda: _fingerprints(training, held_out))
+    return data, training, held_out
+
+
+def _fingerprints(training: Prompts, held_out: Prompts) -> dict[str, str]:
+    return {"rows": training.digest(), HELD_OUT_ROWS: held_out.digest()}

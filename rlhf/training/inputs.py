@@ -9,8 +9,10 @@ from typing import Any
 
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config import Config
-from rlhf.data.prompts import Prompts, hold_out, overlap, read_prompts
+from rlhf.data.prompts import MOST_HELD_OUT, Prompts, ReadOptions, hold_out, overlap, read_prompts, without_copies
+from rlhf.data.shapes import fields_of
 from rlhf.env.connected import ConnectedEnv
+from rlhf.env.connectors import PromptTemplate
 from rlhf.env.dialogue import DialogueEnv
 from rlhf.env.settings import EnvSettings, TurnSettings
 from rlhf.episode import Prompt
@@ -30,10 +32,12 @@ from rlhf.rewards.settings import RewardEntry
 from rlhf.rollout import Game
 from rlhf.runtime.processes import Runtime
 from rlhf.training.choice import chosen
+from rlhf.training.stored_data import StoredData
 
 log = logging.getLogger(__name__)
 
 HeldOut = Mapping[str, Prompts]  # by name, which is empty for a lone set
+HELD_OUT_PROMPTS = "held-out prompts"  # the name of their fingerprint
 # These begin the keys of an evaluation.
 TAKEN_NAMES = ("reward", "kl", "length", "turns", "tools", "text", "policy", "judge", "by")
 
@@ -124,13 +128,34 @@ class Inputs:
 
 def read_inputs(config: Config) -> Inputs:
     algorithm, config = chosen(config)
-    rows = read_prompts(config.prompts, config.prompt_column)
-    training, held_out = split(rows, config)
-    stage = Stage(config, Hooks.of(config), held_out)
+    hooks = Hooks.of(config)
+    options = read_options(config, hooks)
+    stored = StoredData(config.output, (config.prompts, config.eval_prompts), config.prompt_column, options)
+    with stored.explaining_refusals():
+        rows = read_prompts(config.prompts, config.prompt_column, options=options)
+        training, held_out = split(rows, config, options, stored)
+    stored.refuse_if_misread([rows, *held_out.values()], lambda: data_fingerprints(training, held_out))
+    stage = Stage(config, hooks, held_out)
     env = stage.env(training, config.max_new_tokens)
     _point_out_idle_settings(config, env)
-    says_so = config.evaluation.every > 0 and held_out.get("") is not training  # `hold_out` has said so
+    has_one_prompt = config.eval_prompts is None and training is rows  # `hold_out` has said so
+    says_so = config.evaluation.every > 0 and not has_one_prompt
     return Inputs(stage, env, rows, point_out_overlap(training, held_out, says_so, env.has_environment), algorithm)
+
+
+def read_options(config: Config, hooks: Hooks) -> ReadOptions:
+    templates = [connector.template for connector in hooks.connectors if isinstance(connector, PromptTemplate)]
+    return ReadOptions(
+        encoding=config.encoding,
+        continues_final_message=bool(config.chat_template_kwargs.get("continue_final_message")),
+        shown_columns=tuple(name for template in templates for name in fields_of(template)),
+        has_environment=config.environment is not None,
+    )
+
+
+def data_fingerprints(training: Prompts, held_out: HeldOut) -> dict[str, str]:
+    of_sets = " ".join(f"{name} {prompts.digest()}".strip() for name, prompts in held_out.items())
+    return {"prompts": training.digest(), HELD_OUT_PROMPTS: of_sets}
 
 
 def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True, by_columns: bool = False) -> int:
@@ -143,23 +168,33 @@ def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True
     return len(shared)
 
 
-def split(rows: Prompts, config: Config) -> tuple[Prompts, HeldOut]:
-    if config.eval_prompts is None:
-        training, held_out = hold_out(rows, config.seed, config.environment is not None)
+def split(rows: Prompts, config: Config, options: ReadOptions, stored: StoredData) -> tuple[Prompts, HeldOut]:
+    if config.eval_prompts is not None:
+        return rows, read_held_out(config.eval_prompts, config.prompt_column, "eval_prompts", options)
+    training, held_out = hold_out(rows, config.seed, options.has_environment)
+    if stored.started_from(HELD_OUT_PROMPTS, held_out):  # a run that began with every copy has figures for those
         return training, {"": held_out}
-    return rows, read_held_out(config.eval_prompts, config.prompt_column, "eval_prompts")
+    return training, {"": played(training, held_out, options)}
 
 
-def read_held_out(source: Any, column: str | None, setting: str) -> HeldOut:
+def played(training: Prompts, held_out: Prompts, options: ReadOptions) -> Prompts:
+    """Of what `hold_out` gave, each prompt once. The copies of a lone prompt are all that an evaluation has."""
+    return held_out[:MOST_HELD_OUT] if held_out is training else without_copies(held_out, options.has_environment)
+
+
+def read_held_out(source: Any, column: str | None, setting: str, options: ReadOptions) -> HeldOut:
     if not isinstance(source, Mapping):
-        return {"": read_prompts(source, column, setting, held_out=True)}
+        return {"": read_prompts(source, column, setting, held_out=True, options=options)}
     for name in source or [""]:
         if not isinstance(name, str) or not re.fullmatch(r"[\w-]{1,64}", name) or name in (*TAKEN_NAMES, "prompt"):
             raise UsageError(
                 f"{setting} maps names to held-out sets, and {name!r:.70} cannot be one. Use letters, digits, - and _, "
                 f"and none of prompt, {', '.join(TAKEN_NAMES)}."
             )
-    return {name: read_prompts(rows, column, f"{setting}.{name}", held_out=True) for name, rows in source.items()}
+    return {
+        name: read_prompts(rows, column, f"{setting}.{name}", held_out=True, options=options)
+        for name, rows in source.items()
+    }
 
 
 def _point_out_idle_settings(config: Config, env: ConnectedEnv) -> None:

@@ -39,6 +39,7 @@ FREE_SETTINGS = (
     "invalid_reward_patience",
     "allow_reward_edit",
     "trust_remote_code",
+    "encoding",  # the rows that it gives are compared
     "checkpoint.",
     "evaluation.every",
     "evaluation.parallel",

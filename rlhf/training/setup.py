@@ -25,7 +25,7 @@ from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker, tracker
 from rlhf.training.choice import trains_with_reference
 from rlhf.training.crew import Crew
-from rlhf.training.inputs import Inputs, read_inputs
+from rlhf.training.inputs import Inputs, data_fingerprints, read_inputs
 from rlhf.training.optimizer import VALUE_HEAD_RATE
 from rlhf.training.resuming import checkpoint_to_resume
 from rlhf.training.run_folder import RunFolder, fresh_output
@@ -74,8 +74,7 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
     config = stage.config = algorithm.config = _resolved(stage.config, stage.source, env, algorithm, runtime)
     sets = {f"eval_prompts.{name}".rstrip("."): own.prompts for name, own in stage.plan.envs.items()}
     folder = run_folder(config, {"prompts": inputs.rows} | sets)
-    held_out = " ".join(f"{name} {own.prompts.digest()}".strip() for name, own in stage.plan.envs.items())
-    fingerprints = {"prompts": env.prompts.digest(), "held-out prompts": held_out}
+    fingerprints = data_fingerprints(env.prompts, {name: own.prompts for name, own in stage.plan.envs.items()})
     fingerprints["tokens, stop tokens or chat template"] = tokenizer_digest(env.tokenizer, env.stop_ids, env.chat)
     require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))

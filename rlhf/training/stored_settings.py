@@ -1,6 +1,7 @@
 """Settings → config.yaml. Paths are stored whole, and data from memory as a file, so it repeats the run anywhere."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from rlhf import specs
 from rlhf.config import ENTRIES, LONE_ENTRIES, Tree, dotted, merged
 from rlhf.data.prompts import Prompts
-from rlhf.data.sources import stored_source
+from rlhf.data.sources import is_list_of_sources, stored_source
 from rlhf.hooks.loading import stored_entry
 from rlhf.hooks.settings import HookEntry
 from rlhf.rewards.settings import RewardEntry
@@ -32,6 +33,8 @@ def run_folder(config: Tree, data: Mapping[str, Prompts]) -> RunFolder:
             return {key: stored_data(own, f"{name}.{key}") for key, own in source.items()}
         if isinstance(source, str | None):
             return source and stored_source(source)
+        if is_list_of_sources(source) and all(isinstance(item, str | os.PathLike) for item in source):
+            return list(map(stored_source, source))
         files[f"{name}.jsonl"] = "".join(data[name].as_json_lines(flat["prompt_column"]))
         return str(output / f"{name}.jsonl")
 

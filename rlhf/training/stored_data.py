@@ -1,0 +1,83 @@
+"""What a run's folder says of the rows that it started from. Nothing here writes."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rlhf.data import misreadings
+from rlhf.data.labels import Labels
+from rlhf.data.prompts import Prompts, ReadOptions
+from rlhf.errors import UsageError
+from rlhf.training import checkpoints
+from rlhf.training.run_folder import RunFolder
+
+
+class StoredData:
+    """`sources` are the run's data, and its held-out data or None. Without a checkpoint, nothing is known."""
+
+    def __init__(
+        self,
+        output: str | Path | None,
+        sources: tuple[Any, Any],
+        column: str | None,
+        options: ReadOptions,
+        labels: Labels | None = None,
+    ) -> None:
+        self.output = output
+        self.sources = sources
+        self.how = column, options, labels
+        self.fingerprints: dict[str, str] = {}
+        self.is_of_first_release = False
+        if output:
+            folder = RunFolder(Path(output), {}, {})
+            self.fingerprints = _fingerprints(folder)
+            with suppress(UsageError):  # resuming says what is wrong with the folder
+                self.is_of_first_release = bool(self.fingerprints) and "encoding" not in folder.stored_settings()
+
+    def started_from(self, name: str, rows: Prompts) -> bool:
+        """`name` is that of a fingerprint."""
+        return name in self.fingerprints and self.fingerprints[name] == rows.digest()
+
+    def suspected(self) -> list[str]:
+        """What the release that stored the run may have misread."""
+        sources = [(source, place > 0) for place, source in enumerate(self.sources) if source is not None]
+        found = (misreadings.suspected_in(source, *self.how, is_held_out) for source, is_held_out in sources)
+        return list(dict.fromkeys(cause for causes in found for cause in causes)) if self.is_of_first_release else []
+
+    @contextmanager
+    def explaining_refusals(self) -> Iterator[None]:
+        """Around the reading of rows that may have been accepted when the run began."""
+        try:
+            yield
+        except UsageError as error:
+            if causes := self.suspected():
+                raise UsageError(f"{self._refusal(causes)} As for the rows, {error}") from None
+            raise
+
+    def refuse_if_misread(self, data: list[Prompts], fingerprints: Callable[[], Mapping[str, str]]) -> None:
+        """The rest of the run would be trained on other text than its first part."""
+        if not self.is_of_first_release:
+            return
+        causes = [cause for rows in data for cause in misreadings.unseen_in(rows)]
+        if any(self.fingerprints.get(name, digest) != digest for name, digest in fingerprints().items()):
+            causes += self.suspected()
+        if causes:
+            raise UsageError(self._refusal(list(dict.fromkeys(causes))))
+
+    def _refusal(self, causes: list[str]) -> str:
+        return (
+            f"'{self.output}' cannot be resumed, since the earlier rlhf that began it misread its data: "
+            f"{'; '.join(causes)}. To go on, export its model with `rlhf export {shlex.quote(str(self.output))} "
+            "--output FOLDER`, and start a new run from that model, with another output."
+        )
+
+
+def _fingerprints(folder: RunFolder) -> dict[str, str]:
+    """Every checkpoint of a run has the same."""
+    for path in reversed(checkpoints.saved(folder.checkpoints)):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return dict(json.loads((path / checkpoints.STATE).read_bytes())["state"]["fingerprints"])
+    return {}
