@@ -9,6 +9,7 @@ from reward_models import maths_symbolic
 LONGEST_ANSWER = 2000  # characters
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf)|boldsymbol|operatorname) ?\{([^{}]*)\}"
+_SET_UNIT = r"\\(?:text|mathrm|mbox) ?\{ *(?!(?:[ei]|[ap]m|or) *\})[A-Za-z]{1,2} *\}(?:\^\{?-?\d\}?)?"
 # In this order, each pattern is replaced in both answers.
 REWRITES = [
     (r"\\\\(?=[A-Za-z]{3})", r"\\"),  # a command that was escaped twice
@@ -32,8 +33,8 @@ REWRITES = [
     ("¾", r"\\frac{3}{4}"),
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
     (r"(?<=[\d.])[eE]\+?(-?\d+)\b", r" \\times 10^{\1}"),
-    # A unit of one letter is told from a variable only by being set as text.
-    (r"(?<=[\d}]) *\\(?:text|mathrm|mbox) ?\{ *(?![ei] *\})[A-Za-z] *\}(?:\^\{?-?\d\}?)?\.?$", " units"),
+    # A short unit is told from a product of variables by being set as text.
+    (rf"(?<=[\d}}]) *{_SET_UNIT}(?: *(?:\\cdot|/)? *{_SET_UNIT})*\.?$", " units"),
     (r"\\(?:text|mathrm|mbox) ?\{([^{}]*)\}", r" \1 "),
     (_TEXT, r"\1"),
     (r"\s+", " "),
@@ -43,10 +44,11 @@ REWRITES = [
 ]
 # Words that change a value or put it in doubt, and so are no unit.
 _NO_UNIT = r"(?:or|not|maybe|perhaps|plus|minus|squared|cubed|factorial|sin|cos|tan|log|ln|[ap]m|[ap]\.m)\b"
-_UNIT_WORD = rf"(?!{_NO_UNIT})(?:[A-Za-z]{{2,}}\.?|[A-Za-z](?= ?/ ?[a-z]+\b)|(?<=/)[a-z]|[\u3400-\u9fff]+)"
+_SHORT_UNITS = r"(?:[cdkmn]m|[km]g|m[lLs]|ft|in|yd|mi|lb|oz|hr|sq|cu|Hz|eV|Pa|k[JWN])\b"
+_UNIT_WORD = rf"(?!{_NO_UNIT})(?:(?:[A-Za-z]{{3,}}|{_SHORT_UNITS})\.?|[\u3400-\u9fff]+)"
 UNIT = re.compile(
     rf"(?:(?<=[\d}}%])|(?<=\\pi))(?: {_UNIT_WORD}| [mgsLNJVWK]\b|[ckm]m|k[gm]|m[gl]|[\u3400-\u9fff]+)"
-    rf"(?: ?\^\{{?-?\d\}}?| ?/ ?[A-Za-z]+|[ -]{_UNIT_WORD}| an? {_UNIT_WORD})*+$"
+    rf"(?: ?\^\{{?-?\d\}}?| ?/ ?[A-Za-z]+|[ -]{_UNIT_WORD}| (?:an?|of|to|at|on)(?= [A-Za-z]))*+$"
 )
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 CHOICE = re.compile(r"\(([A-J])\)[.:]? ?(.*)|([A-J])(?:[.:)] ?(.*))?")
@@ -70,6 +72,9 @@ def is_equal(truth: str, given: str) -> bool:
         return True
     if re.fullmatch(r"[^\W\d_]{2,}(?: [^\W\d_]+)*", truth) and truth.casefold() == given.casefold():
         return True
+    if all(re.fullmatch(r"\w+_\{?\d+\}?|\d\d?:[0-5]\d", text) for text in (truth, given)):
+        # math-verify would drop the base of a number, and read a time of day as a ratio.
+        return re.sub("^0|[{}]", "", truth) == re.sub("^0|[{}]", "", given)
     return _is_same_value(_bare(truth), _bare(given))
 
 

@@ -24,6 +24,7 @@ ANNOUNCEMENT = re.compile(
     r"(?<!#)####(?!#)(?! ?\**(?:\d+[.):]\** [A-Za-z*]|[A-Za-z]{2,}[^\n]{0,200}\n\s*\S))"
     r"|(?:\b(?:the|my|our|final|correct) |^[#* ]{0,9})answer(?: to [^.\n:]{1,60}?)?"
     r"\*{0,2}(?: (?:is|would be|should be|must be)\b| ?[:=]| ?$)"
+    r"|\b(?:correct|right) (?:option|choice) is\b"
     r"|\banswer\*{0,2}(?::| is\b)(?<!this answer is)(?<!that answer is)|答案[是为：:]",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -119,7 +120,9 @@ def _announced(text: str, start: int, values: list[Value], in_words: bool) -> li
     sentence = text[start:end].strip()
     inside = [value for value in inside if value.start < end]
     if in_words and (letter := _choice(text[start:].partition("\n")[0])):
-        return [letter]
+        earlier = re.finditer(r"(?i:answer)(?: is|:) \(?([A-J])\b", text[max(start - 40, 0) : start])
+        is_corrected = CORRECTS.search(text, max(start - 40, 0), start)
+        return [letter] if is_corrected else [*(each[1] for each in earlier), letter]
     if re.search(r"\w", sentence) and not _words(sentence) and not (inside and _is_number(sentence, inside[0])):
         return [sentence]
     if not inside:
@@ -146,6 +149,8 @@ def _choice(line: str) -> str | None:
 def _last_result(text: str, values: list[Value], in_words: bool) -> list[str]:
     line = text.strip().rpartition("\n")[2]
     is_bare = "\n" not in text.strip() and re.search(r"\w", line) and not _words(line)
+    if in_words and (verdict := re.match(r"(?i)[\s*]*(yes|no|true|false)\**[,.!]", text)):
+        return [verdict[1]]
     if is_bare or (in_words and not values):
         return [line]
     if not values:
@@ -188,7 +193,7 @@ def _are_listed(text: str, left: Value, right: Value, answer: Value) -> bool:
         return False
     offers_another = OFFERS_ANOTHER.search(between) and not CORRECTS.search(between)
     if left.is_marked and right.is_marked:
-        return bool(offers_another or JOINS.fullmatch(" ".join(between.split())))
+        return bool(offers_another or _only_joins(between))
     if answer.is_marked:  # the working that leads up to a box is no rival to it
         return bool(left.start >= answer.start and offers_another and JOINS.fullmatch(between))
     if left.is_marked:
@@ -208,4 +213,9 @@ def _is_announced_too(text: str, left: Value, right: Value) -> bool:
     if len(between) > 80 or right.is_marked or not ANNOUNCEMENT.search(between):
         return False
     is_announced = ANNOUNCEMENT.search(text[max(left.start - 20, 0) : left.start])
-    return bool(is_announced and JOINS.fullmatch(re.sub(r"[\s.:]+", " ", ANNOUNCEMENT.sub("", between))))
+    return bool(is_announced) and _only_joins(between)
+
+
+def _only_joins(between: str) -> bool:
+    """Whether nothing is said between two answers that makes the second replace the first."""
+    return bool(JOINS.fullmatch(re.sub(r"[\s.:]+", " ", ANNOUNCEMENT.sub("", between))))

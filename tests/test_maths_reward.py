@@ -82,6 +82,7 @@ DO_NOT_SAY_14 = [
     "The answer is not 14.",
     "It is either 7 or 14",
     "It is one of 12, 13, 14",
+    r"The answer is \boxed{7}. The answer is \boxed{14}.",
     "#### 14 7",
     "#### 7\n#### 14",
     "<answer>7</answer><answer>14</answer>",
@@ -112,7 +113,11 @@ TRUTHS = [
     (r"90^\circ", ["90", r"90^{\circ}", "90°", "90 degrees"], ["9"]),
     (r"5\text{ m}^2", ["5", "5 square metres"], ["25"]),
     (r"3 \mathrm{~km} / \mathrm{s}", ["3", "3 km/s"], ["4"]),
+    (r"3 \, \text{J} \cdot \text{s}", ["3"], ["4"]),
     ("2m", ["m + m"], ["2"]),
+    (r"\frac{1}{2} mv^2", ["mv^2/2"], ["0.5"]),
+    ("52_8", ["52_{8}"], ["52_9"]),
+    ("2:15", ["02:15"], ["4:30"]),
     (r"2\sqrt{3}", [r"\sqrt{12}", "2√3", "2*sqrt(3)", "3.4641016"], ["2", "3"]),
     (r"\frac{\pi}{2}", ["pi/2", r"0.5\pi"], ["2"]),
     ("3+4i", ["4i + 3"], ["7"]),
@@ -146,6 +151,8 @@ def test_ground_truths_as_the_well_known_sets_write_them(form):
 
 def test_choices_words_and_several_parts_in_prose():
     assert [correct(f"The answer is {text}", answer="B") for text in ("B) Paris, of 4.", "B or C.", "C.")] == [1, 0, 0]
+    assert [correct(f"The answer is A.{text} The answer is B.", answer="B") for text in ("", " Wait.")] == [0, 1]
+    assert [correct(f"{text}, since 2 divides it.", answer="yes") for text in ("Yes", "No")] == [1, 0]
     assert [correct(f"With 2 left, the answer is {text}.", answer="even") for text in ("even", "odd")] == [1, 0]
     assert correct(r"So $x = \boxed{3}$ or $x = \boxed{-2}$.", answer="-2, 3") == 1
 
