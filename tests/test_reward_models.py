@@ -10,7 +10,11 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import rlhf
+from rlhf import anatomy, pretrained
 from rlhf.episode import Prompt
+from rlhf.rewards.weights import RewardWeights
+from rlhf.runtime.processes import Runtime
+from rlhf.runtime.settings import RuntimeSettings
 from tests import tiny
 from tests.test_rewards import scored
 
@@ -134,6 +138,15 @@ def test_an_adapter_scores_as_in_peft():
     assert [row.item() for row in stock_logits(adapter())] == scores("adapter")
 
 
+def test_an_adapter_has_the_fingerprint_of_the_model_that_transformers_makes_of_it():
+    auto_class = tf.AutoModelForSequenceClassification
+    base = auto_class.from_pretrained(tiny.save("base", tiny.classifier("llama").bfloat16()))
+    options = peft.LoraConfig(r=2, task_type="SEQ_CLS", init_lora_weights=False)
+    peft.get_peft_model(base, options).save_pretrained("adapter")
+    weights = RewardWeights("adapter", False, "auto", Runtime(RuntimeSettings(device="cpu")))
+    assert weights.fingerprint == anatomy.fingerprint(auto_class.from_pretrained("adapter"))
+
+
 def test_an_adapter_with_labels_and_dora_scores_as_in_peft():
     assert [row.softmax(-1)[2].item() for row in stock_logits(adapter(3, use_dora=True))] == scores("adapter#LABEL_2")
 
@@ -191,7 +204,7 @@ def test_a_cross_encoder_has_the_activation_that_it_names():
 
 @pytest.mark.parametrize("bits", ["load_in_4bit", pytest.param("load_in_8bit", marks=pytest.mark.wide)])
 def test_a_quantised_reward_model_scores_as_in_transformers(bits):
-    rlhf.pretrained.import_bitsandbytes()
+    pretrained.import_bitsandbytes()
     auto_class = tf.AutoModelForSequenceClassification
     whole = tiny.save("whole", tiny.classifier("llama", hidden_size=64, intermediate_size=64, head_dim=16))
     quantised = auto_class.from_pretrained(whole, quantization_config=tf.BitsAndBytesConfig(**{bits: True}))

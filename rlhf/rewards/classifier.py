@@ -14,7 +14,7 @@ from rlhf.rewards.checkpoint import load_reward_tokenizer
 from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
 
-ACTIVATIONS = {"Identity": torch.clone, "Sigmoid": torch.sigmoid, "Tanh": torch.tanh}
+ACTIVATIONS: dict[str, Any] = {"Identity": torch.clone, "Sigmoid": torch.sigmoid, "Tanh": torch.tanh}
 
 
 class Classifier:

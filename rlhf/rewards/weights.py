@@ -21,7 +21,7 @@ class RewardWeights:
         elsewhere = self.device.type != runtime.device.type
         dtype = hardware.DTYPES[hardware.choose_precision("auto", self.device)] if elsewhere else runtime.dtype
         self.model: Any = load_reward_model(name, trust_remote_code, dtype)
-        self.fingerprint = anatomy.fingerprint(self.model.requires_grad_(False))
+        self.fingerprint = _fingerprint(self.model.requires_grad_(False))
 
         heads = [part for part in self.model.children() if part is not self.model.base_model]
         for head in heads:  # a half-precision score has under three digits
@@ -41,6 +41,15 @@ class RewardWeights:
             block.forward = _fetching(block.forward, Stowed(self.device, own))
         self.stowed = Stowed(self.device, kept.items())
         nn.Module.to(self.model, self.device)
+
+
+def _fingerprint(model: Any) -> str:
+    """An adapter counts in its base's precision, so it is the same whether peft or transformers has applied it."""
+    if not anatomy.has_adapter(model):
+        return anatomy.fingerprint(model)
+    stored = model.get_input_embeddings().weight.dtype
+    values = (weight.data.to(stored) if weight.is_floating_point() else weight.data for weight in model.parameters())
+    return anatomy.fingerprint(nn.ParameterList(nn.Parameter(each, requires_grad=False) for each in values))
 
 
 def _fetching(forward: Callable[..., Tensor], stowed: Stowed) -> Callable[..., Tensor]:
