@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 Forward = Callable[..., Any]
 
@@ -15,11 +16,43 @@ SET_IN_LATE = ("sliding_window", "attention_chunk_size", "attn_temperature_tunin
 BEFORE_QUANTISING = "rlhf_fingerprint_before_quantising"
 
 
+def is_multimodal(model: Any) -> bool:
+    return model.config.get_text_config() is not model.config
+
+
+def text_model(model: Any) -> nn.Module:
+    """A multimodal model's language model, without its towers. Any other model is its own."""
+    kind = type(model.config.get_text_config())
+    return next((module for module in model.modules() if type(getattr(module, "config", None)) is kind), model)
+
+
 def blocks(model: Any) -> list[nn.Module]:
-    """The stack of transformer blocks, bottom to top."""
+    """The stack of transformer blocks that read text, bottom to top. Empty if the model is not built as one."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
-    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
+    lists = [module for module in text_model(model).modules() if isinstance(module, nn.ModuleList) and len(module)]
+    stacks = [stack for stack in lists if len(stack) == depth]
+    # Some configs count otherwise, such as an encoder's layers for a decoder.
+    stacks = stacks or [stack for stack in lists if isinstance(stack[0], GradientCheckpointingLayer)]
+    if not stacks:
+        return []
+    largest = max(stacks, key=_weight_count)
+    inside = set(largest.modules())
+    # XLM keeps its attention layers in one list and its MLPs in another, so neither holds whole blocks.
+    has_rival = any(stack not in inside and 4 * _weight_count(stack) > _weight_count(largest) for stack in stacks)
+    return [] if has_rival else list(largest)
+
+
+def _weight_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def expert_tensors(model: Any) -> dict[str, Tensor]:
+    """Each is [experts, ·, ·]: a mixture's matrices, where they are stacked in bare tensors and are no layers."""
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.ndim == 3 and "experts" in name.rpartition(".")[0]
+    }
 
 
 def weights_in_blocks(model: Any) -> set[Tensor]:
@@ -50,6 +83,20 @@ def overridden(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
 
 def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
+
+
+def active_adapters(model: Any) -> list[str]:
+    """transformers has a method for this, and peft's wrapper a property."""
+    return model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+
+
+def adapter_config(model: Any) -> Any:
+    return model.peft_config[active_adapters(model)[0]]
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside peft's wrapper, if there is one. An adapter's layers are part of it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def fingerprint(model: nn.Module) -> str:

@@ -71,6 +71,10 @@ class Batch:
         ends = torch.where(self.mask, self.positions, 0).amax(1).tolist()
         return [tokens[:end] for tokens, end in zip(self.tokens.tolist(), ends, strict=True)]
 
+    def whole_tokens(self) -> list[list[int]]:
+        """For each row, all of its tokens."""
+        return [tokens[:length] for tokens, length in zip(self.tokens.tolist(), self.lengths.tolist(), strict=True)]
+
     def copy(self) -> Self:
         return type(self)(**{name: tensor.clone() for name, tensor in vars(self).items()})
 
@@ -131,6 +135,14 @@ def packed_batches(
             batches.append([row])
             filled = width = length
     return batches
+
+
+def by_side(lengths: Sequence[int], rows: Iterable[int], switch: int | None) -> list[list[int]]:
+    """The rows of at most `switch` tokens, and apart from them the longer ones. Neither list is empty."""
+    sides: dict[bool, list[int]] = {}
+    for row in rows:
+        sides.setdefault(switch is not None and lengths[row] > switch, []).append(row)
+    return list(sides.values())
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:

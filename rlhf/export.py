@@ -5,27 +5,28 @@ import math
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from rlhf import anatomy, pretrained
+from rlhf import anatomy
 from rlhf.config import dotted, merged
 from rlhf.errors import UsageError
-from rlhf.policy import saving
-from rlhf.policy.loading import ModelSource, with_adapter
-from rlhf.policy.network import Trunk
+from rlhf.policy import quantisation, saving
+from rlhf.policy.loading import ModelSource
+from rlhf.policy.saved_adapter import SavedAdapter
 from rlhf.policy.settings import PolicySettings
 from rlhf.policy.tuning import choose_weights
 from rlhf.run_files import command_of
-from rlhf.runtime import sharding
 from rlhf.supervised import reward_model
 from rlhf.supervised.settings import RewardConfig
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
+from rlhf.training.optimizer import fill_trained
 from rlhf.training.resuming import newest_whole
 from rlhf.training.run_folder import RunFolder, write_model
+from rlhf.training.setup import tokenizer_digest
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +40,30 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
         raise UsageError(f"'{output}' already exists. Choose a new or empty folder.")
     folder, checkpoint = _find(path, which)
     state, iteration = checkpoints.load(checkpoint), Position.of(checkpoint).iteration
+    if "model" in overrides and Path(overrides["model"]).is_dir():  # a folder has no revisions
+        overrides = {"revision": None} | overrides
     if command_of(stored := folder.stored_settings()) == "train-reward":
         config = RewardConfig(**merged(stored, {"trust_remote_code": False, "report_to": []}, overrides))
+        if config.chat_template is not None:
+            _refuse_another_template(reward_model.reward_source(config, has_begun=True), state, folder)
         kept = state["optimizer"]["weights"], state["fingerprints"]["weights"], state["task"]["outside"]
         write = partial(reward_model.save, config, *kept)
         write_model(output.resolve(), folder.path, iteration, "{}", write)
         return checkpoint
     settings, seed = _policy_settings(folder, overrides)
-    source = ModelSource(settings)
+    source = ModelSource(settings, has_begun=True)
+    if settings.chat_template is not None:
+        _refuse_another_template(source, state, folder)
     model = source.load(torch.float32, CPU)
     if anatomy.fingerprint(model) != state["fingerprints"]["weights"]:
         raise UsageError(f"'{settings.model}' is not the model that this run started from. Give that one with --model.")
     choose_weights(model, settings, seed)
-    for name, weight in Trunk(model).model.named_parameters():
+    for name, weight in anatomy.unwrapped(model).named_parameters():
         if weight.requires_grad:
-            sharding.fill(weight, state["optimizer"]["weights"][IN_CHECKPOINT + name])
+            fill_trained(weight, IN_CHECKPOINT + name, state["optimizer"]["weights"])
 
     def save(model: Any, into: Path) -> None:
-        saving.save(model, source.tokenizer, saving.whole_weights(model), state["stop_ids"], into)
+        saving.save(model, source, saving.whole_weights(model), state["stop_ids"], into)
 
     if merge and not anatomy.has_adapter(model):
         log.warning("This run trained no adapter, so there is nothing to merge.")
@@ -95,6 +102,16 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
     return folder, newest_whole([whole[which]], otherwise)
 
 
+def _refuse_another_template(source: ModelSource, state: checkpoints.State, folder: RunFolder) -> None:
+    """The setting may name a file or a model, which may have changed since."""
+    digests = {tokenizer_digest(source.tokenizer, state["stop_ids"], chat) for chat in (True, False)}
+    if digests.isdisjoint(state["fingerprints"].values()):
+        raise UsageError(
+            "The chat template or the tokenizer is not the one that this run was trained with. "
+            f"Restore it, or set chat_template in {folder.config} to a copy."
+        )
+
+
 def _policy_settings(folder: RunFolder, overrides: dict[str, Any]) -> tuple[PolicySettings, int]:
     stored = dotted(folder.stored_settings()) | {"trust_remote_code": False} | overrides
     for name in ("model", "tokenizer"):
@@ -112,17 +129,21 @@ def _merged(source: ModelSource, adapter: str) -> Any:
 
     A quantised base is merged with the values that it had in training, not with those that it was rounded from.
     """
-    base = source.load_base(torch.float32, CPU)
-    if source.quantised:
-        with pretrained.quiet():
-            base = base.dequantize(dtype=torch.float32)
+    base = quantisation.dequantised(source.load_base(torch.float32, CPU))
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
     tied = head.weight is embedding.weight
     if tied:  # an adapter on one of them must not change the other
         head.weight = nn.Parameter(head.weight.detach().clone())
-        base.config.tie_word_embeddings = False
-    model = with_adapter(base, adapter).merge_and_unload()
+        _set_tying(base, False)
+    base.generation_config = source.generation_config or base.generation_config
+    model = cast(SavedAdapter, SavedAdapter.find(adapter)).apply_to(base).merge_and_unload()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if tied and torch.equal(head.weight, embedding.weight):
-        head.weight, model.config.tie_word_embeddings = embedding.weight, True
+        head.weight = embedding.weight
+        _set_tying(model, True)
     return model
+
+
+def _set_tying(model: Any, tied: bool) -> None:
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = tied

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import Batch
+from rlhf.batch import Batch, by_side
 from rlhf.policy.critic import ValueHead
 from rlhf.policy.log_probs import action_log_probs
 from rlhf.policy.network import Network, Trunk
@@ -18,6 +18,7 @@ class Predictions(NamedTuple):
     log_probs: Tensor
     entropies: Tensor
     values: Tensor
+    router_losses: Tensor
 
 
 class ActorCritic(nn.Module):
@@ -34,21 +35,24 @@ class ActorCritic(nn.Module):
         if batch is None:
             return None
         with torch.set_grad_enabled(train_actor and torch.is_grad_enabled()):
-            features = self.actor.action_features(batch, self.recomputes)
+            features, router_losses = self.actor.features_and_router_losses(batch, self.recomputes)
             actions = batch.tokens.gather(1, batch.positions)[batch.mask]
             log_probs, entropies = action_log_probs(self.actor, features, actions, self.temperature, with_entropy)
         if self.value_head is None:
-            return Predictions(*map(batch.scatter, (log_probs, entropies, torch.zeros_like(log_probs))))
+            return Predictions(*map(batch.scatter, (log_probs, entropies, torch.zeros_like(log_probs), router_losses)))
         if self.critic is None:
             # The same numbers, with only `vf_coef` of the value loss's gradient let through to the policy.
             features = features.detach() + self.vf_coef * (features - features.detach())
         else:
             features = self.critic.action_features(batch, self.recomputes)
-        return Predictions(*map(batch.scatter, (log_probs, entropies, self.value_head(features))))
+        return Predictions(*map(batch.scatter, (log_probs, entropies, self.value_head(features), router_losses)))
 
     def micro_batches(self, batch: Batch, budget: int, rows: list[int]) -> list[list[int]]:
         trunk = self.critic if self.critic is not None and not self.critic.packs else self.actor
-        return trunk.micro_batches(batch, budget, rows)
+        sides = [rows]
+        for own in filter(None, [self.actor, self.critic]):  # each may have a switch of its own
+            sides = [part for side in sides for part in by_side(batch.lengths.tolist(), side, own.longrope_switch)]
+        return [plan for side in sides for plan in trunk.micro_batches(batch, budget, side)]
 
 
 def trained(module: nn.Module | None) -> list[nn.Parameter]:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from rlhf import anatomy, pretrained
 from rlhf.errors import UsageError
-from rlhf.policy.loading import load_model
+from rlhf.policy.loading import ModelSource, language_model_class, load_model
 from rlhf.policy.network import Trunk
 from rlhf.policy.settings import PolicySettings
-from rlhf.policy.tuning import choose_weights
+from rlhf.policy.tuning import choose_weights, refuse_idle_settings
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
@@ -90,7 +90,7 @@ class ValueHead(nn.Module):
 
 
 def load_critic(
-    policy: Any, tokenizer: Any, settings: PolicySettings, seed: int, runtime: Runtime
+    policy: Any, source: ModelSource, settings: PolicySettings, seed: int, runtime: Runtime
 ) -> tuple[Trunk | None, nn.Module | None, str]:
     """The critic's own trunk, tuned as the policy is. A reward model's score layer. A named model's fingerprint."""
     if settings.critic.model == "shared":
@@ -98,9 +98,10 @@ def load_critic(
     if settings.critic.model == "separate":
         model, score, fingerprint = _copy_of(policy, runtime.sharded), None, ""
     else:
-        model = _load(settings, tokenizer, runtime)
+        model = _load(settings, source, runtime)
         fingerprint = anatomy.fingerprint(model)
         score = copy.deepcopy(model.score).float().requires_grad_(False) if hasattr(model, "score") else None
+        refuse_idle_settings(model, settings, source.is_new_run)
         choose_weights(model, settings, seed)
     trunk = Trunk(model)
     for child, module in list(trunk.model.named_children()):
@@ -120,18 +121,19 @@ def _copy_of(policy: Any, sharded: bool) -> Any:
     return copy.deepcopy(policy, reused)
 
 
-def _load(settings: PolicySettings, tokenizer: Any, runtime: Runtime) -> Any:
+def _load(settings: PolicySettings, source: ModelSource, runtime: Runtime) -> Any:
     name, trust_remote_code = settings.critic.model, settings.trust_remote_code
     config = pretrained.load(transformers.AutoConfig, name, "critic", trust_remote_code)
     vocabulary = pretrained.load_tokenizer(name, "critic", trust_remote_code).get_vocab()
     scores = any(architecture.endswith("ForSequenceClassification") for architecture in config.architectures or [])
-    if not tokenizer.get_vocab().items() <= vocabulary.items():
+    if not source.tokenizer.get_vocab().items() <= vocabulary.items():
         raise UsageError(
             f"'{name}' cannot be the critic: it must read the policy's token ids, but has another vocabulary. "
             "Set critic.model to 'shared' or 'separate'."
         )
-    auto_class = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
-    model = load_model(auto_class, name, "critic", config, settings, runtime.dtype, runtime.device, runtime.sharded)
+    auto_class = transformers.AutoModelForSequenceClassification if scores else language_model_class(config)
+    placing = runtime.dtype, runtime.device, runtime.sharded
+    model = load_model(auto_class, name, "critic", config, settings, *placing, allow_unused=not source.is_new_run)
     if scores and (not hasattr(model, "score") or config.num_labels != 1):
         raise UsageError(
             f"'{name}' cannot be the critic: only a decoder with one score can value each token. "

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from rlhf import anatomy
-from rlhf.batch import Batch, micro_batches, packed_batches
+from rlhf import anatomy, pretrained
+from rlhf.batch import Batch, by_side, micro_batches, packed_batches
 from rlhf.policy.adapters import fused_adapters
 from rlhf.policy.centring import centred
 from rlhf.policy.packing import Packing
 from rlhf.policy.recomputing import recomputed
+from rlhf.policy.router_loss import RouterLoss
 from rlhf.runtime import products
 
 Head = Callable[[Tensor], Tensor]  # features [N, H] → fp32 logits [N, V], up to a constant in each row
@@ -30,10 +31,13 @@ class Trunk(nn.Module):
     # The fast paths of `action_features`, each off until it is proved exact.
     packs = False
     fuses_adapters = False
+    router_loss: RouterLoss | None = None  # set at start-up, if the model asks for one and is trained
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model: Any = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.model: Any = anatomy.unwrapped(model)
+        # Rows on either side of this length never share a pass.
+        self.longrope_switch = pretrained.longrope_switch(self.model.config)
         # transformers has renamed this argument, and old versions silently ignore the new name.
         accepted = inspect.signature(self.model.base_model.forward).parameters
         self.cache_name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
@@ -44,8 +48,12 @@ class Trunk(nn.Module):
 
     def run(self, **inputs: Any) -> tuple[Tensor, Any]:
         """Features [B, T, H], and the cache."""
+        features, output = self._forward(**inputs)
+        return features, output.get(self.cache_name)
+
+    def _forward(self, **inputs: Any) -> tuple[Tensor, Any]:
         output = self.model.base_model(**inputs, return_dict=True)
-        return output.last_hidden_state, output.get(self.cache_name)
+        return output.last_hidden_state, output
 
     def features(self, tokens: Tensor) -> Tensor:
         """[B, T] padded on the right → [B, T, H]. No token sees what follows it, so none needs masking."""
@@ -53,26 +61,43 @@ class Trunk(nn.Module):
 
     def action_features(self, batch: Batch, recomputes: bool = False) -> Tensor:
         """[N, H]: the state in which each action was taken, which is the position before it."""
+        return self.features_and_router_losses(batch, recomputes)[0]
+
+    def features_and_router_losses(self, batch: Batch, recomputes: bool) -> tuple[Tensor, Tensor]:
+        """`action_features`, and [N]: for each action its row's router loss, or zero where there is none to train."""
+        router_loss = self.router_loss if torch.is_grad_enabled() else None
+        # No action needs the last token to be read. But it counts for the router's loss, and for LongRoPE's switch.
+        inputs, places = self._inputs(batch, whole_rows=bool(router_loss or self.longrope_switch))
         adapters = fused_adapters(self.model) if self.fuses_adapters else {}
         with anatomy.overridden(adapters), recomputed(anatomy.blocks(self.model) if recomputes else []):
-            return self._action_features(batch)
+            features, output = self._forward(**inputs, use_cache=False)
+        rows = torch.arange(len(batch), device=batch.mask.device)[:, None].expand_as(batch.mask)[batch.mask]
+        features = features.flatten(0, 1).index_select(0, places[rows, batch.positions[batch.mask] - 1])
+        if router_loss is None:
+            return features, torch.zeros(len(rows), device=rows.device)
+        own_places = [own[:length] for own, length in zip(places, batch.lengths.tolist(), strict=True)]
+        return features, router_loss.of_rows(output.router_logits, own_places)[rows]
 
-    def _action_features(self, batch: Batch) -> Tensor:
-        rows = torch.arange(len(batch), device=batch.mask.device)[:, None].expand_as(batch.mask)
-        states = rows[batch.mask], batch.positions[batch.mask] - 1
-        if not self.packs:
-            return self.features(batch.tokens[:, :-1])[states]
-        packing = self.packing(batch.read_tokens())
-        return self.run(**packing.inputs(), use_cache=False)[0].squeeze(0).index_select(0, packing.places[states])
+    def _inputs(self, batch: Batch, whole_rows: bool) -> tuple[dict[str, Tensor], Tensor]:
+        """For one pass. And [B, T]: where each token that it reads is among its flattened outputs."""
+        if self.packs:
+            packing = self.packing(batch.whole_tokens() if whole_rows else batch.read_tokens())
+            return packing.inputs(), packing.places
+        tokens = batch.tokens if whole_rows else batch.tokens[:, :-1]
+        places = torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape)
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}, places
 
     def packing(self, rows: Sequence[Sequence[int]]) -> Packing:
         return Packing(rows, self.device, getattr(self.model.config.get_text_config(), "num_key_value_heads", None))
 
     def micro_batches(self, batch: Batch, budget: int, rows: Iterable[int]) -> list[list[int]]:
         """These rows, for `action_features`."""
+        lengths = batch.lengths.tolist()
         if self.packs:
-            return packed_batches(batch.read_tokens(), batch.groups.tolist(), budget, rows)
-        return micro_batches(batch.lengths.tolist(), budget, rows)
+            plan = partial(packed_batches, batch.read_tokens(), batch.groups.tolist(), budget)
+        else:
+            plan = partial(micro_batches, lengths, budget)
+        return [own for side in by_side(lengths, rows, self.longrope_switch) for own in plan(side)]
 
 
 class Network(Trunk):
@@ -124,7 +149,7 @@ class PlainNetwork(Network):
 
     chunkable = False  # each call of its head runs the blocks, and sharded blocks must run equally often everywhere
 
-    def run(self, **inputs: Any) -> tuple[Tensor, Any]:
+    def _forward(self, **inputs: Any) -> tuple[Tensor, Any]:
         seen: list[Tensor] = []
 
         def read(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -133,7 +158,7 @@ class PlainNetwork(Network):
 
         with self.output_layer.register_forward_pre_hook(read):
             output = self.model(**inputs, return_dict=True)
-        return seen[0], output.get(self.cache_name)
+        return seen[0], output
 
     def head(self, copied: bool = False) -> Head:
         def logits(features: Tensor) -> Tensor:

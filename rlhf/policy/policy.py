@@ -16,8 +16,9 @@ from rlhf.policy.network import Head, Network, Trunk, fuse_activations
 from rlhf.policy.placement import place
 from rlhf.policy.proof import choose_passes
 from rlhf.policy.reference import Keeping, Reference
+from rlhf.policy.router_loss import RouterLoss
 from rlhf.policy.settings import PolicySettings
-from rlhf.policy.tuning import choose_weights
+from rlhf.policy.tuning import check_tuning, choose_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
@@ -36,6 +37,8 @@ class Policy(Actor):
         self._settings, self._seed, self._has_critic, self._keeping = settings, seed, has_critic, keeping
         super().__init__(source, micro_batch_tokens, runtime)
         self.module.actor = self.network
+        with self.acting(), pretrained.quiet():
+            self.network.router_loss = RouterLoss.of(self.network.model, probe(source))
         if self.module.critic is not None:
             with self.valuing(), pretrained.quiet():
                 choose_passes(self.module.critic, probe(source))
@@ -44,12 +47,13 @@ class Policy(Actor):
 
     def _load(self, source: ModelSource) -> Any:
         runtime, settings = self.runtime, self._settings
+        check_tuning(source)
         model = source.load(runtime.dtype, runtime.device, runtime.sharded)
         self.fingerprint = anatomy.fingerprint(model)
         fuse_activations(model)
         choose_weights(model, settings, self._seed)
         network = checked_network(model)
-        critic, score, self.critic_fingerprint = load_critic(model, self.tokenizer, settings, self._seed, runtime)
+        critic, score, self.critic_fingerprint = load_critic(model, source, settings, self._seed, runtime)
         width = critic.model.config.get_text_config().hidden_size if critic else network.output_layer.weight.shape[-1]
         head = ValueHead(width, score).to(runtime.device) if self._has_critic else None
         self.module = ActorCritic(network, critic, head, settings)

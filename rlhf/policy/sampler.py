@@ -1,7 +1,7 @@
 """Token ids in, token ids out. Draws from softmax(logits / T) and nothing else."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import cast
@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlhf.batch import by_side
+from rlhf.errors import UsageError
 from rlhf.policy.copies import Copies
 from rlhf.policy.decoders import Decoder
 from rlhf.policy.footprint import Footprint
@@ -34,6 +36,16 @@ class Turn:
 
 def sampler_budget(settings: PolicySettings, device_bytes: int) -> int:
     return int(settings.sampler_memory_gb * GB) if settings.sampler_memory_gb else device_bytes // 5
+
+
+def refuse_crossing(switch: int, prompt_lengths: Iterable[int], new_tokens: int) -> None:
+    """No single forward pass has the log-probs of a completion that was sampled on both sides of LongRoPE's switch."""
+    if length := next((length for length in prompt_lengths if length <= switch < length + new_tokens), None):
+        raise UsageError(
+            f"A prompt of {length} tokens could grow past {switch} (original_max_position_embeddings) with its "
+            f"{new_tokens} new ones, and there this model's LongRoPE reads all earlier tokens anew. "
+            f"Keep max_prompt_tokens + max_new_tokens within {switch}."
+        )
 
 
 class Sampler:
@@ -64,6 +76,8 @@ class Sampler:
         """
         head, pasts = self.network.head(bool(self.copies and self.copies.of_head)), pasts if self.resumes else None
         kept = keeps_distributions * self.footprint.distributions(len(contexts) * max_tokens, self.budget)
+        if switch := self.network.longrope_switch:
+            refuse_crossing(switch, map(len, contexts), max_tokens)
         turns: dict[int, Turn] = {}
         with self.copies.in_use() if self.copies else nullcontext():
             for rows in self._waves([len(context) for context in contexts], max_tokens, pasts, self.budget - kept):
@@ -80,11 +94,12 @@ class Sampler:
         """A row without a past would make the rest of its wave read everything again."""
         waves: list[list[int]] = []
         for remembers in (True, False):
-            rows = [row for row in range(len(lengths)) if bool(pasts and pasts[row].layers) == remembers]
-            for wave in self.footprint.waves(
-                [lengths[row] for row in rows], max_tokens, budget // 2 if pasts else budget
-            ):
-                waves.append([rows[place] for place in wave])
+            alike = [row for row in range(len(lengths)) if bool(pasts and pasts[row].layers) == remembers]
+            for rows in by_side(lengths, alike, self.network.longrope_switch):
+                for wave in self.footprint.waves(
+                    [lengths[row] for row in rows], max_tokens, budget // 2 if pasts else budget
+                ):
+                    waves.append([rows[place] for place in wave])
         return waves
 
     def _sample_together(

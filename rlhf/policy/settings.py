@@ -1,8 +1,19 @@
+import os
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from rlhf.settings import PathAsText, Settings
+from rlhf.settings import PathAsText, Settings, path_as_text
+
+
+def is_template_text(value: str) -> bool:
+    return "{{" in value or "{%" in value
+
+
+def _with_absolute_path(value: Any) -> Any:
+    """So that config.yaml finds a template's file or folder again from any working directory."""
+    value = path_as_text(value)
+    return os.path.realpath(value) if isinstance(value, str) and value and os.path.exists(value) else value
 
 
 class LoraSettings(Settings):
@@ -11,7 +22,7 @@ class LoraSettings(Settings):
     alpha: int = Field(default=32, gt=0)
     """The adapter's output is multiplied by alpha / rank."""
     target_modules: list[str] | str = "all-linear"
-    """The layers to adapt, as in peft."""
+    """The layers to adapt, as in peft. `all-linear` includes a mixture's experts, and leaves out a vision tower."""
     modules_to_save: list[str] | None = None
     """Layers to train in full beside the adapter, as in peft."""
 
@@ -38,8 +49,12 @@ class CriticSettings(Settings):
 class ModelSettings(Settings):
     model: Annotated[Any, PathAsText]
     """A hub name, a model folder, an adapter folder, or a loaded model (which is trained in place)."""
+    revision: str | None = Field(default=None, min_length=1)
+    """The branch, tag or commit of a `model` on the hub. By default, `main`."""
     tokenizer: Annotated[Any, PathAsText] = None
     """A name, a folder or a loaded tokenizer. By default, the model's."""
+    chat_template: Annotated[str | None, BeforeValidator(_with_absolute_path)] = None
+    """In place of the tokenizer's: a .jinja file, a template's text, or the name or folder of a model that has one."""
     trust_remote_code: bool = False
     """Run code that comes with a model or reward model."""
     lora: LoraSettings = Field(default_factory=LoraSettings)

@@ -10,36 +10,48 @@ from torch import Tensor, nn
 
 from rlhf import anatomy, pretrained
 from rlhf.errors import UsageError
-from rlhf.policy.loading import ModelSource, load_model
+from rlhf.policy import quantisation, saving
+from rlhf.policy.loading import ModelSource, adapter_base
 from rlhf.policy.network import fuse_activations
 from rlhf.policy.placement import place
 from rlhf.policy.recomputing import recomputed
-from rlhf.policy.tuning import choose_weights
+from rlhf.policy.tuning import choose_weights, refuse_idle_settings
 from rlhf.rewards import reading
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.settings import RewardConfig
+from rlhf.training.optimizer import fill_trained
 
 BLOCK_SPREAD = 0.02  # BERT's
 FINGERPRINT = "rlhf_fingerprint"
 CPU = torch.device("cpu")
 
 
-def reward_source(config: RewardConfig) -> ModelSource:
+def reward_source(config: RewardConfig, has_begun: bool = False) -> ModelSource:
     if not isinstance(config.model, str):
         raise UsageError(f"model is a loaded {type(config.model).__name__}. Give its name or folder.")
-    source = ModelSource(config)
-    if source.has_adapter:
+    if adapter_base(config.model, config.revision) is not None:
         raise UsageError(
             f"'{config.model}' is an adapter. Merge it into its base first, as `rlhf export --merge` does."
+        )
+    source = ModelSource(config, has_begun=has_begun, auto_class=transformers.AutoModelForSequenceClassification)
+    if not has_begun and (config.lora.rank or config.top_layers or config.gradient_checkpointing):
+        refuse_idle_settings(source.skeleton().base_model, config, source.is_new_run)
+    if (
+        source.is_new_run
+        and (switch := pretrained.longrope_switch(source.config))
+        and (config.max_length or 0) > switch
+    ):
+        raise UsageError(
+            f"Past {switch} tokens (original_max_position_embeddings), this model's LongRoPE would let one answer's "
+            f"length change the other's score. Set max_length to {switch} at most."
         )
     return source
 
 
 def load(source: ModelSource, config: RewardConfig, dtype: torch.dtype, device: torch.device, sharded: bool) -> Any:
     """With its head drawn and its fingerprint in `FINGERPRINT`, and nothing yet chosen for training."""
-    auto_class = transformers.AutoModelForSequenceClassification
-    model = load_model(auto_class, source.base, "model", source.config, config, dtype, device, sharded, new_head=True)
+    model = source.load_base(dtype, device, sharded, new_head=True)
     if not all(weight.is_floating_point() for weight in heads(model).parameters()):
         raise UsageError(f"'{config.model}' cannot be a reward model in 4 bits. Unset load_in_4bit.")
     vars(model)[FINGERPRINT] = anatomy.fingerprint(model)  # while the new weights are zero
@@ -53,7 +65,8 @@ def load(source: ModelSource, config: RewardConfig, dtype: torch.dtype, device: 
     tokenizer.pad_token_id, tokenizer.padding_side = text_config.pad_token_id, "right"
     tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "left"  # only the second is saved
     tokenizer.init_kwargs["padding_side"] = "right"
-    tokenizer.model_max_length = min(config.max_length or tokenizer.model_max_length, tokenizer.model_max_length)
+    limits = (config.max_length or pretrained.longrope_switch(source.config), tokenizer.model_max_length)
+    tokenizer.model_max_length = min(filter(None, limits))
     model.config.problem_type = None
     return model
 
@@ -135,17 +148,15 @@ def save(
 
     `offset` is what has yet to be taken off each score, if the head has no bias to hold it.
     """
-    source = reward_source(config)
+    source = reward_source(config, has_begun=True)
     model = load(source, config, torch.float32, CPU, False)
     if vars(model)[FINGERPRINT] != fingerprint:
         raise UsageError(f"'{config.model}' is not the model that this run started from. Give that one with --model.")
-    if source.quantised:
-        with pretrained.quiet():
-            model = model.dequantize(dtype=torch.float32)
+    model = quantisation.dequantised(model)
     _choose_weights(model, config)
     for name, weight in model.named_parameters("actor"):
         if weight.requires_grad:
-            sharding.fill(weight, weights[name])
+            fill_trained(weight, name, weights)
     if config.lora.rank:
         _merge_adapter(model.base_model)
     setattr(
@@ -153,14 +164,15 @@ def save(
     )
     with pretrained.quiet():
         model.save_pretrained(folder)
-        source.tokenizer.save_pretrained(folder)
+    saving.save_preprocessing(model, source, folder)
 
 
 def _merge_adapter(trunk: Any) -> None:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
-    for name, layer in list(trunk.named_modules()):
+    # Inner layers come first: a mixture's experts have one wrapper around another, for each of their tensors.
+    for name, layer in reversed(list(trunk.named_modules())):
         if isinstance(layer, BaseTunerLayer):
             layer.merge()
             trunk.set_submodule(name, layer.get_base_layer())

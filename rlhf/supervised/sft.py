@@ -17,14 +17,15 @@ from rlhf.episode import Episode, EpisodeId
 from rlhf.errors import UsageError
 from rlhf.evaluation.statistics import estimate
 from rlhf.metrics.summary import Metrics
-from rlhf.policy import saving
+from rlhf.policy import saving, stop_tokens
 from rlhf.policy.actor import checked_network, probe
 from rlhf.policy.loading import ModelSource
 from rlhf.policy.log_probs import action_log_probs
 from rlhf.policy.network import Network, fuse_activations
 from rlhf.policy.placement import place
 from rlhf.policy.proof import fastest_exact
-from rlhf.policy.tuning import choose_weights
+from rlhf.policy.router_loss import RouterLoss
+from rlhf.policy.tuning import check_tuning, choose_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.demonstrations import Demonstration, encode_all
@@ -37,12 +38,16 @@ class Imitator(nn.Module):
         super().__init__()
         self.actor, self.recomputes = actor, recomputes
 
-    def forward(self, batch: Batch | None) -> Tensor | None:
-        """[N]: each action's negative log-prob. An empty call does nothing but tell FSDP2 which module is the root."""
+    def forward(self, batch: Batch | None) -> tuple[Tensor, Tensor] | None:
+        """Each is [N]: an action's negative log-prob, and the router's loss.
+
+        An empty call does nothing but tell FSDP2 which module is the root.
+        """
         if batch is None:
             return None
-        features = self.actor.action_features(batch, self.recomputes)
-        return -action_log_probs(self.actor, features, batch.tokens.gather(1, batch.positions)[batch.mask], 1, False)[0]
+        features, router_losses = self.actor.features_and_router_losses(batch, self.recomputes)
+        actions = batch.tokens.gather(1, batch.positions)[batch.mask]
+        return -action_log_probs(self.actor, features, actions, 1, False)[0], router_losses
 
 
 class Sft(Task):
@@ -54,7 +59,13 @@ class Sft(Task):
         self.encoder = PromptEncoder(self.tokenizer, config)
         if (end := self.encoder.end_of_answer_id()) is None:
             raise UsageError("The tokenizer has no token that ends an answer. Give it an eos_token.")
+        if end >= self.source.vocabulary_size:
+            raise UsageError(
+                f"An answer ends with {self.tokenizer.decode([end])!r}, for which the model has no embedding. "
+                "Give the model's own tokenizer."
+            )
         self.stop_ids = [end]
+        check_tuning(self.source)
 
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
         config, source, runtime = self.config, self.source, self.runtime
@@ -72,16 +83,21 @@ class Sft(Task):
             sharding.shard_root(self.module, nn.Module(), runtime)
         with sharding.gathered(self.module, self.module.actor), torch.no_grad(), runtime.autocast(), pretrained.quiet():
             self.module.actor, _ = fastest_exact(model, probe(source))
+            network = self.module.actor
+            network.router_loss = RouterLoss.of(network.model, probe(source))
+            if source.is_new_run:
+                ends = {*self.stop_ids, *source.stop_ids()}
+                stop_tokens.refuse_unreachable(network, self.tokenizer, self.stop_ids, ends)
         return examples
 
     def units(self, examples: Sequence[Demonstration]) -> list[Unit]:
         return [Unit(text, 1, len(text.tokens), sum(text.is_action)) for example in examples for text in example.texts]
 
     def loss(self, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
-        summed = self._losses(units).sum()
-        return summed, summed[None]
+        losses, router_losses = self._losses(units)
+        return (losses + router_losses).sum(), losses.sum()[None]
 
-    def _losses(self, units: Sequence[Unit]) -> Tensor:
+    def _losses(self, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
         texts = (unit.content for unit in units)
         episodes = [Episode(EpisodeId(), 0, 0, text.tokens.tolist(), list(map(bool, text.is_action))) for text in texts]
         with self.runtime.autocast():
@@ -89,7 +105,7 @@ class Sft(Task):
 
     def evaluate(self, examples: Sequence[Demonstration]) -> Metrics:
         def by_unit(units: list[Unit]) -> list[list[float]]:
-            return [own.tolist() for own in self._losses(units).cpu().split([unit.items for unit in units])]
+            return [own.tolist() for own in self._losses(units)[0].cpu().split([unit.items for unit in units])]
 
         losses = self.measure(self.units(examples), by_unit)
         of_texts = [example.cluster for example in examples for _ in example.texts]
@@ -98,4 +114,4 @@ class Sft(Task):
         return figures | {"tokens": len(clusters), "prompts": len(set(clusters))}
 
     def writer(self) -> Callable[[Path], None]:
-        return partial(saving.save, self.model, self.tokenizer, saving.whole_weights(self.model), self.stop_ids)
+        return partial(saving.save, self.model, self.source, saving.whole_weights(self.model), self.stop_ids)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import balanced_shares, micro_batches
+from rlhf import pretrained
+from rlhf.batch import balanced_shares, by_side, micro_batches
 from rlhf.data.prompts import Prompts
 from rlhf.metrics.summary import Metrics
 from rlhf.policy.loading import ModelSource
@@ -88,7 +89,11 @@ class Task(ABC):
         widths, heights = [unit.width for unit in units], [unit.texts for unit in units]
         shares = balanced_shares(np.multiply(widths, heights).tolist(), range(len(units)), self.runtime.size)
         budget = self.runtime.pass_tokens(self.config.micro_batch_tokens)
-        return [micro_batches(widths, budget, share, heights) for share in shares]
+        switch = pretrained.longrope_switch(self.source.config)
+        return [
+            [rows for side in by_side(widths, share, switch) for rows in micro_batches(widths, budget, side, heights)]
+            for share in shares
+        ]
 
     def measure(self, units: Sequence[Unit], work: Callable[[list[Unit]], Sequence[Any]]) -> list[Any]:
         """Collective. `work` has a result for each unit of a micro-batch. Returns them for all, in their order."""

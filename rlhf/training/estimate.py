@@ -1,6 +1,5 @@
 """The memory that one process needs, from the models' shapes alone. docs/scaling.md gives the same arithmetic."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,11 +16,11 @@ from rlhf.config import Config
 from rlhf.policy.adapters import is_linear
 from rlhf.policy.copies import Copies
 from rlhf.policy.footprint import Footprint
-from rlhf.policy.loading import ModelSource, loaded_dtype
+from rlhf.policy.loading import ModelSource, language_model_class, loaded_dtype
 from rlhf.policy.log_probs import CHUNK_ELEMENTS
 from rlhf.policy.placement import kept_dtype
 from rlhf.policy.sampler import sampler_budget
-from rlhf.policy.tuning import choose_weights
+from rlhf.policy.tuning import check_tuning, choose_weights, skeleton_with_adapter
 from rlhf.rewards.specs import model_names
 from rlhf.runtime import sharding
 from rlhf.runtime.memory import GB, pass_tokens
@@ -218,22 +217,20 @@ def _kept_for_backward(model: Weights, config: Config, layout: Layout) -> int:
 
 
 def _tuned_models(config: Config, source: ModelSource, layout: Layout) -> tuple[Weights, Weights | None]:
-    def tuned(model_config: Any) -> Any:
-        auto_class = transformers.AutoModelForCausalLM
-        model = _skeleton(auto_class, model_config, config, loaded_dtype(model_config, layout.dtype))
-        if source.adapter and model_config is source.config:
-            from peft import PeftConfig
-
-            model.add_adapter(PeftConfig.from_pretrained(source.adapter))
+    def tuned(model: Any) -> Any:
         choose_weights(model, config, config.seed)
         return model
 
-    model, name = tuned(source.config), critic_model(config)
+    check_tuning(source)
+    model = tuned(skeleton_with_adapter(source, loaded_dtype(source.config, layout.dtype)))
+    name = critic_model(config)
     policy = Weights.of(model, config, source.quantised, layout)
     if name == "shared":
         return policy, None
     if name != "separate":
-        model = tuned(_config_of(name, "critic", config))
+        own = _config_of(name, "critic", config)
+        dtype = loaded_dtype(own, layout.dtype)
+        model = tuned(pretrained.skeleton(language_model_class(own), own, config.trust_remote_code, dtype))
     head, tied = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     return policy, Weights.of(model, config, source.quantised, layout, without=None if head is tied else head)
 
@@ -249,7 +246,8 @@ def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, 
     judges = config.evaluation.judges if config.evaluation.every and not config.evaluation.worker_count else []
     for name in model_names([*config.reward, *judges]) if copies else ():
         auto_class = transformers.AutoModelForSequenceClassification
-        model = _skeleton(auto_class, _config_of(name, "reward model", config), config, layout.dtype)
+        own = _config_of(name, "reward model", config)
+        model = pretrained.skeleton(auto_class, own, config.trust_remote_code, layout.dtype)
         size = sum(weight.nbytes for weight in model.parameters())
         in_blocks = sum(weight.nbytes for weight in anatomy.weights_in_blocks(model))
         footprint = Footprint.of(model, layout.dtype)
@@ -265,9 +263,3 @@ def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, 
 
 def _config_of(name: str, role: str, config: Config) -> Any:
     return pretrained.load(transformers.AutoConfig, name, role, config.trust_remote_code)
-
-
-def _skeleton(auto_class: Any, model_config: Any, config: Config, dtype: torch.dtype) -> Any:
-    plain = copy.deepcopy(model_config)
-    vars(plain).pop("quantization_config", None)
-    return pretrained.skeleton(auto_class, plain, config.trust_remote_code, dtype)

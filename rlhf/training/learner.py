@@ -129,7 +129,7 @@ class Learner:
         """The loss and each figure in MEASURED, summed over the actions. `weights` [B, 1] are for the algorithm's."""
         config, head, (low, high) = self.config, self.module.value_head, self.config.clip_ranges
         with self.runtime.autocast():
-            log_probs, entropies, values = self.module(batch, train_actor, config.entropy_coef > 0)
+            log_probs, entropies, values, router_losses = self.module(batch, train_actor, config.entropy_coef > 0)
         policy_loss = weights * self.objective.loss(log_probs, batch, kl_coef) - config.entropy_coef * entropies
         value_loss = torch.zeros_like(values)
         if head is not None:
@@ -141,7 +141,7 @@ class Learner:
             clipped = ((ratio < 1 - low) | (ratio > 1 + high)).float()
             figures = (policy_loss, estimated_kl(batch.log_probs, log_probs), clipped, value_loss, drift.abs())
             sums = torch.stack([masked_sum(figure, batch.mask) for figure in figures])
-        return masked_sum(policy_loss + value_loss, batch.mask), sums
+        return masked_sum(policy_loss + value_loss + router_losses, batch.mask), sums
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"policy_steps": self.policy_steps, "has_moved": self.has_moved, "update": None}

@@ -1,6 +1,7 @@
 """Gradients → new weights: reduction, clipping, the schedule and Adam."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,12 @@ def rate_factor(decay: str, warmup: int, done: int, total: int) -> float:
     elapsed = (done - warmup) / (total - warmup)
     decays = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
     return decays[decay]
+
+
+def fill_trained(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows]) -> None:
+    """A checkpoint of a mixture may have no adapter on its experts. That one then stays new, and so adds nothing."""
+    if name in stored or not ("experts." in name and ".lora_" in name):
+        sharding.fill(weight, stored[name])
 
 
 class Optimizer:
@@ -93,7 +100,7 @@ class Optimizer:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, weight in self.weights.items():
-            sharding.fill(weight, state["weights"][name])
+            fill_trained(weight, name, state["weights"])
             if saved := state["adam"].get(name):
                 moments = {
                     key: sharding.fill(torch.empty_like(weight), saved[key]) for key in ("exp_avg", "exp_avg_sq")

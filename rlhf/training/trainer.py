@@ -27,8 +27,10 @@ from rlhf.training.examiner import Examiner, Findings
 from rlhf.training.experience import batch_of, collect
 from rlhf.training.health import Health, RewardFailing
 from rlhf.training.hosting import Host
+from rlhf.training.inputs import read_inputs
 from rlhf.training.journal import Journal
 from rlhf.training.learner import Learner
+from rlhf.training.model_checks import check_lengths, check_stop_tokens
 from rlhf.training.policy_keeper import PolicyKeeper, refuse_another_run
 from rlhf.training.result import Result, result_of
 from rlhf.training.samples import samples_of
@@ -54,7 +56,10 @@ class Trainer:
             raise UsageError(f"Trainer got a {type(config).__name__}. Give it rlhf.Config(**settings).")
         self._runtime = Runtime(config)
         with self._runtime.together(), self._runtime.loading():
-            self._assemble(set_up(config, self._runtime))
+            console.show_notices(self._runtime.is_main, config.progress)
+            inputs = read_inputs(config)
+            check_lengths(inputs)
+            self._assemble(set_up(config, self._runtime, inputs))
 
     def _assemble(self, parts: Parts) -> None:
         config, runtime = parts.config, self._runtime
@@ -84,13 +89,14 @@ class Trainer:
         if head := parts.policy.module.value_head:
             stateful |= {"value_features": head.features, "value_returns": head.returns}
         self._keeper = PolicyKeeper(stateful, parts, self._host, self._examiner)
-        if parts.checkpoint:
-            try:
+        try:
+            check_stop_tokens(parts)
+            if parts.checkpoint:
                 refuse_another_run(parts, saved := checkpoints.load(parts.checkpoint))
                 self.iteration = self._journal.last_written = self._keeper.restore(saved, config.iterations).iteration
-            except BaseException:
-                self._examiner.close()
-                raise
+        except BaseException:
+            self._examiner.close()
+            raise
 
     def run(self) -> Result:
         with interrupts.caught():
@@ -255,7 +261,8 @@ class Trainer:
         self._keeper.prune(self.iteration)
         if self._runtime.on_main(self._folder.model_iteration) != self.iteration:
             env = self._parts.game.env
-            write = partial(saving.save, self.model, self.tokenizer, saving.whole_weights(self.model), env.stop_ids)
+            source = self._parts.inputs.stage.source
+            write = partial(saving.save, self.model, source, saving.whole_weights(self.model), env.stop_ids)
             self._runtime.on_main(lambda: self._folder.save_model(self.iteration, state.dump(env.connectors), write))
         self._host.stop_if_asked()
         if not self._has_ended:

@@ -1,0 +1,63 @@
+"""Whether a model in memory still is the checkpoint that it was loaded from, and that its adapter will name."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlhf import pretrained
+from rlhf.errors import UsageError
+from rlhf.policy.saved_adapter import CHANGE_THE_BASE
+
+PEFT_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|original_module)(?=\.)")
+
+
+class Changes(NamedTuple):
+    """The names of what differs."""
+
+    in_embeddings: list[str]  # an adapter can carry these
+    elsewhere: list[str]
+
+
+def base_changes(model: Any, name: str, revision: str | None, adapter: Any, trust_remote_code: bool) -> Changes:
+    """`model` is a transformers model, and `adapter` peft's config of any adapter that is already in it."""
+    changes = Changes([], [])
+    if getattr(adapter, "layer_replication", None):  # its blocks have other numbers than the checkpoint's
+        return changes
+    try:
+        checkpoint = pretrained.load_weights(
+            type(model), name, "base", trust_remote_code, revision=revision, allow_unused=True, dtype="auto"
+        )
+    except UsageError:  # there is nothing to compare with, and whoever loads the adapter must bring the base
+        return changes
+    embeddings = (checkpoint.get_input_embeddings(), checkpoint.get_output_embeddings())
+    in_embeddings = tuple(f"{key}." for key, module in checkpoint.named_modules() if module in embeddings)
+    for key in _changed_weights(model, checkpoint, adapter):
+        (changes.in_embeddings if key.startswith(in_embeddings) else changes.elsewhere).append(key)
+    own_rope, its_rope = (getattr(m.config.get_text_config(), "rope_parameters", None) for m in (model, checkpoint))
+    if own_rope != its_rope:
+        changes.elsewhere.append("rope_parameters")
+    return changes
+
+
+def _changed_weights(model: Any, checkpoint: Any, adapter: Any) -> Iterator[str]:
+    weights = {PEFT_WRAPPERS.sub("", key): weight for key, weight in model.named_parameters(remove_duplicate=False)}
+    # peft makes these changes again when it loads the adapter.
+    is_initialised = str(getattr(adapter, "init_lora_weights", "")).lower().startswith(CHANGE_THE_BASE)
+    adapted = {PEFT_WRAPPERS.sub("", key) for key, _ in model.named_parameters() if ".base_layer." in key}
+    trains_biases = getattr(adapter, "bias", "none") != "none"
+    for key, stored in checkpoint.named_parameters(remove_duplicate=False):
+        if (is_initialised and key in adapted) or (trains_biases and key.endswith("bias")):
+            continue
+        if key not in weights or not _is_copy(weights[key].detach(), stored.detach()):
+            yield key
+
+
+def _is_copy(weight: Tensor, stored: Tensor) -> bool:
+    """In any precision that it may have been loaded in. A quantised weight cannot be compared, and passes."""
+    if not weight.is_floating_point() or not stored.is_floating_point():
+        return True
+    dtypes = dict.fromkeys((weight.dtype, torch.bfloat16, torch.float16))
+    return any(torch.equal(weight, stored.to(dtype).to(weight)) for dtype in dtypes)
