@@ -86,8 +86,10 @@ def has_adapter(model: Any) -> bool:
 
 
 def active_adapters(model: Any) -> list[str]:
-    """transformers has a method for this, and peft's wrapper a property."""
-    return model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if model is not unwrapped(model):
+        return model.active_adapters
+    # transformers' own method knows nothing of an adapter that peft's wrapper has put in.
+    return next(layer.active_adapters for layer in model.modules() if hasattr(layer, "adapter_layer_names"))
 
 
 def adapter_config(model: Any) -> Any:

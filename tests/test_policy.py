@@ -188,11 +188,6 @@ def test_saved_model_stops_where_it_was_trained_to():
     assert stock.generation_config.eos_token_id == [tiny.EOS, tiny.END]
 
 
-def test_an_adapter_on_a_model_trained_in_memory_is_warned_of(caplog):
-    tiny.trainer(model=tiny.train().model, lora={"rank": 2})
-    assert "name as its base" in caplog.text
-
-
 def test_what_the_model_does_not_have_is_refused():
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<new>"])

@@ -83,6 +83,34 @@ def model(architecture="gpt2", seed=0, **options):
     return tf.AutoModelForCausalLM.from_config(config(architecture, **options)).eval()
 
 
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+TOWER |= {"image_size": 16, "patch_size": 4}
+# For each: its text part's architecture and options, and its tower's.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", {}, TOWER | {"hidden_size": 64, "intermediate_size": 128}),  # larger than the text part
+    "qwen3_5": (
+        "qwen3_5_text",
+        {key: value for key, value in ARCHITECTURES["qwen3_next"].items() if key.startswith(("linear", "layer"))},
+        {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+    ),
+    "llava": ("llama", {}, TOWER | {"model_type": "clip_vision_model"}),
+    "mistral3": ("mistral", {}, TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "llama4": (
+        "llama4_text",
+        {"num_local_experts": 2, "intermediate_size_mlp": 48},
+        TOWER | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),
+    ),
+}
+
+
+def multimodal(architecture):
+    """A whole model, for text and images."""
+    text, options, tower = MULTIMODAL[architecture]
+    whole = tf.AutoConfig.for_model(architecture, text_config=config(text, **options).to_dict(), vision_config=tower)
+    torch.manual_seed(0)
+    return tf.AutoModelForImageTextToText.from_config(whole).eval()
+
+
 def classifier(architecture, **options):
     torch.manual_seed(1)
     options = {"num_labels": 1, "pad_token_id": PAD} | options
@@ -129,6 +157,28 @@ def trainer(**overrides):
 
 def train(**overrides):
     return rlhf.train(**settings(**overrides))
+
+
+ANSWERS = [{"prompt": f"Say {number}.", "completion": " It is" + " so" * number} for number in range(4)]
+QUICK = {"device": "cpu", "precision": "fp32", "progress": False, "evaluation": {"every": 0}}
+
+
+def sft(model, **overrides):
+    """Two steps, at a rate that moves the logits far."""
+    defaults = {"data": ANSWERS, "eval_data": ANSWERS[:2], "epochs": 2, "batch_size": 4, "learning_rate": 1e-2}
+    defaults |= {} if isinstance(model, str) else {"tokenizer": tokenizer()}
+    return rlhf.sft(model=model, cpu_threads=torch.get_num_threads(), **QUICK | defaults | overrides)
+
+
+def train_reward(model, **overrides):
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " No."} for row in ANSWERS]
+    defaults = {"preferences": pairs, "eval_preferences": pairs[:2], "batch_size": 4, "learning_rate": 1e-2}
+    return rlhf.train_reward(model=model, cpu_threads=torch.get_num_threads(), **QUICK | defaults | overrides)
+
+
+@torch.no_grad()
+def logits(network, tokens=range(4, 24)):
+    return network.eval()(input_ids=torch.tensor([list(tokens)])).logits
 
 
 def play(run, prompts=None, temperature=1.0):

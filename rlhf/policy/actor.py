@@ -116,7 +116,8 @@ class Actor:
 
 def probe(source: ModelSource) -> list[int]:
     ids = source.tokenizer.encode(PROBE_TEXT, add_special_tokens=False) or [0]
-    length = max(min(24, source.context_length or 24), STEPS + 2)
+    switch = pretrained.longrope_switch(source.config)  # the checks add a few tokens, and must stay below it
+    length = max(min(24, source.context_length or 24, switch - STEPS if switch else 24), STEPS + 2)
     return (ids * length)[:length]
 
 
