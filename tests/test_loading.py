@@ -13,6 +13,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import rlhf
 from rlhf import pretrained
+from rlhf.cli import main
 from rlhf.export import export
 from rlhf.policy.loading import ModelSource
 from rlhf.policy.settings import ModelSettings
@@ -248,17 +249,19 @@ def longrope():
     return tiny.model("phi3", original_max_position_embeddings=16, rope_parameters=rope)
 
 
-def test_pitfall_4_under_longrope_rows_of_either_side_have_their_own_log_probs():
+def test_pitfall_4_under_longrope_rows_of_either_side_have_their_own_log_probs(capsys):
     model = longrope()
     run = tiny.trainer(model=model, prompts=["a", "to be", "x" * 17, "y" * 30], eval_prompts=["held"])
     for episode in tiny.play(run):
         assert episode.log_probs == pytest.approx(tiny.stock_log_probs(model, episode), abs=1e-4)
     line = next(iter(run))
     assert line["kl/mean"] < 1e-5 and line["policy/ratio_error"] < 1e-4
-    with pytest.raises(rlhf.UsageError, match="prompt of 9 tokens.*LongRoPE"):
+    with pytest.raises(rlhf.UsageError, match=r"prompt of 9 tokens.*LongRoPE"):
         tiny.trainer(model=longrope(), prompts=["a", "x" * 9], eval_prompts=["held"])
-    with pytest.raises(rlhf.UsageError, match="LongRoPE"):
-        rlhf.generate(model=longrope(), tokenizer=tiny.tokenizer(), prompts=["x" * 9], max_new_tokens=8)
+    tiny.write_prompts("prompts.jsonl", ["x" * 9])
+    with pytest.raises(SystemExit):
+        main(["generate", tiny.save("base", longrope()), "--prompts", "prompts.jsonl", "--max_new_tokens", "8"])
+    assert "LongRoPE" in capsys.readouterr().err
 
 
 def test_pitfall_4_under_longrope_sft_has_the_loss_of_each_row_alone():
