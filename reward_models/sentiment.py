@@ -50,7 +50,7 @@ class Sentiment:
             # A model cannot read a text of no tokens, which is what some tokenizers make of an empty one.
             empty = "" if tokenizer.encode("") else tokenizer.eos_token
             texts = [answer or empty for answer in answers]
-            rows = self.classify(texts, top_k=None, truncation=True, max_length=self.window)
+            rows = self.classify(texts, top_k=None, truncation=True, max_length=self.window) if texts else []
         scores = [next(entry["score"] for entry in row if entry["label"] == self.label) for row in rows]
         # Reasoning that never ends has no label. A regression has no lowest score, so it keeps that of an empty text.
         pairs = zip(answers, scores, strict=True)
