@@ -211,3 +211,24 @@ def test_a_quantised_reward_model_scores_as_in_transformers(bits):
     folder = tiny.save("quantised", quantised)
     expected = [row.item() for row in stock_logits(auto_class.from_pretrained(folder))]
     assert scored(folder, COMPLETIONS, Prompt("A film"))[1] == pytest.approx(expected, abs=0.05)
+
+
+def test_an_fp8_reward_model_keeps_its_scales():
+    network = tiny.classifier("llama")
+    folder = tiny.save("scorer", network)
+    name, weight = "model.layers.0.self_attn.q_proj.weight", network.model.layers[0].self_attn.q_proj.weight
+    scale = weight.data.abs().max() / 448
+    rounded = (weight.data / scale).to(torch.float8_e4m3fn)
+    weight.data = rounded.float() * scale
+    edit_weights(folder, lambda weights: weights | {name: rounded, f"{name}_scale_inv": scale.view(1, 1)})
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    assert [row.item() for row in stock_logits(network)] == scores(folder)
+
+
+def test_pitfall_4_under_longrope_a_long_row_does_not_change_a_short_ones_score():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [1.1, 4.0, 30.0, 60.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16} | factors
+    folder, logits = scorer("phi3", original_max_position_embeddings=16, rope_parameters=rope)
+    texts = ["a" * 13, "b" * 17]
+    expected = [logits(f"q{text}<eos>").item() for text in texts]
+    assert scored(folder, texts, Prompt("q"))[1] == pytest.approx(expected, abs=1e-5)

@@ -4,40 +4,53 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file
 
 from rlhf import pretrained
 from rlhf.errors import UsageError, brief
 
 ROLE = "reward model"
+BASE_ROLE = "base of the reward model"
 # The last layer of a head, by the names that transformers and OpenRLHF give it. Its rows are the outputs.
 OUTPUT_LAYER = re.compile(r"(?:base_model\.model\.)?(score|value_head|classifier|\w+\.out_proj)\.weight")
 Shapes = dict[str, list[int]]
 
 
+class _Base(NamedTuple):
+    name: str
+    revision: str | None
+
+
 def load_reward_model(name: str, trust_remote_code: bool, dtype: torch.dtype) -> Any:
     """The model for `dtype`, whose weights the caller has yet to convert to it."""
     base = _adapter_base(name)
-    model = _whole(name, trust_remote_code, dtype) if base is None else _adapted(name, base, trust_remote_code, dtype)
-    if any(weight.is_floating_point() and weight.element_size() == 1 for weight in model.parameters()):
-        raise UsageError(f"The {ROLE} '{name}' is quantised to fp8, which is not supported. Give it in bf16 or 4 bits.")
-    return model
+    config = reward_config(name, trust_remote_code)
+    if base is None:
+        return _whole(name, config, trust_remote_code, dtype)
+    return _adapted(name, base, config, trust_remote_code, dtype)
+
+
+def reward_config(name: str, trust_remote_code: bool) -> Any:
+    """An adapter has its base's, unless it was saved with one of its own, which may name the labels."""
+    base = _adapter_base(name)
+    if base is None or _file(name, "config.json"):
+        return pretrained.load(transformers.AutoConfig, name, ROLE, trust_remote_code)
+    return pretrained.load(transformers.AutoConfig, base.name, BASE_ROLE, trust_remote_code, revision=base.revision)
 
 
 def load_reward_tokenizer(name: str, trust_remote_code: bool) -> Any:
     """An adapter is often saved without one, and then has its base's."""
     base = _adapter_base(name)
-    source = base if base and _file(name, "tokenizer_config.json") is None else name
-    return pretrained.load_tokenizer(source, ROLE, trust_remote_code)
+    if base is None or _file(name, "tokenizer_config.json"):
+        return pretrained.load_tokenizer(name, ROLE, trust_remote_code)
+    return pretrained.load_tokenizer(base.name, BASE_ROLE, trust_remote_code, base.revision)
 
 
-def _whole(name: str, trust_remote_code: bool, dtype: torch.dtype) -> Any:
-    config = pretrained.load(transformers.AutoConfig, name, ROLE, trust_remote_code)
+def _whole(name: str, config: Any, trust_remote_code: bool, dtype: torch.dtype) -> Any:
     shapes = _head_shapes(name)
     if any(key.startswith("v_head.") for key in shapes):
         raise UsageError(
@@ -58,10 +71,10 @@ def _whole(name: str, trust_remote_code: bool, dtype: torch.dtype) -> Any:
         # OpenRLHF reads the last token even if that is the pad token, as transformers does for a model without one.
         config.get_text_config().pad_token_id = None
         options |= {} if head == "score" else {"key_mapping": {rf"^{re.escape(head)}\.": "score."}}
-    return pretrained.map_weights(_WithOptions(auto_class, options), name, ROLE, trust_remote_code, dtype=dtype)
+    return pretrained.map_weights(auto_class, name, ROLE, trust_remote_code, dtype=dtype, **options)
 
 
-def _adapted(name: str, base: str, trust_remote_code: bool, dtype: torch.dtype) -> Any:
+def _adapted(name: str, base: _Base, config: Any, trust_remote_code: bool, dtype: torch.dtype) -> Any:
     """The adapter is not merged, since that would round a small one away in half precision."""
     pretrained.import_bitsandbytes()
     import peft
@@ -77,16 +90,9 @@ def _adapted(name: str, base: str, trust_remote_code: bool, dtype: torch.dtype) 
             f"The adapter '{name}' cannot be the {ROLE}: it is a {settings.peft_type.value} adapter for "
             f"{settings.task_type}. Give one such as LoRA, with task_type SEQ_CLS, or a whole sequence classifier."
         )
-    revision = {"revision": settings.revision} if settings.revision else {}
-    own_config = _file(name, "config.json") is not None  # which may name the labels
-    source, source_options = (name, {}) if own_config else (base, revision)
-    config = pretrained.load(
-        transformers.AutoConfig, source, f"base of the {ROLE}", trust_remote_code, **source_options
-    )
     _fit_labels(name, config, shapes)
-    options = {"config": config} | revision
-    auto_class = _WithOptions(transformers.AutoModelForSequenceClassification, options)
-    model = pretrained.map_weights(auto_class, base, f"base of the {ROLE}", trust_remote_code, True, dtype=dtype)
+    options: dict[str, Any] = {"dtype": dtype, "revision": base.revision, "config": config}
+    model = pretrained.map_weights(_WithLabelsOfConfig, base.name, BASE_ROLE, trust_remote_code, True, **options)
     if lost := [key for key in vars(model)[pretrained.NEW_WEIGHTS] if f"base_model.model.{key}" not in shapes]:
         raise UsageError(
             f"The adapter '{name}' cannot be the {ROLE}: its head was not saved, and its base has no {lost[0]} either. "
@@ -100,30 +106,26 @@ def _adapted(name: str, base: str, trust_remote_code: bool, dtype: torch.dtype) 
     try:
         wrapped = peft.PeftModel.from_pretrained(model, name, torch_device="cpu")
     except (KeyError, RuntimeError, ValueError) as error:
-        raise UsageError(f"The adapter '{name}' does not fit its base '{base}' ({brief(error)}). Check it.") from error
+        raise UsageError(
+            f"The adapter '{name}' does not fit its base '{base.name}' ({brief(error)}). Check it."
+        ) from error
     loaded = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=bool(vocabulary))
     if unmatched := sorted(shapes.keys() ^ loaded.keys()):
         raise UsageError(
-            f"The adapter '{name}' does not fit its base '{base}' as a sequence classifier: only one of them has "
+            f"The adapter '{name}' does not fit its base '{base.name}' as a sequence classifier: only one of them has "
             f"{unmatched[0]}. Merge it with the library that trained it, and give the whole model."
         )
     return wrapped.get_base_model().eval()
 
 
-class _WithOptions:
-    """An auto class of transformers, which loads with these options in place of any others of their names."""
+class _WithLabelsOfConfig:
+    """A new head has one output, but the one that an adapter is about to fill needs as many as the config says."""
 
-    def __init__(self, auto_class: Any, options: dict[str, Any]) -> None:
-        self.auto_class = auto_class
-        self.options = options
+    from_config = transformers.AutoModelForSequenceClassification.from_config
 
-    def from_pretrained(self, name: str, **options: Any) -> Any:
-        merged = options | self.options
-        merged.pop("num_labels", None)  # the config has it
-        return self.auto_class.from_pretrained(name, **merged)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.auto_class, name)
+    @staticmethod
+    def from_pretrained(name: str, num_labels: int, **options: Any) -> Any:
+        return transformers.AutoModelForSequenceClassification.from_pretrained(name, **options)
 
 
 def _fit_labels(name: str, config: Any, shapes: Shapes) -> None:
@@ -139,13 +141,14 @@ def _fit_labels(name: str, config: Any, shapes: Shapes) -> None:
     config.num_labels = outputs
 
 
-def _adapter_base(name: str) -> str | None:
+def _adapter_base(name: str) -> _Base | None:
     """None unless this names an adapter alone. transformers itself applies one that lies beside its base's weights."""
     file = _file(name, "adapter_config.json")
     if file is None or _head_shapes(name):
         return None
-    if base := json.loads(file.read_text(encoding="utf-8")).get("base_model_name_or_path"):
-        return base
+    settings = json.loads(file.read_text(encoding="utf-8"))
+    if base := settings.get("base_model_name_or_path"):
+        return _Base(base, settings.get("revision"))
     raise UsageError(f"The adapter '{name}' names no base. Set base_model_name_or_path in its adapter_config.json.")
 
 
@@ -167,8 +170,4 @@ def _shapes(file: Path | None) -> Shapes:
 
 
 def _file(name: str, file: str) -> Path | None:
-    try:
-        path = cached_file(name, file)
-    except (OSError, ValueError):  # if the whole model is missing, loading it will say so
-        return None
-    return Path(path) if path else None
+    return pretrained.find_file(name, file, revision=None)

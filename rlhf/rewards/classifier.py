@@ -1,11 +1,13 @@
 """A Hugging Face sequence classifier as a reward. It reads text, never the policy's token ids."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlhf import pretrained
 from rlhf.batch import micro_batches
 from rlhf.episode import Message
 from rlhf.errors import UsageError, suggestion
@@ -85,11 +87,18 @@ class Classifier:
     def __call__(self, prompts: Sequence[str | list[Message]], completions: Sequence[str]) -> list[float]:
         encodings = [self.reader.encode(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
         scores: dict[int, float] = {}
-        for rows in micro_batches([len(encoding["input_ids"]) for encoding in encodings], self.micro_batch_tokens):
+        for rows in self._batches([len(encoding["input_ids"]) for encoding in encodings]):
             # Without a pad id, a decoder cannot find the last token of a padded row.
             for part in [rows] if self.reader.pad_id is not None else [[row] for row in rows]:
                 scores |= zip(part, self._score([encodings[row] for row in part]).tolist(), strict=True)
         return [scores[row] for row in range(len(encodings))]
+
+    def _batches(self, lengths: list[int]) -> list[list[int]]:
+        """Under LongRoPE, a row past the switch would change the scores of the shorter rows beside it."""
+        switch = pretrained.longrope_switch(self.model.config) or math.inf
+        short = [row for row, length in enumerate(lengths) if length <= switch]
+        long = [row for row, length in enumerate(lengths) if length > switch]
+        return [rows for side in (short, long) for rows in micro_batches(lengths, self.micro_batch_tokens, side)]
 
     def _score(self, encodings: list[reading.Encoding]) -> Tensor:
         """→ [B]"""
