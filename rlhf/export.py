@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -130,20 +131,26 @@ def _merged(source: ModelSource, adapter: str) -> Any:
     A quantised base is merged with the values that it had in training, not with those that it was rounded from.
     """
     base = quantisation.dequantised(source.load_base(torch.float32, CPU))
-    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
-    tied = head.weight is embedding.weight
-    if tied:  # an adapter on one of them must not change the other
-        head.weight = nn.Parameter(head.weight.detach().clone())
-        _set_tying(base, False)
     base.generation_config = source.generation_config or base.generation_config
-    model = cast(SavedAdapter, SavedAdapter.find(adapter)).apply_to(base).merge_and_unload()
+    was_tied = base.get_output_embeddings().weight is base.get_input_embeddings().weight
+    adapted = cast(SavedAdapter, SavedAdapter.find(adapter)).apply_to(base)
+    _unshare_weights(base)
+    with warnings.catch_warnings(action="ignore"):  # peft warns of tied weights, by the config
+        model = adapted.merge_and_unload()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if tied and torch.equal(head.weight, embedding.weight):
+    stays_tied = was_tied and torch.equal(head.weight, embedding.weight)
+    if stays_tied:
         head.weight = embedding.weight
-        _set_tying(model, True)
+    for config in (model.config, model.config.get_text_config()) if was_tied else ():
+        config.tie_word_embeddings = stays_tied
     return model
 
 
-def _set_tying(model: Any, tied: bool) -> None:
-    for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = tied
+def _unshare_weights(model: nn.Module) -> None:
+    """Where two layers share a weight, as a tied head or replicated blocks do, merging into one would change both."""
+    seen: set[int] = set()
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.data_ptr() in seen:
+                setattr(module, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
+            seen.add(weight.data_ptr())

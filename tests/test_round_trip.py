@@ -56,7 +56,8 @@ def test_pitfall_20_full_lora_and_merged_outputs_have_the_trained_logits(archite
     export(Path("lora"), Path("merged"), None, True, {})
     for folder, trained in {"full/model": full, "lora/model": adapted, "merged": adapted}.items():
         assert (trained - tiny.logits(stock(base))).abs().max() > 0.05
-        error = float((tiny.logits(stock(folder)) - trained).abs().max())
+        # peft widens a base whose tokenizer has more tokens than it, as Qwen's class makes of the tiny one.
+        error = float((tiny.logits(stock(folder))[..., : tiny.VOCABULARY] - trained).abs().max())
         record_property(folder, error)
         assert error < 1e-3
 

@@ -53,7 +53,7 @@ def add_adapter(model: Any, lora: LoraSettings, seed: int) -> None:
         lora_alpha=lora.alpha,
         target_modules=lora.target_modules,
         target_parameters=_expert_targets(model, lora.target_modules) or None,
-        exclude_modules=_outside_text(model),
+        exclude_modules="|".join(filter(None, [_outside_text(model), *_routers(model)])) or None,
         modules_to_save=lora.modules_to_save,
         task_type="CAUSAL_LM",
     )
@@ -129,6 +129,15 @@ def _outside_text(model: Any) -> str | None:
     inside = (anatomy.text_model(model), model.get_output_embeddings())
     names = [name for name, module in model.named_modules() if module in inside]
     return rf"(?!({'|'.join(map(re.escape, names))})(\.|$)).*"
+
+
+def _routers(model: Any) -> list[str]:
+    """A regular expression for each that passes for a linear layer, but returns a tuple, on which peft would fail."""
+    return [
+        re.escape(name)
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
+    ]
 
 
 def _text_modules(model: Any) -> dict[str, nn.Module]:

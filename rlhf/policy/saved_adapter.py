@@ -103,8 +103,9 @@ class SavedAdapter:
             if memory.ran_out(error):
                 raise
             raise self.misfit(str(error)) from error
-        if report.unexpected_keys:
-            raise self.misfit(f"the base has no place for {report.unexpected_keys[0]}")
+        # After a resize, peft saves a layer of `modules_to_save` a second time, under a name that it never reads.
+        if unused := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
+            raise self.misfit(f"the base has no place for {unused[0]}")
         if report.missing_keys:
             raise self.misfit(f"it lacks {report.missing_keys[0]}")
         if added_tokens and not _has_rows_for(base, added_tokens):

@@ -59,7 +59,8 @@ def load(source: ModelSource, config: RewardConfig, dtype: torch.dtype, device: 
     _draw_new_weights(model, config, keeps_head(source, config))
     text_config, tokenizer = model.config.get_text_config(), source.tokenizer
     if getattr(text_config, "pad_token_id", None) is None:  # a decoder scores the last token that is not this
-        text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        has_embedding = tokenizer.pad_token_id in range(source.vocabulary_size)
+        text_config.pad_token_id = tokenizer.pad_token_id if has_embedding else tokenizer.eos_token_id
     if text_config.pad_token_id is None:
         raise UsageError("The tokenizer has no token to pad with. Give it a pad_token or an eos_token.")
     tokenizer.pad_token_id, tokenizer.padding_side = text_config.pad_token_id, "right"
