@@ -49,9 +49,11 @@ def _weight_count(module: nn.Module) -> int:
 def expert_tensors(model: Any) -> dict[str, Tensor]:
     """Each is [experts, ·, ·]: a mixture's matrices, where they are stacked in bare tensors and are no layers."""
     return {
-        name: weight
-        for name, weight in model.named_parameters()
-        if weight.ndim == 3 and "experts" in name.rpartition(".")[0]
+        f"{path}.{name}": weight
+        for path, module in model.named_modules()
+        if "experts" in f"{path} {type(module).__name__}".lower()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3
     }
 
 

@@ -201,13 +201,16 @@ def map_weights(
     model = load_weights(auto_class, name, role, trust_remote_code, new_head, dtype="auto", **options)
     if model.dtype != dtype:  # a buffer that is computed, such as Gemma's embedding scale, has been rounded
         stored = model.state_dict().keys()
-        for key, buffer in skeleton(auto_class, model.config, trust_remote_code, dtype).named_buffers():
+        fresh = skeleton(auto_class, model.config, trust_remote_code, dtype, options.get("revision"))
+        for key, buffer in fresh.named_buffers():
             if key not in stored:
                 model.get_buffer(key).data = buffer
     return model
 
 
-def skeleton(auto_class: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype) -> Any:
+def skeleton(
+    auto_class: Any, config: Any, trust_remote_code: bool, dtype: torch.dtype, revision: str | None = None
+) -> Any:
     """The model with real buffers, and weights that have a shape but take no memory."""
 
     def emptied(_: nn.Module, __: str, weight: Any) -> Any:
@@ -215,8 +218,11 @@ def skeleton(auto_class: Any, config: Any, trust_remote_code: bool, dtype: torch
 
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
+    # A model's own code is taken from its revision too, unless it is in another repository.
+    code = (getattr(config, "auto_map", None) or {}).get(auto_class.__name__)
+    options = {"code_revision": revision} if revision and trust_remote_code and code and "--" not in code else {}
     with quiet(), register_module_parameter_registration_hook(emptied), torch.random.fork_rng(devices=[]):
-        return auto_class.from_config(config, trust_remote_code=trust_remote_code, dtype=dtype)
+        return auto_class.from_config(config, trust_remote_code=trust_remote_code, dtype=dtype, **options)
 
 
 def load_tokenizer(name: str, role: str, trust_remote_code: bool, revision: str | None = None) -> Any:

@@ -72,6 +72,14 @@ def test_a_run_that_has_begun_resumes_and_exports_with_the_settings_that_it_had(
     assert [line["iteration"] for line in tiny.sft(folder, epochs=3, **settings).metrics] == [1, 2, 3]
 
 
+def test_pitfall_23_a_target_that_the_model_never_calls_is_refused():
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False, "pad_token_id": tiny.PAD}
+    folder = tiny.save("base", tiny.model("jamba", num_experts=2, **layers))
+    for command in (tiny.train, tiny.sft, tiny.train_reward):
+        with pytest.raises(rlhf.UsageError, match=r"'dt_proj'.*never calls"):
+            command(model=folder, lora={"rank": 2, "target_modules": ["q_proj", "dt_proj"]})
+
+
 def test_lora_settings_beside_an_adapter_must_describe_it():
     model = adapted(tiny.model("llama"), target_modules=["q_proj", "v_proj"])
     for same in (["v_proj", "q_proj"], r".*\.[qv]_proj"):
@@ -134,14 +142,20 @@ def test_pitfall_12_the_routers_loss_in_train_does_not_depend_on_micro_batches()
 
 @pytest.mark.parametrize("command", [tiny.sft, tiny.train])
 def test_pitfall_23_a_stop_token_that_a_frozen_head_cannot_single_out_is_refused(command):
-    def run(twins, **settings):
+    def untrained(twins):
         model = tiny.model("llama")
         rows = model.lm_head.weight.data
         rows[twins] = rows[tiny.END] + 1e-3 * torch.randn(len(twins), 32)
+        return model
+
+    def run(model, **settings):
         return command(model=model, tokenizer=tiny.tokenizer(tiny.TEMPLATE), **tiny.QUICK | settings)
 
-    for frozen in ({"lora": {"rank": 2}}, {"top_layers": 1}):
+    model = untrained([10, 11, 12])
+    folder = tiny.save("base", model)
+    for given, frozen in [(folder, {"lora.rank": 2}), (model, {"lora.rank": 2}), (model, {"top_layers": 1})]:
         with pytest.raises(rlhf.UsageError, match=r"'<end>' is untrained.* 3 other tokens.*\[lm_head\]"):
-            run([10, 11, 12], **frozen)
-    run([10, 11, 12], lora={"rank": 2, "modules_to_save": ["lm_head"]})
-    run([tiny.EOS], lora={"rank": 2})  # either of the two stops
+            run(given, **frozen)
+    for given in (folder, model):
+        run(given, lora={"rank": 2, "modules_to_save": ["lm_head"]})
+    run(untrained([tiny.EOS]), lora={"rank": 2})  # either of the two stops

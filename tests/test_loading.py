@@ -171,6 +171,18 @@ def test_a_base_that_was_changed_in_memory_is_refused_and_left_as_it_was():
     loaded(base().bfloat16(), lora={"rank": 2})
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_4_bit_base_is_refused_only_once_an_adapter_is_merged_into_it(dtype):
+    base()
+    pretrained.import_bitsandbytes()
+    four_bits = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    model = tf.AutoModelForCausalLM.from_pretrained("base", quantization_config=four_bits, dtype=dtype)
+    loaded(model, lora={"rank": 2})
+    with pytest.raises(rlhf.UsageError, match="no longer the checkpoint"):
+        loaded(adapted(model).merge_and_unload(), lora={"rank": 2})
+
+
 def test_an_embedding_that_was_changed_in_memory_is_saved_with_the_adapter():
     model = base()
     model.lm_head.weight.data[7] += 1
@@ -241,6 +253,30 @@ def test_pitfall_20_fp8_scales_are_applied_on_any_device(monkeypatch):
     edit("base/config.json", quantization_config={"quant_method": "unheard_of"})
     with pytest.raises(rlhf.UsageError, match="scale_inv"):
         loaded("base", lora={"rank": 2})
+
+
+@pytest.mark.wide
+def test_an_mxfp4_checkpoint_goes_in_and_comes_out():
+    base("gpt_oss", num_local_experts=4, num_experts_per_tok=2, intermediate_size=64)
+
+    def packed(weights):
+        for name in [name for name, weight in weights.items() if weight.ndim == 3]:
+            experts, inputs, outputs = weights.pop(name).shape
+            shape = (experts, outputs, inputs // 32)
+            weights[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            weights[f"{name}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
+        return weights
+
+    edit_weights("base/model.safetensors", packed)
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    edit("base/config.json", quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
+    stock = tf.AutoModelForCausalLM.from_pretrained("base", quantization_config=tf.Mxfp4Config(dequantize=True))
+    assert_same(loaded("base"), stock.float())
+    full = tiny.sft("base", output="full").model
+    adapter = tiny.sft("base", output="lora", lora={"rank": 2}).model
+    export(Path("lora"), Path("merged"), None, True, {})
+    assert_same(tf.AutoModelForCausalLM.from_pretrained("full/model"), full)
+    assert_same(tf.AutoModelForCausalLM.from_pretrained("merged"), adapter)
 
 
 def longrope():

@@ -51,13 +51,26 @@ def _changed_weights(model: Any, checkpoint: Any, adapter: Any) -> Iterator[str]
     for key, stored in checkpoint.named_parameters(remove_duplicate=False):
         if (is_initialised and key in adapted) or (trains_biases and key.endswith("bias")):
             continue
-        if key not in weights or not _is_copy(weights[key].detach(), stored.detach()):
+        if key not in weights or not _is_copy(weights[key], stored.detach()):
             yield key
 
 
+@torch.no_grad()
 def _is_copy(weight: Tensor, stored: Tensor) -> bool:
-    """In any precision that it may have been loaded in. A quantised weight cannot be compared, and passes."""
-    if not weight.is_floating_point() or not stored.is_floating_point():
+    """In any precision that it may have been loaded in."""
+    dtypes = dict.fromkeys((stored.dtype, torch.bfloat16, torch.float16))
+    if (state := getattr(weight, "quant_state", None)) and stored.is_floating_point():
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+        def in_four_bits(values: Tensor) -> Tensor:
+            options = {"blocksize": state.blocksize, "quant_type": state.quant_type}
+            return dequantize_4bit(*quantize_4bit(values, compress_statistics=state.nested, **options)).float()
+
+        own = dequantize_4bit(weight.data, state).float()
+        candidates = (in_four_bits(stored.to(weight.device, dtype)) for dtype in dtypes)
+        # Only a value that has moved to another of the 16 levels differs by more than rounding.
+        return any(own.shape == other.shape and torch.allclose(own, other, rtol=0.02) for other in candidates)
+    if weight.is_floating_point() != stored.is_floating_point():  # quantised in a way that we cannot repeat
         return True
-    dtypes = dict.fromkeys((weight.dtype, torch.bfloat16, torch.float16))
+    dtypes = dtypes if stored.is_floating_point() else {stored.dtype: None}
     return any(torch.equal(weight, stored.to(dtype).to(weight)) for dtype in dtypes)

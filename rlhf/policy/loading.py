@@ -35,7 +35,7 @@ class ModelSource:
         self.given = settings.model
         self.trust = settings.trust_remote_code
         self.trains = trains
-        self.is_new_run = not (has_begun or _has_checkpoint(settings))
+        self.is_new_run = not (has_begun or has_checkpoint(settings))
         self.adapter: SavedAdapter | None = None
         self.has_own_embeddings = False  # whether they are not the base checkpoint's, so an adapter must carry them
         if isinstance(self.given, str):
@@ -114,6 +114,8 @@ class ModelSource:
         if anatomy.has_adapter(self.given):
             self.revision = anatomy.adapter_config(self.given).revision
         pretrained.refuse_float8(self.given, "The model")
+        if self.trains:
+            quantisation.refuse_untrainable(self.given)
 
     def _language_model_class(self) -> Any:
         """Of some multimodal checkpoints `AutoModelForCausalLM` loads nothing, and of others only the text part."""
@@ -206,7 +208,7 @@ class ModelSource:
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """The base, with weights that have a shape but take no memory."""
-        return pretrained.skeleton(self.auto_class, self.config, self.trust, dtype)
+        return pretrained.skeleton(self.auto_class, self.config, self.trust, dtype, self.revision)
 
     def load(self, dtype: torch.dtype, device: torch.device, sharded: bool = False) -> Any:
         """The model for computing in `dtype`, with its adapter if it has one. It has yet to be placed."""
@@ -222,8 +224,11 @@ class ModelSource:
 
     def load_base(self, dtype: torch.dtype, device: torch.device, sharded: bool = False, new_head: bool = False) -> Any:
         options = {"new_head": new_head, "revision": self.revision, "allow_unused": not self.is_new_run}
-        model = self.auto_class, self.base, "model", self.config
-        return load_model(*model, self.settings, dtype, device, sharded, **options)
+        checkpoint = self.auto_class, self.base, "model", self.config
+        model = load_model(*checkpoint, self.settings, dtype, device, sharded, **options)
+        if self.trains and self.is_new_run:
+            quantisation.refuse_untrainable(model)
+        return model
 
     def _compare_with_checkpoint(self) -> None:
         if not (self.trains and self.base and (self.has_adapter or self.settings.lora.rank)):
@@ -248,7 +253,7 @@ def language_model_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _has_checkpoint(settings: ModelSettings) -> bool:
+def has_checkpoint(settings: ModelSettings) -> bool:
     output = getattr(settings, "output", None)
     return bool(output and any(Path(output).glob("checkpoints/iteration-*")))
 

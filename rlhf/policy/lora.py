@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -37,12 +38,36 @@ def refuse_idle_entries(model: Any, lora: LoraSettings) -> None:
         parts = {layer for tensor in experts for layers in STACKED_LAYERS.get(_leaf(tensor), []) for layer in layers}
         idle = [entry for entry in targets if not (_matching([*modules, *experts], [entry]) or entry in parts)]
     if idle or not targets:
-        known = sorted({*map(_leaf, _linear_layers(model)), *map(_leaf, anatomy.expert_tensors(model))})
+        known = sorted({*map(_leaf, _linear_layers(model)), *map(_short_name, anatomy.expert_tensors(model))})
         hint = suggestion(idle[0], known) if len(idle) == 1 else ""
         raise UsageError(
             f"lora.target_modules has {', '.join(map(repr, idle)) or 'no entry'}, but the model reads text through no "
             f"such layer.{hint} Choose from {', '.join(known)}, or set '{ALL_LINEAR}'."
         )
+
+
+@torch.no_grad()
+def refuse_bypassed_entries(model: Any, lora: LoraSettings) -> None:
+    """Call once the adapter is added, while the weights are whole.
+
+    A model may read a layer's weight without calling the layer, as Jamba does `dt_proj`, and so go past its adapter.
+    """
+    if isinstance(lora.target_modules, str):
+        return
+    # Which experts run depends on the text.
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A") and "expert" not in name}
+    called: set[nn.Module] = set()
+    with ExitStack() as hooks:
+        for layer in layers.values():
+            hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: called.add(module)))
+        tokens = torch.zeros(1, 4, dtype=torch.long, device=model.device)
+        model(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+    for entry in lora.target_modules:
+        if (names := _matching(layers, [entry])) and called.isdisjoint(layers[name] for name in names):
+            raise UsageError(
+                f"lora.target_modules has '{entry}', but a {type(model).__name__} never calls that layer, so its "
+                "adapter would do nothing. Remove it."
+            )
 
 
 def add_adapter(model: Any, lora: LoraSettings, seed: int) -> None:
@@ -80,6 +105,11 @@ def _draw_adapter(model: Any, seed: int) -> None:
             weight.data = torch.randn(weight.shape, generator=generator).to(weight.device)
 
 
+def trains_layer(lora: LoraSettings, name: str) -> bool:
+    """Whether the settings name this layer. `all-linear` names none."""
+    return bool(_matching([name], lora.target_modules)) or name.endswith(tuple(lora.modules_to_save or ()))
+
+
 def differences(model: Any, lora: LoraSettings) -> list[str]:
     """The settings that ask for another adapter than the one that the model has. A default asks for nothing."""
     config = anatomy.adapter_config(model)
@@ -102,7 +132,7 @@ def _expert_targets(model: Any, targets: list[str] | str) -> list[str]:
     """The stacked tensors of experts that these targets mean. peft finds them only in some architectures."""
     tensors = list(anatomy.expert_tensors(model))
     if targets == ALL_LINEAR:
-        return sorted(set(map(_leaf, tensors)))
+        return sorted(set(map(_short_name, tensors)))
     if isinstance(targets, str):
         return _matching(tensors, targets)
     named = {entry for entry in targets if _matching(tensors, [entry])}
@@ -152,6 +182,11 @@ def _text_modules(model: Any) -> dict[str, nn.Module]:
 
 def _linear_layers(model: Any) -> list[str]:
     return [name for name, module in _text_modules(model).items() if isinstance(module, nn.Linear | Conv1D)]
+
+
+def _short_name(tensor: str) -> str:
+    """The shortest end of its name that other layers' weights do not share."""
+    return ".".join(tensor.split(".")[-2:]) if _leaf(tensor) == "weight" else _leaf(tensor)
 
 
 def _leaf(name: str) -> str:

@@ -12,6 +12,7 @@ from rlhf.policy.actor import Actor, checked_network, probe
 from rlhf.policy.actor_critic import ActorCritic, trained
 from rlhf.policy.critic import ValueHead, load_critic
 from rlhf.policy.loading import ModelSource
+from rlhf.policy.lora import refuse_bypassed_entries
 from rlhf.policy.network import Head, Network, Trunk, fuse_activations
 from rlhf.policy.placement import place
 from rlhf.policy.proof import choose_passes
@@ -39,6 +40,8 @@ class Policy(Actor):
         self.module.actor = self.network
         with self.acting(), pretrained.quiet():
             self.network.router_loss = RouterLoss.of(self.network.model, probe(source))
+            if source.is_new_run:
+                refuse_bypassed_entries(self.network.model, settings.lora)
         if self.module.critic is not None:
             with self.valuing(), pretrained.quiet():
                 choose_passes(self.module.critic, probe(source))

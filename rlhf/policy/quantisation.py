@@ -28,9 +28,8 @@ def refuse_second_quantisation(model_config: Any) -> None:
     """Under `load_in_4bit`. A checkpoint in bitsandbytes' 4 bits already is what was asked for."""
     quantisation = pretrained.quantisation_of(model_config)
     if quantisation and not quantisation.get("load_in_4bit"):
-        method = quantisation.get("quant_method")
         raise UsageError(
-            f"load_in_4bit cannot quantise a model that is already quantised, with {getattr(method, 'value', method)}. "
+            f"load_in_4bit cannot quantise a model that is already quantised, with {_method(model_config)}. "
             "Unset it, or give the checkpoint that this one was made from."
         )
 
@@ -44,6 +43,20 @@ def refuse_little_saving(model: Any) -> None:
             f"load_in_4bit would save little here: {in_experts / in_blocks:.0%} of the blocks' weights are experts in "
             "bare tensors, which bitsandbytes does not quantise. Unset it, and shard the run if it does not fit."
         )
+
+
+def refuse_untrainable(model: Any) -> None:
+    quantiser = getattr(model, "hf_quantizer", None)
+    if quantiser is not None and not quantiser.is_trainable:
+        raise UsageError(
+            f"The model is quantised with {_method(model.config)}, whose layers pass no gradient on to an adapter. "
+            "Give the checkpoint that it was made from, and set load_in_4bit if that does not fit."
+        )
+
+
+def _method(model_config: Any) -> str:
+    method = pretrained.quantisation_of(model_config).get("quant_method")
+    return str(getattr(method, "value", method))
 
 
 def dequantised(model: Any) -> Any:

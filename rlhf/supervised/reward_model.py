@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from rlhf import anatomy, pretrained
 from rlhf.errors import UsageError
 from rlhf.policy import quantisation, saving
-from rlhf.policy.loading import ModelSource, adapter_base
+from rlhf.policy.loading import ModelSource, adapter_base, has_checkpoint
+from rlhf.policy.lora import refuse_bypassed_entries
 from rlhf.policy.network import fuse_activations
 from rlhf.policy.placement import place
 from rlhf.policy.recomputing import recomputed
@@ -133,6 +134,9 @@ class Scoring(nn.Module):
                 return nn.Linear.forward(layer, features.float())
 
         vars(layer)["forward"] = in_fp32
+        if config.lora.rank and not has_checkpoint(config):
+            with sharding.gathered(self, model), runtime.autocast(), pretrained.quiet():
+                refuse_bypassed_entries(model, config.lora)
 
     def forward(self, inputs: Mapping[str, Any] | None) -> Tensor | None:
         """fp32 [B]. An empty call does nothing but tell FSDP2 which module is the root."""

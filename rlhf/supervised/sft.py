@@ -21,6 +21,7 @@ from rlhf.policy import saving, stop_tokens
 from rlhf.policy.actor import checked_network, probe
 from rlhf.policy.loading import ModelSource
 from rlhf.policy.log_probs import action_log_probs
+from rlhf.policy.lora import refuse_bypassed_entries
 from rlhf.policy.network import Network, fuse_activations
 from rlhf.policy.placement import place
 from rlhf.policy.proof import fastest_exact
@@ -74,6 +75,9 @@ class Sft(Task):
         examples = encode_all(training, *options, "data"), encode_all(held_out, *options, "the held-out data")
 
         self.model = model = source.load(runtime.dtype, runtime.device, runtime.sharded)
+        if source.is_new_run:
+            ends = {*self.stop_ids, *source.stop_ids()}
+            stop_tokens.refuse_unreachable(model, config, self.tokenizer, self.stop_ids, ends)
         self.fingerprint = anatomy.fingerprint(model)
         fuse_activations(model)
         choose_weights(model, config, config.seed)
@@ -86,8 +90,7 @@ class Sft(Task):
             network = self.module.actor
             network.router_loss = RouterLoss.of(network.model, probe(source))
             if source.is_new_run:
-                ends = {*self.stop_ids, *source.stop_ids()}
-                stop_tokens.refuse_unreachable(network, self.tokenizer, self.stop_ids, ends)
+                refuse_bypassed_entries(network.model, config.lora)
         return examples
 
     def units(self, examples: Sequence[Demonstration]) -> list[Unit]:

@@ -25,7 +25,7 @@ from rlhf.training.estimate import Layout, estimate
 from rlhf.training.experience import fresh_episodes
 from rlhf.training.inputs import Inputs, read_inputs
 from rlhf.training.learner import Learner
-from rlhf.training.model_checks import check_lengths, check_stop_tokens
+from rlhf.training.model_checks import check_after_loading, check_before_loading
 from rlhf.training.policy_keeper import refuse_another_run
 from rlhf.training.samples import sample_of
 from rlhf.training.settings import CheckSettings
@@ -53,7 +53,7 @@ def check(config: Config, target: CheckSettings) -> Report:
             parts = set_up(config, runtime, inputs)
         if parts.crew:  # they have shown that they can start
             parts.crew.close()
-        check_stop_tokens(parts)
+        check_after_loading(parts)
         if parts.checkpoint:
             refuse_another_run(parts, checkpoints.load(parts.checkpoint))
         fresh = [
@@ -89,7 +89,7 @@ def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> L
 
 
 def _on_paper(inputs: Inputs, layout: Layout) -> Report:
-    check_lengths(inputs)
+    check_before_loading(inputs)
     env = inputs.env
     lengths = env.prompt_lengths()
     needs = estimate(inputs.stage.config, inputs.stage.source, inputs.algorithm, lengths, layout)

@@ -1,5 +1,7 @@
 """What a run with a reward asks of its model, given its prompts and its stop tokens."""
 
+from typing import Any
+
 from rlhf import pretrained
 from rlhf.env.encoding import PromptEncoder
 from rlhf.policy import stop_tokens
@@ -8,20 +10,28 @@ from rlhf.training.inputs import Inputs
 from rlhf.training.setup import Parts
 
 
-def check_lengths(inputs: Inputs) -> None:
-    """Before the weights load."""
-    stage = inputs.stage
-    if (switch := pretrained.longrope_switch(stage.source.config)) and stage.source.is_new_run:
-        for env in (inputs.env, *stage.plan.envs.values()):
-            refuse_crossing(switch, env.prompt_lengths(), env.max_new_tokens)
-
-
-def check_stop_tokens(parts: Parts) -> None:
-    """Collective."""
-    config, policy, env = parts.config, parts.policy, parts.game.env
-    if not parts.inputs.stage.source.is_new_run:
+def check_before_loading(inputs: Inputs) -> None:
+    """A model that the user has loaded is checked now, so that a refusal leaves it without an adapter."""
+    source = inputs.stage.source
+    if not source.is_new_run:
         return
-    end = PromptEncoder(policy.tokenizer, config).end_of_answer_id()
-    wanted = [id for id in (end, *config.stop) if isinstance(id, int) and id < policy.network.vocabulary_size]
-    with policy.acting():
-        stop_tokens.refuse_unreachable(policy.network, policy.tokenizer, wanted, env.stop_ids)
+    if switch := pretrained.longrope_switch(source.config):
+        for env in (inputs.env, *inputs.stage.plan.envs.values()):
+            refuse_crossing(switch, env.prompt_lengths(), env.max_new_tokens)
+    if not isinstance(source.given, str):
+        _check_stop_tokens(source.given, inputs)
+
+
+def check_after_loading(parts: Parts) -> None:
+    """Collective."""
+    source = parts.inputs.stage.source
+    if source.is_new_run and isinstance(source.given, str):
+        with parts.policy.acting():
+            _check_stop_tokens(parts.policy.model, parts.inputs)
+
+
+def _check_stop_tokens(model: Any, inputs: Inputs) -> None:
+    config, tokenizer = inputs.stage.config, inputs.stage.source.tokenizer
+    end = PromptEncoder(tokenizer, config).end_of_answer_id()
+    wanted = [id for id in (end, *config.stop) if isinstance(id, int)]
+    stop_tokens.refuse_unreachable(model, config, tokenizer, wanted, inputs.env.stop_ids)

@@ -1,6 +1,7 @@
 """Gradients → new weights: reduction, clipping, the schedule and Adam."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ def rate_factor(decay: str, warmup: int, done: int, total: int) -> float:
 
 def fill_trained(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows]) -> None:
     """A checkpoint of a mixture may have no adapter on its experts. That one then stays new, and so adds nothing."""
-    if name in stored or not ("experts." in name and ".lora_" in name):
+    if name in stored or not re.search(r"(experts|(in|out)put_linear)\.(.*\.)?lora_[AB]\.", name):
         sharding.fill(weight, stored[name])
 
 

@@ -30,7 +30,7 @@ from rlhf.training.hosting import Host
 from rlhf.training.inputs import read_inputs
 from rlhf.training.journal import Journal
 from rlhf.training.learner import Learner
-from rlhf.training.model_checks import check_lengths, check_stop_tokens
+from rlhf.training.model_checks import check_after_loading, check_before_loading
 from rlhf.training.policy_keeper import PolicyKeeper, refuse_another_run
 from rlhf.training.result import Result, result_of
 from rlhf.training.samples import samples_of
@@ -58,7 +58,7 @@ class Trainer:
         with self._runtime.together(), self._runtime.loading():
             console.show_notices(self._runtime.is_main, config.progress)
             inputs = read_inputs(config)
-            check_lengths(inputs)
+            check_before_loading(inputs)
             self._assemble(set_up(config, self._runtime, inputs))
 
     def _assemble(self, parts: Parts) -> None:
@@ -90,7 +90,7 @@ class Trainer:
             stateful |= {"value_features": head.features, "value_returns": head.returns}
         self._keeper = PolicyKeeper(stateful, parts, self._host, self._examiner)
         try:
-            check_stop_tokens(parts)
+            check_after_loading(parts)
             if parts.checkpoint:
                 refuse_another_run(parts, saved := checkpoints.load(parts.checkpoint))
                 self.iteration = self._journal.last_written = self._keeper.restore(saved, config.iterations).iteration
