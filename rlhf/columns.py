@@ -28,6 +28,12 @@ def column_value(row: Mapping[str, Any], name: str) -> Any:
 
 
 @lru_cache(maxsize=1024)
+def columns_among(names: tuple[str, ...], columns: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of the columns that have one of these plain names, in the order of the names."""
+    return tuple(column for name in names for column in columns if plain_name(column) == name)
+
+
+@lru_cache(maxsize=1024)
 def _find(name: str, columns: tuple[str, ...]) -> str | None:
     if name in columns:
         return name

@@ -166,6 +166,11 @@ def test_text_that_was_pasted_from_a_chat():
         assert as_rows(read_prompts(name)) == ROWS[:1]
 
 
+def test_the_totals_under_a_table_are_no_prompt():
+    Path("p.csv").write_text("prompt,points\nSum,3\nTotal recall,4\nTotal,7\n,\n")
+    assert list(read_prompts("p.csv").contents()) == ["Sum", "Total recall"]
+
+
 def test_quotes_that_were_not_doubled_stay_in_the_text():
     Path("p.csv").write_text('prompt,answer\n"Say "Hi, you."","a ""b"""\n"Great" film,2\n')
     assert as_rows(read_prompts("p.csv")) == [

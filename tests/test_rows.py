@@ -315,6 +315,21 @@ def test_an_export_with_a_conversation_id(tmp_path):
     assert len(read(path, None, "{message}")) == 5
 
 
+@pytest.mark.parametrize(
+    "earlier, later",
+    [
+        (9, 10),
+        ("2026-05-01T10:00:00+02:00", "2026-05-01T09:00:00Z"),
+        ("31.01.2026 23:59", "01.02.2026 00:01"),
+        ("5/1/2026 11:30 AM", "5/1/2026 1:15 PM"),
+        ("30 Sep 2026 10:00", "1 Oct 2026 09:00"),
+    ],
+)
+def test_an_export_may_have_its_newest_message_first(earlier, later):
+    rows = [{"chat_id": 1, "time": later} | assistant("A"), {"chat_id": 1, "time": earlier} | user("Q")]
+    assert prompts(rows) == prompts(rows[::-1]) == [[user("Q")]]
+
+
 def test_messages_that_nothing_joins_are_refused_and_other_roles_are_columns():
     with pytest.raises(rlhf.UsageError, match=r"'role'.*conversation_id"):
         read([{"role": "user", "text": "Q"}, {"role": "assistant", "text": "A"}])

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pandas
 import pytest
 import yaml
 
@@ -59,6 +60,14 @@ def test_files_and_rows_from_memory_are_found_again_in_any_encoding(model_folder
     assert [row["prompt"] for row in rlhf.evaluate("run", **QUIET).rows] == ["né"]
 
 
+def test_a_data_frame_is_stored_with_the_run(model_folder):
+    frame = pandas.DataFrame(ROWS).assign(day=pandas.Timestamp("2026-05-01"), completion="a")
+    train(model_folder, frame, eval_prompts=frame[:2])
+    main(["train", "run/config.yaml", "--iterations", "2", "--resume", "must"])
+    assert [row["prompt"] for row in rlhf.evaluate("run", prompts=frame[5:6], **QUIET).rows] == ["p5"]
+    assert labelled.train("sft", model_folder, data=frame, eval_data=None).after["eval/prompts"] == 2
+
+
 def test_a_run_on_a_guessed_encoding_resumes_once_it_is_named(model_folder):
     rows = [{"prompt": f"café {number}"} for number in range(20)]
     train(model_folder, write("p.jsonl", rows))
@@ -100,7 +109,7 @@ def test_and_one_that_imitated_unrated_answers(model_folder):
     labelled.train("sft", model_folder, data=rows, output="run")
     as_of_the_first_release()
     rows[0]["thumbs"] = None
-    with pytest.raises(rlhf.UsageError, match=r"rows with no thumb in 'thumbs' were trained on.*rlhf export"):
+    with pytest.raises(rlhf.UsageError, match=r"rows with no thumb up in 'thumbs' were trained on.*rlhf export"):
         labelled.train("sft", model_folder, data=rows, output="run", epochs=2)
 
 

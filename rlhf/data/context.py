@@ -83,7 +83,8 @@ def with_passages(content: Observation, row: Row, context: Context) -> Observati
     shown = content if isinstance(content, str) else "\n".join(message["content"] for message in content)
     for name, value in reversed(list(_filled(row, [*notes, *context.passages]))):
         is_input = plain_name(name) == "input"
-        texts = [text for text in _texts(value) if text.strip() not in shown]
+        passages = parsed(value) if plain_name(name).endswith("s") else value  # a table holds a list as text
+        texts = [text for text in _texts(passages) if text.strip() not in shown]
         if not texts or (is_input and not isinstance(content, str)):
             continue
         if not isinstance(content, str):

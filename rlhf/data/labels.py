@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rlhf.columns import column_value, find_column, plain_name
+from rlhf.columns import column_value, columns_among, find_column, plain_name
 from rlhf.data import marks, threads
 from rlhf.data.cells import BadContent, is_empty, word_of
 from rlhf.data.conversations import REASONING, cell_content, content_of, messages_in, text_of, without_answer
-from rlhf.data.prompts import Dropped, Split, Splitter
+from rlhf.data.row_reader import Dropped, Split, Splitter
 from rlhf.data.rows import Reading, Rows
 from rlhf.data.shapes import CONVERSATIONS, fields_of
 from rlhf.episode import Message, Observation
@@ -20,12 +20,17 @@ from rlhf.errors import suggestion
 
 # The first rank that a row has is taken. Two of one rank would be a guess.
 ANSWERS = (("completion",), ("response", "output", "answer", "target", "solution", "reply"), ("reference",))
-LABELS = (("label",), ("thumbs", "thumb", "rating", "feedback", "vote", "liked", "score"))
+LABELS = (
+    ("label",),
+    ("thumbs", "thumb", "rating", "feedback", "vote", "liked", "score"),
+    ("kto_tag", "user_feedback", "user_rating"),
+)
 UP = ("true", "1", "+1", "up", "thumbs up", "👍", "yes", "good", "like", "liked", "positive")
 DOWN = ("false", "0", "-1", "down", "thumbs down", "👎", "no", "bad", "dislike", "disliked", "negative")
 WINNERS = {"a": "a", "model a": "a", "response a": "a", "b": "b", "model b": "b", "response b": "b"}
 REASONING_COLUMNS = (*REASONING, "reasoning_trace", "chain_of_thought", "cot", "complex_cot", "thought")
 SIDES = ("chosen", "rejected", "response_a", "response_b")
+NO_WEIGHT = "their weight is 0"
 NO_ANSWER = "they lack an answer"
 
 Row = Mapping[str, Any]
@@ -65,19 +70,23 @@ class Labels:
 
     def _approved_rows(self, rows: Rows, layout: threads.Layout | None, column: str | None, reading: Reading) -> Rows:
         """Without those that have a thumb down or, where others have thumbs, none up."""
-        names = {name for rank in self._label_ranks(column) for name in rank}
+        names = tuple(name for rank in self._label_ranks(column) for name in rank)
         rows = rows._replace(numbered=list(rows.numbered))
         rated = thumb_columns((row for _, row in rows.numbered), names)
 
         def objection(row: Any) -> str | None:
-            if not isinstance(row, Mapping):
+            if not isinstance(row, dict | Mapping):
                 return None
-            words = {key: word_of(value) for key, value in row.items() if plain_name(key) in names}
-            if down := next((key for key, word in words.items() if word in DOWN), None):
-                return f"their '{down}' is a thumb down"
-            if rated and not any(words.get(key) in UP for key in rated) and is_empty(column_value(row, "chosen")):
+            for key in columns_among(names, tuple(row)):
+                if word_of(row[key]) in DOWN:
+                    return f"their '{key}' is a thumb down"
+            if (
+                rated
+                and not any(word_of(row.get(key)) in UP for key in rated)
+                and is_empty(column_value(row, "chosen"))
+            ):
                 return f"their '{rated[0]}' has no thumb up, while other rows are rated"
-            return "they are marked as not to be trained" if _is_left_out(row, self.answer) else None
+            return NO_WEIGHT if self._has_no_weight(row) else None
 
         def approved(numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
             for number, row in numbered:
@@ -90,6 +99,10 @@ class Labels:
             make = partial(threads.demonstration_rows, is_approved=lambda row: objection(row) is None)
             rows = threads.as_conversations(rows, layout, column, reading, make)
         return rows._replace(numbered=approved(rows.numbered))
+
+    def _has_no_weight(self, row: Row) -> bool:
+        """A whole row may have a weight, as a message may. Other marks' names would mean too much else in a table."""
+        return "weight" in row and word_of(row["weight"]) == "0" and "weight" not in map(plain_name, self._named)
 
     def _rated_rows(self, rows: Rows, layout: threads.Layout | None, column: str | None, reading: Reading) -> Rows:
         if layout is None or self.answer_column:
@@ -109,6 +122,8 @@ class Labels:
         return messages[: len(earlier)] or prompt, {self.answer: messages[len(earlier) :] or answer}
 
     def _preference(self, content: Observation, row: Row, is_implicit: bool) -> Split:
+        if self._has_no_weight(row):
+            raise Dropped(NO_WEIGHT)
         of_a_pair = [key for key in (find_column("chosen", row), find_column("winner", row)) if key]
         if any(word_of(row[key]) for key in of_a_pair):
             return _pair(content, row, is_implicit)
@@ -144,12 +159,12 @@ class Labels:
         raise _lacks("answer", row, "Name it 'completion', or set answer_column.")
 
 
-def thumb_columns(rows: Iterable[Any], names: set[str]) -> list[str]:
+def thumb_columns(rows: Iterable[Any], names: tuple[str, ...]) -> list[str]:
     """Those with these plain names that hold thumbs, and not stars, scores, classes or comments."""
     words: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
-        for key in row if isinstance(row, Mapping) else ():
-            if plain_name(key) in names and (word := word_of(row[key])):
+        for key in columns_among(names, tuple(row)) if isinstance(row, dict | Mapping) else ():
+            if word := word_of(row[key]):
                 words[key][word] += 1
 
     def holds_thumbs(counts: Counter[str]) -> bool:
@@ -160,15 +175,13 @@ def thumb_columns(rows: Iterable[Any], names: set[str]) -> list[str]:
     return [key for key, counts in words.items() if holds_thumbs(counts)]
 
 
-def _is_left_out(row: Row, answer_column: str) -> bool:
-    """A whole row may have a weight, as a message may. Other names would mean too much else in a table."""
-    return plain_name(answer_column) != "weight" and word_of(row.get("weight")) == "0"
-
-
 def _with_reasoning(answer: Observation, row: Row, answer_column: str) -> Observation:
     """Beside a pair, such a column holds the reasons of its judge. A word such as "on" or "high" is a setting."""
-    names = [name for name in REASONING_COLUMNS if name != plain_name(answer_column)]
-    texts = (text for name in names if isinstance(text := column_value(row, name), str))
+    if not (names := columns_among(REASONING_COLUMNS, tuple(row))):
+        return answer
+    texts = (
+        row[name] for name in names if isinstance(row[name], str) and plain_name(name) != plain_name(answer_column)
+    )
     reasoning = next((text for text in texts if not re.fullmatch(r"\s*[A-Za-z]{0,8}\s*", text)), None)
     if reasoning is None or reasoning.strip() in _text(answer) or not is_empty(column_value(row, "rejected")):
         return answer

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlhf.columns import column_value
+from rlhf.columns import column_value, columns_among
 from rlhf.data.cells import BadContent, is_empty, parsed, word_of
 from rlhf.episode import Message
 
@@ -14,6 +14,7 @@ TRAINED_IF = (
 # or one of these is true.
 SKIPPED_IF = ("masked", "mask")
 BY_SPAN = ("train_detail", "training_detail")  # Axolotl's, for parts of a turn
+OF_A_ROW = ("mask", "message_loss_mask")
 NO = ("false", "0", "no")
 
 
@@ -25,6 +26,9 @@ def is_switched_off(fields: Mapping[str, Any]) -> bool:
 
 def weighted(messages: list[Message], row: Mapping[str, Any]) -> list[Message]:
     """`messages` are a row's conversation, which may have lost a few at its end."""
+    has_marks = any(len(message) > 2 for message in messages) or columns_among(OF_A_ROW, tuple(row))
+    if not messages or not has_marks:
+        return messages
     # NeMo names the role that is left out of the loss, and NeMo RL has a 0 or 1 for each message.
     skips_all = word_of(column_value(row, "mask")) == "assistant"
     mask = parsed(column_value(row, "message_loss_mask"))

@@ -9,15 +9,17 @@ from rlhf.columns import column_value, plain_name
 from rlhf.data import context, marks, shapes
 from rlhf.data.cells import BadContent, is_empty, word_of
 from rlhf.data.conversations import CALL_ROLES, REASONING, RESULT_ROLES, messages_in
-from rlhf.data.labels import LABELS, REASONING_COLUMNS, SIDES, Labels, thumb_columns
-from rlhf.data.prompts import Prompts, ReadOptions, message_layout
+from rlhf.data.labels import DOWN, LABELS, REASONING_COLUMNS, SIDES, UP, Labels, thumb_columns
+from rlhf.data.prompts import Prompts
+from rlhf.data.row_reader import ReadOptions, message_layout
 from rlhf.data.rows import Reading
 from rlhf.data.sources import is_list_of_sources, read_rows
+from rlhf.data.tables import TOTALS
 from rlhf.data.tool_use import without_padding
 from rlhf.errors import UsageError
 
 FILE_NAMES = "the names of the files were taken for prompts"
-THUMBS = {name for rank in LABELS for name in rank}
+THUMBS = tuple(name for rank in LABELS for name in rank)
 
 
 def unseen_in(prompts: Prompts) -> list[str]:
@@ -46,15 +48,16 @@ def suspected_in(
     if codecs.lookup(options.encoding).name.partition("-")[0] not in ("utf", "cp1252"):
         causes[f"text in {options.encoding} was read as Windows-1252"] = None
     taken = (*shapes.fields_of(column or ""), *options.shown_columns, column, labels and labels.answer_column)
+    reading = Reading(shapes.is_wanted(column), options.encoding)
     with suppress(UsageError):
-        for rows in read_rows(source, "", Reading(shapes.is_wanted(column), options.encoding), is_held_out):
+        for rows in read_rows(source, "", reading, is_held_out):
             records = [row if isinstance(row, Mapping) else {"prompt": row} for _, row in rows.numbered]
             causes |= dict.fromkeys(_of_a_file(records, column, labels))
             for row in records:
                 causes |= dict.fromkeys(_of_a_row(row, frozenset(map(plain_name, taken)), options, labels))
                 if rows.is_from_arrow and without_padding(row) != row:
                     causes["tool calls had the keys of other rows, as nulls"] = None
-    return list(causes)
+    return [*causes, *["a table's row of totals was taken for a prompt"] * bool(reading.dropped[TOTALS])]
 
 
 def _of_a_file(rows: list[Mapping[str, Any]], column: str | None, labels: Labels | None) -> Iterator[str]:
@@ -64,8 +67,8 @@ def _of_a_file(rows: list[Mapping[str, Any]], column: str | None, labels: Labels
         yield f"the answers in '{labels.answer}' were taken for thumbs"
     elif labels:
         for name in thumb_columns(rows, THUMBS):
-            if any(is_empty(row.get(name)) for row in rows):
-                yield f"rows with no thumb in '{name}' were trained on"
+            if plain_name(name) in LABELS[-1] or any(word_of(row.get(name)) not in UP + DOWN for row in rows):
+                yield f"rows with no thumb up in '{name}' were trained on"
 
 
 def _of_a_row(
@@ -76,7 +79,7 @@ def _of_a_row(
         unseen = [name for name in unseen if plain_name(name) != "input"]
     unseen += [name for name in row if labels and plain_name(name) in REASONING_COLUMNS]
     yield from (f"the model was not shown the column '{name}'" for name in unseen if not is_empty(row[name]))
-    if labels and (word_of(row.get("weight")) == "0" or "message_loss_mask" in row):
+    if labels and (word_of(row.get("weight")) == "0" or row.keys() & marks.OF_A_ROW):
         yield "what is marked as not to be trained was trained on"
     for name, value in row.items():
         if isinstance(value, str) and messages_in(value):

@@ -5,52 +5,24 @@ import json
 import logging
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from rlhf.columns import AmbiguousColumn, plain_name
-from rlhf.data import context, shapes, threads
-from rlhf.data.cells import BadContent, word_of
-from rlhf.data.conversations import cell_content, content_of, without_answer
-from rlhf.data.files import UTF_8
-from rlhf.data.rows import Reading, Rows, origin
+from rlhf.columns import AmbiguousColumn
+from rlhf.data import shapes
+from rlhf.data.cells import BadContent
+from rlhf.data.conversations import content_of, without_answer
+from rlhf.data.row_reader import Dropped, ReadOptions, RowReader, Splitter, selected
+from rlhf.data.rows import Reading, origin
 from rlhf.data.sources import read_rows
 from rlhf.data.tool_use import without_padding
-from rlhf.episode import Message, Observation, Prompt
+from rlhf.episode import Observation, Prompt
 from rlhf.errors import UsageError, counted
 from rlhf.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 256
-ANSWER_COLUMN = "reference"
-
-Split = tuple[Observation, dict[str, Any]]  # a prompt, and its columns
-
-
-class Splitter(NamedTuple):
-    """How a command that needs more than prompts reads its rows."""
-
-    # Gets what stands for the prompt, the rest of the row, and whether the prompt is what a pair's sides begin with.
-    split: Callable[[Observation, dict[str, Any], bool], Split]
-    # Gets a file's rows, the columns of a message if each row is one, and the column for the prompt if that is named.
-    select: Callable[[Rows, threads.Layout | None, str | None, Reading], Rows]
-    columns: tuple[str, ...]  # those that the user has named for it
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """What a command's other settings mean for its rows."""
-
-    encoding: str = UTF_8
-    continues_final_message: bool = False  # unless a row's own chat_template_kwargs say otherwise
-    shown_columns: tuple[str, ...] = ()  # a connector puts these into the prompt
-    has_environment: bool = False  # it gets the columns, and a passage may be its secret
-
-
-class Dropped(Exception):
-    """A `Splitter` leaves the row out. The text says why."""
 
 
 class Prompts(Sequence[Prompt]):
@@ -129,15 +101,15 @@ def read_prompts(
     setting: str = "prompts",
     held_out: bool = False,
     split: Splitter | None = None,
-    options: ReadOptions = ReadOptions(),
+    options: ReadOptions = ReadOptions(),  # noqa: B008
 ) -> Prompts:
     if isinstance(source, Prompts):
         return source
     reading = Reading(shapes.is_wanted(column), options.encoding)
     prompts = Prompts(reading)
     for given in read_rows(source, setting, reading, held_out):
-        place, rows, is_from_arrow = _selected(given, column, split, reading)
-        reader = _RowReader(column, split, options, reading)  # each file may have its own shape
+        place, rows, is_from_arrow = selected(given, column, split, reading)
+        reader = RowReader(column, split, options, reading)  # each file may have its own shape
         for number, row in rows:
             if isinstance(row, Prompt):
                 prompts.add(row.content, row.columns, row.origin, number)
@@ -160,90 +132,6 @@ def read_prompts(
         why = f" that can be used ({'; '.join(+reading.dropped)})" if split and +reading.dropped else ""
         raise UsageError(f"{where} has no rows{why}. Give at least one prompt.")
     return prompts
-
-
-def _selected(rows: Rows, column: str | None, split: Splitter | None, reading: Reading) -> Rows:
-    """What can only be decided from a whole file: which rows form a conversation, and which a command leaves out."""
-    first, rows = threads.peeked(rows)
-    layout = message_layout(first, column)
-    if split:
-        return split.select(rows, layout, column, reading)
-    return threads.as_conversations(rows, layout, column, reading, threads.prompt_rows) if layout else rows
-
-
-def message_layout(row: Any, column: str | None) -> threads.Layout | None:
-    """The columns of a message, if this row may be one. A row with a `prompt` or a `question` is more than that."""
-    layout = threads.layout_of(row, column) if isinstance(row, Mapping) else None
-    if layout is None or isinstance(row[layout.text], list) or shapes.fields_of(column or ""):
-        return None
-    others = (name for name in row if plain_name(name) not in (*threads.TEXT, "conversation"))
-    return None if any(map(shapes.is_wanted(None), others)) else layout
-
-
-class _RowReader:
-    """One file's rows → prompts and their columns."""
-
-    def __init__(self, column: str | None, split: Splitter | None, options: ReadOptions, reading: Reading) -> None:
-        self.column = column
-        self.split = split
-        self.options = options
-        self.reading = reading
-        self.shape: shapes.Shape | None = None
-        self.template_fields = shapes.fields_of(column or "")
-        self.taken: frozenset[str] = frozenset()  # the columns that are no context, since they have another use
-
-    def read(self, row: Any, place: str, number: int) -> Split:
-        if not isinstance(row, dict | Mapping):
-            return self._split(cell_content(row), {})
-        shape = self.shape or self._settle(row, origin(place, number))
-        content, columns = shape.prompt(row), dict(row)
-        columns.pop(shape.takes(row), None)
-        if (found := context.context_columns(tuple(columns), self.taken)) is None:
-            return self._split(content, columns)
-
-        if not self.template_fields:  # a template says just what the model is to read
-            context.refuse_media(row, found)
-        for_template = context.template_columns(row, found)
-        content, columns = self._split(content, columns | for_template)
-        if self._shows_passages(content, shape):
-            content = context.with_passages(content, row, found)
-            if not self.column and plain_name(shape.column) in shapes.KEPT:
-                context.refuse_unseen_choices(content, row, found)
-        return context.with_earlier_turns(content, row, found), columns | for_template
-
-    def _settle(self, row: Mapping[str, Any], where: str) -> shapes.Shape:
-        self.shape = shapes.shape_of(row, self.column, where)
-        self.reading.shape = self.shape.description
-        of_answers = self.split.columns if self.split else ()
-        self.taken = frozenset(map(plain_name, (*self.template_fields, *self.options.shown_columns, *of_answers)))
-        return self.shape
-
-    def _shows_passages(self, content: Observation, shape: shapes.Shape) -> bool:
-        """With a reward, a `prompt` or a conversation is whole, and the columns beside it are the reward's."""
-        if self.template_fields or self.options.has_environment or shape.is_implicit:
-            return False
-        if self.split:
-            return isinstance(content, str) or not self.column
-        return isinstance(content, str) and plain_name(shape.column) not in shapes.OURS
-
-    def _split(self, content: Observation, columns: dict[str, Any]) -> Split:
-        if self.split:
-            return self.split.split(content, columns, bool(self.shape and self.shape.is_implicit))
-        if isinstance(content, str):
-            return content, columns
-        prompt, answer = without_answer(content)
-        if len(prompt) < len(content) and self._is_prefilled(content[-1], columns):
-            return content, columns
-        if answer is not None:
-            columns.setdefault(ANSWER_COLUMN, answer)
-            self.reading.changed[f"had the last answer moved to the column '{ANSWER_COLUMN}'"] += 1
-        return prompt, columns
-
-    def _is_prefilled(self, last: Message, columns: Mapping[str, Any]) -> bool:
-        own = columns.get("chat_template_kwargs")
-        own = own if isinstance(own, Mapping) else {}
-        continues = own.get("continue_final_message", self.options.continues_final_message)
-        return bool(continues) or word_of(last.get("prefix")) == "true"
 
 
 def _point_out(reading: Reading, where: str, level_of_drops: int) -> None:

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 ROLE = "data file"
 HEADER_WITHIN = 30  # rows
+TOTALS = "the totals under the table"
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", "\x1f": "one column"}
+WORD_FOR_TOTAL = re.compile(r"\s*(?:grand total|totale?s?|sum|summe|gesamt):?\s*", re.IGNORECASE)
+SUMS = re.compile(WORD_FOR_TOTAL.pattern + r"[-+$€£]*\d[-+$€£%\d\s.,]*", re.IGNORECASE)  # the cells, joined
 
 Record = tuple[int, Sequence[str]]  # its number, and its cells
 
@@ -173,6 +176,21 @@ def _header(first: Sequence[Record], reading: Reading) -> int:
     return max(range(len(rows)), key=lambda place: (_is_header(rows[place], reading), len(rows[place])))
 
 
+def _without_totals(records: Iterable[Record], reading: Reading) -> Iterator[Record]:
+    """A spreadsheet's last row may sum up its columns: it has the word "Total", and otherwise only numbers."""
+    totals = None
+    for record in records:
+        text = "".join(record[1])
+        if totals and text.strip():  # they were not the last row after all
+            yield totals
+            totals = None
+        if SUMS.fullmatch(text) and any(WORD_FOR_TOTAL.fullmatch(cell) for cell in record[1]):
+            totals = record
+        else:
+            yield record
+    reading.dropped[TOTALS] += totals is not None
+
+
 def _under_the_header(records: Iterable[Record], place: str, reading: Reading) -> Iterator[tuple[int, dict[str, str]]]:
     records = iter(records)
     if not (first := list(islice(records, HEADER_WITHIN))):
@@ -200,7 +218,7 @@ def _under_the_header(records: Iterable[Record], place: str, reading: Reading) -
         raise UsageError(f"{where}: two columns are called '{twice}'. Rename one.")
     reading.dropped["above the header"] += sum(any(map(str.strip, cells)) for _, cells in first[:at])
     width = max(index for index, name in enumerate(names, 1) if name)
-    for number, cells in chain(first[at + 1 :], records):
+    for number, cells in _without_totals(chain(first[at + 1 :], records), reading):
         if not any(map(str.strip, cells)):
             reading.dropped["empty"] += 1
         elif any(map(str.strip, cells[width:])):

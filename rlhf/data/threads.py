@@ -4,12 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
-from rlhf.columns import column_value, plain_name
-from rlhf.data import marks
+from rlhf.columns import column_value, columns_among, plain_name
+from rlhf.data import marks, times
 from rlhf.data.cells import is_empty, word_of
 from rlhf.data.conversations import REASONING, ROLES
 from rlhf.data.rows import Reading, Rows, origin
@@ -183,13 +182,13 @@ def _chains(turns: list[Turn], layout: Layout, place: str, reading: Reading) -> 
         if is_empty(id := turn.row.get(layout.conversation or "")):
             raise UsageError(f"{origin(place, turn.number)}: the message has no '{layout.conversation}'. Fill it in.")
         if _is_live(turn):
-            conversations[str(id)].append(turn)
+            conversations[str(id).strip().removesuffix(".0")].append(turn)
         else:
             reading.dropped["an empty or deleted message"] += 1
     kept: list[Turn] = []
     for conversation in conversations.values():
         last = None
-        for turn in _in_order(conversation):
+        for turn in _in_order(conversation, place):
             if last and _goes_on(last.message, turn.message):
                 last.message["content"] += "\n" + turn.message["content"]
                 last.row = {**last.row, **{key: value for key, value in turn.row.items() if not is_empty(value)}}
@@ -207,15 +206,24 @@ def _goes_on(earlier: Message, later: Message) -> bool:
     return is_plain and earlier["role"] == later["role"] and later["role"] in ("user", "assistant")
 
 
-def _in_order(turns: list[Turn]) -> list[Turn]:
-    """By the first column that gives each a number or an ISO time. Otherwise as the file has them."""
-    for name in ORDER:
-        if column_value(turns[0].row, name) is not None:
-            for read in (float, datetime.fromisoformat):
-                with suppress(ValueError, TypeError):
-                    places: dict[Turn, Any] = {turn: read(str(column_value(turn.row, name))) for turn in turns}
-                    is_newest_first = places[turns[0]] > places[turns[-1]]  # then so are those of one minute
-                    return sorted(turns[::-1] if is_newest_first else turns, key=places.__getitem__)
+def _in_order(turns: list[Turn], place: str) -> list[Turn]:
+    """By the first column that gives each a number or a time. Otherwise as the file has them."""
+    for name in columns_among(ORDER, tuple(turns[0].row)):
+        orders = []
+        for read in (float, *times.READERS):
+            with suppress(ValueError, TypeError):
+                places: dict[Turn, Any] = {turn: read(str(turn.row.get(name))) for turn in turns}
+                is_newest_first = places[turns[0]] > places[turns[-1]]  # then so are those of one minute
+                orders.append(sorted(turns[::-1] if is_newest_first else turns, key=places.__getitem__))
+        if turns in orders:
+            return turns
+        if any(order != orders[0] for order in orders):
+            raise UsageError(
+                f"{origin(place, turns[0].number)}, field '{name}': the order of this conversation depends on whether "
+                f"{turns[0].row[name]!r:.40} begins with the day or the month. Write dates as 2026-01-31."
+            )
+        if orders:
+            return orders[0]
     return turns
 
 

@@ -58,6 +58,8 @@ def without_padding(row: Mapping[str, Any]) -> Mapping[str, Any]:
     """A row from Arrow, without the nulls that stand in its tool calls and schemas for the keys of others."""
     mended = {}
     for name, value in row.items():
+        if isinstance(value, str):
+            continue
         if name in ("tools", "functions", "chat_template_kwargs") and not is_empty(value):
             mended[name] = without_nulls(value)
         elif isinstance(value, list) and value and _may_call(value[0]):
