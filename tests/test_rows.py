@@ -94,6 +94,8 @@ def test_a_passage_is_shown_with_its_question():
     assert prompts([row]) == prompts([row], "demonstration") == prompts([row], None, "question") == ["P\n\nQ"]
     assert prompts([{"query": "Q", "documents": [{"title": "T", "text": "P"}, "R"]}]) == ["T\n\nP\n\nR\n\nQ"]
     assert prompts([{"instruction": "Q"}, {"instruction": "Q", "input": "I"}], None, "instruction") == ["Q", "Q\n\nI"]
+    prose = {"prompt": "Q", "history": "User: Hello", "system": "S"}
+    assert prompts([prose]) == [[system("S"), user("User: Hello\n\nQ")]]
     assert prompts([row | {"question": "Given P, Q"}]) == ["Given P, Q"]
 
 
@@ -114,6 +116,7 @@ def test_unless_the_user_has_another_use_for_it():
         ({"messages": '[{"role": "user", "content": "cut o'}, "field 'messages'.*not a whole list"),
         ({"messages": [system("S"), user("Q"), assistant("A")], "system": "T"}, "another system prompt"),
         ({"history": ["Hello", "Good day", "Well"]}, "field 'history'.*pairs"),
+        ({"history": "[" * 600 + '"a"' + "]" * 600}, "nested too deeply"),
         ({"context": "P"}, "field 'context'.*would not see it"),
         ({"tools": '[{"name": "cut'}, "field 'tools'.*not whole JSON"),
         ({"tools": [{"name": "hammer", "price": 3}]}, "field 'tools'.*no tool's JSON schema"),

@@ -77,11 +77,10 @@ def template_columns(row: Row, context: Context) -> dict[str, Any]:
     return found | ({"chat_template_kwargs": options} if options else {})
 
 
-def with_passages(content: Observation, row: Row, context: Context) -> Observation:
+def with_passages(content: Observation, row: Row, names: list[str]) -> Observation:
     """A passage goes before the question, and an `input` after it, unless the prompt has it already."""
-    notes = [name for name, value in _filled(row, context.history) if isinstance(_structure(name, value), str)]
     shown = content if isinstance(content, str) else "\n".join(message["content"] for message in content)
-    for name, value in reversed(list(_filled(row, [*notes, *context.passages]))):
+    for name, value in reversed(list(_filled(row, names))):
         is_input = plain_name(name) == "input"
         passages = parsed(value) if plain_name(name).endswith("s") else value  # a table holds a list as text
         texts = [text for text in _texts(passages) if text.strip() not in shown]
@@ -90,8 +89,8 @@ def with_passages(content: Observation, row: Row, context: Context) -> Observati
         if not isinstance(content, str):
             raise BadContent(
                 f", field '{name}'",
-                "the conversation lacks this text, so the model would not see it. Put it into a message or, to leave "
-                "it out, name the conversation's column in prompt_column.",
+                "the conversation lacks this text, so the model would not see it. Put it into a message, or rename "
+                "the column. A passage is also left out if prompt_column names the conversation.",
             )
         if not (is_input and content in texts[0]):  # such an input is the question again, in some other model's format
             content = shown = text_of("\n\n".join([content, *texts] if is_input else [*texts, content]))
@@ -111,10 +110,13 @@ def refuse_unseen_choices(content: Observation, row: Row, context: Context) -> N
 
 def with_earlier_turns(content: Observation, row: Row, context: Context) -> Observation:
     """The system prompt, then the history, then the prompt. What the prompt has already is not added again."""
+    histories = {name: _structure(name, value) for name, value in _filled(row, context.history)}
+    if prose := [name for name, turns in histories.items() if isinstance(turns, str)]:
+        content = with_passages(content, row, prose)
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
     own = len(messages)
-    for name, value in _filled(row, context.history):
-        history = _in_field(name, _history, _structure(name, value))
+    for name, turns in histories.items():
+        history = _in_field(name, _history, turns)
         if not _is_within(history, messages):
             start = int(messages[0]["role"] == "system")
             messages = [*messages[:start], *history, *messages[start:]]

@@ -123,6 +123,8 @@ def read_prompts(
                 continue
             except BadContent as fault:
                 raise UsageError(f"{origin(place, number)}{fault.args[0]}: {fault.args[1]}") from None
+            except RecursionError:  # JSON in a cell is not seen by the checks of a file's rows
+                raise UsageError(f"{origin(place, number)}: the row is nested too deeply. Flatten it.") from None
             except AmbiguousColumn as fault:
                 raise UsageError(f"{origin(place, number)}: {fault}") from None
             prompts.add(content, columns, place, number)

@@ -85,7 +85,7 @@ class RowReader:
         for_template = context.template_columns(row, found)
         content, columns = self._split(content, columns | for_template)
         if self._shows_passages(content, shape):
-            content = context.with_passages(content, row, found)
+            content = context.with_passages(content, row, found.passages)
             if not self.column and plain_name(shape.column) in shapes.KEPT:
                 context.refuse_unseen_choices(content, row, found)
         return context.with_earlier_turns(content, row, found), columns | for_template
