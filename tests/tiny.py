@@ -95,6 +95,11 @@ MULTIMODAL = {
     ),
     "llava": ("llama", {}, TOWER | {"model_type": "clip_vision_model"}),
     "mistral3": ("mistral", {}, TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "mllama": (
+        "mllama_text_model",
+        {"cross_attention_layers": [1], "pad_token_id": PAD},
+        TOWER | {"num_global_layers": 1, "vision_output_dim": 32, "intermediate_layers_indices": [0]},
+    ),
     "llama4": (
         "llama4_text",
         {"num_local_experts": 2, "intermediate_size_mlp": 48},

@@ -223,7 +223,7 @@ class ModelSource:
         return self.adapter.apply_to(base)
 
     def load_base(self, dtype: torch.dtype, device: torch.device, sharded: bool = False, new_head: bool = False) -> Any:
-        options = {"new_head": new_head, "revision": self.revision, "allow_unused": not self.is_new_run}
+        options: dict[str, Any] = {"new_head": new_head, "revision": self.revision, "allow_unused": not self.is_new_run}
         checkpoint = self.auto_class, self.base, "model", self.config
         model = load_model(*checkpoint, self.settings, dtype, device, sharded, **options)
         if self.trains and self.is_new_run:

@@ -35,9 +35,20 @@ def save(model: Any, source: ModelSource, weights: dict[str, Tensor], stop_ids: 
                 inner.generation_config.save_pretrained(folder)
             else:
                 model.save_pretrained(folder, state_dict=weights)
+                _keep_loadable(model, source, folder)
     finally:
         inner.generation_config = original
     save_preprocessing(inner, source, folder)
+
+
+def _keep_loadable(model: Any, source: ModelSource, folder: Path) -> None:
+    """`AutoModelForCausalLM` knows the text part of some multimodal models, as Mllama's, only by the whole's config."""
+    known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(model.config) not in known and type(source.config) in known and hasattr(source.config, "text_config"):
+        whole = copy.deepcopy(source.config)
+        vars(whole).pop("quantization_config", None)
+        whole.update({"text_config": model.config, "architectures": model.config.architectures, "dtype": model.dtype})
+        whole.save_pretrained(folder)
 
 
 def save_preprocessing(model: Any, source: ModelSource, folder: Path) -> None:
