@@ -106,6 +106,14 @@ def test_only_the_trained_adapter_is_saved_whatever_its_name():
     assert tf.GenerationConfig.from_pretrained(folder).eos_token_id == tiny.EOS
 
 
+@pytest.mark.wide
+def test_an_adapter_that_transformers_has_loaded_is_trained_on_and_saved():
+    first = tiny.sft(checkpoint("llama"), lora={"rank": 2}).output / "model"
+    second = tiny.sft(tf.AutoModelForCausalLM.from_pretrained(first))
+    assert not torch.allclose(tiny.logits(second.model), tiny.logits(stock(first)), atol=1e-2)
+    torch.testing.assert_close(tiny.logits(stock(second.output / "model")), tiny.logits(second.model))
+
+
 OWN_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
 

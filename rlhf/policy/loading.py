@@ -112,7 +112,9 @@ class ModelSource:
         self.base = _absolute(self.config.name_or_path)
         self.revision = None
         if anatomy.has_adapter(self.given):
-            self.revision = anatomy.adapter_config(self.given).revision
+            adapter = anatomy.adapter_config(self.given)
+            self.base = self.base or _absolute(adapter.base_model_name_or_path or "")
+            self.revision = adapter.revision
         pretrained.refuse_float8(self.given, "The model")
         if self.trains:
             quantisation.refuse_untrainable(self.given)
