@@ -274,6 +274,15 @@ def _rope_schemes(text_config: Any) -> list[dict[str, Any]]:
     return [scheme for scheme in rope.values() if isinstance(scheme, dict)] or [rope]
 
 
+def refuse_unknown_tokens(ids: Iterable[int], tokenizer: Any, vocabulary_size: int, origin: str) -> None:
+    """One that was added to the tokenizer alone would crash the model."""
+    if (highest := max(ids, default=0)) >= vocabulary_size:
+        raise UsageError(
+            f"{origin}: the model has no embedding for the token {tokenizer.decode([highest])!r}. "
+            "Give the model's own tokenizer, or resize its embeddings."
+        )
+
+
 def leading_special_ids(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before any text: usually a BOS, or nothing."""
     marked, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)

@@ -68,6 +68,17 @@ def test_an_adapters_revision_is_its_own_and_its_base_has_another():
     assert_same(loaded("owner/adapter", revision="v2"), tuned)
 
 
+def test_the_baseline_of_an_evaluation_is_the_revision_that_the_run_started_from(capsys):
+    two_revisions()
+    tiny.train(model="owner/model", revision="v1", lora={"rank": 2}, output="run", learning_rate=1e-9)
+    tiny.write_prompts("prompts.jsonl")
+    scoring = ["--prompts", "prompts.jsonl", "--reward", "tests.tiny:lower_case", "--max_new_tokens", "8"]
+    for subject in ("run", "run/model"):
+        capsys.readouterr()
+        main(["evaluate", subject, *scoring, "--precision", "fp32", "--json"])
+        assert json.loads(capsys.readouterr().out)["after"]["eval/kl/mean"] < 1e-5
+
+
 def test_a_reward_model_starts_from_its_revision():
     two_revisions()
     folder = tiny.train_reward("owner/model", revision="v1").output / "model"
@@ -86,6 +97,7 @@ def test_naming_a_model_without_safetensors_asks_for_no_conversion(monkeypatch):
     (folder / "model.safetensors").unlink()
     torch.save(tiny.model().state_dict(), folder / "pytorch_model.bin")
     asked = []
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)  # the sentiment reward sets it
     monkeypatch.setattr(tf.modeling_utils, "is_offline_mode", lambda: False)
     monkeypatch.setattr(tf.modeling_utils, "auto_conversion", lambda name, **_: asked.append(name) or (None,) * 3)
     for settings in ({"model": "owner/old"}, {"critic": {"model": "owner/old"}}, {"reward": "owner/old"}):

@@ -240,9 +240,6 @@ def test_work_that_has_no_checkpoint_is_not_overwritten_either():
         tiny.trainer(output="begun", prompts=["other"])
 
 
-@pytest.mark.parametrize(
-    "settings", [{"chat_template_kwargs": {"a": 1}}, {"kl.early_stop": 0.1}, {"warmup_iterations": 2}]
-)
-def test_a_setting_without_effect_is_pointed_out(settings, caplog):
-    tiny.trainer(**settings)
-    assert caplog.messages[0].startswith(*settings)
+def test_a_warm_up_that_never_ends_is_pointed_out(caplog):
+    tiny.trainer(warmup_iterations=2)
+    assert caplog.messages[0].startswith("warmup_iterations")

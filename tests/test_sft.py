@@ -83,7 +83,7 @@ def test_each_answer_is_trained_after_the_tokens_that_a_policy_gets(template, ex
 
 
 def test_a_turn_without_weight_or_text_is_only_context():
-    for change in ({"weight": 0}, {"content": "", "tool_calls": [{"name": "f"}]}):
+    for change in ({"weight": 0}, {"content": ""}):
         (text,) = marked(tiny.TEMPLATE, {"messages": [TALK[1], TALK[2] | change, *TALK[3:]]})
         assert text.count("[") == 1 and text.endswith("assistant:[B<end>]")
 

@@ -118,3 +118,21 @@ def test_a_connector_that_shows_a_column_is_left_to_it(model_folder):
     template = rlhf.PromptTemplate("{context}: {prompt}")
     train(model_folder, rows, eval_prompts=rows, connectors=[template])
     assert {sample["prompt"] for sample in tiny.read_lines(Path("run/samples.jsonl"))} == {"P: Q"}
+
+
+@pytest.mark.parametrize("text, resumes", [("plain", True), ("a <end> b", False)])
+def test_a_run_whose_messages_were_rendered_otherwise_is_refused_with_the_way_on(text, resumes):
+    folder = tiny.save("chat", tiny.model(), tiny.tokenizer(tiny.TEMPLATE))
+    train(folder, [text, "other"])
+    as_of_the_first_release()
+    if resumes:
+        assert len(train(folder, [text, "other"], 2).metrics) == 3
+    else:
+        with pytest.raises(rlhf.UsageError, match=r"quoted marker.*prompts\[0\].*rlhf export"):
+            train(folder, [text, "other"], 2)
+
+
+def test_other_prompts_are_not_read_in_the_encoding_of_the_runs_own(model_folder):
+    train(model_folder, write("old.jsonl", ROWS, "cp1252"), encoding="cp1252")
+    found = rlhf.evaluate("run", prompts=write("new.jsonl", [{"prompt": "café"}]), **QUIET)
+    assert found.rows[0]["prompt"] == "café"

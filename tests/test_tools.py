@@ -12,11 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlhf
+from rlhf.chat.messages import call_message, result_message
+from rlhf.chat.template import QUESTION
 from rlhf.env.call_syntax import Call, CallSyntax
 from rlhf.env.encoding import PromptEncoder
-from rlhf.env.replies import QUESTION, ReplyEncoder, call_message, result_message
+from rlhf.env.replies import ReplyEncoder
 from rlhf.env.settings import FormatSettings
 from rlhf.env.tools import Toolbox, as_text
+from rlhf.episode import Prompt
 from rlhf.hooks.settings import HookEntry
 from tests import dialogues, tiny
 from tests.dialogues import WITH_TOOLS, text_of
@@ -145,7 +148,8 @@ def test_an_environment_gets_the_turns_without_a_call():
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({"template": tiny.TEMPLATE}, "cannot offer tools"),
+        ({"template": tiny.TEMPLATE}, "leaves out the tools"),
+        ({"template": WITH_TOOLS.replace("in messages", "in messages if m.role != 'tool'")}, "cannot offer tools"),
         ({"template": None}, "none is in use"),
         ({"tools": [lambda a: a]}, "'a' is no single argument with a type"),
         ({"tools": [divide, divide]}, "Two tools are called divide"),
@@ -186,21 +190,21 @@ def test_published_templates_are_read_and_continued_as_they_write(name):
     arguments = {"word": 'a "b"\n{c}', "where": "here", "pages": [1, 2], "key": "007"}
     count = 1 if name in ("llama3_1", "gptoss") else 2
     results = [result_message(number, "look", f"result {number}") for number in range(count)]
-    prompt = encoder.render([QUESTION], True)
-    whole = encoder.render([QUESTION, call_message([("look", arguments)] * count), *results], True)
+    prompt = encoder.renderer.template.probe([QUESTION], True)
+    whole = encoder.renderer.template.probe([QUESTION, call_message([("look", arguments)] * count), *results], True)
     end = whole.index(stop, whole.rindex("007")) + len(stop)
     # Some templates open a turn otherwise for generation than they write it afterwards.
     start = len(prompt) if whole.startswith(prompt) else whole.rindex("assistant", 0, whole.index("007"))
-    _, calls = CallSyntax(encoder).parse(whole[start:end])
+    _, calls = CallSyntax(encoder.renderer).parse(whole[start:end])
     assert [toolbox.bound(own).keywords for own in calls] == [arguments] * count
-    assert CallSyntax(encoder).parse('Here is {"answer": 1}.' + stop) == ('Here is {"answer": 1}.', [])
+    assert CallSyntax(encoder.renderer).parse('Here is {"answer": 1}.' + stop) == ('Here is {"answer": 1}.', [])
     stop_id = encoder.tokenizer.convert_tokens_to_ids(stop)
-    assert encoder.tokenizer.decode(ReplyEncoder(encoder, {stop_id}).encode(results, stop_id)) == whole[end:]
+    assert encoder.tokenizer.decode(ReplyEncoder(encoder, {stop_id}).encode(Prompt(results), [stop_id])) == whole[end:]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "llama3_1", "mistral_medium_3_5"])
 def test_no_text_crashes_the_reader(name):
-    syntax = CallSyntax(published(name))
+    syntax = CallSyntax(published(name).renderer)
     pieces = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<function=", "<parameter=", "</parameter>", "</function>"]
     pieces += ['{"name":', '"look"', '"arguments":', "null", '"\\ud800"', "</think>", *"{}[],>\n1a"]
 
@@ -214,7 +218,7 @@ def test_no_text_crashes_the_reader(name):
 
 
 def test_a_call_that_is_only_thought_of_is_not_made():
-    syntax, own = CallSyntax(published("qwen3")), '<tool_call>{"name": "look"}</tool_call>'
+    syntax, own = CallSyntax(published("qwen3").renderer), '<tool_call>{"name": "look"}</tool_call>'
     assert syntax.parse(f"<think>{own}")[1] == syntax.parse(f"<think>{own}</think>No.")[1] == []
     assert syntax.parse(f"<think>{own}</think>{own}")[1] == [Call("look", {})]
 
@@ -224,5 +228,5 @@ def test_a_tokenizers_own_response_template_is_used():
     calls = {"open": "<use>", "close": "</use>", "repeats": True, "content": "json"}
     fields = {"tool_calls": calls, "content": {"close": "<|im_end|>", "content": "text"}}
     encoder.tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
-    assert CallSyntax(encoder).parse('So<use>{"name": "look"}</use><|im_end|>') == ("So", [Call("look", {})])
-    assert CallSyntax(encoder).parse("<use>{</use><|im_end|>")[1][0].fault
+    assert CallSyntax(encoder.renderer).parse('So<use>{"name": "look"}</use><|im_end|>') == ("So", [Call("look", {})])
+    assert CallSyntax(encoder.renderer).parse("<use>{</use><|im_end|>")[1][0].fault

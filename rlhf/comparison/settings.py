@@ -25,7 +25,7 @@ class ComparisonSettings(Settings):
 
 # Of a run's settings, these say how its model is prompted and sampled,
 SAMPLING = (
-    "encoding",
+    *("encoding", "system_prompt"),
     *("prompt_column", "prompt_format", "chat_template_kwargs", "max_prompt_tokens", "connectors", "load_in_4bit"),
     *("max_new_tokens", "stop", "temperature", "evaluation.greedy", "seed", "batch_size", "micro_batch_tokens"),
     *TurnSettings.model_fields,
@@ -36,7 +36,17 @@ MEASURING = (
     *("evaluation.duration", "evaluation.unit", "evaluation.samples", "evaluation.by", "evaluation.pass_score"),
 )
 # and these are never taken from it, since it may be someone else's.
-LOCAL = ("tokenizer", "trust_remote_code", "device", "precision", "cpu_threads", "sampler_memory_gb", "progress")
+LOCAL = (
+    "tokenizer",
+    "chat_template",
+    "revision",
+    "trust_remote_code",
+    "device",
+    "precision",
+    "cpu_threads",
+    "sampler_memory_gb",
+    "progress",
+)
 
 
 def comparison_fields(command: str) -> dict[str, FieldInfo]:

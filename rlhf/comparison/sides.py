@@ -15,6 +15,7 @@ from rlhf.comparison.settings import MEASURING, SAMPLING, ComparisonSettings, co
 from rlhf.comparison.subjects import Subject, find
 from rlhf.config import Config, dotted, explain, unknown_setting
 from rlhf.data.prompts import ReadOptions
+from rlhf.env.encoding import PromptEncoder
 from rlhf.errors import UsageError
 from rlhf.evaluation.player import Player
 from rlhf.hooks import state
@@ -42,12 +43,12 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
         _refuse_to_overwrite(Path(own.output))
     with ExitStack() as stack:
         trust = settings.get("trust_remote_code", False)
-        subject = find(own.model, own.checkpoint, trust, stack)
+        subject = find(own.model, own.checkpoint, trust, stack, settings.get("revision"))
         is_auto = isinstance(own.baseline, str) and own.baseline == "auto"
         baseline = subject.started_from if is_auto else own.baseline
         subjects = {"after": subject} if baseline is None else {"before": find(baseline, None, trust, stack)}
         subjects["after"] = subject
-        config = _config(command, subject, settings)
+        config = _config(command, subject, settings, has_other_prompts=own.prompts is not None)
         runtime = Runtime(config)
         show_notices(runtime.is_main, config.progress)
         if subject.run and is_auto and baseline is None:
@@ -58,11 +59,14 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
         held_out = _prompts(command, own, subject, config, read_options(config, hooks))
         state.restore(hooks.connectors, subject.noted("connectors", "{}"))
         stages = {"after": Stage(config, hooks, held_out, trains=False)}
+        if "chat_template_kwargs" in settings:
+            PromptEncoder(stages["after"].source.tokenizer, config).refuse_idle_options()
         if baseline is not None:
             model = subjects["before"].model
             # A run's starting model may have no tokenizer of its own, or another than the run was given.
             tokenizer = stages["after"].source.tokenizer if is_auto or not isinstance(model, str) else None
-            theirs = config.model_copy(update={"model": model, "tokenizer": tokenizer})
+            revision = subject.start_revision if is_auto else None
+            theirs = config.model_copy(update={"model": model, "tokenizer": tokenizer, "revision": revision})
             stages["before"] = Stage(theirs, hooks, held_out, trains=False)
         with runtime.loading():
             scorers = stages["after"].scorers([], runtime, True) if command == "evaluate" else (None, None)
@@ -99,13 +103,15 @@ def _refuse_to_overwrite(output: Path) -> None:
         raise UsageError(f"Cannot write to '{output}': '{parent}' is no writable folder. Change output.")
 
 
-def _config(command: str, subject: Subject, given: dict[str, Any]) -> Config:
+def _config(command: str, subject: Subject, given: dict[str, Any], has_other_prompts: bool) -> Config:
     """The settings with which the run evaluated its model, except for those that are given."""
     run, taken = subject.run, (*SAMPLING, *(MEASURING if command == "evaluate" else ()))
     kept = {name: run[name] for name in taken if name in run}
     kept |= {
         name: run[f"evaluation.{name}"] for name in ("temperature", "max_new_tokens") if run.get(f"evaluation.{name}")
     }
+    if has_other_prompts:  # read in the encoding of the run's files, a UTF-8 one would give other letters
+        kept.pop("encoding", None)
     if given.keys() & {*COUNTS, "evaluation.greedy"} or kept.get("evaluation.duration") == "auto":
         kept = {name: value for name, value in kept.items() if name not in COUNTS}
     if given.keys() & {"temperature", "evaluation.samples"}:

@@ -14,7 +14,7 @@ from rlhf.config import ENTRIES, dotted
 from rlhf.data.prompts import Prompts, ReadOptions, hold_out, read_prompts
 from rlhf.errors import UsageError
 from rlhf.export import export
-from rlhf.policy.loading import adapter_base
+from rlhf.policy.saved_adapter import SavedAdapter
 from rlhf.run_files import MODEL_NOTE, command_of
 from rlhf.specs import is_description
 from rlhf.training import checkpoints
@@ -34,6 +34,7 @@ class Subject:
     started_from: Any = None
     run: Mapping[str, Any] = field(default_factory=dict)  # its run's settings, by dotted name
     folder: Path | None = None  # its run's
+    start_revision: str | None = None  # of `started_from`, on the hub
 
     def noted(self, key: str, default: Any) -> Any:
         """What the run that saved this model wrote beside it."""
@@ -66,7 +67,9 @@ class Subject:
         return hold_out(rows, self.run["seed"], self.run.get("environment") is not None)
 
 
-def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitStack) -> Subject:
+def find(
+    given: Any, which: str | None, trust_remote_code: Any, scratch: ExitStack, revision: str | None = None
+) -> Subject:
     """A checkpoint is exported to a folder that lasts as long as `scratch`."""
     live: dict[str, Any] = {}
     if isinstance(given, Result):
@@ -79,7 +82,10 @@ def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitSta
             raise UsageError(
                 f"checkpoint picks one of a run folder, and '{stored_model(given)}' is none. Leave it out."
             )
-        return Subject(stored_model(given), given, adapter_base(given) if isinstance(given, str) else None)
+        adapter = SavedAdapter.find(given, revision) if isinstance(given, str) else None
+        if adapter is None:
+            return Subject(stored_model(given), given)
+        return Subject(stored_model(given), given, adapter.base, start_revision=adapter.base_revision)
 
     run, model = dotted(folder.stored_settings()), folder.model
     if command_of(run) == "train-reward":
@@ -93,9 +99,11 @@ def find(given: Any, which: str | None, trust_remote_code: Any, scratch: ExitSta
         model = Path(scratch.enter_context(TemporaryDirectory()), "model")
         exported = export(path, model, which, False, {"trust_remote_code": trust_remote_code})
         path = exported.resolve()
-    start = run.get("model")
+    start, start_revision = run.get("model"), run.get("revision")
     if command_of(run) == "sft":  # it has no reward or held-out prompts, and its other settings mean other things
-        kept = ("encoding", "prompt_format", "chat_template_kwargs", "load_in_4bit")
+        kept = ("encoding", "prompt_format", "chat_template_kwargs", "system_prompt", "load_in_4bit")
         run = {name: run[name] for name in kept if name in run}
-    start = adapter_base(str(model)) if is_description(start) else start
-    return Subject(str(path), str(model), start, run, folder.path)
+    if is_description(start):
+        adapter = SavedAdapter.find(str(model))
+        start, start_revision = (adapter.base, adapter.base_revision) if adapter else (None, None)
+    return Subject(str(path), str(model), start, run, folder.path, start_revision)

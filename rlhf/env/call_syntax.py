@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rlhf.env.encoding import PromptEncoder
-from rlhf.env.replies import MARK, QUESTION, call_message, shared_start
+from rlhf.chat.markup import shared_start
+from rlhf.chat.messages import call_message
+from rlhf.chat.renderer import Renderer
+from rlhf.chat.template import ANSWER, QUESTION
 from rlhf.errors import UsageError, brief
 
 NAME = r"[\w.-]+"
 TAG = r"<[^<>]*>|\[[A-Z_]+\]"
-END_OF_REASONING = "</think>"
 PROBE = ("QZnameQZ", {"QZfirstQZ": "QZoneQZ", "QZsecondQZ": "QZtwoQZ"})
 
 
@@ -29,17 +30,15 @@ def malformed(why: str) -> Call:
 class CallSyntax:
     """Each reader is tried on a call that the template has written, and the first to get it right is used."""
 
-    def __init__(self, encoder: PromptEncoder) -> None:
-        self.tokenizer = encoder.tokenizer
-        self._any_special = "|".join(map(re.escape, encoder.special_tokens())) or "(?!)"
-        self._reasons = END_OF_REASONING in str(self.tokenizer.chat_template)
-        self._prefix = encoder.render([QUESTION], True)
-        answer, call = (
-            encoder.render([QUESTION, turn], False)
-            for turn in ({"role": "assistant", "content": MARK}, call_message([PROBE]))
-        )
-        shared = shared_start(answer, call)
-        self._written = call[len(re.sub(r"(<[^<>]*|\[[A-Z_]*)$", "", shared)) :]
+    def __init__(self, renderer: Renderer) -> None:
+        probe = renderer.template.probe
+        self.tokenizer = renderer.template.tokenizer
+        self._any_special = "|".join(map(re.escape, renderer.markup.special)) or "(?!)"
+        marks = renderer.syntax.reasoning
+        self._reasoning = None if marks is None or marks.is_channel else marks
+        self._prefix = probe([QUESTION], True)
+        call = probe([QUESTION, call_message([PROBE])])
+        self._written = call[len(shared_start(probe([QUESTION, ANSWER]), call)) :]
         head = self._written.partition(PROBE[0])[0]
         self._lead = head.partition("{")[0].strip()  # what stands before each call
         self._opener = tag[0] if (tag := re.search(TAG, self._lead)) else self._lead
@@ -67,20 +66,25 @@ class CallSyntax:
         except Exception as error:
             return turn, [malformed(brief(error))]
         calls = [_call(call.get("function", call)) for call in message.get("tool_calls") or []]
-        if not calls and self._opener and self._opener in turn.rpartition(END_OF_REASONING)[2]:
+        if not calls and self._opener and self._opener in self._split(turn)[1]:
             calls = [malformed("it is not whole")]
         return message.get("content") or "", calls
 
     def _derived(self, turn: str) -> tuple[str, list[Call]]:
-        reasoning, end, rest = turn.rpartition(END_OF_REASONING) if self._reasons else ("", "", turn)
+        reasoning, rest = self._split(turn)
         if self._opener:
             start = rest.find(self._opener)
         else:  # as in Llama 3, where the whole turn is the call
             bare = re.match(rf'(?:\s|{self._any_special})*(?=\{{\s*"(?:type|name)"\s*:)', rest)
             start = bare.end() if bare and '"name"' in rest else -1
-        if start < 0 or (self._reasons and "<think>" in rest[:start]):  # what it only thinks of is not called
+        if start < 0 or (self._reasoning and self._reasoning.start in rest[:start]):  # a thought calls nothing
             return turn, []
-        return reasoning + end + rest[:start], list(self._read(rest[start:]))
+        return reasoning + rest[:start], list(self._read(rest[start:]))
+
+    def _split(self, turn: str) -> tuple[str, str]:
+        """Any reasoning, with the mark that ends it, and the rest."""
+        reasoning, end, rest = turn.rpartition(self._reasoning.end) if self._reasoning else ("", "", turn)
+        return reasoning + end, rest
 
     def _objects(self, text: str) -> Iterator[Call]:
         """<tool_call>{"name": …, "arguments": {…}}, or a list of such objects."""

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from rlhf.chat.messages import with_answer
 from rlhf.data.conversations import BadContent, observation_of
 from rlhf.data.prompts import checked_content
+from rlhf.env.connectors import StripReasoning
 from rlhf.env.text import TextEnv
 from rlhf.episode import Episode, EpisodeId, Failure, Observation, Prompt
 from rlhf.errors import UsageError
 from rlhf.hooks.interfaces import Connector, overrides
 from rlhf.metrics.summary import finite
+from rlhf.pretrained import refuse_unknown_tokens
 from rlhf.rewards.reward import LARGEST_SCORE
 
 UNKNOWN = [0]  # the tokens of a prompt that cannot be encoded as it stands
@@ -42,6 +45,9 @@ class ConnectedEnv(TextEnv):
             content = _observed(connector, content, episode)
         return content
 
+    def _marks_of_connectors(self) -> list[str]:
+        return [own.start + own.end for own in self.connectors if isinstance(own, StripReasoning)]
+
     def _suspect_words(self) -> list[str]:
         added = self.tokenizer.added_tokens_decoder
         return [token.content for id, token in added.items() if id >= self._vocabulary_size]
@@ -61,11 +67,7 @@ class ConnectedEnv(TextEnv):
 
     def _fitted(self, prompt: Prompt) -> tuple[list[int], bool]:
         ids, truncated = super()._fitted(prompt)
-        if (highest := max(ids)) >= self._vocabulary_size:  # added to the tokenizer alone, it would crash the model
-            raise UsageError(
-                f"{prompt.origin}: the model has no embedding for the token {self.tokenizer.decode([highest])!r}. "
-                "Give the model's own tokenizer, or resize its embeddings."
-            )
+        refuse_unknown_tokens(ids, self.tokenizer, self._vocabulary_size, prompt.origin)
         return ids, truncated
 
     @property
@@ -100,12 +102,11 @@ class ConnectedEnv(TextEnv):
             episode.columns = deepcopy(episode.columns)
         self._observe(episode)
         if self._observers or episode.tokens == UNKNOWN or not is_planned:
-            episode.tokens = self._fitted(Prompt(episode.prompt, origin=episode.origin))[0]
+            episode.tokens = self._fitted(Prompt(episode.prompt, episode.columns, episode.origin))[0]
             episode.is_action = [False] * len(episode.tokens)
 
     def _take_action(self, episode: Episode) -> None:
         episode.turn_lengths.append(sum(episode.is_action) - sum(episode.turn_lengths))
-        episode.raw_completion = episode.completion
         for connector in self.connectors:
             text = connector.action(episode.completion, episode)
             if not isinstance(text, str):
@@ -117,7 +118,7 @@ class ConnectedEnv(TextEnv):
         episode.ending = episode.ending or "budget"
         self._take_action(episode)
         asked, answer = self.prompts[episode.prompt_index].content, episode.completion
-        whole = asked + answer if isinstance(asked, str) else [*asked, {"role": "assistant", "content": answer}]
+        whole = asked + answer if isinstance(asked, str) else with_answer(asked, answer)
         episode.observations.append(whole)
         self._observe(episode)
 

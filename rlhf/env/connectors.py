@@ -15,12 +15,14 @@ from rlhf.hooks.interfaces import Connector
 
 
 def _rewritten(observation: Observation, episode: Episode, change: Callable[[str], str]) -> Observation:
-    """Of the prompt: its text, or a conversation's last message. Any later observation stays as it is."""
+    """Of the prompt: its text, or its last message before any prefilled answer. A later observation stays as it is."""
     if episode.turn_lengths:
         return observation
     if isinstance(observation, str):
         return change(observation)
-    return [*observation[:-1], observation[-1] | {"content": change(observation[-1]["content"])}]
+    last = max(place for place, message in enumerate(observation) if message["role"] != "assistant")
+    changed = observation[last] | {"content": change(observation[last]["content"])}
+    return [*observation[:last], changed, *observation[last + 1 :]]
 
 
 def _column(connector: Connector, name: str, episode: Episode) -> Any:
@@ -90,7 +92,7 @@ class Truncate(Connector):
 class StripReasoning(Connector):
     """Leaves what follows the last `end`. Reasoning that never ends leaves nothing, so it cannot pass for an answer.
 
-    `opened` says that the prompt itself opens the reasoning, as some chat templates do.
+    `opened` says that the prompt opens the reasoning by a `start` that is not the chat template's own.
     """
 
     start: str = "<think>"

@@ -28,18 +28,27 @@ def credit_spans(env: TextEnv, episode: Episode) -> None:
 
     texts = [text(turn) for turn in range(len(turns))]
     raw, read = episode.raw_completion, episode.completion
-    offset = len(raw) - len(read) if raw.endswith(read) else raw.find(read)  # a connector may have cut either end
+    offset = _offset(raw, read)
     cursors: dict[str, tuple[int, int]] = {}  # for each reward, the turn and character at which its last step ended
     for reward, place, score in episode.spans:
         if isinstance(place, int):
-            found = (len(turns) - 1, offset + place) if offset >= 0 else None
-        elif found := _next_occurrence(place, texts, *cursors.get(reward, (0, max(offset, 0) * (len(turns) == 1)))):
+            found = None if offset is None else (len(turns) - 1, max(offset + place, 0))
+        elif found := _next_occurrence(
+            place, texts, *cursors.get(reward, (0, max(offset or 0, 0) * (len(turns) == 1)))
+        ):
             cursors[reward] = found
         if found is None:
             _point_out(reward)
         else:
             action = action_at(*found)
             episode.credits[action] = episode.credits.get(action, 0) + score
+
+
+def _offset(raw: str, read: str) -> int | None:
+    """Where the text that was `read` begins in the `raw` one. Either end may be cut, or a mark put before it."""
+    if raw.endswith(read) or read.endswith(raw):
+        return len(raw) - len(read)
+    return raw.find(read) if read in raw else None
 
 
 def _next_occurrence(step: str, texts: list[str], first_turn: int, start: int) -> tuple[int, int] | None:

@@ -9,17 +9,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from jinja2 import TemplateError
-
+from rlhf.chat.messages import as_messages, call_message, result_message
+from rlhf.chat.template import CALL, CALL_RESULT, QUESTION, RESULT
 from rlhf.data.prompts import checked_content
 from rlhf.env.call_syntax import Call, CallSyntax
 from rlhf.env.connected import ConnectedEnv
 from rlhf.env.instances import Instance, Lane, Step, load_factory
-from rlhf.env.replies import QUESTION, ReplyEncoder, call_message, result_message
+from rlhf.env.replies import ReplyEncoder
 from rlhf.env.settings import NO_PROMPT, TurnSettings
 from rlhf.env.tools import BadCall, Toolbox, as_text
-from rlhf.episode import ENVIRONMENT, Ending, Episode, Failure, Message, Observation, ToolError
-from rlhf.errors import UsageError, brief
+from rlhf.episode import ENVIRONMENT, Ending, Episode, Failure, Message, Observation, Prompt, ToolError
+from rlhf.errors import UsageError
 from rlhf.rewards.calls import each
 from rlhf.seeding import Stream, generator
 
@@ -45,7 +45,7 @@ class DialogueEnv(ConnectedEnv):
             settings["chat_template_kwargs"] = settings["chat_template_kwargs"] | {"tools": self._toolbox.schemas}
         super().__init__(*arguments, **settings)
         self._longest = min(turns.max_episode_tokens or 2**62, self._context_length or 2**62)
-        self._replies = ReplyEncoder(self._encoder, self.stop_ids)
+        self._replies = ReplyEncoder(self.encoder, self.stop_ids)
         self._syntax = self._call_syntax() if turns.tools else None
         self._warned_of: set[str] = set()
 
@@ -60,20 +60,17 @@ class DialogueEnv(ConnectedEnv):
     def _call_syntax(self) -> CallSyntax:
         if not self.chat:
             raise UsageError("tools are offered through a chat template, and none is in use. Give a chat model.")
-        try:
-            name = self._toolbox.schemas[0]["function"]["name"]
-            is_offered = self._encoder.render([QUESTION], True) != self._encoder.render([QUESTION], True, tools=None)
-            if is_offered and "QZresultQZ" in self._encoder.render(
-                [QUESTION, call_message([(name, {})]), result_message(0, name, "QZresultQZ")], True
-            ):
-                return CallSyntax(self._encoder)
-            why = "it leaves them out"
-        except (TemplateError, TypeError) as error:
-            why = brief(error)
-        raise UsageError(
-            f"The chat template cannot offer tools and show their results ({why}). Give a model, or a tokenizer, whose "
-            "template can. Or let an environment read the calls in a form of your own."
-        )
+        renderer = self.encoder.renderer
+        probe = renderer.template.probe
+        is_offered = probe([QUESTION], True) not in ("", probe([QUESTION], True, tools=None))
+        if not is_offered or RESULT not in probe([QUESTION, CALL, CALL_RESULT], True):
+            raise UsageError(
+                "The chat template cannot offer tools and show their results. Set chat_template to one that can, or "
+                "let an environment read the calls in a form of your own."
+            )
+        if end := renderer.syntax.end_of_call.stop:
+            self.stop_ids.add(self.encoder.marker_id(end))
+        return CallSyntax(renderer)
 
     @contextmanager
     def playing(
@@ -194,7 +191,7 @@ class DialogueEnv(ConnectedEnv):
             episode.credits[actions - 1] = step.reward
             episode.parts[ENVIRONMENT] = episode.parts.get(ENVIRONMENT, 0) + step.reward
         episode.parts |= {f"{ENVIRONMENT}/{key}": value for key, value in step.figures.items()}
-        said = [QUESTION | {"content": step.reply}] if isinstance(step.reply, str) else step.reply or []
+        said = [] if step.reply is None else as_messages(step.reply)
         if step.terminated or step.truncated or len(episode.turn_lengths) == self.max_turns or step.reply is None:
             episode.ending = as_it_ended if step.terminated else cut_off
         elif budget is not None and actions >= budget:
@@ -213,13 +210,8 @@ class DialogueEnv(ConnectedEnv):
 
     def _go_on(self, episode: Episode) -> bool:
         """Append the newest observation, if a whole turn still fits after it."""
-        try:
-            ids = self._replies.encode(episode.observations[-1], episode.tokens[-1])
-        except TemplateError as error:
-            raise UsageError(
-                f"{episode.origin}: the chat template refuses the observation {episode.observations[-1]!r:.80} "
-                f"({error}). Give it as the user's message."
-            ) from None
+        reply = Prompt(episode.observations[-1], episode.columns, f"{episode.origin}, in a reply to the policy")
+        ids = self._replies.encode(reply, episode.tokens[-episode.turn_lengths[-1] :])
         if ids and max(ids) >= self._vocabulary_size:
             token = self.tokenizer.decode([max(ids)])
             episode.failure = Failure(f"an observation has the token {token!r}, for which the model has no embedding")
@@ -238,6 +230,5 @@ class DialogueEnv(ConnectedEnv):
         return True
 
     def _observe_the_end(self, episode: Episode) -> None:
-        first = [QUESTION | {"content": episode.opening}] if isinstance(episode.opening, str) else episode.opening
-        episode.observations.append([*first, *episode.messages, *episode.last_reply])
+        episode.observations.append([*as_messages(episode.opening), *episode.messages, *episode.last_reply])
         self._observe(episode)

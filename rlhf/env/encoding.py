@@ -1,112 +1,178 @@
 """A prompt → the token ids that the policy reads."""
 
-from functools import cached_property
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-
+from rlhf.chat.markup import Markup, unquoted
+from rlhf.chat.messages import INSTRUCTING_ROLES, REASONING_KEYS, as_messages, with_system_prompt
+from rlhf.chat.omissions import refuse_omissions
+from rlhf.chat.renderer import PREFILL, Conversation, Renderer, RowRefused
 from rlhf.data.conversations import as_transcript
 from rlhf.env.settings import FormatSettings
-from rlhf.episode import Message, Prompt
+from rlhf.episode import Message, Observation, Prompt
 from rlhf.errors import UsageError
 from rlhf.pretrained import leading_special_ids
-from rlhf.settings import as_list
+
+NEEDS_A_TEMPLATE = "Set chat_template, or give a model that has one"
+
+Encode = Callable[[Sequence[Message]], list[int]]
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, settings: FormatSettings) -> None:
         if settings.prompt_format == "chat" and not tokenizer.chat_template:
-            raise UsageError("prompt_format is 'chat', but the tokenizer has no chat template. Set it to 'text'.")
-        self.tokenizer, self.settings = tokenizer, settings
+            raise UsageError("prompt_format is 'chat', but the tokenizer has no chat template. Set chat_template.")
+        self.tokenizer = tokenizer
+        self.settings = settings
         self.chat = settings.prompt_format != "text" and bool(tokenizer.chat_template)
         self.bos = leading_special_ids(tokenizer)
-
-    def encode(self, prompt: Prompt) -> list[int]:
-        if self.chat:
-            return self._chat_ids(self._messages(prompt), prompt)
-        # Not the tokenizer's own special tokens: some close the text with an EOS, and some would add a second BOS.
-        ids = self._ids(self._text(prompt))
-        return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
-
-    def encode_ending(self, prompt: Prompt, limit: int) -> list[int]:
-        """At most `limit` ids of the end of a prompt. The BOS, system messages and chat markup stay whole."""
-        if self.chat:
-            messages = self._messages(prompt)
-            while (excess := len(ids := self._chat_ids(messages, prompt)) - limit) > 0:
-                turns = [index for index, message in enumerate(messages) if message["role"] != "system"]
-                exchanges = [index for index in turns[1:] if messages[index]["role"] == "user"]
-                last = self._ids(messages[-1]["content"])
-                shorter = self.tokenizer.decode(last[excess:]).lstrip("\ufffd")
-                if exchanges:
-                    messages = [m for index, m in enumerate(messages) if index >= exchanges[0] or index not in turns]
-                elif 0 < len(shorter) < len(messages[-1]["content"]):
-                    messages = [*messages[:-1], messages[-1] | {"content": shorter}]
-                else:
-                    break
-            else:
-                return ids
-        elif limit > len(self.bos):
-            return self.bos + self.encode(prompt)[len(self.bos) - limit :]
-        raise UsageError(f"{prompt.origin}: nothing of the prompt is left in {limit} tokens. Raise max_prompt_tokens.")
-
-    def encode_answer(self, prompt: Prompt, answer: Message) -> list[int]:
-        """What a policy that has read `encode(prompt)` must sample to give this answer, and then stop."""
-        text, end = answer["content"], self.end_of_answer_id()
-        if self.chat:
-            messages = self._messages(prompt)
-            before, whole = self._checked(messages, True, prompt), self._checked([*messages, answer], False, prompt)
-            text = whole[len(before) :] if whole.startswith(before) else text
-        else:
-            before = self._text(prompt)
-            text = f" {text}" if before.endswith("\n\nAssistant:") and not text[:1].isspace() else text
-        # Encoded alone, a SentencePiece continuation would gain a space. Together, a token may span the joint.
-        context, together = self._ids(before), self._ids(before + text)
-        ids = together[len(context) :] if together[: len(context)] == context else self._ids(text)
-        return [*ids[: ids.index(end) if end in ids else None], *as_list(end)]
-
-    def end_of_answer_id(self) -> int | None:
-        return self.tokenizer.eos_token_id if (id := self.end_of_turn_id) is None else id
+        self.markup = self.renderer.markup if self.chat else Markup(tokenizer)
 
     @cached_property
-    def end_of_turn_id(self) -> int | None:
-        """The special token that closes an answer. Base models often leave it out of their stop tokens."""
+    def renderer(self) -> Renderer:
+        """Only for a tokenizer with a chat template."""
+        return Renderer(self.tokenizer, self.settings.chat_template_kwargs)
+
+    def refuse_idle_options(self) -> None:
+        options = self.settings.chat_template_kwargs
+        if self.chat and (cause := self.renderer.idle_option(options)):
+            raise UsageError(f"chat_template_kwargs would have no effect: {cause} Remove it.")
+        if not self.chat and options.keys() - {PREFILL}:
+            raise UsageError("chat_template_kwargs would have no effect, since no chat template is in use. Remove it.")
+
+    def encode(self, prompt: Prompt) -> list[int]:
         if not self.chat:
-            return None
-        marker = "the-answer"
-        try:
-            text = self.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": marker}], False)
-        except TemplateError:
-            return None
-        following = self._ids(text.partition(marker)[2].lstrip())
-        return following[0] if following and following[0] in self.special_tokens().values() else None
+            return self.with_bos(self.markup.encode(self.text(prompt)))
+        conversation = self.conversation(prompt)
+        refuse_omissions(conversation)
+        return self.markup.encode(conversation.render_prompt(conversation.messages))
 
-    def special_tokens(self) -> dict[str, int]:
-        return {token.content: id for id, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+    def encode_ending(self, prompt: Prompt, limit: int) -> tuple[list[int], bool]:
+        """At most `limit` ids of a prompt's end, and whether any are lost. The BOS, system and markup stay whole."""
+        if self.chat:
+            conversation = self.conversation(prompt)
+            refuse_omissions(conversation)
 
-    def _text(self, prompt: Prompt) -> str:
-        if isinstance(content := prompt.content, str):
-            return content
-        return content[0]["content"] if [message["role"] for message in content] == ["user"] else as_transcript(content)
+            def encode(messages: Sequence[Message]) -> list[int]:
+                return self.markup.encode(conversation.render_prompt(messages))
 
-    def _messages(self, prompt: Prompt) -> list[Message]:
-        return [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
+            newest, ids = _newest_exchanges(conversation.messages, encode, limit)
+            if len(ids) <= limit:
+                return ids, len(newest) < len(conversation.messages)
+            if ids := self._with_last_question_cut(newest, encode, len(ids) - limit, limit):
+                return ids, True
+        elif len(ids := self.encode(prompt)) <= limit:
+            return ids, False
+        elif limit > len(self.bos):
+            return self.bos + ids[len(self.bos) - limit :], True
+        raise UsageError(f"{prompt.origin}: nothing of the prompt is left in {limit} tokens. Raise max_prompt_tokens.")
 
-    def _chat_ids(self, messages: list[Message], prompt: Prompt) -> list[int]:
-        return self._ids(self._checked(messages, True, prompt))
+    def _with_last_question_cut(self, messages: list[Message], encode: Encode, excess: int, limit: int) -> list[int]:
+        """Empty if that is not enough."""
+        place = max(place for place, message in enumerate(messages) if message["role"] != "assistant")
+        while excess > 0:
+            content = messages[place]["content"]
+            kept = self.markup.encode(content)[excess:]
+            shorter = self.tokenizer.decode(kept, clean_up_tokenization_spaces=False).lstrip("\ufffd")
+            if not 0 < len(shorter) < len(unquoted(content)):
+                return []
+            messages[place] = messages[place] | {"content": self.markup.quoted(shorter)}
+            ids = encode(messages)
+            excess = len(ids) - limit
+        return ids
 
-    def _checked(self, messages: list[Message], add_generation_prompt: bool, prompt: Prompt) -> str:
-        try:
-            return self.render(messages, add_generation_prompt)
-        except TemplateError as error:
-            raise UsageError(
-                f"{prompt.origin}: the chat template refuses this prompt ({error}). Mend it, or remove the row."
-            ) from None
+    def conversation(self, prompt: Prompt, answer: Sequence[Message] = ()) -> Conversation:
+        if self.is_rendered(prompt.content):
+            raise RowRefused(
+                f"{prompt.origin}: the prompt has been through a chat template already, and would be wrapped in one "
+                "again. Set prompt_format to 'text' to have it read as it is, or give its messages."
+            )
+        messages = as_messages(with_system_prompt(prompt.content, self.settings.system_prompt))
+        return self.renderer.conversation([*messages, *answer], prompt.columns, prompt.origin)
 
-    def render(self, messages: list[Message], add_generation_prompt: bool, **overrides: Any) -> str:
-        options = self.settings.chat_template_kwargs | overrides
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
-        )
+    def is_rendered(self, content: Observation) -> bool:
+        """Whether the prompt is text that a chat template has written."""
+        text = _lone_text(content)
+        return text is not None and bool(self.tokenizer.chat_template) and self.renderer.syntax.is_rendered(text)
 
-    def _ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    def text(self, prompt: Prompt) -> str:
+        """Without a chat template. A special token's name is that token in a lone text, and text in a conversation."""
+        self.refuse_options(prompt)
+        content = with_system_prompt(prompt.content, self.settings.system_prompt)
+        if (text := _lone_text(content)) is not None:
+            return text
+        messages = as_messages(content)
+        self.refuse_structure(messages, prompt.origin)
+        *earlier, last = self.markup.quoted(messages)
+        if last["role"] != "assistant":
+            return as_transcript([*earlier, last])
+        return f"{as_transcript(earlier)} {last['content']}".removesuffix("" if last["content"] else " ")
+
+    def refuse_options(self, prompt: Prompt) -> None:
+        """Of a row that goes through no template."""
+        tools, options = prompt.columns.get("tools"), prompt.columns.get("chat_template_kwargs")
+        has_tools = isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)
+        has_options = isinstance(options, dict) and any(value for name, value in options.items() if name != PREFILL)
+        if (has_tools or has_options) and not self.is_rendered(prompt.content):
+            column = "tools" if has_tools else "chat_template_kwargs"
+            raise RowRefused(f"{prompt.origin}: only a chat template reads the row's {column}. {NEEDS_A_TEMPLATE}.")
+
+    @staticmethod
+    def refuse_structure(messages: Sequence[Message], origin: str, keys: Sequence[str] = ()) -> None:
+        """Without a chat template, there is no way to write tool calls, or these other keys."""
+        for number, message in enumerate(messages, 1):
+            if lost := next(filter(message.get, ("tool_calls", *keys)), None):
+                what = "reasoning" if lost in REASONING_KEYS else "tool calls"
+                raise RowRefused(
+                    f"{origin}: only a chat template can write the {what} of message {number}. {NEEDS_A_TEMPLATE}."
+                )
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Not the tokenizer's own special tokens: some close the text with an EOS, and some would add a second BOS."""
+        return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
+
+    def end_of_turn(self, content: Observation) -> str | None:
+        """The marker with which the template ends an answer to this prompt, if it has one."""
+        return self.renderer.syntax.end.stop if self.chat or self.is_rendered(content) else None
+
+    def end_of_answer_id(self) -> int | None:
+        end = self.end_of_turn("")
+        return self.tokenizer.eos_token_id if end is None else self.marker_id(end)
+
+    def closing_id(self) -> int | None:
+        """The special token that directly follows an answer's text. A stored run's fingerprint holds it."""
+        found = self.markup.pattern.match(self.renderer.syntax.closing.lstrip()) if self.chat else None
+        return self.markup.special.get(found[0]) if found else None
+
+    def marker_id(self, marker: str) -> int:
+        return self.renderer.markup.markers[marker]
+
+
+def _lone_text(content: Observation) -> str | None:
+    if isinstance(content, str):
+        return content
+    return content[0]["content"] if len(content) == 1 and content[0]["role"] == "user" else None
+
+
+def _newest_exchanges(messages: list[Message], encode: Encode, limit: int) -> tuple[list[Message], list[int]]:
+    """As many as fit and at least one, with their ids. The search begins at the end, so it reads little of the rest."""
+    instructions = [place for place, message in enumerate(messages) if message["role"] in INSTRUCTING_ROLES]
+    questions = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    starts = [0, *questions[1:]]
+
+    @cache
+    def newest(count: int) -> tuple[list[Message], list[int]]:
+        start = starts[-count]
+        kept = [messages[place] for place in instructions[: bisect_left(instructions, start)]] + messages[start:]
+        return kept, encode(kept)
+
+    def is_too_long(count: int) -> bool:
+        return len(newest(count)[1]) > limit
+
+    fitting, tried = 1, 1
+    while not is_too_long(tried) and fitting < len(starts):
+        fitting = tried
+        tried = min(2 * tried, len(starts))
+    return newest(fitting + bisect_left(range(fitting + 1, tried), True, key=is_too_long))

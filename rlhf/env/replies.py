@@ -1,80 +1,66 @@
 """What is said to the policy between two turns → the token ids to append. What went before is never encoded again."""
 
-import re
 from collections.abc import Collection, Sequence
-from functools import cached_property
-from itertools import takewhile
-from typing import Any
 
-from jinja2 import TemplateError
-
+from rlhf.chat.markup import CUT, shared_start
+from rlhf.chat.messages import as_messages, call_message
+from rlhf.chat.omissions import refuse_omissions
+from rlhf.chat.renderer import Conversation
+from rlhf.chat.template import QUESTION
 from rlhf.data.conversations import as_transcript
 from rlhf.env.encoding import PromptEncoder
-from rlhf.episode import Message, Observation
+from rlhf.episode import Message, Prompt
 
-QUESTION: Message = {"role": "user", "content": "a"}
-MARK = "QZmarkQZ"
-
-
-def shared_start(one: str, other: str) -> str:
-    return one[: len(list(takewhile(bool, map(str.__eq__, one, other))))]
-
-
-def call_message(calls: Sequence[tuple[str, dict[str, Any]]], content: str = "") -> Message:
-    """Mistral's templates insist on an id of nine letters or digits."""
-    described = [
-        {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
-        for number, (name, arguments) in enumerate(calls)
-    ]
-    return {"role": "assistant", "content": content, "tool_calls": described}
-
-
-def result_message(number: int, name: str, text: str) -> Message:
-    return {"role": "tool", "name": name, "tool_call_id": f"call{number:05}", "content": text}
+STAND_IN = f"QZ{CUT[::-1]}QZ"  # for what the policy said. No reply can hold it
 
 
 class ReplyEncoder:
     """The template is shown the reply after a stand-in answer, so it has no earlier turn of ours to rewrite."""
 
     def __init__(self, encoder: PromptEncoder, stop_ids: Collection[int]) -> None:
-        self.encoder, self.tokenizer, self.stop_ids = encoder, encoder.tokenizer, stop_ids
-        self._special = sorted(encoder.special_tokens(), key=len, reverse=True)
-        self._any_special = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        self.encoder = encoder
+        self.markup = encoder.markup
+        self.stop_ids = stop_ids
 
-    def encode(self, reply: Observation, last_action: int) -> list[int]:
-        """It closes the policy's turn, unless `last_action` has, and opens the next."""
-        if isinstance(reply, str) and not self.encoder.chat:
-            return self._ids(self._escaped(reply))
-        messages = [QUESTION | {"content": reply}] if isinstance(reply, str) else reply
-        messages = [
-            {key: self._escaped(value) if isinstance(value, str) else value for key, value in message.items()}
-            for message in messages
-        ]
+    def encode(self, reply: Prompt, turn: Sequence[int]) -> list[int]:
+        """It closes the policy's `turn`, unless that has closed itself, and opens the next."""
+        if isinstance(reply.content, str) and not self.encoder.chat:
+            return self._ids(self.markup.quoted(reply.content))
+        messages = as_messages(reply.content)
         if not self.encoder.chat:
-            return self._ids(as_transcript(messages))
-        if messages[0]["role"] == "tool" and self._writes_calls:
-            return self._after_calls(messages, last_action)
+            self.encoder.refuse_structure(messages, reply.origin)
+            return self._ids(as_transcript(self.markup.quoted(messages)))
+        renderer = self.encoder.renderer
+        answers_calls = messages[0]["role"] == "tool" and renderer.template.writes_calls
+        said: Message = {"role": "assistant", "content": STAND_IN}
+        if answers_calls:
+            names = [message.get("name", "") for message in messages if message["role"] == "tool"]
+            said = call_message([(name, {"a": STAND_IN}) for name in names])
+        conversation = renderer.conversation([QUESTION, said, *messages], reply.columns, reply.origin)
+        refuse_omissions(conversation)
+        return self._after_calls(conversation, turn[-1]) if answers_calls else self._after_answer(conversation, turn)
+
+    def _after_answer(self, conversation: Conversation, turn: Sequence[int]) -> list[int]:
         # Some templates repeat the tools before the last question.
-        text = self.encoder.render([QUESTION, {"role": "assistant", "content": MARK}, *messages], True, tools=None)
-        if not (reply_text := text.partition(MARK)[2]):
-            raise TemplateError("it leaves out the assistant's earlier turn")
-        ids = self._ids(reply_text)
+        text = conversation.render(conversation.messages, True, tools=None).partition(STAND_IN)[2]
+        if not text:
+            raise conversation.refusal("the chat template leaves out the assistant's earlier turn. Set chat_template")
+        syntax, last_action = conversation.renderer.syntax, turn[-1]
+        if syntax.end.stop is None and syntax.closing.strip():  # the turn ends with ordinary text
+            said = self.markup.tokenizer.decode(list(turn), skip_special_tokens=True)
+            text = text.removeprefix(syntax.closing) if said.endswith(syntax.closing) else text
+        ids = self._ids(text)
         if last_action in self.stop_ids and last_action in ids:
-            closing = ids.index(last_action)
-            return ids if self.tokenizer.decode(ids[:closing]).strip() else ids[closing + 1 :]
+            end = ids.index(last_action)
+            before_end = self.markup.tokenizer.decode(ids[:end])
+            if not before_end.strip() or before_end in syntax.closing:
+                return ids[end + 1 :]
         return ids
 
-    @cached_property
-    def _writes_calls(self) -> bool:
-        return MARK in self.encoder.render([QUESTION, call_message([("a", {"a": MARK})])], False)
-
-    def _after_calls(self, results: list[Message], last_action: int) -> list[int]:
-        names = [message.get("name", "") for message in results if message["role"] == "tool"]
-        asked = [QUESTION, call_message([(name, {"a": MARK}) for name in names])]
-        closing, text = (
-            self.encoder.render(messages, messages is not asked).split(MARK, len(names))[-1]
-            for messages in (asked, asked + results)
-        )
+    def _after_calls(self, conversation: Conversation, last_action: int) -> list[int]:
+        asked = conversation.messages[:2]
+        closing = conversation.render(asked).rpartition(STAND_IN)[2]
+        text = conversation.render(conversation.messages, True).rpartition(STAND_IN)[2]
         # The policy has written the end of its call itself. That is all before the token that stops it.
         ids = self._ids(text)
         stop = next((place for place, id in enumerate(ids) if id in self.stop_ids), None)
@@ -82,18 +68,5 @@ class ReplyEncoder:
             return ids[stop + (ids[stop] == last_action) :]
         return self._ids(text[len(shared_start(closing, text)) :])
 
-    def _escaped(self, text: str) -> str:
-        """A reply may quote the model, or a web page. A special token's name in it is text, and opens no turn."""
-        return self._any_special.sub(lambda found: f"QZspecial{self._special.index(found[0])}QZ", text)
-
     def _ids(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for place, piece in enumerate(re.split(r"QZspecial(\d{1,6})QZ", text)):
-            is_name = place % 2 == 1 and int(piece) < len(self._special)
-            # Encoded alone, a SentencePiece continuation would gain a space.
-            own = self._special[int(piece)] if is_name else piece
-            alone, anchor, anchored = self.tokenizer(
-                [own, "\n", "\n" + own], add_special_tokens=False, split_special_tokens=is_name, verbose=False
-            )["input_ids"]
-            ids += anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else alone
-        return ids
+        return self.markup.encode(text, after="\n")

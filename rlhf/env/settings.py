@@ -9,11 +9,16 @@ from rlhf.settings import Settings, as_entry, as_list
 NO_PROMPT, TASKS = "task {} of the environment", 1000
 
 
-class FormatSettings(Settings):
+class TemplateSettings(Settings):
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Passed to the chat template, such as `{"enable_thinking": false}`. A row's own column of that name wins."""
+    system_prompt: str | None = Field(default=None, min_length=1)
+    """The system message of every prompt that has none of its own."""
+
+
+class FormatSettings(TemplateSettings):
     prompt_format: Literal["auto", "chat", "text"] = "auto"
     """Whether prompts go through the chat template. `auto` is `chat` where the tokenizer has one."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the chat template, such as `{"enable_thinking": false}`."""
 
 
 class EnvSettings(FormatSettings):

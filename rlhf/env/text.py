@@ -6,16 +6,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rlhf.chat.completions import DECODE_CONTEXT, CompletionDecoder
+from rlhf.chat.messages import as_messages
+from rlhf.chat.renderer import ROW_OPTIONS
 from rlhf.data.prompts import read_prompts
 from rlhf.env.encoding import PromptEncoder
 from rlhf.env.settings import EnvSettings
 from rlhf.episode import Ending, Episode, EpisodeId, Observation, Prompt
 from rlhf.errors import UsageError
+from rlhf.settings import as_list
 
 log = logging.getLogger(__name__)
 
 ALWAYS_ENCODED = 1000  # prompts, at start-up
-DECODE_CONTEXT = 4  # tokens; a character is at most four bytes
 
 
 class TextEnv:
@@ -23,16 +26,22 @@ class TextEnv:
 
     It keeps nothing about running episodes, so any number of them can run at once.
 
-    `settings` are `prompt_format`, `chat_template_kwargs`, `max_new_tokens`, `max_prompt_tokens` and `stop`.
-    `context_length` is the model's, against which every prompt is checked now.
+    `settings` are `prompt_format`, `chat_template_kwargs`, `system_prompt`, `max_new_tokens`, `max_prompt_tokens` and
+    `stop`. `context_length` is the model's, against which every prompt is checked now.
     """
 
     def __init__(self, tokenizer: Any, prompts: Any, *, context_length: int | None = None, **settings: Any) -> None:
         self.tokenizer = tokenizer
         self.prompts = read_prompts(prompts)
         self._settings = EnvSettings(**settings)
-        self._encoder = PromptEncoder(tokenizer, self._settings)
-        self.stop_ids, self._stop_strings = self._stops(self._settings.stop)
+        self.encoder = PromptEncoder(tokenizer, self._settings)
+        syntax = self.encoder.renderer.syntax if self.chat or self._is_rendered() else None
+        self._decoder = CompletionDecoder(self.encoder.markup, syntax, self._marks_of_connectors())
+        named_ids, self._stop_strings = self._stops(self._settings.stop)
+        end_of_turn = self.encoder.end_of_turn(self.prompts[0].content)
+        self.stop_ids = named_ids | ({self.encoder.marker_id(end_of_turn)} if end_of_turn else set())
+        # Any other stop follows from the template, which a run's fingerprint holds too.
+        self.fingerprinted_stop_ids = named_ids | set(as_list(self.encoder.closing_id()))
         # A token holds at least a byte of a stop string.
         self._stop_window = max((len(text.encode()) for text in self._stop_strings), default=0) + DECODE_CONTEXT
         self._context_length = context_length
@@ -43,7 +52,7 @@ class TextEnv:
 
     @property
     def chat(self) -> bool:
-        return self._encoder.chat
+        return self.encoder.chat
 
     @property
     def max_new_tokens(self) -> int:
@@ -73,7 +82,10 @@ class TextEnv:
             if episode.ending is not None:
                 break
         text = self.text_after(prompt, turn[:-1] if episode.ending == "stop_token" else turn)
-        episode.completion = text[: min((text.find(s) for s in self._stop_strings if s in text), default=len(text))]
+        episode.raw_completion = text[: min((text.find(s) for s in self._stop_strings if s in text), default=None)]
+        last = as_messages(episode.observations[-1])[-1]
+        prefill = last["content"] if last["role"] == "assistant" else ""
+        episode.completion = self._decoder.completion(episode.raw_completion, prompt, prefill)
         return episode
 
     def ending(self, prompt: Sequence[int], turn: Sequence[int]) -> Ending | None:
@@ -90,21 +102,21 @@ class TextEnv:
 
     def text_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
         """What `tokens` add to the text of those `before` them."""
+        return self._decoder.text_after(before, tokens)
 
-        def decode(ids: Sequence[int]) -> str:
-            return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _is_rendered(self) -> bool:
+        return self.encoder.is_rendered(self.prompts[0].content)
 
-        # Decoded alone, a SentencePiece continuation loses the space that parts it from the prompt.
-        context = before[-DECODE_CONTEXT:]
-        head, joined = decode(context), decode([*context, *tokens])
-        return joined[len(head) :] if joined.startswith(head) else decode(tokens)
+    def _marks_of_connectors(self) -> list[str]:
+        """Special tokens in these stay in a completion's text."""
+        return []
 
     def _stops(self, stops: Sequence[int | str]) -> tuple[set[int], list[str]]:
         if "" in stops:
             raise UsageError("stop holds an empty string, which would end every completion at once. Remove it.")
-        special = self._encoder.special_tokens()  # these never show in decoded text, so they are matched by id
+        special = self.encoder.markup.special  # these seldom show in decoded text, so they are matched by id
         resolved = [special.get(stop, stop) if isinstance(stop, str) else stop for stop in stops]
-        candidates = [*resolved, self.tokenizer.eos_token_id, self._encoder.end_of_turn_id]
+        candidates = [*resolved, self.tokenizer.eos_token_id]
         return {id for id in candidates if isinstance(id, int)}, [text for text in resolved if isinstance(text, str)]
 
     def _check_all(self) -> int:
@@ -113,6 +125,7 @@ class TextEnv:
         room = min(limit or math.inf, (context or math.inf) - self.max_new_tokens)
         markup: dict[object, int] = {}  # the tokens around the text, for each sequence of roles
         truncated, suspect_words = 0, self._suspect_words()
+        has_options = any(name in self.prompts[0].columns for name in ROW_OPTIONS)
         for row, content in enumerate(self._first_contents()):
             if content is None:
                 continue
@@ -121,13 +134,14 @@ class TextEnv:
             else:
                 text, kind = "".join(m["content"] for m in content), tuple(m["role"] for m in content)
                 is_plain = all(len(message) == 2 for message in content)
+            is_plain = is_plain and not has_options and not (self.chat and self.encoder.is_rendered(content))
             is_sure = row >= ALWAYS_ENCODED and is_plain and markup.get(kind, math.inf) + len(text.encode()) < room
             if not is_sure or (suspect_words and any(word in text for word in suspect_words)):
                 prompt = replace(self.prompts[row], content=content)
                 truncated += self._fitted(prompt)[1]
                 if kind not in markup:
                     bare = "a" if isinstance(content, str) else [message | {"content": "a"} for message in content]
-                    markup[kind] = len(self._encoder.encode(replace(prompt, content=bare)))
+                    markup[kind] = len(self.encoder.encode(replace(prompt, content=bare)))
         if truncated:
             log.warning(f"{truncated} of {len(self)} prompts lost their beginning to max_prompt_tokens ({limit}).")
         if not self.chat and markup.keys() - {(), ("user",)}:
@@ -147,10 +161,10 @@ class TextEnv:
 
     def _fitted(self, prompt: Prompt) -> tuple[list[int], bool]:
         """The prompt's ids, and whether they have lost their beginning."""
-        limit, ids = self._settings.max_prompt_tokens, self._encoder.encode(prompt)
-        fitted = ids if limit is None or len(ids) <= limit else self._encoder.encode_ending(prompt, limit)
-        self._check_length(prompt, len(fitted))
-        return fitted, fitted is not ids
+        limit, encoder = self._settings.max_prompt_tokens, self.encoder
+        ids, is_cut = (encoder.encode(prompt), False) if limit is None else encoder.encode_ending(prompt, limit)
+        self._check_length(prompt, len(ids))
+        return ids, is_cut
 
     def _check_length(self, prompt: Prompt, length: int) -> None:
         new, context_length = self.max_new_tokens, self._context_length

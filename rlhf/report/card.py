@@ -18,7 +18,7 @@ PURPOSES = {
     "train-reward": "trained as a reward model",
 }
 SETTINGS = (
-    *("model", "algorithm", "reward", "environment", "prompts", "data", "preferences"),
+    *("model", "revision", "algorithm", "reward", "environment", "prompts", "data", "preferences"),
     *("lora.rank", "top_layers", "epochs"),
     *("batch_size", "group_size", "learning_rate", "kl.coef", "kl.target", "max_new_tokens", "temperature"),
     *("precision", "seed"),
@@ -36,6 +36,8 @@ def write(run: Run, model: Path) -> None:
         "tags": ["rlhf"],
     }
     loader = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if scores else 'CausalLM'}"
+    if not is_adapter and "ForConditionalGeneration" in (model / "config.json").read_text("utf-8"):
+        loader = "AutoModelForImageTextToText"
     settings = ((name, run.settings[name]) for name in SETTINGS if run.settings.get(name) not in (None, []))
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from torch import Tensor
 
 from rlhf import pretrained
 from rlhf.batch import micro_batches
-from rlhf.episode import Message
+from rlhf.episode import Observation, Prompt
 from rlhf.errors import UsageError, suggestion
 from rlhf.rewards import reading
 from rlhf.rewards.checkpoint import load_reward_tokenizer
 from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
 
+CHECKED = 200  # prompts of each set, at start-up
 ACTIVATIONS: dict[str, Any] = {"Identity": torch.clone, "Sigmoid": torch.sigmoid, "Tanh": torch.tanh}
 
 
@@ -31,8 +33,11 @@ class Classifier:
         trust_remote_code: bool,
         where: str,
         runtime: Runtime,
+        system_prompt: str | None = None,
     ) -> None:
+        """`system_prompt` is the policy's."""
         name, _, label = spec.partition("#")
+        self._origin = f"For the reward model '{name}'"
         self.micro_batch_tokens = micro_batch_tokens
         self.weights = RewardWeights(name, trust_remote_code, where, runtime)
         self.model, self.device = self.weights.model, self.weights.device
@@ -40,8 +45,20 @@ class Classifier:
         self._trained_with = getattr(self.model.config, reading.TRAINED_WITH, {})
         self.label = self._label_index(name, label)
         self.activation = self._activation(name)
-        self.reader = self._reader(name, options, tokenizer)
+        self.reader = self._reader(name, options, tokenizer, system_prompt)
         self.expect(policy_chats)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its weights, and of any function of its outputs that those do not settle."""
+        is_regression = self.label is not None and self.model.config.problem_type == "regression"
+        is_squashed = self.label is None and self.activation is not ACTIVATIONS["Identity"]
+        return self.weights.fingerprint + (f" {self.activation.__name__}" if is_regression or is_squashed else "")
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Refuse now a prompt that its own template cannot write."""
+        for prompt in prompts[:CHECKED] if self.reader.renderer else ():
+            self.reader.encode(replace(prompt, origin=f"{self._origin}, {prompt.origin}"), "a")
 
     def expect(self, policy_chats: bool) -> None:
         """An answer is set apart from its prompt, and a continuation is not. A model that we trained knows its own."""
@@ -61,7 +78,8 @@ class Classifier:
         """[B, labels] → [B, labels]. For a label, it is what transformers' pipeline applies."""
         config = self.model.config
         if self.label is None:
-            declared = _cross_encoder_activation(config) or "Identity"
+            # A model that we trained from a cross-encoder still has that one's config.
+            declared = (None if self._trained_with else _cross_encoder_activation(config)) or "Identity"
             if (activation := ACTIVATIONS.get(declared.rpartition(".")[2])) is None:
                 raise UsageError(
                     f"The reward model '{name}' is a cross-encoder with the activation {declared}, and only "
@@ -74,18 +92,30 @@ class Classifier:
             return torch.sigmoid
         return lambda logits: logits.softmax(-1)
 
-    def _reader(self, name: str, options: dict[str, Any], tokenizer: Any) -> reading.Reader:
+    def _reader(self, name: str, options: dict[str, Any], tokenizer: Any, system_prompt: str | None) -> reading.Reader:
         usual = self._trained_with.get("layout") or reading.usual_layout(self.model, tokenizer, self.label is not None)
-        if usual == "text" and _cross_encoder_activation(self.model.config):
+        if usual == "text" and not self._trained_with and _cross_encoder_activation(self.model.config):
             usual = "pair"
         layout, possible = options.get("layout", usual), reading.possible_layouts(tokenizer)
         if set(options) - {"layout"} or layout not in possible:
             raise UsageError(f"The reward model '{name}' got kwargs {options}. It takes 'layout', one of {possible}.")
-        return reading.Reader(self.model, tokenizer, layout, cuts_as_stock=bool(self._trained_with))
+        return reading.Reader(
+            self.model,
+            tokenizer,
+            layout,
+            cuts_as_stock=bool(self._trained_with),
+            system_prompt=(system_prompt if layout == "chat" else None) or self._trained_with.get("system_prompt"),
+            chat_template_kwargs=self._trained_with.get("chat_template_kwargs", {}),
+        )
 
     @torch.no_grad()
-    def __call__(self, prompts: Sequence[str | list[Message]], completions: Sequence[str]) -> list[float]:
-        encodings = [self.reader.encode(prompt, text) for prompt, text in zip(prompts, completions, strict=True)]
+    def __call__(
+        self, prompts: Sequence[Observation], completions: Sequence[str], tools: Sequence[Any] | None = None
+    ) -> list[float]:
+        cases = zip(prompts, tools or [None] * len(prompts), completions, strict=True)
+        encodings = [
+            self.reader.encode(Prompt(own, {"tools": offered}, self._origin), text) for own, offered, text in cases
+        ]
         scores: dict[int, float] = {}
         for rows in self._batches([len(encoding["input_ids"]) for encoding in encodings]):
             # Without a pad id, a decoder cannot find the last token of a padded row.

@@ -1,13 +1,19 @@
 """A prompt and a completion → what a reward model reads. Its training and its scoring both come through here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf import pretrained
-from rlhf.episode import Message, Observation
+from rlhf.chat.markup import Markup
+from rlhf.chat.messages import BadMessage, as_messages, as_plain_text, with_answer, with_system_prompt
+from rlhf.chat.omissions import refuse_omissions, writes_tools
+from rlhf.chat.renderer import Renderer, RowRefused
+from rlhf.episode import Message, Observation, Prompt
+from rlhf.errors import UsageError
 from rlhf.settings import as_list
 
 LAYOUTS = ("chat", "pair", "text", "completion")
@@ -29,11 +35,21 @@ def usual_layout(model: Any, tokenizer: Any, has_labels: bool = False) -> str:
 
 class Reader:
     def __init__(
-        self, model: Any, tokenizer: Any, layout: str, separator: str = "", cuts_as_stock: bool = False
+        self,
+        model: Any,
+        tokenizer: Any,
+        layout: str,
+        separator: str = "",
+        cuts_as_stock: bool = False,
+        system_prompt: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] = {},
     ) -> None:
         """With `cuts_as_stock`, a long text is cut as the tokenizer would with `truncation=True`."""
         self.cuts_as_stock = cuts_as_stock
         self.tokenizer, self.layout, self.separator = tokenizer, layout, separator
+        self.system_prompt = system_prompt
+        self.renderer = Renderer(tokenizer, chat_template_kwargs) if layout == "chat" else None
+        self.markup = self.renderer.markup if self.renderer else Markup(tokenizer)
         tokenizer.truncation_side = "left"
         self.is_decoder, self.bos = is_decoder(model), pretrained.leading_special_ids(tokenizer)
         # RoBERTa counts its positions from after the pad id.
@@ -54,24 +70,35 @@ class Reader:
             inputs[key] = torch.tensor(rows, device=device)
         return inputs | ({"use_cache": False} if self.is_decoder else {})
 
-    def encode(self, prompt: Observation, completion: str) -> Encoding:
+    def encode(self, prompt: Prompt, answer: Observation, is_trained_on: bool = False) -> Encoding:
         """Text that is too long loses the beginning of its prompt."""
-        messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self.layout == "chat":
-            conversation = [*messages, {"role": "assistant", "content": completion}]
-            ids = self._ids(self.tokenizer.apply_chat_template(conversation, tokenize=False))
+        content = with_system_prompt(prompt.content, self.system_prompt)
+        if self.renderer:
+            text = rendered(self.renderer, replace(prompt, content=content), answer, is_trained_on)
+            ids = self.markup.encode(text)
             return self._within_window(ids[-self.window :] if self.cuts_as_stock else ids)
-        question = "\n\n".join(message["content"] for message in messages)
+        messages = with_answer(content, answer)
+        asked = len(messages) - len(as_messages(answer))
+        try:
+            question = "\n\n".join(map(as_plain_text, messages[:asked]))
+            completion = "\n".join(map(as_plain_text, messages[asked:]))
+        except BadMessage as fault:
+            raise UsageError(f"{prompt.origin}: {fault}.") from None
+        # A completion that spells out a separator or an EOS must not move the place where its score is read.
+        cut = {"max_length": self.window, "split_special_tokens": True}
         if self.layout == "pair":
-            needed = len(self._ids(completion)) + self.tokenizer.num_special_tokens_to_add(pair=True)
+            needed = len(self.markup.encode(self.markup.quoted(completion)))
+            needed += self.tokenizer.num_special_tokens_to_add(pair=True)
             strategy = "only_first" if needed < self.window and not self.cuts_as_stock else "longest_first"
             # As a batch, where an empty completion still counts as the second of a pair.
-            pair = self.tokenizer([question], [completion], truncation=strategy, max_length=self.window)
+            pair = self.tokenizer([question], [completion], truncation=strategy, **cut)
             return {key: rows[0] for key, rows in pair.items()}
-        text = completion if self.layout == "completion" else question + self.separator + completion
+        before = "" if self.layout == "completion" else question + self.separator
         if not self.is_decoder:
-            return dict(self.tokenizer(text, truncation=True, max_length=self.window))
-        ids = self._ids(text)
+            return dict(self.tokenizer(before + completion, truncation=True, **cut))
+        # A lone text is read as the policy reads it, where a special token's name is that token.
+        before = before if isinstance(content, str) else self.markup.quoted(before)
+        ids = self.markup.encode(before + self.markup.quoted(completion))
         bos = [] if ids[: len(self.bos)] == self.bos else self.bos
         return self._within_window(bos + ids + as_list(self.tokenizer.eos_token_id))
 
@@ -81,5 +108,33 @@ class Reader:
             ids = bos + ids[len(bos) - self.window :]
         return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
-    def _ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+def rendered(renderer: Renderer, prompt: Prompt, answer: Observation, is_trained_on: bool) -> str:
+    """A row to train on must be written whole. One to score was made for the policy's template, which is another."""
+    messages = with_answer(prompt.content, answer)
+    if renderer.syntax.is_rendered(as_messages(prompt.content)[0]["content"]) and isinstance(prompt.content, str):
+        if is_trained_on:
+            raise RowRefused(
+                f"{prompt.origin}: the prompt has been through a chat template already, and would be wrapped in one "
+                "again. Give its messages, or set layout to 'text'."
+            )
+        return prompt.content + renderer.markup.quoted(messages[-1]["content"]) + renderer.syntax.closing
+    if is_trained_on:
+        conversation = renderer.conversation(messages, prompt.columns, prompt.origin)
+        answers = range(len(messages) - len(as_messages(answer)), len(messages))
+        refuse_omissions(conversation, answers, is_read_whole=True)
+        return conversation.render(conversation.messages)
+    if not renderer.template.writes_calls:
+        messages = list(map(_without_calls, messages))
+    conversation = renderer.conversation(messages, {"tools": prompt.columns.get("tools")}, prompt.origin)
+    if conversation.options.get("tools") and not writes_tools(conversation, conversation.messages):
+        del conversation.options["tools"]
+    refuse_omissions(conversation, is_read_whole=True)
+    return conversation.render(conversation.messages)
+
+
+def _without_calls(message: Message) -> Message:
+    """For a template that knows no tools: a call is a part of the answer's text, and its result is a user's."""
+    if message["role"] == "tool":
+        return {"role": "user", "content": message["content"]}
+    return {"role": "assistant", "content": as_plain_text(message)} if message.get("tool_calls") else message

@@ -45,6 +45,7 @@ class Scorer:
         trust_remote_code: bool,
         runtime: Runtime,
         decode: Callable[[list[int]], str] = str,
+        system_prompt: str | None = None,
     ) -> None:
         self.raises, self._missing_eos_penalty = settings.on_invalid_reward == "raise", settings.missing_eos_penalty
         self.rewards: list[Reward] = []
@@ -61,7 +62,7 @@ class Scorer:
                 self._add_remote(entry, policy_chats)
             elif isinstance(spec, str) and not names_a_function(spec):
                 options = (policy_chats, micro_batch_tokens, trust_remote_code, settings.reward_device, runtime)
-                self._add_model(entry, Classifier(spec, entry.kwargs, *options))
+                self._add_model(entry, Classifier(spec, entry.kwargs, *options, system_prompt))
             else:
                 self._add_function(entry)
 
@@ -81,10 +82,11 @@ class Scorer:
         plain = RewardEntry(spec=entry.spec, weight=entry.weight, messages=False)
         signature = Signature(self._free_name(entry, label or Path(model).name), classifier, plain)
         signature.reads_one_answer = True
-        run = partial(call_here, classifier, None, memory.ran_out)  # which is no fault of the completions
+        # Neither a refused prompt nor a lack of memory is the fault of a completion.
+        run = partial(call_here, classifier, None, lambda error: isinstance(error, UsageError) or memory.ran_out(error))
         self.rewards.append(Reward(signature, run, 1, in_background=False))
         self.classifiers.append(classifier)
-        self.fingerprints.append(classifier.weights.fingerprint)
+        self.fingerprints.append(classifier.fingerprint)
 
     def _add_function(self, entry: RewardEntry) -> None:
         given = load_function(entry.spec) if isinstance(entry.spec, str) else entry.spec
@@ -105,6 +107,8 @@ class Scorer:
         """Check that the rewards can be called on this data, and settle, once for the run, which get messages."""
         for prompts in data_sets:
             self.check_columns(prompts[0].columns)  # each row of a data set has every column
+            for classifier in self.classifiers:
+                classifier.check(prompts)
         self.expect_conversations(any(not isinstance(p.content, str) for prompts in data_sets for p in prompts))
 
     def expect_conversations(self, conversations: bool) -> None:

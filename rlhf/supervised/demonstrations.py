@@ -2,13 +2,16 @@
 
 import logging
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from rlhf.chat.messages import REASONING_KEYS, as_messages
+from rlhf.chat.omissions import refuse_omissions
+from rlhf.chat.turns import Turn, answer_places, is_trained, turns
 from rlhf.data.prompts import Prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.episode import Message, Observation, Prompt
+from rlhf.episode import Message, Prompt
 from rlhf.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -19,19 +22,24 @@ class Text:
     tokens: array
     is_action: bytearray
 
+    def add(self, ids: list[int], are_actions: bool) -> None:
+        self.tokens.extend(ids)
+        self.is_action.extend([are_actions] * len(ids))
+
 
 class Demonstration(NamedTuple):
     cluster: object  # the same for copies of a prompt
     texts: list[Text]
+    origin: str
 
 
 def encode_all(rows: Prompts, column: str, encoder: PromptEncoder, limit: int | None, name: str) -> list[Demonstration]:
     """A text that is too long loses its end."""
     examples, cut = [], 0
     for row, cluster in zip(rows, rows.clusters(), strict=True):
-        whole = _texts(row, row.columns[column], encoder)
+        whole = _texts(row, as_messages(row.columns[column], "assistant"), encoder, limit)
         kept = [Text(text.tokens[:limit], text.is_action[:limit]) for text in whole if any(text.is_action[:limit])]
-        examples += [Demonstration(cluster, kept)] if kept else []
+        examples += [Demonstration(cluster, kept, row.origin)] if kept else []
         cut += bool(kept) and kept != whole
     if not examples:
         raise UsageError(f"No row of {name} has a token of its answer within max_length ({limit}). Raise it.")
@@ -51,28 +59,46 @@ def encode_all(rows: Prompts, column: str, encoder: PromptEncoder, limit: int | 
     return examples
 
 
-def _texts(row: Prompt, answer: Any, encoder: PromptEncoder) -> list[Text]:
-    """Each answer follows the very tokens that a policy would be given. Where a template rewrites the earlier turns,
-    that takes a text of its own."""
+def _texts(row: Prompt, answer: list[Message], encoder: PromptEncoder, limit: int | None) -> list[Text]:
+    conversation = encoder.conversation(row, answer) if encoder.chat else None
+    messages = conversation.messages if conversation else [*as_messages(row.content), *answer]
+    trained = {place for place in answer_places(messages) if is_trained(messages[place])}
+    if not trained:
+        return []
+    if conversation:
+        refuse_omissions(conversation, trained)
     texts: list[Text] = []
-    for context, message in _turns(row.content, answer):
-        prompt = replace(row, content=context)
-        before, answer_ids = encoder.encode(prompt), encoder.encode_answer(prompt, message)
-        if not before:
-            raise UsageError(f"{row.origin}: the tokenizer finds no token in this prompt. Remove the row.")
-        if len(answer_ids) == 1 or message.get("weight") == 0:  # such as a tool call that the template does not write
-            continue
-        if not texts or texts[-1].tokens.tolist() != before[: len(texts[-1].tokens)]:
+    earlier = ""
+    for turn in turns(conversation, max(trained)) if conversation else _plain_turns(row, messages, trained, encoder):
+        context, said = encoder.markup.encode_pieces([turn.context, turn.answer], earlier if turn.continues else "")
+        if not turn.continues:
+            context = context if conversation else encoder.with_bos(context)
+            if not context:
+                raise UsageError(f"{row.origin}: the tokenizer finds no token in this prompt. Remove the row.")
             texts.append(Text(array("i"), bytearray()))
-        text, unseen = texts[-1], before[len(texts[-1].tokens) :]
-        text.tokens.extend(unseen + answer_ids)
-        text.is_action.extend([False] * len(unseen) + [True] * len(answer_ids))
+        texts[-1].add(context, are_actions=False)
+        # Only a new question makes a template shorten the past, so no later answer would fit either.
+        is_past_the_limit = limit and len(texts[-1].tokens) >= limit and messages[turn.place - 1]["role"] == "user"
+        texts[-1].add(said, are_actions=turn.place in trained)
+        if is_past_the_limit:
+            break
+        earlier = turn.answer
     return texts
 
 
-def _turns(prompt: Observation, answer: Any) -> Iterator[tuple[Observation, Message]]:
-    opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    messages = [*opening, *([{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer)]
-    for place, message in enumerate(messages):
-        if message["role"] == "assistant" and any(earlier["role"] != "system" for earlier in messages[:place]):
-            yield prompt if place == len(opening) else messages[:place], message
+def _plain_turns(row: Prompt, messages: Sequence[Message], trained: set[int], encoder: PromptEncoder) -> Iterator[Turn]:
+    """Without a chat template each answer ends with the EOS, which no later prompt holds. So each is its own text."""
+    encoder.refuse_structure(messages, row.origin)
+    encoder.refuse_structure(
+        [m if place in trained else {} for place, m in enumerate(messages)], row.origin, REASONING_KEYS
+    )
+    end = encoder.end_of_turn(row.content) or encoder.tokenizer.eos_token
+    for place in sorted(trained):
+        follows_an_answer = messages[place - 1]["role"] == "assistant"  # which must not pass for a prefill
+        opening = as_messages("", "assistant") if follows_an_answer else []
+        context = encoder.text(replace(row, content=[*messages[:place], *opening]))
+        answer = messages[place]["content"]
+        if answer.rstrip().endswith(end):  # such files often have it already
+            answer = answer.rstrip().removesuffix(end)
+        space = " " if context.endswith("\n\nAssistant:") and not answer[:1].isspace() else ""
+        yield Turn(place, context, space + encoder.markup.quoted(answer) + end)

@@ -1,24 +1,31 @@
 """Learning a reward: logistic regression on the difference within a pair (Bradley–Terry), or on a thumb."""
 
+import json
 import logging
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jinja2 import TemplateError
 from torch import Tensor
 
+from rlhf.chat.messages import as_messages, as_plain_text, with_system_prompt
+from rlhf.chat.renderer import ROW_OPTIONS
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts
-from rlhf.episode import Prompt
+from rlhf.env.encoding import PromptEncoder
+from rlhf.env.settings import FormatSettings, TemplateSettings
+from rlhf.episode import Observation, Prompt
 from rlhf.errors import TrainingError, UsageError
 from rlhf.metrics.summary import Metrics
+from rlhf.pretrained import refuse_unknown_tokens
 from rlhf.rewards import reading
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
@@ -66,6 +73,7 @@ class Preferences(Task):
             raise UsageError(f"Every thumb to train on is {'up' if thumbs[0] else 'down'}. Add some of the other kind.")
         if all(row.columns.get("tie") for row in training):
             raise UsageError("Every pair to train on is a tie. Add some that have a winner.")
+        self._check_against_the_template(chain(training, held_out))
         if not reward_model.keeps_head(self.source, config) and self.source.config.num_labels == 1:
             log.info(f"The head of '{config.model}' is replaced. If it is a reward model already, set keep_head.")
         self.model = model = reward_model.load(self.source, config, runtime.dtype, runtime.device, runtime.sharded)
@@ -76,40 +84,60 @@ class Preferences(Task):
         separators = (config.separator, earlier.get("separator"), self._usual_separator(training))
         separator = next(option for option in separators if option is not None)
         self.config = config.model_copy(update={"layout": layout, "separator": separator})
-        self.reader = reading.Reader(model, self.tokenizer, layout, separator, cuts_as_stock=True)
+        self.reader = reading.Reader(
+            model, self.tokenizer, layout, separator, True, config.system_prompt, config.chat_template_kwargs
+        )
         if self.reader.window <= self.tokenizer.num_special_tokens_to_add(pair=True) + 1:
             raise UsageError(f"max_length is {self.reader.window}, which leaves no room for text. Raise it.")
         self.module = reward_model.Scoring(model, config, runtime)
         return self._encode(training, "preferences"), self._encode(held_out, "the held-out preferences")
+
+    def _check_against_the_template(self, rows: Iterable[Prompt]) -> None:
+        """Before the weights load."""
+        config = self.config
+        earlier = getattr(self.source.config, reading.TRAINED_WITH, {}).get("layout")
+        layout = (earlier or "chat") if config.layout == "auto" else config.layout
+        chats = layout == "chat" and self.tokenizer.chat_template
+        of_template = config.model_dump(include=set(TemplateSettings.model_fields))
+        encoder = PromptEncoder(
+            self.tokenizer, FormatSettings(prompt_format="chat" if chats else "text", **of_template)
+        )
+        if self.source.is_new_run:
+            encoder.refuse_idle_options()
+        for row in rows:
+            if not chats:
+                encoder.refuse_options(row)
+                continue
+            row = replace(row, content=with_system_prompt(row.content, config.system_prompt))
+            for answer in self._answers(row):
+                reading.rendered(encoder.renderer, row, answer, is_trained_on=True)
 
     def default_learning_rate(self) -> float:
         if self.reader.is_decoder or self.config.lora.rank or self.config.top_layers:
             return super().default_learning_rate()
         return 5e-5 * 768 / self.model.config.hidden_size
 
-    def _answers(self, row: Prompt) -> list[str]:
+    def _answers(self, row: Prompt) -> list[Observation]:
         names = [self.labels.answer] if row.columns.get("chosen") is None else ["chosen", "rejected"]
         return [row.columns[name] for name in names]
 
     def _usual_separator(self, rows: Prompts) -> str:
-        joints = (row.content[-1:] + self._answers(row)[0][:1] for row in rows if isinstance(row.content, str))
+        texts = ((row.content, self._answers(row)[0]) for row in rows)
+        joints = (one[-1:] + other[:1] for one, other in texts if isinstance(one, str) and isinstance(other, str))
         return "" if 2 * sum(any(map(str.isspace, joint)) for joint in joints) > len(rows) else "\n\n"
 
     def _encode(self, rows: Prompts, name: str) -> list[Comparison]:
         places: dict[tuple[int, str], int] = {}
         examples, cut, alike = [], 0, 0
         for row, cluster in zip(rows, rows.clusters(), strict=True):
-            for answer in (answer for answer in self._answers(row) if (cluster, answer) not in places):
-                try:
-                    encoding = self.reader.encode(row.content, answer)
-                except TemplateError as error:
-                    raise UsageError(
-                        f"{row.origin}: the chat template refuses this ({error}). Remove the row."
-                    ) from None
-                places[cluster, answer] = len(self.texts)
-                self.texts.append({key: array("i", ids) for key, ids in encoding.items()})
-                self.characters.append(len(answer))
-            texts, columns = tuple(places[cluster, answer] for answer in self._answers(row)), row.columns
+            keys = []
+            for answer in self._answers(row):
+                # Copies of a prompt may differ in the tools and options that their rows give the template.
+                keys.append(key := (cluster, json.dumps([answer, *map(row.columns.get, ROW_OPTIONS)], default=str)))
+                if key not in places:
+                    places[key] = len(self.texts)
+                    self._add_text(row, answer)
+            texts, columns = tuple(map(places.__getitem__, keys)), row.columns
             cut += max(map(self._width, texts)) >= self.reader.window
             alike += len(texts) == 2 and self.texts[texts[0]] == self.texts[texts[1]]
             if len(texts) == 1:
@@ -123,6 +151,12 @@ class Preferences(Task):
         if alike:
             log.warning(f"{name}: in {alike} of {len(rows)} pairs, the model reads the same tokens for both answers.")
         return examples
+
+    def _add_text(self, row: Prompt, answer: Observation) -> None:
+        encoding = self.reader.encode(row, answer, is_trained_on=True)
+        refuse_unknown_tokens(encoding["input_ids"], self.tokenizer, self.source.vocabulary_size, row.origin)
+        self.texts.append({key: array("i", ids) for key, ids in encoding.items()})
+        self.characters.append(sum(len(as_plain_text(message)) for message in as_messages(answer)))
 
     def _width(self, text: int) -> int:
         return len(self.texts[text]["input_ids"])

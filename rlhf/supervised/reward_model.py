@@ -164,9 +164,9 @@ def save(
             fill_trained(weight, name, weights)
     if config.lora.rank:
         _merge_adapter(model.base_model)
-    setattr(
-        model.config, reading.TRAINED_WITH, {"layout": config.layout, "separator": config.separator, "offset": offset}
-    )
+    of_reading = {"layout": config.layout, "separator": config.separator, "offset": offset}
+    of_template = config.model_dump(include={"system_prompt", "chat_template_kwargs"}, exclude_defaults=True)
+    setattr(model.config, reading.TRAINED_WITH, of_reading | of_template)
     with pretrained.quiet():
         model.save_pretrained(folder)
     saving.save_preprocessing(model, source, folder)

@@ -4,7 +4,7 @@ from pydantic import Field, model_validator
 
 from rlhf.config import Tree
 from rlhf.data.settings import EncodingSettings
-from rlhf.env.settings import FormatSettings
+from rlhf.env.settings import FormatSettings, TemplateSettings
 from rlhf.policy.settings import ModelSettings
 from rlhf.runtime.settings import RuntimeSettings
 from rlhf.settings import PathAsText, Settings
@@ -49,7 +49,7 @@ class SftConfig(SupervisedConfig, FormatSettings):
     """Held-out rows. By default those of a tenth of the prompts, at most 256."""
 
 
-class RewardConfig(SupervisedConfig):
+class RewardConfig(SupervisedConfig, TemplateSettings):
     command, data_setting = "train-reward", "preferences"
 
     model: Annotated[Any, PathAsText]

@@ -39,7 +39,7 @@ class Parts:
 def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
     """Collective."""
     show_notices(runtime.is_main, config.progress)
-    data, training, held_out = _read(config)
+    data, training, held_out, stored = _read(config)
     has_one_prompt = len(data) == 1 and training is data[config.data_setting]  # `hold_out` has said so
     overlap = point_out_overlap(training, {"": held_out}, config.evaluation.every != 0 and not has_one_prompt)
     trackers = [tracker(entry) for entry in config.report_to]
@@ -47,9 +47,12 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
     assert isinstance(config, RewardConfig | SftConfig)
     task = Preferences(config, runtime) if isinstance(config, RewardConfig) else Sft(config, runtime)
     fingerprints = _fingerprints(training, held_out)
-    fingerprints["tokens or chat template"] = tokenizer_digest(task.tokenizer, task.stop_ids, True)
+    fingerprints["tokens or chat template"] = tokenizer_digest(task.tokenizer, task.fingerprinted_stop_ids, True)
 
-    examples = task.prepare(training, held_out)
+    with stored.explaining_misrenderings():
+        if isinstance(task, Sft):
+            stored.refuse_if_misrendered(task.encoder, [training, held_out], Labels(config.answer_column).answer)
+        examples = task.prepare(training, held_out)
     rate = config.learning_rate or task.default_learning_rate()
     task.config = task.config.model_copy(update={"learning_rate": rate})
     folder, fingerprints["weights"] = run_folder(task.config, data), task.fingerprint
@@ -58,8 +61,8 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
     return Parts(task, *examples, overlap, trackers, folder, checkpoint, fingerprints)
 
 
-def _read(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts]:
-    """What each data setting gives, the rows to train on, and the held-out ones."""
+def _read(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:
+    """What each data setting gives, the rows to train on, the held-out ones, and what a stored run says of them."""
     labels = Labels(config.answer_column, getattr(config, "label_column", None))
     split = labels.preference if isinstance(config, RewardConfig) else labels.demonstration
     options = ReadOptions(config.encoding)
@@ -78,7 +81,7 @@ def _read(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompt
         if isinstance(config, SftConfig) and not stored.started_from(HELD_OUT_ROWS, held_out):
             held_out = without_copies(held_out, by_columns=True)
     stored.refuse_if_misread(list(data.values()), lambda: _fingerprints(training, held_out))
-    return data, training, held_out
+    return data, training, held_out, stored
 
 
 def _fingerprints(training: Prompts, held_out: Prompts) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,10 @@ class Sft(Task):
                 "Give the model's own tokenizer."
             )
         self.stop_ids = [end]
+        closing = self.encoder.closing_id()
+        self.fingerprinted_stop_ids = [self.tokenizer.eos_token_id if closing is None else closing]
+        if self.source.is_new_run:
+            self.encoder.refuse_idle_options()
         check_tuning(self.source)
 
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
@@ -73,6 +78,10 @@ class Sft(Task):
         limit = min(filter(None, [config.max_length, source.context_length]), default=None)
         options = Labels(config.answer_column).answer, self.encoder, limit
         examples = encode_all(training, *options, "data"), encode_all(held_out, *options, "the held-out data")
+        for example in chain(*examples):
+            for text in example.texts:
+                pretrained.refuse_unknown_tokens(text.tokens, self.tokenizer, source.vocabulary_size, example.origin)
+        self.stop_ids = list(dict.fromkeys([*self.stop_ids, *self._other_stop_ids(training, examples[0])]))
 
         self.model = model = source.load(runtime.dtype, runtime.device, runtime.sharded)
         if source.is_new_run:
@@ -92,6 +101,13 @@ class Sft(Task):
             if source.is_new_run:
                 refuse_bypassed_entries(network.model, config.lora)
         return examples
+
+    def _other_stop_ids(self, rows: Prompts, examples: Sequence[Demonstration]) -> list[int]:
+        """The token that ends a tool call, or an answer to a prompt that came rendered, if any text teaches it."""
+        encoder = self.encoder
+        end = encoder.renderer.syntax.end_of_call.stop if encoder.chat else encoder.end_of_turn(rows[0].content)
+        ids = [encoder.marker_id(end)] if end else []
+        return [id for id in ids if any(id in text.tokens for example in examples for text in example.texts)]
 
     def units(self, examples: Sequence[Demonstration]) -> list[Unit]:
         return [Unit(text, 1, len(text.tokens), sum(text.is_action)) for example in examples for text in example.texts]

@@ -37,6 +37,7 @@ class Task(ABC):
     model: Any
     fingerprint: str
     stop_ids: Sequence[int] = ()
+    fingerprinted_stop_ids: Sequence[int] = ()  # any other follows from the template
 
     def __init__(self, config: SupervisedConfig, source: ModelSource, runtime: Runtime) -> None:
         self.config, self.source, self.runtime, self.tokenizer = config, source, runtime, source.tokenizer

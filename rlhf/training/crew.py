@@ -20,12 +20,13 @@ from rlhf.hooks.interfaces import overrides
 from rlhf.metrics.console import show_notices
 from rlhf.policy.policy import Policy
 from rlhf.policy.settings import CriticSettings
-from rlhf.runtime import hardware, sharding
+from rlhf.runtime import hardware
 from rlhf.runtime.processes import Runtime
 from rlhf.settings import as_list
 from rlhf.specs import name_of
 from rlhf.training import checkpoints
 from rlhf.training.inputs import HeldOut, Hooks, Inputs, Stage
+from rlhf.training.optimizer import fill_trained
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +144,7 @@ class _Evaluating:
             raise UsageError(f"'{self.policy.model.name_or_path}' has changed since the run began. Put it back.")
         for name, weight in self.policy.module.actor.named_parameters("actor"):
             if weight.requires_grad:
-                sharding.fill(weight, saved["optimizer"]["weights"][name])
+                fill_trained(weight, name, saved["optimizer"]["weights"])
         state.restore(self.hooks.connectors, saved["hooks"]["connectors"][0])
         state.restore(self.hooks.callbacks, saved["hooks"]["callbacks"][0])
         self.loaded = snapshot

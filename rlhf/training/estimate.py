@@ -21,6 +21,7 @@ from rlhf.policy.log_probs import CHUNK_ELEMENTS
 from rlhf.policy.placement import kept_dtype
 from rlhf.policy.sampler import sampler_budget
 from rlhf.policy.tuning import check_tuning, choose_weights, skeleton_with_adapter
+from rlhf.rewards.checkpoint import reward_config
 from rlhf.rewards.specs import model_names
 from rlhf.runtime import sharding
 from rlhf.runtime.memory import GB, pass_tokens
@@ -228,7 +229,7 @@ def _tuned_models(config: Config, source: ModelSource, layout: Layout) -> tuple[
     if name == "shared":
         return policy, None
     if name != "separate":
-        own = _config_of(name, "critic", config)
+        own = pretrained.load(transformers.AutoConfig, name, "critic", config.trust_remote_code)
         dtype = loaded_dtype(own, layout.dtype)
         model = tuned(pretrained.skeleton(language_model_class(own), own, config.trust_remote_code, dtype))
     head, tied = model.get_output_embeddings().weight, model.get_input_embeddings().weight
@@ -246,7 +247,7 @@ def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, 
     judges = config.evaluation.judges if config.evaluation.every and not config.evaluation.worker_count else []
     for name in model_names([*config.reward, *judges]) if copies else ():
         auto_class = transformers.AutoModelForSequenceClassification
-        own = _config_of(name, "reward model", config)
+        own = reward_config(name, config.trust_remote_code)
         model = pretrained.skeleton(auto_class, own, config.trust_remote_code, layout.dtype)
         size = sum(weight.nbytes for weight in model.parameters())
         in_blocks = sum(weight.nbytes for weight in anatomy.weights_in_blocks(model))
@@ -259,7 +260,3 @@ def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, 
         else:
             held += size * copies
     return held, fetched + passing
-
-
-def _config_of(name: str, role: str, config: Config) -> Any:
-    return pretrained.load(transformers.AutoConfig, name, role, config.trust_remote_code)

@@ -14,6 +14,7 @@ from rlhf.data.shapes import fields_of
 from rlhf.env.connected import ConnectedEnv
 from rlhf.env.connectors import PromptTemplate
 from rlhf.env.dialogue import DialogueEnv
+from rlhf.env.encoding import PromptEncoder
 from rlhf.env.settings import EnvSettings, TurnSettings
 from rlhf.episode import Prompt
 from rlhf.errors import UsageError
@@ -96,7 +97,7 @@ class Stage:
         def scorer(entries: list[RewardEntry], data_sets: list[Sequence[Prompt]]) -> Scorer:
             settings = config.model_copy(update={"reward": entries})
             options = (envs[0].chat, runtime.pass_tokens(config.micro_batch_tokens), config.trust_remote_code, runtime)
-            made = Scorer(settings, *options, self.source.tokenizer.decode)
+            made = Scorer(settings, *options, self.source.tokenizer.decode, config.system_prompt)
             made.adapt_to(data_sets)
             return made
 
@@ -135,9 +136,13 @@ def read_inputs(config: Config) -> Inputs:
         rows = read_prompts(config.prompts, config.prompt_column, options=options)
         training, held_out = split(rows, config, options, stored)
     stored.refuse_if_misread([rows, *held_out.values()], lambda: data_fingerprints(training, held_out))
-    stage = Stage(config, hooks, held_out)
-    env = stage.env(training, config.max_new_tokens)
-    _point_out_idle_settings(config, env)
+    with stored.explaining_misrenderings():
+        stage = Stage(config, hooks, held_out)
+        env = stage.env(training, config.max_new_tokens)
+        stored.refuse_if_misrendered(env.encoder, [rows, *held_out.values()])
+    if stage.source.is_new_run:
+        _refuse_idle_settings(config, env)
+    _point_out_odd_settings(config)
     has_one_prompt = config.eval_prompts is None and training is rows  # `hold_out` has said so
     says_so = config.evaluation.every > 0 and not has_one_prompt
     return Inputs(stage, env, rows, point_out_overlap(training, held_out, says_so, env.has_environment), algorithm)
@@ -197,15 +202,19 @@ def read_held_out(source: Any, column: str | None, setting: str, options: ReadOp
     }
 
 
-def _point_out_idle_settings(config: Config, env: ConnectedEnv) -> None:
-    if config.chat_template_kwargs and not env.chat:
-        log.warning("chat_template_kwargs has no effect, since the prompts do not go through a chat template.")
-    if not config.evaluation.every and (idle := config.evaluation.model_dump(exclude_defaults=True).keys() - {"every"}):
-        log.warning(f"evaluation.{min(idle)} has no effect, since evaluation.every is 0.")
+def _refuse_idle_settings(config: Config, env: ConnectedEnv) -> None:
+    PromptEncoder(env.tokenizer, config).refuse_idle_options()
     of_turns = config.model_dump(include=set(TurnSettings.model_fields), exclude_defaults=True)
     if of_turns and not config.has_turns:
-        log.warning(f"{min(of_turns)} has no effect without an environment or tools.")
+        raise UsageError(f"{min(of_turns)} would have no effect without an environment or tools. Remove it.")
     if config.kl.early_stop and config.update_epochs * config.minibatches == 1:
-        log.warning("kl.early_stop has no effect with one step in an iteration. Raise update_epochs or minibatches.")
+        raise UsageError(
+            "kl.early_stop would have no effect with one step in an iteration. Raise update_epochs or minibatches."
+        )
+
+
+def _point_out_odd_settings(config: Config) -> None:
+    if not config.evaluation.every and (idle := config.evaluation.model_dump(exclude_defaults=True).keys() - {"every"}):
+        log.warning(f"evaluation.{min(idle)} has no effect on this run, since evaluation.every is 0.")
     if config.warmup_iterations >= config.iterations - config.critic.warmup:
         log.warning("warmup_iterations is as long as the run, so the rate never reaches learning_rate.")

@@ -57,6 +57,8 @@ FREE_SETTINGS = (
 # A checkpoint knows these by their content, so files may move.
 FINGERPRINTED = (
     "model",
+    "revision",
+    "chat_template",
     "prompts",
     "eval_prompts",
     "on_invalid_reward",

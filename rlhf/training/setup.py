@@ -36,6 +36,7 @@ from rlhf.training.stored_settings import run_folder, stored_model
 EACH_PROCESS_MAY_CHOOSE = (
     "model",
     "tokenizer",
+    "chat_template",
     "eval_prompts",
     "eval_data",
     "eval_preferences",
@@ -75,7 +76,8 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
     sets = {f"eval_prompts.{name}".rstrip("."): own.prompts for name, own in stage.plan.envs.items()}
     folder = run_folder(config, {"prompts": inputs.rows} | sets)
     fingerprints = data_fingerprints(env.prompts, {name: own.prompts for name, own in stage.plan.envs.items()})
-    fingerprints["tokens, stop tokens or chat template"] = tokenizer_digest(env.tokenizer, env.stop_ids, env.chat)
+    of_tokenizer = tokenizer_digest(env.tokenizer, env.fingerprinted_stop_ids, env.chat)
+    fingerprints["tokens, stop tokens or chat template"] = of_tokenizer
     require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
 

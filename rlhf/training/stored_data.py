@@ -4,15 +4,22 @@ import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from rlhf.chat.messages import as_messages
+from rlhf.chat.renderer import RowRefused
 from rlhf.data import misreadings
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts, ReadOptions
+from rlhf.env.encoding import PromptEncoder
+from rlhf.episode import Message, Prompt
 from rlhf.errors import UsageError
 from rlhf.training import checkpoints
 from rlhf.training.run_folder import RunFolder
+
+MISRENDERED = "messages did not reach the model as they stand (a quoted marker, a role, reasoning or a tool call)"
 
 
 class StoredData:
@@ -57,6 +64,16 @@ class StoredData:
                 raise UsageError(f"{self._refusal(causes)} As for the rows, {error}") from None
             raise
 
+    @contextmanager
+    def explaining_misrenderings(self) -> Iterator[None]:
+        """Around the rendering of such rows."""
+        try:
+            yield
+        except RowRefused as error:
+            if self.is_of_first_release:
+                raise UsageError(f"{self._refusal([MISRENDERED])} As for the rows, {error}") from None
+            raise
+
     def refuse_if_misread(self, data: list[Prompts], fingerprints: Callable[[], Mapping[str, str]]) -> None:
         """The rest of the run would be trained on other text than its first part."""
         if not self.is_of_first_release:
@@ -67,12 +84,36 @@ class StoredData:
         if causes:
             raise UsageError(self._refusal(list(dict.fromkeys(causes))))
 
+    def refuse_if_misrendered(self, encoder: PromptEncoder, data: list[Prompts], answer: str | None = None) -> None:
+        """`answer` is the column of a demonstration's."""
+        for row in chain(*data) if self.is_of_first_release and encoder.chat else ():
+            if _was_misrendered(row, as_messages(row.columns[answer], "assistant") if answer else [], encoder):
+                raise UsageError(self._refusal([f"{MISRENDERED}, as in {row.origin}"]))
+
     def _refusal(self, causes: list[str]) -> str:
         return (
             f"'{self.output}' cannot be resumed, since the earlier rlhf that began it misread its data: "
             f"{'; '.join(causes)}. To go on, export its model with `rlhf export {shlex.quote(str(self.output))} "
             "--output FOLDER`, and start a new run from that model, with another output."
         )
+
+
+def _was_misrendered(row: Prompt, answer: list[Message], encoder: PromptEncoder) -> bool:
+    """The first release gave the template each message as it stood, and took an answer to follow the prompt."""
+    conversation = encoder.conversation(row, answer)
+    messages = [*as_messages(row.content), *answer]
+    try:
+        then = encoder.tokenizer.apply_chat_template(messages, tokenize=False, **conversation.options)
+    except Exception:
+        return True
+    now = conversation.render(conversation.messages)
+    if "".join(then.split()) != "".join(now.split()):
+        return True
+    prompt = conversation.render_prompt(conversation.messages[:-1]) if answer else now
+    marks = encoder.renderer.syntax.reasoning
+    opens_reasoning = marks is not None and prompt.rstrip().endswith(marks.start)
+    has_more_than_text = bool(conversation.messages[-1].keys() & {"reasoning_content", "tool_calls"})
+    return not now.startswith(prompt) and (opens_reasoning or has_more_than_text)
 
 
 def _fingerprints(folder: RunFolder) -> dict[str, str]:

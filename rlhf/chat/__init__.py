@@ -1,0 +1,1 @@
+"""Messages ↔ the text and the tokens that a model's own chat template makes of them."""
