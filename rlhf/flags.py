@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar, get_args
 
-import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
@@ -16,6 +15,7 @@ from rlhf.config import BRANCHES, ENTRIES, LONE_ENTRIES, Config, Tree, dotted, e
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.settings import Settings
+from rlhf.yaml_files import DEEPEST, parse_yaml
 
 Kind = TypeVar("Kind", bound=Settings)
 
@@ -120,36 +120,41 @@ def _value(name: str, field: FieldInfo, text: str) -> Any:
     if text == "null":
         return None
     if name in STRUCTURED or (name in SOURCES and re.match(r"""\{|\[\s*["'{]""", text)):
-        try:
-            if isinstance(value := json.loads(text), list | dict):
-                return value
-        except ValueError as error:
-            if name != "stop" and text.startswith(("[", "{")):
-                raise UsageError(f"--{name} {text} is not JSON ({error}). Put strings in double quotes.") from None
+        if isinstance(value := _json(name, text), list | dict):
+            return value
     if name == "stop" and (text.isdigit() or "\\n" in text):
         meanings = f"[{text}] for a token id" if text.isdigit() else f'["{text}"] for a newline'
         raise UsageError(f"--stop {text} is ambiguous. Give JSON: {meanings}, or {json.dumps([text])} for that text.")
     return [text] if name.startswith("lora.") and name in STRUCTURED and text != field.default else text
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """YAML would let the second of two `kl:` blocks silently erase the first."""
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+def _json(name: str, text: str) -> Any:
+    """None for plain text."""
+    too_deep = UsageError(f"--{name} is nested over {DEEPEST} levels deep. Flatten it.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        if name != "stop" and text.startswith(("[", "{")):
+            raise UsageError(f"--{name} is not JSON ({error}). Put strings in double quotes.") from None
+        return None
+    if _depth(value) > DEEPEST:
+        raise too_deep
+    return value
+
+
+def _depth(value: Any) -> int:
+    level = [value]
+    depth = 0
+    while containers := [item for item in level if isinstance(item, list | dict)]:
+        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+        depth += 1
+    return depth
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.load(read_text(path, "settings file"), _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        if isinstance(error, UsageError):
-            raise
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Mend the YAML.") from None
+    settings = parse_yaml(read_text(path, "settings file"), str(path))
     if not isinstance(settings, dict | None):
         raise UsageError(f"{path} holds no settings. Write one `name: value` on each line.")
     return settings or {}
