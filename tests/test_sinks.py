@@ -1,10 +1,13 @@
 import json
 import math
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,8 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlhf
+from rlhf.runtime.trackers import Tracker
 from rlhf.training.sinks import Sink
-from tests import launching, tiny
+from tests import labelled, launching, tiny
 
 
 class Recorder(GeneralTracker):
@@ -97,8 +101,104 @@ def test_an_unknown_tracker_is_refused():
         tiny.trainer(report_to="tensorbord")
 
 
+@pytest.fixture
+def statuses(monkeypatch):
+    told = []
+    monkeypatch.setattr(Tracker, "finish", lambda _, status: told.append(status))
+    return told
+
+
+@pytest.mark.parametrize("command", ["train", "sft", "train-reward"])
+def test_a_tracker_learns_how_the_run_ended(command, models, statuses, monkeypatch):
+    def begun():
+        if command == "train":
+            run = iter(tiny.trainer(report_to=Recorder(), iterations=2))
+        else:
+            run = iter(
+                labelled.loop(command, models / ("llama" if command == "sft" else "reward"), report_to=Recorder())
+            )
+        next(run)
+        return run
+
+    try:
+        raise KeyError("an error that the caller is handling is not the run's")
+    except KeyError:
+        list(begun())
+    begun().close()
+    for step, error in ((lambda *_: 1 / 0, ZeroDivisionError), (lambda *_: sys.exit(128 + signal.SIGTERM), SystemExit)):
+        run = begun()
+        with monkeypatch.context() as patch, pytest.raises(error):
+            patch.setattr("rlhf.training.optimizer.Optimizer.step", step)
+            next(run)
+    assert statuses == ["FINISHED", "KILLED", "FAILED", "KILLED"]
+
+
+def test_a_break_after_the_last_iteration_is_no_stop(statuses):
+    next(iter(tiny.trainer(report_to=Recorder(), iterations=1)))
+    assert statuses == ["FINISHED"]
+
+
+@pytest.fixture
+def mlflow(monkeypatch):
+    store = {"MLFLOW_TRACKING_URI": f"sqlite:///{Path.cwd()}/store.db"}
+    monkeypatch.setattr(os, "environ", os.environ | OFFLINE | store)
+    import mlflow
+
+    return mlflow
+
+
+def test_a_copy_gets_its_own_mlflow_run_and_the_variables_are_obeyed(mlflow, model_folder, monkeypatch):
+    client = mlflow.MlflowClient()
+    os.environ["MLFLOW_EXPERIMENT_ID"] = experiment = client.create_experiment("mine")
+    settings = {"model": model_folder, "report_to": "mlflow", "evaluation.every": 0}
+
+    def runs():
+        found = {}
+        for info in (run.info for run in client.search_runs([experiment])):
+            steps = sorted(point.step for point in client.get_metric_history(info.run_id, "reward/mean"))
+            assert found.setdefault(info.run_name, (info.status, steps)) == (info.status, steps)
+        return found
+
+    tiny.train(output="run", iterations=1, **settings)
+    note = Path("run/.mlflow.json")
+    note.write_text(json.dumps(json.loads(note.read_text())["id"]))  # as an older version wrote it
+    tiny.train(output=shutil.copytree("run", "older copy"), iterations=2, **settings)
+    tiny.train(output="run", iterations=2, **settings)
+    tiny.train(output=shutil.copytree("run", "copy"), iterations=3, **settings)
+    expected = {"run": ("FINISHED", [1, 2]), "older copy": ("FINISHED", [1, 2]), "copy": ("FINISHED", [1, 2, 3])}
+    assert runs() == expected
+
+    client.delete_run(json.loads(note.read_text())["id"])
+    tiny.train(output="run", iterations=3, **settings)
+    with monkeypatch.context() as patch, pytest.raises(rlhf.UsageError):  # before it has logged another line
+        patch.setattr("rlhf.rewards.scorer.Scorer.score", Mock(side_effect=rlhf.UsageError("a wrong count")))
+        tiny.train(output="run", iterations=4, **settings)
+    os.environ["MLFLOW_RUN_ID"] = client.create_run(experiment, run_name="given").info.run_id
+    tiny.train(output="other", iterations=1, **settings)
+    assert runs() == expected | {"run": ("FAILED", [1, 2, 3]), "given": ("FINISHED", [1])}
+    assert client.get_experiment_by_name("rlhf") is None
+
+
+def test_wandb_obeys_its_variables_and_learns_of_a_crash(monkeypatch):
+    import wandb
+
+    monkeypatch.setattr(wandb, "init", init := Mock(return_value=Mock(id="given")))
+    monkeypatch.setattr(wandb, "config", Mock())
+    for name in ("PROJECT", "NAME", "DIR", "RUN_ID", "RESUME"):
+        monkeypatch.setenv(f"WANDB_{name}", "given")
+    run = iter(tiny.trainer(report_to={"spec": "wandb", "kwargs": {"name": "mine"}}, **{"evaluation.every": 0}))
+    next(run)
+    with pytest.raises(KeyError):
+        run.throw(KeyError())
+    arguments = {key: value for key, value in init.call_args.kwargs.items() if key != "settings" and value}
+    assert arguments == {"name": "mine"}  # any other would override its variable
+    init.return_value.finish.assert_called_once_with(exit_code=1)
+
+
 TRACKED = """
+import sys
 from tests import tiny
+sys.argv += ["--reward", "{kwargs: {key: sk-" + "planted}}"]
 settings = dict(model=tiny.save("base", tiny.model()), output="run", iterations=4, checkpoint={"every": 2})
 settings |= dict(report_to=["tensorboard", "wandb", "mlflow"], evaluation={"every": 2, "samples": 2, "by": "topic"})
 settings["eval_prompts"] = [{"prompt": "<b>held</b>", "topic": "a&b"}, {"prompt": "out", "topic": ".."}]
@@ -128,6 +228,10 @@ def by_key(folder):
     return figures
 
 
+def test_no_tracker_stores_the_command_line(tracked):
+    assert not [path for path in tracked.rglob("*") if path.is_file() and b"sk-planted" in path.read_bytes()]
+
+
 def test_tensorboard_reads_the_figures_back(tracked):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -136,6 +240,7 @@ def test_tensorboard_reads_the_figures_back(tracked):
         assert [event.step for event in events.Scalars(key)] == list(expected)
         assert [event.value for event in events.Scalars(key)] == pytest.approx(list(expected.values()), rel=1e-6)
     assert b"\n    prompt: <b>held</b>" in events.Tensors("samples/text_summary")[-1].tensor_proto.string_val[0]
+    assert events.Tensors("status/text_summary")[-1].tensor_proto.string_val == [b"FINISHED"]
 
 
 def test_mlflow_reads_the_figures_back(tracked, monkeypatch):

@@ -1,12 +1,13 @@
 """TensorBoard, W&B and MLflow, through Accelerate's trackers."""
 
 import json
+import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from accelerate import tracking
 
@@ -16,6 +17,7 @@ from rlhf.hooks.settings import HookEntry
 from rlhf.specs import is_spec, name_of
 
 Sample = Mapping[str, Any]
+Status = Literal["FINISHED", "FAILED", "KILLED"]  # how a run ended, in MLflow's words
 COLUMNS = ("split", "prompt", "completion", "reward")
 PROJECT = "rlhf"
 
@@ -23,12 +25,14 @@ PROJECT = "rlhf"
 class Tracker:
     """Any of Accelerate's `GeneralTracker`s, as a user gives it."""
 
+    stores_in_run_folder = False  # if so, its data goes along when the folder is moved or copied
+
     def __init__(self, name: str, given: Any) -> None:
         self.name, self.given = name, given
         self.inner: Any = None
 
-    def start(self, output: Path, earlier_id: str | None, first_iteration: int) -> str | None:
-        """Returns the id by which a resumed run finds this one."""
+    def start(self, output: Path, earlier_id: str | None, first_iteration: int | None) -> str | None:
+        """Returns the id by which a resumed run finds this one. `first_iteration` is None if no line will follow."""
         self.inner = self.given
         self.inner.start()
         return None
@@ -43,12 +47,23 @@ class Tracker:
         if hasattr(self.inner, "log_table"):
             self.inner.log_table("samples", columns=list(COLUMNS), data=_rows(samples), step=iteration)
 
-    def finish(self) -> None:
-        self.inner.finish()
+    def finish(self, status: Status) -> None:
+        """Accelerate's `finish` takes no status, and so reports success whatever has happened."""
+        if isinstance(self.inner, tracking.WandBTracker):
+            self.inner.tracker.finish(exit_code=int(status != "FINISHED"))
+        elif isinstance(self.inner, tracking.MLflowTracker):
+            import mlflow
+
+            mlflow.end_run(status)
+        else:
+            self.inner.finish()
 
 
 class _TensorBoard(Tracker):
-    def start(self, output: Path, earlier_id: str | None, first_iteration: int) -> str:
+    stores_in_run_folder = True
+
+    def start(self, output: Path, earlier_id: str | None, first_iteration: int | None) -> str:
+        self._iteration = 0
         options = {"run_name": "tensorboard", "logging_dir": output} | self.given
         self.inner = tracking.TensorBoardTracker(**options, purge_step=first_iteration if earlier_id else None)
         self.inner.start()
@@ -56,6 +71,14 @@ class _TensorBoard(Tracker):
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         self.inner.log({"settings": _verbatim(json.dumps(settings, indent=1))}, step=0)
+
+    def log(self, figures: Mapping[str, float], iteration: int) -> None:
+        self._iteration = max(self._iteration, iteration)
+        super().log(figures, iteration)
+
+    def finish(self, status: Status) -> None:
+        self.inner.log({"status": status}, step=self._iteration)
+        super().finish(status)
 
     def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
         texts = ("\n".join(map("{}: {}".format, COLUMNS, row)) for row in _rows(samples))
@@ -65,10 +88,21 @@ class _TensorBoard(Tracker):
 class _WeightsAndBiases(Tracker):
     """Its own step may never go back, as that of a parallel evaluation or a resumed run does. So it is not ours."""
 
-    def start(self, output: Path, earlier_id: str | None, first_iteration: int) -> str:
-        options = {"id": earlier_id or secrets.token_hex(6), "resume": "allow", "name": output.name, "dir": output}
-        options |= self.given
-        self.inner = tracking.WandBTracker(options.pop("project", PROJECT), **options)
+    def start(self, output: Path, earlier_id: str | None, first_iteration: int | None) -> str:
+        defaults = {
+            "WANDB_PROJECT": ("project", PROJECT),
+            "WANDB_RUN_ID": ("id", earlier_id or secrets.token_hex(6)),
+            "WANDB_RESUME": ("resume", "allow"),
+            "WANDB_NAME": ("name", output.name),
+            "WANDB_DIR": ("dir", output),
+        }
+        # An argument of `wandb.init` overrides its variable, so ours are given only where the user has set none.
+        options = dict(option for variable, option in defaults.items() if not os.environ.get(variable)) | self.given
+        # W&B's metadata holds the command line, and with it any secret in a flag's kwargs.
+        settings = options.get("settings") or {}
+        given = settings if isinstance(settings, Mapping) else settings.model_dump(include=settings.model_fields_set)
+        options["settings"] = {"x_disable_meta": True, **given}
+        self.inner = tracking.WandBTracker(options.pop("project", None), **options)
         self.inner.start()
         self.inner.tracker.define_metric("*", step_metric="iteration")
         return self.inner.tracker.id
@@ -82,10 +116,20 @@ class _WeightsAndBiases(Tracker):
 
 
 class _MLflow(Tracker):
-    def start(self, output: Path, earlier_id: str | None, first_iteration: int) -> str:
-        options = {"experiment_name": PROJECT, "run_name": output.name, "run_id": earlier_id} | self.given
-        self.inner, self._is_new = tracking.MLflowTracker(**options), earlier_id is None
+    def start(self, output: Path, earlier_id: str | None, first_iteration: int | None) -> str:
+        import mlflow
+
+        # Accelerate reads MLFLOW_EXPERIMENT_NAME, but not MLFLOW_EXPERIMENT_ID. It would also rename a run that exists.
+        options = {"experiment_name": PROJECT, "run_name": output.name}
+        experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if run_id := os.environ.get("MLFLOW_RUN_ID") or self.given.get("run_id") or _if_in_mlflow(earlier_id):
+            options = {"run_id": run_id}
+            experiment_id = mlflow.get_run(run_id).info.experiment_id
+        if experiment_id:
+            options["experiment_name"] = mlflow.get_experiment(experiment_id).name
+        self.inner = tracking.MLflowTracker(**options | self.given)
         self.inner.start()
+        self._is_new = self.inner.tracker.info.run_id != earlier_id
         return self.inner.tracker.info.run_id
 
     def configure(self, settings: Mapping[str, Any]) -> None:
@@ -129,6 +173,18 @@ def _rows(samples: Sequence[Sample]) -> list[list[Any]]:
 def _verbatim(text: str) -> str:
     """TensorBoard reads text as Markdown, in which an indented block stays as it is."""
     return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def _if_in_mlflow(run_id: str | None) -> str | None:
+    """None if the run has been deleted, or if MLFLOW_TRACKING_URI now names another store."""
+    import mlflow
+
+    try:
+        return run_id if run_id and mlflow.get_run(run_id).info.lifecycle_stage == "active" else None
+    except mlflow.MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
 
 
 def _mlflow_name(key: str) -> str:

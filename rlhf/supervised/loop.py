@@ -26,7 +26,7 @@ from rlhf.training.keeper import Keeper, refuse_another_start
 from rlhf.training.optimizer import Optimizer, rate_factor
 from rlhf.training.passes import Passes
 from rlhf.training.result import Result, result_of
-from rlhf.training.sinks import Sink
+from rlhf.training.sinks import Sink, tracking_status
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Loop:
 
     def __iter__(self) -> Iterator[Metrics]:
         progress = console.progress(self.iteration, self.iterations, self.config.progress and self.runtime.is_main)
-        with closing(self.journal), progress as show:
+        with closing(self.journal), tracking_status(self.journal.sinks), progress as show:
             with self.keeper.keeping_the_work(self._position):
                 if self.journal.last_written < 0 and self._evaluation_is_due(0):
                     show(self.journal.write(0, self._evaluate(0), []))

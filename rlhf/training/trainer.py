@@ -35,7 +35,7 @@ from rlhf.training.policy_keeper import PolicyKeeper, refuse_another_run
 from rlhf.training.result import Result, result_of
 from rlhf.training.samples import samples_of
 from rlhf.training.setup import Parts, set_up
-from rlhf.training.sinks import Sink
+from rlhf.training.sinks import Sink, tracking_status
 from rlhf.training.stopping import Stopper
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,8 @@ class Trainer:
     def __iter__(self) -> Iterator[Metrics]:
         config, visible = self.config, self.config.progress and self._runtime.is_main
         progress = console.progress(self.iteration, config.iterations, visible)
-        with closing(self._journal), closing(self._examiner), progress as show:
+        status = tracking_status(self._journal.sinks, lambda: self._has_ended)
+        with closing(self._journal), status, closing(self._examiner), progress as show:
             with self._keeper.keeping_the_work(self._position):
                 self._start()
                 self._between_iterations(show)
