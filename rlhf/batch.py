@@ -1,7 +1,9 @@
 """Episodes as padded tensors. B is episodes, T tokens, A actions."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.episode import Episode
+
+IMBALANCE = 0.1  # how far a process's work may be off the mean, to keep a group whole
 
 
 def padded(rows: Iterable[Sequence[float]], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -160,3 +164,52 @@ def balanced_shares(lengths: Sequence[int], rows: Iterable[int], count: int) -> 
         shares[lightest].append(row)
         loads[lightest] += lengths[row]
     return shares
+
+
+def grouped_shares(
+    tokens: Sequence[list[int]], groups: Sequence[int], rows: Iterable[int], count: int
+) -> list[list[int]]:
+    """`balanced_shares` for a model that reads a group's common beginning once, in each share that has a row of it.
+
+    A group is split only where a share would otherwise be too heavy, and the split makes it lighter.
+    """
+    members: dict[int, list[int]] = {}
+    for row in rows:
+        members.setdefault(groups[row], []).append(row)
+    common = {group: min(common_length(tokens[own[0]], tokens[row]) for row in own) for group, own in members.items()}
+
+    def load(share: list[int]) -> int:
+        beginnings = sum(common[group] for group in {groups[row] for row in share})
+        return beginnings + sum(len(tokens[row]) - common[groups[row]] for row in share)
+
+    whole = list(members.values())
+    parts = balanced_shares(list(map(load, whole)), range(len(whole)), count)
+    shares = [[row for index in part for row in whole[index]] for part in parts]
+    loads = list(map(load, shares))
+    while max(loads) > (1 + IMBALANCE) * sum(loads) / count:
+        heaviest = loads.index(max(loads))
+        lightest = loads.index(min(loads))
+        giving = shares[heaviest][:-1]
+        taking = shares[lightest] + shares[heaviest][-1:]
+        if load(taking) >= loads[heaviest]:
+            break
+        for index, share in ((heaviest, giving), (lightest, taking)):
+            shares[index] = share
+            loads[index] = load(share)
+    return [sorted(share, key=lambda row: -len(tokens[row])) for share in shares]
+
+
+def consecutive_shares(costs: Sequence[int], groups: Sequence[int], count: int) -> list[slice]:
+    """`count` slices of about equal cost. A cut moves to the edge of a group, if one is near."""
+    ends = [0, *accumulate(costs)]
+    middles = [(start + end) / 2 for start, end in pairwise(ends)]
+    edges = [place for place in range(1, len(groups)) if groups[place - 1] != groups[place]]
+    mean = ends[-1] / count
+
+    def cut(ideal: float) -> int:
+        plain = bisect_left(middles, ideal)
+        near = {place: distance for place in edges if (distance := abs(ends[place] - ideal)) <= IMBALANCE * mean}
+        return plain if plain in near else min(near, key=near.__getitem__, default=plain)
+
+    cuts = [0, *(cut(ends[-1] * rank / count) for rank in range(1, count)), len(costs)]
+    return [slice(start, end) for start, end in pairwise(cuts)]

@@ -121,6 +121,27 @@ def test_an_8b_policy_and_an_8b_reward_model_on_24_gb(arguments, capsys):
     assert not any(memory([flag for flag in savings if flag is not left_out])["fits"] for left_out in savings)
 
 
+def test_evaluation_workers_count_on_the_device_that_they_take(arguments, capsys):
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 1000}
+    tf.LlamaConfig(**shape).save_pretrained("policy")
+    tiny.tokenizer().save_pretrained("policy")
+    arguments += "--model policy --no_weights --device cuda --precision bf16 --device_gb 45 --processes 2".split()  # noqa: SIM905
+
+    def memory(*flags):
+        return report(capsys, *arguments, *flags)["memory"]
+
+    alone = memory()
+    beside = memory("--evaluation.workers", 3)
+    worker = beside["held"]["evaluation workers"] // 3
+    weights = 16 * (4 * 2048**2 + 3 * 2048 * 8192)
+    assert 8 * weights < worker < 16 * weights  # the policy and the reference in fp32, and no optimiser
+    assert alone["fits"] and not beside["fits"] and beside["peak"] == alone["peak"] + 3 * worker
+    spread = memory("--evaluation.devices", '["cuda:0", "cuda:1", "cuda:2"]')
+    assert spread["peak"] == alone["peak"] + worker and spread["workers_elsewhere"] == {"cuda:2": worker}
+    assert not memory("--evaluation.devices", "cuda:2", "--evaluation.workers", 6)["fits"]
+    assert memory("--evaluation.workers", 3, "--evaluation.every", 0)["peak"] == alone["peak"]
+
+
 def test_a_long_prompt_beside_episodes_that_fill_the_context():
     endless = dialogues.replying(*[("ok", 0, False, False, {})] * 20)
     settings = tiny.settings(environment=endless, max_turns=20, stop=[], prompts=["a"] * 4 + ["b" * 60] * 12)

@@ -10,6 +10,9 @@ import rlhf
 from rlhf import anatomy
 from rlhf.batch import Batch
 from rlhf.policy.sampler import Sampler
+from rlhf.runtime.processes import Runtime
+from rlhf.runtime.settings import RuntimeSettings
+from rlhf.runtime.shelf import Shelf
 from rlhf.training.learner import Learner
 from tests import launching, tiny
 
@@ -147,3 +150,20 @@ def test_out_of_memory_while_loading(monkeypatch):
     monkeypatch.setattr("rlhf.policy.policy.place", exhaust)
     with pytest.raises(rlhf.TrainingError, match=r"Out of memory while loading.*load_in_4bit"):
         tiny.trainer()
+
+
+def test_offloading_resizes_no_storage_which_mps_cannot(monkeypatch):
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", None)
+    originals = [torch.randn(3, 5).bfloat16().T, torch.tensor(2.0), torch.randn(0, 4), torch.randn(7)]
+    shelf = Shelf()
+    kept = [shelf.put(tensor.clone()) for tensor in originals]
+    for _ in range(2):
+        assert not any(tensor.untyped_storage().nbytes() for tensor in kept)
+        with shelf.fetched():
+            assert all(map(torch.equal, kept, originals)) and kept[0].stride() == (1, 5)
+
+
+def test_cudnns_attention_is_off():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Runtime(RuntimeSettings(device="cpu"))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

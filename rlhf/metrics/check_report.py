@@ -55,6 +55,8 @@ def print_check(report: Mapping[str, Any]) -> None:
         f"{who} on {layout['device']}, in {layout['dtype']}, needs about {_gb(memory['peak'])} GB. "
         f"{verdict} in {_gb(layout['device_bytes'])} GB. A checkpoint takes {_gb(memory['checkpoint'])} GB of disk."
     )
+    for device, size in memory["workers_elsewhere"].items():
+        say(f"The evaluation workers on {device} need about {_gb(size)} GB there.")
     if seconds := report.get("seconds"):
         whole = timedelta(seconds=round(seconds["run"]))
         say(f"On this machine an iteration takes about {seconds['iteration']:.1f} s, and the run about {whole}.")

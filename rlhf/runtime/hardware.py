@@ -70,6 +70,15 @@ def expect_varied_shapes() -> None:
         os.environ.setdefault(name, "64")
 
 
+def disable_cudnn_attention() -> None:
+    """For the whole process. torch prefers it on an H100 or B200.
+
+    It builds a plan for each new shape, of which an iteration has over 100, and has given wrong outputs
+    (pytorch#193893) and NaN gradients (pytorch#196678).
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def keep_freed_memory(keep: bool) -> None:
     """By default glibc returns each large tensor to the kernel, and the next one pays a fault for every page.
 

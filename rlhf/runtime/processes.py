@@ -2,17 +2,16 @@
 
 import os
 import signal
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
 from typing import Any, TypeVar, cast
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from rlhf.batch import consecutive_shares
 from rlhf.errors import TrainingError, UsageError, brief, speaks, spoken_by
 from rlhf.runtime import hardware, interrupts, launch, memory
 from rlhf.runtime.lifeline import Lifeline, lifeline
@@ -37,6 +36,7 @@ class Runtime:
         self.device: torch.device = device or (state.device if device_type == "cuda" else torch.device(device_type))
         if device and device_type == "cuda":
             torch.cuda.set_device(device.index or 0)
+        hardware.disable_cudnn_attention()
         self.sharded = torch.distributed.is_initialized() and hardware.launcher_flag("ACCELERATE_USE_FSDP")
         self.precision = hardware.choose_precision(settings.precision, self.device)
         self.dtype = hardware.DTYPES[self.precision]
@@ -72,12 +72,14 @@ class Runtime:
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
 
-    def share(self, items: Sequence[Item], cost: Callable[[Item], int]) -> Sequence[Item]:
-        """This process's part, of about equal cost. The parts, joined in rank order, are the items in their order."""
-        ends = [0, *accumulate(map(cost, items))]
-        middles = [(start + end) / 2 for start, end in pairwise(ends)]
-        first, last = (bisect_left(middles, ends[-1] * rank / self.size) for rank in (self.rank, self.rank + 1))
-        return items[first:last]
+    def share(
+        self, items: Sequence[Item], cost: Callable[[Item], int], group: Callable[[Item], int] = lambda _: 0
+    ) -> Sequence[Item]:
+        """This process's part, of about equal cost. The parts, joined in rank order, are the items in their order.
+
+        Neighbours of one `group` stay together, unless that unbalances the parts.
+        """
+        return items[consecutive_shares(list(map(cost, items)), list(map(group, items)), self.size)[self.rank]]
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -18,21 +18,23 @@ class Shelf:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._storages: list[tuple[torch.UntypedStorage, int]] = []
+        self._tensors: list[tuple[Tensor, Tensor]] = []  # each with a meta tensor of its shape, strides and dtype
 
+    @torch.no_grad()  # with gradients on, a split tensor's local rows are a new view at each call
     def put(self, tensor: Tensor) -> Tensor:
         """It must share its memory with no other tensor. Only this process's rows are written."""
-        storage = sharding.local(tensor).untyped_storage()
+        local = sharding.local(tensor)
+        saved = local.to("cpu", copy=True)
         try:
-            self._file.write(_bytes_of(storage).to("cpu", copy=True).numpy().data)
+            self._file.write(_bytes_of(saved))
             self._file.flush()
         except OSError as error:
             raise TrainingError(
                 f"Cannot keep the reference's weights in {tempfile.gettempdir()} ({brief(error)}). "
                 "Set TMPDIR to a folder with more room."
             ) from error
-        self._storages.append((storage, storage.nbytes()))
-        storage.resize_(0)
+        self._tensors.append((local, torch.empty_like(saved, device="meta")))
+        _release(local)
         return tensor
 
     @contextmanager
@@ -40,15 +42,21 @@ class Shelf:
         """Outside this, the tensors must not be read."""
         try:
             self._file.seek(0)
-            for storage, size in self._storages:
-                saved = torch.empty(size, dtype=torch.uint8)
-                self._file.readinto(saved.numpy().data)
-                _bytes_of(storage.resize_(size)).copy_(saved)
+            for local, layout in self._tensors:
+                saved = torch.empty_like(layout, device="cpu")
+                self._file.readinto(_bytes_of(saved))
+                local.data = saved.to(local.device)
             yield
         finally:
-            for storage, _ in self._storages:
-                storage.resize_(0)
+            for local, _ in self._tensors:
+                _release(local)
 
 
-def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def _release(tensor: Tensor) -> None:
+    """The tensor gets another storage, since on MPS its own cannot be resized."""
+    tensor.data = tensor.new_empty(0)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a tensor on the CPU."""
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data

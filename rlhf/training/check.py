@@ -1,6 +1,8 @@
 """`rlhf check`: everything that a run does, once and in small, with nothing written."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -94,7 +96,6 @@ def _on_paper(inputs: Inputs, layout: Layout) -> Report:
     lengths = env.prompt_lengths()
     needs = estimate(inputs.stage.config, inputs.stage.source, inputs.algorithm, lengths, layout)
     env.open(first := env.reset(0))
-    sharing_the_device = layout.processes if layout.device == "cpu" else 1
     return data_report(inputs.rows) | {
         "truncated": env.truncated,
         "training_prompts": len(env),
@@ -103,7 +104,7 @@ def _on_paper(inputs: Inputs, layout: Layout) -> Report:
         "rendered_prompt": env.tokenizer.decode(first.tokens),
         "stop_tokens": [env.tokenizer.decode([id]) for id in sorted(env.stop_ids)],
         "layout": asdict(layout) | {"dtype": str(layout.dtype).removeprefix("torch.")},
-        "memory": asdict(needs) | {"peak": needs.peak, "fits": needs.peak * sharing_the_device <= layout.device_bytes},
+        "memory": asdict(needs) | {"peak": needs.peak, "fits": needs.fits(layout)},
     }
 
 
@@ -118,8 +119,10 @@ def _seconds(parts: Parts, sampled: list[Episode]) -> dict[str, float]:
     copies = max(int(min(budget * runtime.size, tokens) // sum(len(episode.tokens) for episode in sampled)), 1)
     limits = policy.network.vocabulary_size, parts.inputs.stage.source.context_length
     some = [_grafted(*pair, *limits) for pair in zip(batch, sampled * copies, strict=False)]
-    own, scale = runtime.share(some, lambda e: len(e.tokens)), tokens / sum(len(episode.tokens) for episode in some)
-    contexts = [episode.tokens for episode in runtime.share(batch, lambda episode: len(episode.tokens))]
+    scale = tokens / sum(len(episode.tokens) for episode in some)
+    share = partial(runtime.share, cost=lambda episode: len(episode.tokens), group=lambda episode: episode.group)
+    own: Sequence[Episode] = share(some)
+    contexts = [episode.tokens for episode in share(batch)]
     stopwatch, steps = Stopwatch(), min(TIMED_STEPS, config.max_new_tokens)
 
     with policy.acting(), memory.advice("sample"):

@@ -1,7 +1,8 @@
 """The memory that one process needs, from the models' shapes alone. docs/scaling.md gives the same arithmetic."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +20,9 @@ from rlhf.policy.footprint import Footprint
 from rlhf.policy.loading import ModelSource, language_model_class, loaded_dtype
 from rlhf.policy.log_probs import CHUNK_ELEMENTS
 from rlhf.policy.placement import kept_dtype
+from rlhf.policy.reference import Keeping
 from rlhf.policy.sampler import sampler_budget
+from rlhf.policy.settings import CriticSettings
 from rlhf.policy.tuning import check_tuning, choose_weights, skeleton_with_adapter
 from rlhf.rewards.checkpoint import reward_config
 from rlhf.rewards.specs import model_names
@@ -28,6 +31,7 @@ from rlhf.runtime.memory import GB, pass_tokens
 from rlhf.training.passes import fits_whole_gradient
 from rlhf.training.setup import critic_model, reference_keeping
 
+WORKERS = "evaluation workers"
 NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights
 # An allocator cannot reuse every gap. The CPU's figures are fitted to glibc's, and the others are unmeasured.
 LIBRARIES = {"cpu": 0.8 * GB, "cuda": 0.8 * GB, "mps": 0.5 * GB}  # on a GPU, CUDA's context and work spaces
@@ -55,10 +59,19 @@ class Estimate:
     held: dict[str, int]  # all the time
     stages: dict[str, int]  # besides, during each stage
     checkpoint: int  # on disk
+    workers_elsewhere: dict[str, int] = field(default_factory=dict)  # by device, where no training process is
 
     @property
     def peak(self) -> int:
         return sum(self.held.values()) + max(self.stages.values())
+
+    def fits(self, layout: Layout) -> bool:
+        """Processes on a CPU share its memory. The workers' other GPUs count as being of the training's size."""
+        others = (layout.processes - 1) * (self.peak - self.held.get(WORKERS, 0)) if layout.device == "cpu" else 0
+        on_other_gpus = (
+            size for device, size in self.workers_elsewhere.items() if device != "cpu" and layout.device != "cpu"
+        )
+        return max([self.peak + others, *on_other_gpus]) <= layout.device_bytes
 
 
 @dataclass(frozen=True)
@@ -113,12 +126,49 @@ class Weights:
 def estimate(
     config: Config, source: ModelSource, algorithm: Algorithm, prompt_lengths: Sequence[int], layout: Layout
 ) -> Estimate:
+    """For the training process that has the most evaluation workers beside it."""
+    needs = _one_process(config, source, reference_keeping(config, algorithm), prompt_lengths, layout)
+    settings = config.evaluation
+    if not (settings.every and settings.worker_count):
+        return needs
+    gpus = [f"cuda:{index}" for index in range(layout.processes)]
+    training_devices = gpus if layout.device == "cuda" else [layout.device]
+    devices = settings.devices or training_devices[:1]
+    counts = Counter(devices[number % len(devices)] for number in range(settings.worker_count))
+    sizes = {
+        device: count * _worker(config, source, prompt_lengths, layout, device) for device, count in counts.items()
+    }
+    beside = max(sizes.pop(device, 0) for device in training_devices)
+    return replace(needs, held=needs.held | {WORKERS: beside}, workers_elsewhere=sizes)
+
+
+def _worker(config: Config, source: ModelSource, prompt_lengths: Sequence[int], layout: Layout, device: str) -> int:
+    """A worker has its own whole policy, reference, rewards and judges.
+
+    Its largest stage counts as held, since an allocator keeps what it has once used.
+    """
+    own = {
+        "reward": [*config.reward, *config.evaluation.judges],
+        "critic": CriticSettings(),
+        "max_new_tokens": config.evaluation.max_new_tokens or config.max_new_tokens,
+    }
+    kind = device.partition(":")[0]
+    dtype = layout.dtype if kind == layout.device else torch.float32  # another kind of device may lack half precision
+    alone = Layout(kind, layout.device_bytes, dtype, processes=1, sharded=False)
+    needs = _one_process(config.model_copy(update=own), source, "memory", prompt_lengths, alone)
+    held = sum(size for name, size in needs.held.items() if name != "optimiser")
+    return held + max(size for name, size in needs.stages.items() if name != "update")
+
+
+def _one_process(
+    config: Config, source: ModelSource, keeping: Keeping, prompt_lengths: Sequence[int], layout: Layout
+) -> Estimate:
     """For the worst case, in which every completion runs to `max_new_tokens`, in every turn."""
     config, prompt_lengths = _as_one_turn(config, source, prompt_lengths)
     policy, critic = _tuned_models(config, source, layout)
     tuned, own = [policy, *filter(None, [critic])], policy.footprint
     work = _Work.of(config, prompt_lengths, layout)
-    trained, keeping = sum(model.trained for model in tuned), reference_keeping(config, algorithm)
+    trained = sum(model.trained for model in tuned)
     reward_held, reward_stage = _reward_models(config, work, layout)
 
     held = {

@@ -13,7 +13,7 @@ from rlhf.algorithms.kl import estimated_kl
 from rlhf.algorithms.losses import clipped_value_loss, importance_ratio, log_ratio
 from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.statistics import explained_variance, masked_sum
-from rlhf.batch import Batch, balanced_shares
+from rlhf.batch import Batch, balanced_shares, grouped_shares
 from rlhf.config import Config
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.policy.policy import Policy
@@ -109,13 +109,19 @@ class Learner:
     def _trained(self, batch: Batch, rows: list[int]) -> list[int]:
         return [row for row in rows if not (self.config.mask_truncated_completions and batch.truncated[row])]
 
+    def _shares(self, batch: Batch, rows: list[int]) -> list[list[int]]:
+        """Each process's rows. Only a packed pass gains from a group that stays together."""
+        if all(trunk.packs for trunk in (self.module.actor, self.module.critic) if trunk is not None):
+            return grouped_shares(batch.whole_tokens(), batch.groups.tolist(), rows, self.runtime.size)
+        return balanced_shares(batch.lengths.tolist(), rows, self.runtime.size)
+
     def backward(self, batch: Batch, rows: list[int], kl_coef: float, train_actor: bool) -> list[float]:
         """Collective: add this process's part of the minibatch's gradient. Returns each mean in MEASURED."""
-        runtime, lengths, trained = self.runtime, batch.lengths.tolist(), self._trained(batch, rows)
+        runtime = self.runtime
+        trained = self._trained(batch, rows)
         actions = int(batch.mask[trained].sum())  # of all processes: an action weighs the same, wherever it runs
-        shares = balanced_shares(lengths, trained, runtime.size)
         budget = runtime.pass_tokens(self.config.micro_batch_tokens)
-        plans = [self.module.micro_batches(batch, budget, share) for share in shares]
+        plans = [self.module.micro_batches(batch, budget, share) for share in self._shares(batch, trained)]
 
         def loss(own: list[int]) -> tuple[Tensor, Tensor]:
             part = batch.select(own, runtime.device)
