@@ -99,9 +99,7 @@ class Judge:
 
     async def _is_outage(self, error: Exception) -> bool:
         status = getattr(error, "status_code", 500)
-        if status != 500:
-            return status > 500 or status in NOT_ABOUT_THE_REQUEST
-        if type(error.__cause__).__name__ in NEVER_SENT:
+        if status > 500 or status in NOT_ABOUT_THE_REQUEST or type(error.__cause__).__name__ in NEVER_SENT:
             return True
         # A server that fails, hangs up or stays silent may be down, or broken by this text. A harmless one tells which.
         try:
@@ -129,9 +127,9 @@ def _http_client(address: str, has_key: bool) -> Any:
     host = url.hostname
     if url.scheme not in ("http", "https") or not host:
         raise ValueError("base_url must be like http://127.0.0.1:8000/v1")
-    if _is_this_machine(host):
+    if _is_this_machine(host) or urllib.request.proxy_bypass(url.netloc):  # httpx reads NO_PROXY a little differently
         return openai.DefaultAsyncHttpxClient(mounts={f"all://[{host}]" if ":" in host else f"all://{host}": None})
-    has_proxy = urllib.request.getproxies().keys() & {"http", "all"} and not urllib.request.proxy_bypass(url.netloc)
+    has_proxy = urllib.request.getproxies().keys() & {"http", "all"}
     if has_key and has_proxy and url.scheme == "http":
         raise ValueError(
             f"the proxy in HTTP_PROXY or ALL_PROXY could read the key. Add {host} to NO_PROXY, or use https"

@@ -1,6 +1,7 @@
 """Rewards over HTTP: against a local server that misbehaves, and against `rlhf serve-reward`."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -17,6 +18,8 @@ import pytest
 
 import rlhf
 from rlhf.episode import Prompt
+from rlhf.rewards.remote import Remote
+from rlhf.rewards.settings import RewardEntry
 from tests import launching, tiny
 from tests.test_rewards import scored
 
@@ -42,7 +45,7 @@ def server(answer):
         def log_message(self, *_):
             pass
 
-    ThreadingHTTPServer.request_queue_size = 64
+    ThreadingHTTPServer.request_queue_size = 128
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         running.url = f"http://127.0.0.1:{running.server_port}/get_reward"
@@ -66,21 +69,72 @@ TROUBLE = {
     "nan": (200, '{"rewards": [NaN]}'),
     "hangs up": None,
     "stalls": None,
+    "too large": (413, "too large"),
+    "endless": (200, " " * 2000 + '{"rewards": [1]}'),
+    "nested": (200, "[" * 990),
 }
 
 
 @pytest.mark.parametrize("kind", TROUBLE)
-def test_pitfall_8_a_completion_that_breaks_the_server_gets_the_lowest_score(kind):
+def test_pitfall_8_a_completion_that_breaks_the_server_gets_the_lowest_score(kind, monkeypatch):
+    monkeypatch.setattr("rlhf.rewards.remote.LONGEST_ANSWER", 1000)
+
     def answer(body, _):
-        time.sleep(4 * ("stalls" in texts(body)))
+        time.sleep(3 * ("stalls" in texts(body)))
         return TROUBLE[kind] if kind in texts(body) else (200, {"rewards": list(map(int, texts(body)))})
 
     with server(answer) as running:
-        episodes, rewards = scored(entry(running.url) | ({"timeout": 3} if kind == "stalls" else {}), ["5", kind, "3"])
+        episodes, rewards = scored(entry(running.url) | ({"timeout": 2} if kind == "stalls" else {}), ["5", kind, "3"])
     assert [episode.score for episode in episodes] == [5, None, 3] and rewards == [5, 3, 3]
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("kind", ["500", "garbage", "hangs up", tiny.wide("stalls")])
+def test_pitfall_8_an_outage_that_begins_within_a_batch_blames_no_completion(kind):
+    script = [TROUBLE["500"], (200, {"rewards": [5]})]  # for the batch, and for its first episode
+
+    def answer(*_):
+        time.sleep(3 * (kind == "stalls" and not script))
+        return script.pop(0) if script else TROUBLE[kind]
+
+    with server(answer) as running:
+        reward = entry(running.url, retries=0) | {"timeout": 2 if kind == "stalls" else 60, "concurrency": 1}
+        assert scored(reward, ["a", "b"])[1] == [5, None]
+
+
+@pytest.mark.wide
+def test_pitfall_8_completions_that_queue_behind_a_slow_one_are_not_blamed():
+    busy = threading.Lock()
+
+    def answer(body, _):
+        time.sleep(0.2 * ("slow" not in texts(body)))  # so that it is first in the queue
+        with busy:
+            time.sleep(2.8 * ("slow" in texts(body)))
+        return 200, {"rewards": [len(text) for text in texts(body)]}
+
+    with server(answer) as running:
+        episodes, _ = scored(entry(running.url) | {"timeout": 2}, ["slow", "a", "bb"])
+    assert [episode.score for episode in episodes] == [None, 1, 2] and not episodes[0].failure.blameless
+
+
+def test_more_requests_than_httpxs_100_connections_are_sent_at_once():
+    everyone = threading.Barrier(105, timeout=30)
+    with server(lambda *_: (200, {"rewards": [everyone.wait()]})) as running:
+        assert sorted(scored(entry(running.url) | {"concurrency": 105}, ["a"] * 105)[1]) == list(range(105))
+
+
+def test_no_proxy_gets_the_token(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("KEY", SECRET)
+    with server(lambda *_: (200, {"rewards": 1})) as proxy, server(lambda *_: (200, {"rewards": 9})) as running:
+        monkeypatch.setenv("ALL_PROXY", proxy.url)
+        for url in (running.url, running.url.replace("127.0.0.1", "localhost")):
+            assert scored(entry(url, token_env="KEY"), ["a"])[1] == [9]
+        with pytest.raises(rlhf.UsageError, match="NO_PROXY"):
+            Remote(RewardEntry(**entry("http://reward.invalid/", token_env="KEY")))
+
+
+@pytest.mark.parametrize("status", [407, 408, 429, 503, 521])
 def test_pitfall_8_a_busy_server_is_asked_again_and_blames_no_completion(status):
     asked = []
     with server(lambda *_: asked.append(1) or (status, "busy")) as running:

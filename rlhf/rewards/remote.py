@@ -1,15 +1,19 @@
 """A reward behind a URL. It speaks OpenRLHF's protocol, with more fields that `rlhf serve-reward` reads."""
 
 import asyncio
+import ipaddress
+import json
 import os
 import random
 import time
+import urllib.request
 from asyncio import sleep
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
@@ -25,8 +29,14 @@ from rlhf.settings import Settings
 
 DEFAULT_TIMEOUT = 180.0
 LONGEST_WAIT = 120.0  # that a server may ask for
-BUSY = (429, 502, 503, 504)  # whatever the completion was
+LONGEST_ANSWER = 64 * 10**6  # bytes
 MISADDRESSED = (401, 403, 404, 405, 415, 422)
+# Statuses that speak of the account, the route or the load. So does any above 500, such as a gateway's 521.
+NOT_ABOUT_THE_REQUEST = (402, 407, 408, 409, 410, 421, 425, 429)
+NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+PER_EPISODE = ("query", "prompts", "labels", "episodes")  # the lists of a request
+
+Body = dict[str, Any]
 
 
 class RemoteOptions(Settings):
@@ -41,6 +51,12 @@ def token_from(variable: str | None, setting: str) -> str | None:
     if variable and not (token and token.isascii() and token.isprintable()):
         raise UsageError(f"{setting} must name an environment variable that holds the token, in ASCII. Set that one.")
     return token or None
+
+
+class _Attempt(NamedTuple):
+    result: dict[str, Any] | Failure
+    retry_after: float | None = None  # the seconds that the server asks us to wait, or None if no retry can help
+    timed_out: bool = False
 
 
 class Remote:
@@ -64,38 +80,76 @@ class Remote:
             )
         self._token = token_from(self.options.token_env, "A reward's token_env")
         self._timeout = entry.timeout or DEFAULT_TIMEOUT
-        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
-        self._client = httpx.AsyncClient(headers=headers, timeout=httpx.Timeout(None, connect=self._timeout / 2))
+        self._client = _client(self.url, self._token, self._timeout)
+        self._answered: Body | None = None  # an episode that the server has scored
+        self._one_at_a_time = asyncio.Lock()
 
-    async def __call__(self, body: dict[str, Any]) -> dict[str, Any] | Failure:
+    async def __call__(self, body: Body) -> dict[str, Any] | Failure:
         for retry in range(self.options.retries + 1):
-            try:
-                async with asyncio.timeout(self._timeout):
-                    result, asked_for = await self._post(body)
-            except TimeoutError:
-                return Failure(f"took over {self._timeout:g} s")
-            if not isinstance(result, Failure) or retry == self.options.retries or asked_for > LONGEST_WAIT:
+            result, retry_after, timed_out = await self._post(body)
+            if retry_after is None or retry_after > LONGEST_WAIT or retry == self.options.retries:
                 break
             # With jitter, from a generator of its own, so that the processes do not all come back at once.
-            await sleep(max(asked_for, self.options.backoff * 2**retry * random.SystemRandom().uniform(1, 1.5)))
-        return result
+            await sleep(max(retry_after, self.options.backoff * 2**retry * random.SystemRandom().uniform(1, 1.5)))
+        is_single = len(body["query"]) == 1
+        # A batch that has failed is split by the caller, which is slow only after a time-out.
+        if not isinstance(result, Failure) or result.blameless or not (is_single or timed_out):
+            return result
+        # A server that fails, hangs up or stays silent may be down, or broken by this text. A harmless one tells which.
+        began = time.monotonic()
+        if not await self._is_up(body):
+            return _outage(result)
+        if not (is_single and timed_out):
+            return result
+        # The server may only have been busy, or out of reach for a while, so the completion gets one more try.
+        if time.monotonic() - began < self._timeout / 10:
+            return (await self._post(body)).result
+        async with self._one_at_a_time:  # the server has a queue, in which one slow completion holds up the others
+            return (await self._post(body)).result if await self._is_up(body) else _outage(result)
 
-    async def _post(self, body: dict[str, Any]) -> tuple[dict[str, Any] | Failure, float]:
-        """The answer, and how many seconds the server asks us to wait."""
+    async def _is_up(self, failed: Body) -> bool:
+        """Whether the server answers for an episode that it has scored before or, until there is one, for a dummy."""
+        if self._answered is None and not isinstance((await self._post(_dummy(failed))).result, Failure):
+            return True
+        return self._answered is not None and not isinstance((await self._post(self._answered)).result, Failure)
+
+    async def _post(self, body: Body) -> _Attempt:
+        content = json.dumps(body)
         try:
-            response = await self._client.post(self.url, json=body)
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            return Failure(f"cannot be reached ({self._without_token(brief(error))})", blameless=True), 0
-        except httpx.HTTPError as error:
-            return Failure(f"hung up ({self._without_token(brief(error))})"), 0
-        status, said = response.status_code, f"{self._without_token(response.text)!r:.300}"
-        if status in MISADDRESSED or response.is_redirect:
+            async with (
+                asyncio.timeout(self._timeout),
+                self._client.stream("POST", self.url, content=content) as response,
+            ):
+                answer = bytearray()
+                async for chunk in response.aiter_bytes():
+                    answer += chunk
+                    if len(answer) > LONGEST_ANSWER:
+                        return _Attempt(Failure(f"answered with over {LONGEST_ANSWER / 1e6:g} MB"))
+        except TimeoutError:
+            return _Attempt(Failure(f"took over {self._timeout:g} s"), timed_out=True)
+        except NEVER_SENT as error:
+            return _Attempt(Failure(f"cannot be reached ({self._without_token(brief(error))})", blameless=True), 0)
+        except Exception as error:  # httpx lets some errors of the layers below it through, also in groups
+            return _Attempt(Failure(f"hung up ({self._without_token(brief(error))})"), 0)
+        return self._read(response, answer, body)
+
+    def _read(self, response: httpx.Response, answer: bytearray, body: Body) -> _Attempt:
+        status = response.status_code
+        if response.is_success:
+            with suppress(ValueError, TypeError, KeyError, RecursionError):
+                scores = self._scores(json.loads(answer), len(body["query"]))
+                self._answered = _first_episode(body)
+                return _Attempt(scores)
+        said = f"{self._without_token(answer.decode(errors='replace'))[:300]!r:.300}"
+        if status in MISADDRESSED or 300 <= status < 400:
             raise UsageError(f"The reward at {self.url} answered {status}: {said}. Check its URL, token and columns.")
-        if not response.is_success:
-            return Failure(f"answered {status}: {said}", status in BUSY), _retry_after(response)
-        with suppress(ValueError, TypeError, KeyError, RecursionError):
-            return self._scores(response.json(), len(body["query"])), 0
-        return Failure(f"answered with no list of rewards: {said}"), 0
+        if response.is_success:
+            return _Attempt(Failure(f"answered with no list of rewards: {said}"), 0)
+        is_outage = status > 500 or status in NOT_ABOUT_THE_REQUEST
+        is_too_large = status == 413
+        return _Attempt(
+            Failure(f"answered {status}: {said}", is_outage), None if is_too_large else _retry_after(response)
+        )
 
     def _scores(self, answer: Any, count: int) -> dict[str, Any]:
         rewards = answer["rewards"] if isinstance(answer["rewards"], list) else [answer["rewards"]]
@@ -115,13 +169,65 @@ class Remote:
         return str(text).replace(self._token, "<token>") if self._token else str(text)
 
 
-def _retry_after(response: httpx.Response) -> float:
-    """It is seconds, or a date."""
-    text = response.headers.get("Retry-After", "")
-    with suppress(ValueError):
-        return (
-            float(text) if text.replace(".", "").isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+def _client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:
+    """httpx would follow the proxy variables even to this machine's own address."""
+    parts = urlsplit(url)
+    has_proxy = bool(urllib.request.getproxies().keys() & {parts.scheme, "all"})
+    uses_proxy = has_proxy and not (_is_this_machine(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc))
+    if uses_proxy and token and parts.scheme == "http":
+        raise UsageError(
+            f"The proxy in HTTP_PROXY or ALL_PROXY could read the token for {url}. "
+            f"Add {parts.hostname} to NO_PROXY, or use https."
         )
+    # `concurrency` bounds the requests. A wait for one of httpx's 100 connections would pass for a slow completion.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
+    try:
+        return httpx.AsyncClient(
+            headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {}),
+            timeout=httpx.Timeout(None, connect=timeout / 2),
+            limits=limits,
+            transport=None if uses_proxy else httpx.AsyncHTTPTransport(limits=limits),  # given one, it takes no proxy
+        )
+    except (ImportError, ValueError, httpx.InvalidURL):  # their messages may quote the proxy's password
+        raise UsageError(
+            f"The proxy variables cannot be used to reach {url}. Correct them, run `pip install httpx[socks]` for a "
+            f"SOCKS proxy, or add {parts.hostname} to NO_PROXY."
+        ) from None
+
+
+def _is_this_machine(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _outage(failure: Failure) -> Failure:
+    return Failure(f"{failure.cause}, and fails on a harmless request too", blameless=True)
+
+
+def _first_episode(body: Body) -> Body:
+    return body | {key: body[key][:1] for key in PER_EPISODE}
+
+
+def _dummy(body: Body) -> Body:
+    """The first episode's prompt and columns, with a completion that is a number, valid code and valid JSON."""
+    dummy = _first_episode(body)
+    (episode,) = dummy["episodes"]
+    episode = {key: value for key, value in episode.items() if key != "messages"}
+    episode |= {"completion": "0", "completion_ids": episode["completion_ids"][:1]}
+    return dummy | {"query": [dummy["prompts"][0] + "0"], "episodes": [episode]}
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """It is seconds, or a date in UTC, which one of its forms does not say."""
+    text = response.headers.get("Retry-After", "")
+    with suppress(ValueError, OverflowError):
+        if text.replace(".", "").isdecimal():
+            return float(text)
+        date = parsedate_to_datetime(text)
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
     return 0
 
 

@@ -52,15 +52,19 @@ class ServerSettings(Settings):
     """The flags that only `rlhf serve-reward` has."""
 
     host: str = "127.0.0.1"
-    """The address to listen on. With 0.0.0.0, other machines can reach it."""
+    """The address to listen on. With 0.0.0.0 other machines can reach it, and it needs `token_env`."""
     port: int = Field(default=8000, ge=0, lt=2**16)
     """0 takes any free one."""
     token_env: str | None = None
     """The environment variable with the token that each request must bear."""
+    allow_no_token: bool = False
+    """Listen beyond loopback without a token. Whoever can reach the port can then run the reward on any text."""
     max_request_mb: float = Field(default=32, gt=0)
     """Larger requests are refused."""
+    max_request_episodes: int = Field(default=16384, gt=0)
+    """Requests with more are refused."""
     batch_size: int = Field(default=256, gt=0)
-    """Waiting requests are scored together, until they hold this many completions."""
+    """Waiting requests are scored together, until they hold this many completions. A larger one is split."""
     micro_batch_tokens: int = Field(default=4096, gt=0)
     """The most tokens in one pass of a reward model."""
     trust_remote_code: bool = False
