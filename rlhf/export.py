@@ -1,7 +1,6 @@
 """`rlhf export`: a checkpoint → a folder for stock transformers or peft."""
 
 import logging
-import math
 import warnings
 from functools import partial
 from pathlib import Path
@@ -19,11 +18,12 @@ from rlhf.policy.loading import ModelSource
 from rlhf.policy.saved_adapter import SavedAdapter
 from rlhf.policy.settings import PolicySettings
 from rlhf.policy.tuning import choose_weights
-from rlhf.run_files import command_of
+from rlhf.run_files import command_of, records
 from rlhf.supervised import reward_model
 from rlhf.supervised.settings import RewardConfig
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
+from rlhf.training.merits import Merits, reward_merit, stored_merits
 from rlhf.training.optimizer import fill_trained
 from rlhf.training.resuming import newest_whole
 from rlhf.training.run_folder import RunFolder, write_model
@@ -94,13 +94,29 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
     if which in (None, "last"):
         return folder, newest_whole(found, otherwise)
     if which == "best":
-        if best := checkpoints.best(found, folder.merits(math.inf)):
+        if best := _merits(folder, newest_whole(found, otherwise)).best(found):
             return folder, newest_whole([best], otherwise)
         raise UsageError(f"No checkpoint of '{path}' was evaluated, so none is the best. Use --checkpoint last.")
     whole = {str(Position.of(each).iteration): each for each in found if Position.of(each).steps is None}
     if which not in whole:
         raise UsageError(f"'{path}' has no checkpoint '{which}'. Choose from {', '.join(['last', 'best', *whole])}.")
     return folder, newest_whole([whole[which]], otherwise)
+
+
+def _merits(folder: RunFolder, newest: Path) -> Merits:
+    state = checkpoints.load(newest)
+    merits = Merits()
+    merits.load_state_dict(stored_merits(state, folder.path, command_of(folder.stored_settings())))
+    if merits.lost:
+        raise UsageError(
+            f"Iteration {merits.lost[0]} of '{folder.path}' may be the best, but its line of metrics.jsonl was lost. "
+            "Give --checkpoint an iteration. `rlhf evaluate RUN --checkpoint N` measures each."
+        )
+    if pending := state.get("evaluation", {}).get("pending"):  # its result may have come in after the last save
+        for line in records(folder.path / "metrics.jsonl"):
+            if line and line["iteration"] == pending and "eval/reward/mean" in line:
+                merits.note(pending, reward_merit(line))
+    return merits
 
 
 def _refuse_another_template(source: ModelSource, state: checkpoints.State, folder: RunFolder) -> None:

@@ -13,8 +13,9 @@ import pytest
 import rlhf
 from rlhf.episode import Episode, EpisodeId, Prompt
 from rlhf.evaluation import verdicts
-from rlhf.evaluation.figures import Names, Trial, row_scores
+from rlhf.evaluation.pairing import row_scores
 from rlhf.evaluation.statistics import interval
+from rlhf.evaluation.trials import Names, Trial
 from rlhf.metrics.summary import summarise
 from tests import tiny
 

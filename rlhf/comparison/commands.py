@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.comparison.sides import compared
-from rlhf.episode import Episode, Failure
+from rlhf.episode import Episode, Prompt
 from rlhf.evaluation import verdicts
-from rlhf.evaluation.figures import row_scores
 from rlhf.evaluation.measuring import Measurement
+from rlhf.evaluation.pairing import Pairing, Scores, row_scores
 from rlhf.metrics import console
+from rlhf.metrics.falls import falls, without_prefix
 from rlhf.metrics.summary import Metrics, mean, strict_json
 from rlhf.training import disk
+from rlhf.training.cutting import cut_messages, cut_value
 from rlhf.training.health import Health
 from rlhf.training.journal import SHOWN
 from rlhf.training.run_folder import fresh_output, json_lines
@@ -24,6 +27,8 @@ from rlhf.training.samples import sample_of
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+
+LONGEST_TEXT = 100_000  # characters of a prompt, a column or an episode's text in results.jsonl
 
 
 @dataclass(frozen=True)
@@ -59,13 +64,18 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
         health.warn(dict(verdicts.overoptimisation(after.trials, after.names, baseline, "the baseline")))
         output = Path(own.output or runtime.on_main(lambda: fresh_output("evaluations"))).resolve()
         names = sides["after"].subject.name, sides["before"].subject.name if "before" in sides else None
-        result = Evaluation(output, *names, lines["before"], lines["after"], health.unwritten, _rows(found))
+        fallen = [fall.text for fall in falls(without_prefix(lines["before"]), without_prefix(lines["after"]))]
+        rows = _rows(found, baseline)
+        result = Evaluation(output, *names, lines["before"], lines["after"], fallen + health.unwritten, rows)
         runtime.on_main(lambda: _write(result))
     if stage.config.progress and runtime.is_main:
         both = [row for row in result.rows if row.keys() >= found.keys()]
         pairs = [[row[name]["episodes"][0] for name in found] for row in both[:SHOWN]]
         closing = [f"Each prompt's result is in {output / 'results.jsonl'}"]
         console.print_result(result.before, result.after, pairs, closing, ["baseline", "model"][-len(found) :])
+    else:
+        for text in fallen:
+            log.warning(text)
     return result
 
 
@@ -77,11 +87,11 @@ def generate(model: Any, **settings: Any) -> list[Row]:
             for name, game in player.games.items():
                 for episode in player.play(0, name, range(len(game.env)), None).episodes:
                     row = rows.setdefault((name, episode.prompt_index), {"prompt": episode.prompt})
-                    row[side] = console.transcript(sample_of(episode))
+                    row[side] = console.transcript(sample_of(episode, limit=sys.maxsize))
     return list(rows.values())
 
 
-def _rows(found: Mapping[str, Measurement]) -> list[Row]:
+def _rows(found: Mapping[str, Measurement], baseline: Scores) -> list[Row]:
     rows: dict[str, Row] = {}
     for side, measurement in found.items():
         by_row = defaultdict(list)
@@ -90,21 +100,25 @@ def _rows(found: Mapping[str, Measurement]) -> list[Row]:
         for key, trials in by_row.items():
             name, prompt, episode, _ = trials[0]
             row: Row = {"held_out": name} if name else {}
-            rows.setdefault(
-                key, row | {"row": episode.prompt_index, "prompt": prompt.content, "columns": prompt.columns}
-            )
+            rows.setdefault(key, row | {"row": episode.prompt_index} | _as_given(prompt))
             reward = mean(trial.episode.score for trial in trials if trial.episode.score is not None)
             rows[key][side] = {"reward": reward, "episodes": [_details(trial.episode) for trial in trials]}
-    for row in rows.values():
-        before, after = (row.get(side, {}).get("reward") for side in ("before", "after"))
-        row["gain"] = None if before is None or after is None else after - before
+    pairing = Pairing(found["after"].trials, "reward", baseline)
+    for key, row in rows.items():
+        row["gain"] = pairing.now[key] - pairing.then[key] if key in pairing.now and key in pairing.then else None
     return strict_json(list(rows.values()))
 
 
+def _as_given(prompt: Prompt) -> Row:
+    content = prompt.content
+    shown = cut_value(content, LONGEST_TEXT) if isinstance(content, str) else cut_messages(content, LONGEST_TEXT)
+    columns = {name: cut_value(value, LONGEST_TEXT) for name, value in prompt.columns.items()}
+    return {"prompt": shown, "columns": columns}
+
+
 def _details(episode: Episode) -> Row:
-    judged = {name: None if isinstance(score, Failure) else score for name, score in episode.judged.items()}
     figures = {"tokens": sum(episode.is_action), "kl": sum(episode.kls) if episode.kls else None}
-    return sample_of(episode) | figures | {"parts": episode.parts, "judges": judged}
+    return {"parts": {}, "judges": {}} | sample_of(episode, LONGEST_TEXT) | figures
 
 
 def _write(result: Evaluation) -> None:

@@ -1,84 +1,46 @@
 """Held-out episodes → figures with their intervals."""
 
+import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from statistics import fmean
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from rlhf.episode import Episode, Prompt
+from rlhf.episode import Prompt
 from rlhf.errors import UsageError, suggestion
+from rlhf.evaluation.pairing import Pairing, Scores
 from rlhf.evaluation.settings import EvaluationSettings
 from rlhf.evaluation.statistics import estimate, interval, pass_at, score_interval, share_interval
+from rlhf.evaluation.trials import Names, Trial
+from rlhf.metrics.falls import PART, WEIGHT
 from rlhf.metrics.summary import Metrics, averaged, summarise
 
 MOST_GROUPS = 100
+LONGEST_LABEL = 80  # it stands in the key of each of its group's figures
 SHARES = ("text/truncated", "text/empty")
-
-Scores = dict[str, dict[str, float]]  # "reward" or "judge/NAME" → a row's key → its mean score
-
-
-class Trial(NamedTuple):
-    held_out: str  # the set's name
-    prompt: Prompt  # as it stands in the data
-    episode: Episode
-    has_environment: bool = False
-
-    @property
-    def row(self) -> str:
-        return f"{self.held_out}/{self.episode.prompt_index}"
-
-    @property
-    def cluster(self) -> str:
-        """Copies of a prompt are one prompt, unless an environment may have made different tasks of them."""
-        if self.has_environment:
-            return self.row
-        content = self.prompt.content
-        return content if isinstance(content, str) else json.dumps(content, default=str)
-
-    def score(self, measure: str) -> float | None:
-        found = self.episode.score if measure == "reward" else self.episode.judged.get(measure.removeprefix("judge/"))
-        return found if isinstance(found, float) else None
-
-
-class Names(NamedTuple):
-    rewards: Sequence[str] = ()
-    judges: Sequence[str] = ()
-
-    @property
-    def measures(self) -> list[str]:
-        return ["reward", *(f"judge/{name}" for name in self.judges)]
-
-
-def row_scores(trials: Sequence[Trial], names: Names) -> Scores:
-    return {measure: _row_means(trials, measure) for measure in names.measures}
-
-
-def _row_means(trials: Sequence[Trial], measure: str) -> dict[str, float]:
-    by_row = defaultdict(list)
-    for trial in trials:
-        if (score := trial.score(measure)) is not None:
-            by_row[trial.row].append(score)
-    return {row: fmean(scores) for row, scores in by_row.items()}
-
-
-def gains(trials: Sequence[Trial], measure: str, earlier: Scores) -> tuple[list[float], list[str]]:
-    """For each row that has a score on both sides, how much it has risen. And that row's cluster."""
-    now, then = _row_means(trials, measure), earlier.get(measure, {})
-    clusters = {trial.row: trial.cluster for trial in trials if trial.row in now and trial.row in then}
-    return [now[row] - then[row] for row in clusters], list(clusters.values())
 
 
 def figures(trials: Sequence[Trial], names: Names, baseline: Scores, settings: EvaluationSettings) -> Metrics:
     """Of all the sets together and, if they have names, of each."""
-    line = _of_one_set(trials, names, baseline, settings)
-    for name in dict.fromkeys(trial.held_out for trial in trials if trial.held_out):
-        own = [trial for trial in trials if trial.held_out == name]
-        line |= {f"{name}/{key}": value for key, value in _of_one_set(own, names, baseline, settings).items()}
+    pairings = [Pairing(trials, measure, baseline, names.parts.get(measure, 1) < 0) for measure in names.measures]
+    line = _of_one_set(trials, names, pairings, settings)
+    line |= {measure + WEIGHT: weight for measure, weight in names.parts.items()}
+    for name, own in _grouped(trials, lambda trial: trial.held_out).items():
+        if name:
+            line |= {f"{name}/{key}": value for key, value in _of_one_set(own, names, pairings, settings).items()}
     return line
 
 
-def _of_one_set(trials: Sequence[Trial], names: Names, baseline: Scores, settings: EvaluationSettings) -> Metrics:
+def _grouped(trials: Sequence[Trial], label: Callable[[Trial], str]) -> dict[str, list[Trial]]:
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[label(trial)].append(trial)
+    return groups
+
+
+def _of_one_set(
+    trials: Sequence[Trial], names: Names, pairings: Sequence[Pairing], settings: EvaluationSettings
+) -> Metrics:
     tokens = sum(sum(trial.episode.is_action) for trial in trials)
     trials = [trial for trial in trials if trial.episode.ending != "budget"]
     episodes, clusters = [trial.episode for trial in trials], [trial.cluster for trial in trials]
@@ -88,30 +50,38 @@ def _of_one_set(trials: Sequence[Trial], names: Names, baseline: Scores, setting
         members = [cluster for cluster, own in zip(clusters, lists, strict=True) for _ in own]
         method = share_interval if key in SHARES else score_interval if key.startswith("reward/") else interval
         line |= estimate(key, values, members, method)
-    for measure in names.measures:
-        line |= _of_a_measure(trials, measure, baseline)
+    for pairing in pairings:
+        line |= _of_a_measure(trials, pairing)
     for name in names.judges:
         line[f"judge/{name}/invalid"] = sum(not isinstance(e.judged.get(name, 0.0), float) for e in episodes)
     line |= _pass_rates(trials, settings.pass_score)
     for column in settings.by:
-        groups = defaultdict(list)
-        for trial in trials:
-            groups[_label(trial.prompt.columns.get(column))].append(trial)
-        for label, group in sorted(groups.items()):
-            found: Metrics = {"episodes": len(group)}
-            for measure in names.measures:
-                found |= _of_a_measure(group, measure, baseline)
-            line |= {f"by/{column}/{label}/{key}": value for key, value in found.items()}
+        line |= _by_column(trials, column, pairings)
     return line
 
 
-def _of_a_measure(trials: Sequence[Trial], measure: str, baseline: Scores) -> Metrics:
+def _by_column(trials: Sequence[Trial], column: str, pairings: Sequence[Pairing]) -> Metrics:
+    line: Metrics = {}
+    for label, group in sorted(_grouped(trials, lambda trial: _label(trial.prompt.columns.get(column))).items()):
+        found: Metrics = {"episodes": len(group)}
+        for pairing in pairings:
+            found |= _of_a_measure(group, pairing)
+        line |= {f"by/{column}/{label}/{key}": value for key, value in found.items()}
+    return line
+
+
+def _of_a_measure(trials: Sequence[Trial], pairing: Pairing) -> Metrics:
+    measure = pairing.measure
     scored = [(score, trial.cluster) for trial in trials if (score := trial.score(measure)) is not None]
-    scores, (risen, clusters) = [score for score, _ in scored], gains(trials, measure, baseline)
-    wins = [0.5 if gain == 0 else float(gain > 0) for gain in risen]
+    scores, members = [score for score, _ in scored], [cluster for _, cluster in scored]
+    risen, clusters = pairing.gains(trials)
+    gain = estimate(f"{measure}/gain", risen, clusters)
+    if measure.startswith(PART):
+        return estimate(measure, scores, members, score_interval) | gain | {f"{measure}/prompts": len(set(clusters))}
+    wins = [0.5 if change == 0 else float(change > 0) for change in risen]
     return (
-        estimate(f"{measure}/mean", scores, [cluster for _, cluster in scored], score_interval)
-        | estimate(f"{measure}/gain", risen, clusters)
+        estimate(f"{measure}/mean", scores, members, score_interval)
+        | gain
         | estimate(f"{measure}/win_rate", wins, clusters, share_interval)
     )
 
@@ -130,7 +100,11 @@ def _pass_rates(trials: Sequence[Trial], pass_score: float | None) -> Metrics:
 
 
 def _label(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str)
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    encoded = text.encode(errors="backslashreplace")  # JSON may hold half a surrogate pair, which UTF-8 cannot
+    if len(text) > LONGEST_LABEL:
+        return f"{encoded.decode()[:LONGEST_LABEL]}…{hashlib.sha256(encoded).hexdigest()[:8]}"
+    return encoded.decode()
 
 
 def check_columns(sets: Mapping[str, Sequence[Prompt]], settings: EvaluationSettings) -> None:
@@ -141,9 +115,11 @@ def check_columns(sets: Mapping[str, Sequence[Prompt]], settings: EvaluationSett
                 f"evaluation.by names '{column}', but the held-out data has only the columns {known}."
                 f"{suggestion(column, known)} Name a column that it has, or set evaluation.by to null."
             )
-        labels = {_label(prompt.columns.get(column)) for prompts in sets.values() for prompt in prompts}
-        if len(labels) > MOST_GROUPS:
-            raise UsageError(
-                f"evaluation.by names '{column}', which has {len(labels)} values. "
-                f"Add a column that puts them into at most {MOST_GROUPS} groups."
-            )
+        labels: set[str] = set()
+        for prompt in (prompt for prompts in sets.values() for prompt in prompts):
+            labels.add(_label(prompt.columns.get(column)))
+            if len(labels) > MOST_GROUPS:
+                raise UsageError(
+                    f"evaluation.by names '{column}', which has over {MOST_GROUPS} values. "
+                    f"Add a column that puts them into at most {MOST_GROUPS} groups."
+                )

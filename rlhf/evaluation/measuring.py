@@ -8,9 +8,11 @@ from typing import Any, Protocol
 
 from rlhf.env.connected import ConnectedEnv
 from rlhf.evaluation.evaluators import Evaluator, HeldOutPolicy, run_evaluator
-from rlhf.evaluation.figures import Names, Scores, Trial, figures
+from rlhf.evaluation.figures import figures
+from rlhf.evaluation.pairing import Pairing, Scores
 from rlhf.evaluation.player import Played, Player
 from rlhf.evaluation.settings import EvaluationSettings
+from rlhf.evaluation.trials import Names, Trial
 from rlhf.events import Heard
 from rlhf.metrics.summary import Metrics, joined, without_nan
 from rlhf.seeding import Stream, generator
@@ -54,9 +56,12 @@ class Measurement:
     custom: list[Metrics] = field(default_factory=list)  # from each evaluator
     seconds: float = 0.0
 
-    def metrics(self, baseline: Scores, settings: EvaluationSettings) -> Metrics:
-        """Without the prefix `eval/`."""
+    def metrics(self, baseline: Scores, settings: EvaluationSettings, anchor: Scores = {}) -> Metrics:
+        """Without the prefix `eval/`. Where the baseline has no rewards, the merit is relative to `anchor`."""
         line = figures(self.trials, self.names, baseline, settings) if settings.built_in else {}
+        if settings.built_in:
+            earlier = baseline if baseline.get("reward") else anchor
+            line["reward/merit"] = Pairing(self.trials, "reward", earlier).merit()
         for added in self.custom:
             line = joined(line, added, "An evaluator returned")
         return without_nan(line)

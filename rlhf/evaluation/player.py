@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rlhf.env.connected import ConnectedEnv
 from rlhf.episode import ENVIRONMENT, Episode, EpisodeId, Prompt
-from rlhf.evaluation.figures import Names
+from rlhf.evaluation.trials import Names
 from rlhf.events import Audience, Heard, Run
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.rewards.scorer import Scorer
@@ -35,7 +35,10 @@ class Player:
     @property
     def names(self) -> Names:
         rewards, judges = (scorer.names if scorer else [] for scorer in (self.game.scorer, self.game.judges))
-        return Names([*rewards, *[ENVIRONMENT] * self.game.env.has_environment], judges)
+        weights = [reward.entry.weight for reward in self.game.scorer.rewards] if self.game.scorer else []
+        if self.game.env.has_environment:
+            return Names([*rewards, ENVIRONMENT], judges, [*weights, 1.0])
+        return Names(rewards, judges, weights)
 
     def play(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> Played:
         """Episode n of a set of P prompts is of the row n mod P."""

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rlhf.evaluation.figures import Names, Scores, Trial, gains, row_scores
+from rlhf.evaluation.pairing import FAILED, Pairing, Scores, row_scores
 from rlhf.evaluation.statistics import interval
+from rlhf.evaluation.trials import Names, Trial
+from rlhf.metrics.changes import changed_after
 from rlhf.metrics.summary import Metrics, mean
 
 FEWEST_EPISODES = 8  # with fewer, chance moves a share as far as rot does
@@ -51,9 +53,9 @@ def overoptimisation(
     of the run's allowance for a false alarm.
     """
     chance = FALSE_ALARMS / (look * look * (look + 1))
-    risen = mean(gains(trials, "reward", earlier)[0]) or 0
+    risen = mean(Pairing(trials, "reward", earlier).gains(trials)[0]) or 0
     for name in names.judges if risen > 0 else ():
-        changes, clusters = gains(trials, f"judge/{name}", earlier)
+        changes, clusters = Pairing(trials, f"judge/{name}", earlier).gains(trials)
         bounds = interval(changes, clusters, level=1 - 2 * chance)
         all_fell = max(changes, default=0) < 0 and 0.5 ** len(set(clusters)) < chance
         if all_fell or (bounds and bounds[1] < 0):
@@ -71,17 +73,38 @@ class History:
     baseline: Scores = field(default_factory=dict)
     peaks: dict[str, tuple[int, Scores]] = field(default_factory=dict)  # of each judge: the iteration, and its scores
     count: int = 0
+    # The rewards of the first evaluation that had any under today's reward. Later merits are made comparable by them.
+    anchor: Scores = field(default_factory=dict)
+    changes: dict[str, int] = field(default_factory=dict)  # what a resume has changed → the last iteration before
+
+    def change(self, what: str, after: int) -> None:
+        """Forget the scores that were given in the old way."""
+        self.changes[what] = after
+
+        def holds(measure: str) -> bool:
+            return changed_after(f"{measure.removeprefix(FAILED)}/mean", {what: after}) < 0
+
+        self.baseline = {measure: rows for measure, rows in self.baseline.items() if holds(measure)}
+        self.peaks = {measure: peak for measure, peak in self.peaks.items() if holds(measure) and holds("reward")}
+        self.anchor = self.anchor if holds("reward") else {}
 
     def add(self, iteration: int, trials: Sequence[Trial], names: Names) -> dict[str, str]:
         """Returns a warning for each judge that has fallen since the start, or since its best."""
         scores, look = row_scores(trials, names), max(self.count, 1)
         warnings = dict(overoptimisation(trials, names, self.baseline, "the start", look))
-        for name, measure in zip(names.judges, names.measures[1:], strict=True):
+        for name in names.judges:
+            measure = f"judge/{name}"
             when, then = self.peaks.get(measure, (0, {}))
             alone = names._replace(judges=[name])
             warnings = dict(overoptimisation(trials, alone, then, f"iteration {when}", look)) | warnings
             now, best = mean(scores[measure].values()), mean(then.get(measure, {}).values())
             if now is not None and (best is None or now > best):
-                self.peaks[measure] = iteration, {key: scores[key] for key in ("reward", measure)}
+                self.peaks[measure] = iteration, _only(scores, "reward", measure)
         self.baseline, self.count = self.baseline if iteration else scores, self.count + 1
+        if not self.baseline.get("reward") and not self.anchor.get("reward"):
+            self.anchor = _only(scores, "reward")
         return warnings
+
+
+def _only(scores: Scores, *measures: str) -> Scores:
+    return {key: scores[key] for measure in measures for key in (measure, FAILED + measure)}

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import TrainingError
-from rlhf.evaluation.figures import Names
 from rlhf.evaluation.player import Played
+from rlhf.evaluation.trials import Names
 from rlhf.metrics.summary import Metrics
 from rlhf.runtime.worker import Died, Worker, in_background
 

@@ -6,7 +6,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import repeat
@@ -18,9 +18,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from rlhf.metrics.changes import MARK
+from rlhf.metrics.falls import PART, falls, weights_in, without_prefix
+
 Record = Mapping[str, Any]
 
 SHORT = 240  # characters of a text in a table
+MOST_OWN_FIGURES = 50  # of a user's, in the closing table
 TABLE_ROWS = {
     "kl/mean": ("KL (nats)", ".2f"),
     "length/mean": ("length (tokens)", ".1f"),
@@ -42,8 +46,9 @@ NOT_IN_TABLE = (
 
 
 def printable(text: str) -> str:
-    """Control characters, written out so that a terminal does not obey them."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: repr(match[0])[1:-1], text)
+    """Control characters, written out so that a terminal does not obey them, and halves of surrogate pairs."""
+    unprintable = r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unprintable, lambda match: repr(match[0])[1:-1], text)
 
 
 def escape_unencodable_output() -> None:
@@ -123,8 +128,8 @@ def _with_interval(metrics: Record, key: str, form: str) -> str:
     )
 
 
-def _figures(before: Record, after: Record, headings: Sequence[str]) -> Table:
-    """Both have the prefix `eval/`. An interval follows in brackets."""
+def _figures(before: Record, after: Record, headings: Sequence[str], fallen: Collection[str]) -> Table:
+    """Both have the prefix `eval/`. An interval follows in brackets. The rows of the keys `fallen` are marked."""
     keys, sides = dict.fromkeys([*after, *before]), [before, after][-len(headings) :]
     count = (after or before).get("eval/prompts", (after or before).get("eval/episodes"))
     table = Table(
@@ -136,11 +141,14 @@ def _figures(before: Record, after: Record, headings: Sequence[str]) -> Table:
     def add(label: str, key: str, form: str, gain: bool = False) -> None:
         if key in keys and (not gain or after.get(key) is not None):
             cells = ("" if gain and side is before else _with_interval(side, key, form) for side in sides)
-            table.add_row(Text(printable(label)), *cells)
+            table.add_row(Text(printable(label) + " (worse)" * (key in fallen)), *cells, style="red" * (key in fallen))
 
     # A breakdown by a column shows only the reward, and only over all the sets. The files have the rest.
     found = (re.fullmatch(r"eval/(.*?)(reward|judge/.*)/mean", key) for key in keys)
+    found = (match for match in found if match and PART not in match[0])  # a reward's name may end like that too
     measures = [m for m in found if m and ("by/" not in m[1] or (m[1].startswith("by/") and m[2] == "reward"))]
+
+    weights = weights_in(without_prefix(after or before))
 
     def add_measures(whole: bool) -> None:
         for match in (match for match in measures if whole == (not match[1])):
@@ -148,14 +156,21 @@ def _figures(before: Record, after: Record, headings: Sequence[str]) -> Table:
             add(f"{match[1].removeprefix('by/').rstrip('/')} {match[2].replace('/', ' ', 1)}".strip(), match[0], ".3f")
             add("  gain", f"{stem}gain", "+.3f", gain=True)
             add("  win rate", f"{stem}win_rate" if whole else "", ".0%", gain=True)
+            for name, weight in weights.items() if match[2] == "reward" and "by/" not in match[1] else ():
+                key = f"eval/{match[1]}{PART}{name}"
+                add(f"  {name}" + f" (weight {weight:g})" * (weight != 1), key, ".3f")
+                add("    gain", f"{key}/gain", "+.3f", gain=True)
 
     add_measures(whole=True)
     for key, (label, form) in TABLE_ROWS.items():
         add(label, f"eval/{key}", form)
     add_measures(whole=False)
-    for name in (key.removeprefix("eval/") for key in keys):
-        if name not in TABLE_ROWS and not re.fullmatch(NOT_IN_TABLE, name):
-            add(name, f"eval/{name}", ".3g")
+    names = (key.removeprefix("eval/") for key in keys if not key.endswith(MARK))
+    own = [name for name in names if name not in TABLE_ROWS and not re.fullmatch(NOT_IN_TABLE, name, re.DOTALL)]
+    for name in own[:MOST_OWN_FIGURES]:
+        add(name, f"eval/{name}", ".3g")
+    if len(own) > MOST_OWN_FIGURES:
+        table.add_row(f"and {len(own) - MOST_OWN_FIGURES:,} more in the files")
     return table
 
 
@@ -171,18 +186,29 @@ def print_result(
     escape_unencodable_output()
     console = Console()
     if before or after:
-        console.print(_figures(before, after, headings))
+        fallen = falls(without_prefix(before), without_prefix(after))
+        for fall in fallen:
+            console.print(Text(f"warning: {printable(fall.text)}", "bold red"), soft_wrap=True)
+        console.print(_figures(before, after, headings, {f"eval/{fall.key}" for fall in fallen}))
     if pairs:
         samples = Table("prompt", *headings, box=box.HORIZONTALS, show_lines=True)
         for column in samples.columns:
             column.overflow = "fold"
         for pair in pairs:
             texts = (cell(transcript(s), None if whole_texts else SHORT) for s in pair)
-            scores = (f" ({_figure(s['reward'], '.2f')})" if "reward" in s else "" for s in pair)
+            scores = map(_scores, pair)
             samples.add_row(prompt_cell(pair[0]["prompt"]), *map(Text.append, texts, scores, repeat("bold")))
         console.print(samples)
     for line in closing_lines:
         console.print(Text(printable(line)), soft_wrap=True)
+
+
+def _scores(sample: Record) -> str:
+    if "reward" not in sample:
+        return ""
+    parts = [f"{name} {_figure(score, '.2f')}" for name, score in sample.get("parts", {}).items() if "/" not in name]
+    each = f": {printable(', '.join(parts))}" if parts[1:] else ""
+    return f" ({_figure(sample['reward'], '.2f')}{each})"
 
 
 def transcript(sample: Record) -> str:

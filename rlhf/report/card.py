@@ -36,7 +36,8 @@ def write(run: Run, model: Path) -> None:
         "tags": ["rlhf"],
     }
     loader = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if scores else 'CausalLM'}"
-    if not is_adapter and "ForConditionalGeneration" in (model / "config.json").read_text("utf-8"):
+    config = model / "config.json"
+    if not is_adapter and config.exists() and "ForConditionalGeneration" in config.read_text("utf-8"):
         loader = "AutoModelForImageTextToText"
     settings = ((name, run.settings[name]) for name in SETTINGS if run.settings.get(name) not in (None, []))
     parts = [

@@ -1,18 +1,23 @@
 """Runs → what each chart shows. The page draws them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from rlhf.report.likeness import groups
 from rlhf.report.run import Run
 
 MOST_POINTS = 400  # of a curve. Beyond that, a point is the mean of several iterations, with their range as a band
 MOST_PARTS = 24
+NO_CURVE = ("_low", "_high", "/gain", "/prompts", "/weight", "/changed_after")  # among the figures of a reward
 USUALLY_ZERO = ("reward/invalid", "reward/flat_groups", "policy/clip_fraction")  # and then not shown
 STAGES = ("sample", "reward", "reference", "update", "evaluation")
 
 Chart = dict[str, Any]
+Placed = Mapping[int, Run]  # by their place on the page, which gives their colour
 
 
 class Figure(NamedTuple):
@@ -50,42 +55,62 @@ HEALTH = {
 
 
 def sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+    every = dict(enumerate(runs))
+    alike = [{place: runs[place] for place in group} for group in groups(runs)]
     found = {
-        "Learning": [*_over_time(runs, HEADLINE), *_reward_against_kl(runs)],
-        "Each reward and judge": list(_over_time(runs, _parts(runs))),
-        **{title: list(_over_time(runs, figures)) for title, figures in HEALTH.items()},
-        "Time": [*_time_by_stage(runs), *_over_time(runs, [Figure("time/iteration", "Seconds an iteration")])],
+        "Learning": _apart(alike, lambda own: [*_over_time(own, HEADLINE), *_reward_against_kl(own)]),
+        "Each reward and judge": _apart(alike, lambda own: _over_time(own, _parts(own.values()))),
+        **{title: list(_over_time(every, figures)) for title, figures in HEALTH.items()},
+        "Time": [*_time_by_stage(runs), *_over_time(every, [Figure("time/iteration", "Seconds an iteration")])],
     }
     return {title: charts for title, charts in found.items() if charts}
 
 
-def _parts(runs: Sequence[Run]) -> list[Figure]:
+def _apart(alike: Sequence[Placed], draw: Callable[[Placed], Iterable[Chart]]) -> list[Chart]:
+    """Scores share a chart only with those of runs that they can be compared with."""
+    charts = []
+    for own in alike:
+        whose = f": {', '.join(run.name for run in own.values())}" if alike[1:] else ""
+        charts += [chart | {"title": chart["title"] + whose} for chart in draw(own)]
+    return charts
+
+
+def _stretches(run: Run, key: str, values: Mapping[int, float]) -> Iterator[tuple[str, dict[int, float]]]:
+    """The parts of a curve between the edits to its measure, each with what to add to its name."""
+    breaks = run.breaks(key) if "reward/" in key or "judge/" in key else []
+    for edits, own in groupby(values.items(), lambda item: bisect_left(breaks, item[0])):
+        yield f", as scored up to iteration {breaks[edits]:.0f}" if edits < len(breaks) else "", dict(own)
+
+
+def _parts(runs: Iterable[Run]) -> list[Figure]:
     patterns = {"(?:eval/)?(reward/part/(.*))": "", "eval/(judge/(.*)/mean)": "A judge, which is never trained on."}
-    keys = [key for run in runs for key in run.keys() if not key.endswith(("_low", "_high"))]  # noqa: SIM118
+    keys = [key for run in runs for key in run.keys() if not key.endswith(NO_CURVE)]  # noqa: SIM118
     matches = ((re.fullmatch(pattern, key, re.DOTALL), hint) for pattern, hint in patterns.items() for key in keys)
-    return list(dict.fromkeys(Figure(match[1], match[2], hint) for match, hint in matches if match))[:MOST_PARTS]
+    found = dict.fromkeys(Figure(match[1], match[2], hint) for match, hint in matches if match)
+    return sorted(found, key=lambda figure: "/" in figure.title)[:MOST_PARTS]  # a reward's other figures come last
 
 
-def _over_time(runs: Sequence[Run], figures: Sequence[Figure]) -> Iterator[Chart]:
+def _over_time(runs: Placed, figures: Sequence[Figure]) -> Iterator[Chart]:
     for key, title, hint, held_out_hint in figures:
         curves: list[dict[str, Any]] = []
-        for place, run in enumerate(runs):
-            if training := run.series(key):
-                curves.append({"run": place, "split": "training", **_thinned(training)})
-            if held_out := run.series(f"eval/{key}"):
-                low, high = (run.series(f"eval/{key}_{end}") for end in ("low", "high"))
-                curves.append({"run": place, "split": "held-out", **_thinned(held_out, low, high)})
+        for place, run in runs.items():
+            for earlier, training in _stretches(run, key, run.series(key)):
+                curves.append({"run": place, "split": "training", "earlier": earlier, **_thinned(training)})
+            low, high = (run.series(f"eval/{key}_{end}") for end in ("low", "high"))
+            for earlier, held_out in _stretches(run, f"eval/{key}", run.series(f"eval/{key}")):
+                curves.append({"run": place, "split": "held-out", "earlier": earlier, **_thinned(held_out, low, high)})
                 hint = held_out_hint or hint
         if curves and (key not in USUALLY_ZERO or any(any(curve["y"]) for curve in curves)):
             yield {"title": title, "hint": hint, "across": "iteration", "curves": curves}
 
 
-def _reward_against_kl(runs: Sequence[Run]) -> Iterator[Chart]:
+def _reward_against_kl(runs: Placed) -> Iterator[Chart]:
     curves = []
-    for place, run in enumerate(runs):
+    for place, run in runs.items():
         for split, prefix in (("training", ""), ("held-out", "eval/")):
             kls, rewards = run.series(f"{prefix}kl/mean"), run.series(f"{prefix}reward/mean")
-            if both := [iteration for iteration in kls if iteration in rewards]:
+            since = max(run.breaks(f"{prefix}reward/mean"), default=-1)
+            if both := [iteration for iteration in kls if iteration in rewards and iteration > since]:
                 x, y = (_thinned({iteration: own[iteration] for iteration in both})["y"] for own in (kls, rewards))
                 curves.append({"run": place, "split": split, "x": x, "y": y, "scattered": split == "training"})
     if curves:

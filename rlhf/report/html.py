@@ -17,7 +17,7 @@ import jinja2
 
 from rlhf.errors import UsageError, brief
 from rlhf.metrics.console import printable
-from rlhf.report import charts, samples
+from rlhf.report import charts, likeness, samples
 from rlhf.report.run import Run, read
 from rlhf.report.verdict import verdict_of
 
@@ -74,6 +74,7 @@ def page(runs: Sequence[Run]) -> bytes:
     text = _template().render(
         runs=[{"name": run.name, "about": _about(run), "verdict": verdict_of(run)} for run in runs],
         sections=sections,
+        unlike=likeness.notices(runs),
         shown=shown,
         differences={name: row for name, row in settings.items() if len(set(row)) > 1 and name != "output"},
         settings=settings,

@@ -1,15 +1,23 @@
 """A run folder, as a report reads it. Whatever a crash has left of it is enough."""
 
+import json
 import math
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
 
 from rlhf.config import dotted
+from rlhf.episode import ENVIRONMENT
 from rlhf.errors import UsageError, brief
+from rlhf.metrics.changes import MARK, changed_after, changes_in
+from rlhf.metrics.falls import PART, WEIGHT, without_prefix
 from rlhf.run_files import LOGS, Record, command_of, model_iteration, records, without_keywords
+
+FINGERPRINTS = "fingerprints.json"
 
 Figures = dict[str, float]  # those that are null are left out
 # Only the run itself can tell `running` from `stopped`.
@@ -25,6 +33,7 @@ class Run:
     warnings: list[Record]
     state: State
     damaged: int  # lines that could not be read
+    fingerprints: dict[str, Any] = field(default_factory=dict)  # of what its scores depend on, if it has kept them
 
     @property
     def command(self) -> str:
@@ -41,13 +50,34 @@ class Run:
         return list(dict.fromkeys(key for line in self.lines.values() for key in line))
 
     def evaluations(self) -> dict[int, Figures]:
-        """By iteration, without the prefix `eval/`."""
+        """By iteration, without the prefix `eval/`. Each holds only what can be compared with the last."""
         key = "eval/reward/mean" if self.command == "train" else "eval/loss"
+        found = {iteration: without_prefix(line) for iteration, line in self.lines.items() if key in line}
+        changes = changes_in(found[max(found)]) if found else {}
         return {
-            iteration: {name.removeprefix("eval/"): value for name, value in line.items() if name.startswith("eval/")}
-            for iteration, line in self.lines.items()
-            if key in line
+            iteration: {name: value for name, value in figures.items() if iteration > changed_after(name, changes)}
+            for iteration, figures in found.items()
         }
+
+    def breaks(self, key: str) -> list[float]:
+        """The iterations after which a resume changed how this metric is measured."""
+        prefix = "eval/" if key.startswith("eval/") else ""
+        found = {changed_after(key.removeprefix(prefix), changes) for changes in self._changes[prefix]}
+        return sorted(found - {-1})
+
+    @cached_property
+    def _changes(self) -> dict[str, list[dict[str, float]]]:
+        """For the training and for the evaluations, each change by itself."""
+        marks = {(key, value) for line in self.lines.values() for key, value in line.items() if key.endswith(MARK)}
+        found: dict[str, list[dict[str, float]]] = {"": [], "eval/": []}
+        for key, value in marks:
+            prefix = "eval/" if key.startswith("eval/") else ""
+            found[prefix].append(changes_in({key: value}, prefix))
+        return found
+
+    @property
+    def was_edited(self) -> bool:
+        return bool(self.breaks("reward/mean") or self.breaks("eval/reward/mean"))
 
     def until(self, iteration: int) -> Self:
         return replace(
@@ -70,10 +100,29 @@ def read(folder: Path, otherwise: State = "unfinished") -> Run:
     metrics, samples, warnings = ([record for record in log if record] for log in logs)
     lines: dict[int, Figures] = {}
     for line in sorted(metrics, key=lambda line: line["iteration"]):
+        line |= _missing_weights(line, settings)
         lines.setdefault(line["iteration"], {}).update((key, own) for key, own in line.items() if is_figure(own))
     state = "finished" if model_iteration(folder / "model") == max(lines, default=-1) else otherwise
     damaged = sum(log.count(None) for log in logs)
-    return Run(folder.resolve().name, without_keywords(dotted(settings)), lines, samples, warnings, state, damaged)
+    shown = without_keywords(dotted(settings))
+    return Run(folder.resolve().name, shown, lines, samples, warnings, state, damaged, _fingerprints(folder))
+
+
+def _missing_weights(line: Record, settings: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's evaluation may lack them. Its rewards stand first among its parts, in the settings' order."""
+    parts = [key for key in line if key.startswith(f"eval/{PART}") and not key.endswith(("_low", "_high"))]
+    entries = settings.get("reward")
+    if not parts or any(key.endswith(WEIGHT) for key in parts) or not isinstance(entries, list):
+        return {}
+    weights = [entry.get("weight", 1) if isinstance(entry, dict) else 1 for entry in entries]
+    weights += [1] if settings.get(ENVIRONMENT) else []
+    return {key + WEIGHT: weight for key, weight in zip(parts, weights, strict=False)} if weights[1:] else {}
+
+
+def _fingerprints(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        return dict(json.loads((folder / FINGERPRINTS).read_bytes()))
+    return {}
 
 
 def is_figure(value: Any) -> bool:

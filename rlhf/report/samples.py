@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf.metrics.console import transcript
+from rlhf.report.likeness import groups
 from rlhf.report.run import Run, is_figure
 from rlhf.run_files import Record
 
@@ -15,9 +16,10 @@ Row = dict[str, Any]  # a prompt, and its episodes side by side
 
 
 def held_out_rows(runs: Sequence[Run]) -> list[Row]:
-    """Each logged prompt, as the first run's untrained model answered it, and then each run's last evaluation."""
+    """Each logged prompt, as the untrained model answered it, and then each run's last evaluation."""
     rows: dict[object, Row] = {}
-    for run in runs:
+    firsts = {group[0] for group in groups(runs)}  # the others have the same start, prompts and reward as one of these
+    for place, run in enumerate(runs):
         logged = [sample for sample in run.samples if sample.get("split") == "eval"]
         last = max((sample["iteration"] for sample in logged), default=0)
         for iteration in dict.fromkeys((0, last)):
@@ -28,8 +30,9 @@ def held_out_rows(runs: Sequence[Run]) -> list[Row]:
                 if iteration:
                     label = f"{run.name}, iteration {iteration}" if runs[1:] else f"After iteration {iteration}"
                     episodes.append(_episode(sample, label))
-                elif not episodes:
-                    episodes.append(_episode(sample, f"{run.name}, before" if runs[1:] else "Before"))
+                elif not episodes or place in firsts:
+                    label = f"{run.name}, before" if runs[1:] else "Before"
+                    episodes.append(_episode(sample, label + ", as scored then" * run.was_edited))
     return sorted(rows.values(), key=lambda row: -len(row["episodes"]))
 
 
@@ -84,10 +87,16 @@ def _episode(sample: Record, label: str) -> dict[str, Any]:
     def figures(key: str) -> list[float | None]:
         return [value if is_figure(value) else None for value in items(key)]
 
+    def scores(key: str) -> list[tuple[str, float]]:
+        found = sample[key] if isinstance(sample.get(key), dict) else {}
+        return [(name, score) for name, score in found.items() if is_figure(score) and "/" not in name]
+
+    parts = scores("parts")
     return {
         "label": label,
         "text": str(transcript({"completion": ""} | sample)),
         "reward": sample["reward"] if is_figure(sample.get("reward")) else None,
+        "scores": (parts if parts[1:] or sample.get("failure") else []) + scores("judges"),
         "ending": str(sample.get("ending") or ""),
         "tokens": list(map(str, items("tokens"))),
         "kl": figures("token_kls"),

@@ -1,14 +1,18 @@
 """A run → whether it worked, in words, and what to try if it did not."""
 
+import math
 import re
 from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Literal, NamedTuple
 
+from rlhf.metrics.changes import changed_after, changes_in
+from rlhf.metrics.falls import INVALID, PART, falls, is_mostly_invalid, number, sets_in, weights_in
 from rlhf.report.run import Figures, Run
 
 HARDLY_MOVED = 0.1  # nats of KL per sequence
 MOST_INVALID = 0.02
+MOST_FALLS = 3  # in the headline. The others go with the advice
 FEWEST_ITERATIONS = 5  # before a median over the later half of them says anything
 # A figure, the range in which its median over the later half of the run is healthy, and what to say otherwise.
 SYMPTOMS = (
@@ -29,6 +33,11 @@ SYMPTOMS = (
         "The critic predicts worse than a constant (explained variance {:.2f}). Lower critic.learning_rate, or set "
         "critic.warmup.",
     ),
+)
+
+ON_A_FALL = (
+    "A total can rise while what matters gets worse. Read the samples, and give what got worse more weight, or make "
+    "the other rewards depend on it."
 )
 
 Tone = Literal["good", "bad", "unclear"]
@@ -57,9 +66,12 @@ def verdict_of(run: Run) -> Verdict:
     when = max(evaluations)
     before, after = evaluations.get(0, {}), evaluations[when]
     tone, headline, facts = (_of_reward if run.command == "train" else _of_loss)(before, after)
-    if overlap := after.get("overlap"):
-        advice.append(f"{overlap:.0f} held-out prompts are also trained on. Take them out of the training data.")
-    if run.command == "train":
+    in_headline = (INVALID, "reward/mean") if "reward/gain" in after else (INVALID,)
+    fallen = [fall.text for fall in falls(before, after) if fall.key not in in_headline]
+    if fallen:
+        tone, headline = "bad", " ".join([*fallen[:MOST_FALLS], headline])
+        advice = [*fallen[MOST_FALLS:], ON_A_FALL, *advice, *_symptoms(run)]
+    elif run.command == "train":
         advice += [*_on_the_gain(tone, evaluations, run), *_symptoms(run)]
     if when < run.last:
         headline += f" That was at iteration {when}."
@@ -82,25 +94,29 @@ def _of_the_training(run: Run) -> list[Fact]:
         ("kl/mean", "KL, nats a sequence"),
         ("loss", "Training loss"),
     ):
-        if values := list(run.series(key).values()):
+        since = max(run.breaks(key), default=0) if key == "reward/mean" else 0
+        if values := [value for iteration, value in run.series(key).items() if iteration > since]:
             count = -(-len(values) // 10)
             change = f"{number(fmean(values[:count]))} → {number(fmean(values[-count:]))}"
-            facts.append(Fact(label, change, "in the first and last tenth of the iterations"))
+            span = "in the first and last tenth of the iterations" + f" after {since:.0f}" * bool(since)
+            facts.append(Fact(label, change, span))
     return facts
 
 
 def _doubts(run: Run, after: Figures) -> Iterator[str]:
     """What makes a gain worth less than it looks."""
+    if overlap := after.get("overlap"):
+        yield f"But {overlap:.0f} held-out prompts are also trained on."
     for key, gain in after.items():
         if (judge := re.fullmatch("judge/(.*)/gain", key)) and after.get(f"{key}_high", 0) < 0:
             yield f"But the judge '{judge[1]}' fell by {number(-gain)}."
+    for name, weight in weights_in(after).items():
+        gain, low, high = (after.get(f"{PART}{name}/gain{end}", 0) for end in ("", "_low", "_high"))
+        if gain * (weight or 1) < 0 and low <= 0 <= high and abs(gain) > (high - low) / 4 > 0:
+            yield f"The reward '{name}' may have got worse: {number(gain, '+')}, which chance could explain."
     invalid = run.series("eval/reward/invalid")
     if invalid and invalid[last := max(invalid)] > MOST_INVALID * (played := run.series("eval/episodes").get(last, 0)):
         yield f"At iteration {last}, {invalid[last]:.0f} of {played:.0f} held-out episodes had no valid reward."
-
-
-def number(value: float, sign: str = "") -> str:
-    return f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e9 else f"{value:{sign}.3g}"
 
 
 def _interval(figures: Figures, key: str, form: str = "") -> str:
@@ -115,8 +131,34 @@ def _change(label: str, key: str, before: Figures, after: Figures, form: str = "
     return Fact(label, " → ".join(values), f"{bounds} after training" if bounds and key in before else bounds)
 
 
+def _of_each_reward(before: Figures, after: Figures) -> Iterator[Fact]:
+    """Over all the held-out sets, and then on each."""
+    weights = weights_in(after)
+    for held_out in ["", *sets_in(after)]:
+        prefix, where = (f"{held_out}/", f" on {held_out}") if held_out else ("", "")
+        if held_out:
+            yield _with_gain(f"Held-out reward{where}", f"{prefix}reward/mean", before, after)
+        for name, weight in weights.items():
+            label = f"Reward: {name}" + f" (weight {weight:g})" * (weight != 1) + where
+            fact = _with_gain(label, prefix + PART + name, before, after)
+            if 0 < (prompts := after.get(f"{prefix}{PART}{name}/prompts", 0)) < after.get(f"{prefix}prompts", 0):
+                fact = fact._replace(detail=f"{fact.detail}, on {prompts:,.0f} of the prompts")
+            yield fact
+
+
+def _with_gain(label: str, key: str, before: Figures, after: Figures) -> Fact:
+    if key not in after:
+        return Fact(label, "no score")
+    fact, gain = _change(label, key, before, after), f"{key.removesuffix('/mean')}/gain"
+    if gain not in after:
+        return fact
+    details = (f"gain {number(after[gain], '+')}", _interval(after, gain, "+"))
+    return fact._replace(detail=", ".join(filter(None, details)))
+
+
 def _of_reward(before: Figures, after: Figures) -> tuple[Tone, str, list[Fact]]:
     facts = [_change("Held-out reward", "reward/mean", before, after)]
+    facts += _of_each_reward(before, after)
     if "reward/win_rate" in after:
         facts.append(_change("Win rate against the start", "reward/win_rate", {}, after, "%"))
     if "kl/mean" in after:
@@ -127,9 +169,15 @@ def _of_reward(before: Figures, after: Figures) -> tuple[Tone, str, list[Fact]]:
     facts += [_change("Length, tokens", "length/mean", before, after)] if "length/mean" in after else []
     scope = f" on {after['prompts']:,.0f} prompts" if after.get("prompts", 0) > 1 else ""
     scope += f", for a KL of {number(after['kl/mean'])} nats" if "kl/mean" in after else ""
+    level = f"The held-out reward is {number(after['reward/mean'])}{scope}."
+    if is_mostly_invalid(after):
+        return "bad", "Most held-out episodes have no valid reward, so the run has no gain to show.", facts
+    if changed_after("reward/mean", changes_in(after)) >= 0:
+        return "unclear", f"{level} How it is scored was changed on a resume, so the run has no gain to show.", facts
     if not after.keys() >= {"reward/gain", "reward/gain_low", "reward/gain_high"}:
-        headline = f"The held-out reward is {number(after['reward/mean'])}{scope}. Its gain has no interval."
-        return "unclear", headline, facts
+        if after.get("reward/gain", 0) < 0 and after.get("prompts", 0) > 1:
+            return "bad", f"The held-out reward fell by {number(-after['reward/gain'])}{scope}.", facts
+        return "unclear", f"{level} Its gain has no interval.", facts
     gain, bounds = after["reward/gain"], _interval(after, "reward/gain", "+")
     if after["reward/gain_low"] > 0:
         return "good", f"The held-out reward rose by {number(gain)} ({bounds}){scope}.", facts
@@ -155,8 +203,10 @@ def _of_loss(before: Figures, after: Figures) -> tuple[Tone, str, list[Fact]]:
 
 def _on_the_gain(tone: Tone, evaluations: dict[int, Figures], run: Run) -> Iterator[str]:
     last = evaluations[max(evaluations)]
-    best = max(evaluations, key=lambda iteration: evaluations[iteration]["reward/mean"])
-    if best and evaluations[best].get("reward/mean_low", -float("inf")) > last.get("reward/mean_high", float("inf")):
+    # One with invalid episodes has a mean of its survivors, and one under an earlier reward has none here.
+    whole = [at for at, own in evaluations.items() if "reward/mean" in own and not own.get("reward/invalid")]
+    best = max(whole, key=lambda iteration: evaluations[iteration]["reward/mean"], default=0)
+    if best and evaluations[best].get("reward/mean_low", -math.inf) > last.get("reward/mean_high", math.inf):
         yield (
             f"Iteration {best} was clearly better, at {number(evaluations[best]['reward/mean'])}. Lower learning_rate."
             + " `rlhf export RUN --checkpoint best --output FOLDER` takes it."
@@ -164,7 +214,7 @@ def _on_the_gain(tone: Tone, evaluations: dict[int, Figures], run: Run) -> Itera
         )
     elif tone != "good" and last.get("kl/mean", HARDLY_MOVED) < HARDLY_MOVED:
         yield "The policy has hardly moved. Raise learning_rate or iterations, or lower kl.coef."
-    elif tone == "bad":
+    elif tone == "bad" and last.get("reward/gain", 0) < 0:
         yield "The policy has moved the wrong way. Lower learning_rate, and check the reward in the samples."
     elif tone == "unclear" and "reward/gain_low" in last:
         yield (

@@ -4,17 +4,22 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from rlhf.evaluation.measuring import Measurement
 from rlhf.evaluation.verdicts import History
+from rlhf.hooks.loading import stored_entry
+from rlhf.metrics.changes import EPISODES, EVALUATORS, MARK, PASS_SCORE, REWARD
 from rlhf.metrics.summary import Metrics
+from rlhf.rewards.identity import code_digest
 from rlhf.runtime.worker import in_background
+from rlhf.training.fingerprints import entry_digest
 from rlhf.training.health import Health
 from rlhf.training.hosting import Host
+from rlhf.training.merits import Merits, reward_merit
 from rlhf.training.samples import Sample, samples_of
 from rlhf.training.setup import Parts
 
@@ -31,7 +36,12 @@ class Examiner:
         self.settings, self.plan = parts.config.evaluation, parts.inputs.stage.plan
         self.last = -1  # the last iteration whose evaluation is finished
         self.pending: int | None = None  # the one that the workers are to evaluate, or are evaluating
+        self.merits = Merits()
         self._history = History()
+        # A resume may change these freely, but what they measured before is then no longer comparable.
+        self._evaluators = self.runtime.on_main(self._evaluator_digests)
+        self._stored_evaluators: list[str] = []
+        self._stored_pass_score = self.settings.pass_score
         self._result: Future[Measurement] | None = None
         self._step_is_over = threading.Event()
 
@@ -82,6 +92,24 @@ class Examiner:
             )
         self.pending = None
 
+    def own_changes(self) -> list[str]:
+        """What differs from the loaded checkpoint in the evaluation's settings. One more evaluator changes nothing."""
+        changes = [PASS_SCORE] if self._stored_pass_score != self.settings.pass_score else []
+        if not set(self._stored_evaluators) <= set(self._evaluators):
+            changes += [EVALUATORS] if self.settings.built_in else [EVALUATORS, REWARD]
+        return changes
+
+    def note_changes(self, changes: Collection[str], done: int) -> None:
+        """From now on, compare none of these with an evaluation that has been made."""
+        for what in changes if self.last >= 0 else ():
+            self._history.change(what, min(self.last, done))  # that of an unfinished iteration is made again
+        if REWARD in changes or EPISODES in changes:
+            self.host.stopper.forget_the_reward()
+
+    def _evaluator_digests(self) -> list[str]:
+        entries = self.settings.evaluators
+        return [entry_digest(stored_entry(entry), code_digest(entry.spec, entry.spec)) for entry in entries]
+
     @property
     def is_at_work(self) -> bool:
         return self._result is not None
@@ -121,25 +149,31 @@ class Examiner:
 
     def _digest(self, iteration: int, found: Measurement, waited: float | None) -> Findings:
         made: list[Metrics] = []  # in an attempt, since an evaluator's figures may be refused
-        self.runtime.attempt(lambda: made.append(found.metrics(self._history.baseline, self.settings)))
+        history = self._history
+        self.runtime.attempt(lambda: made.append(found.metrics(history.baseline, self.settings, history.anchor)))
         figures, episodes = made[0], [trial.episode for trial in found.trials]
         if self.settings.built_in:
             figures["overlap"] = self.parts.inputs.overlap
             self.health.observe_evaluation(figures, episodes)
             self.health.warn(self._history.add(iteration, found.trials, found.names))
+        figures |= {what + MARK: after for what, after in self._history.changes.items()}
         self.host.hear(found.heard, evaluating=True)
         line = {f"eval/{key}": value for key, value in figures.items()} | {"time/evaluation": found.seconds}
         line |= {} if waited is None else {"time/evaluation_wait": waited}
         line = self.host.finish_line("on_evaluation_end", iteration, line)
         self.host.stopper.observe_evaluation(iteration, line)
+        self.merits.note(iteration, reward_merit(line))
         self.last = iteration
         by_set = ((name, [t.episode for t in found.trials if t.held_out == name]) for name in self.plan.envs)
         tokenizer = self.parts.policy.tokenizer
         return line, [sample for name, own in by_set for sample in samples_of(own, "eval", tokenizer, name)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self.last, "pending": self.pending, "scores": json.dumps(vars(self._history))}
+        state = {"last": self.last, "pending": self.pending, "scores": json.dumps(vars(self._history))}
+        return state | {"evaluators": self._evaluators, "pass_score": self.settings.pass_score}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.last, self.pending = state["last"], state["pending"]
         self._history = History(**json.loads(state["scores"]))
+        self._stored_evaluators = state.get("evaluators", [])
+        self._stored_pass_score = state.get("pass_score", self.settings.pass_score)

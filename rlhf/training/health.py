@@ -10,6 +10,7 @@ from rlhf.errors import TrainingError
 from rlhf.evaluation.verdicts import FEWEST_EPISODES, TEXT_FIGURES, rot
 from rlhf.metrics.summary import Metrics
 from rlhf.rewards.shaping import is_flat
+from rlhf.training.cutting import LONGEST_NOTICE, cut
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,9 @@ class Health:
         self._causes: set[str] = set()
 
     def report_failures(self, episodes: Sequence[Episode]) -> None:
-        of_judges = (found.cause for e in episodes for found in e.judged.values() if isinstance(found, Failure))
-        for cause, count in (_causes(episodes) + Counter(f"the judge {cause}" for cause in of_judges)).most_common():
+        failures = (found for episode in episodes for found in episode.judged.values() if isinstance(found, Failure))
+        of_judges = (f"the judge {cut(failure.cause, LONGEST_NOTICE)}" for failure in failures)
+        for cause, count in (_causes(episodes) + Counter(of_judges)).most_common():
             if cause not in self._causes and len(self._causes) < MOST_CAUSES_SHOWN:
                 self._causes.add(cause)
                 log.warning(f"{count} of {len(episodes)} episodes have no valid reward: {cause}")
@@ -107,8 +109,8 @@ class Health:
         for topic, message in by_topic.items():
             if topic not in self._said:
                 self._said.add(topic)
-                self.unwritten.append(message)
-                log.warning(message)
+                self.unwritten.append(cut(message, 2 * LONGEST_NOTICE))
+                log.warning(self.unwritten[-1])
 
     def state_dict(self) -> dict[str, Any]:
         state = {
@@ -124,4 +126,4 @@ class Health:
 
 
 def _causes(episodes: Sequence[Episode]) -> Counter[str]:
-    return Counter(episode.failure.cause for episode in episodes if episode.failure)
+    return Counter(cut(episode.failure.cause, LONGEST_NOTICE) for episode in episodes if episode.failure)

@@ -14,7 +14,9 @@ from rlhf.runtime import interrupts
 from rlhf.runtime.processes import Runtime
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position, State, Stateful
-from rlhf.training.run_folder import RunFolder, merit
+from rlhf.training.fingerprints import write_fingerprints
+from rlhf.training.merits import Merits, merit, stored_merits
+from rlhf.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,21 @@ class Keeper:
     ) -> None:
         self.stateful, self.header, self.folder, self.keep, self.runtime = stateful, header, folder, keep, runtime
         self.best_iteration: int | None = None  # its evaluation beat every one that has a checkpoint
+        self.merits = Merits()
+        self._command = command_of(folder.settings)
         self._saved: tuple[object, bool] | None = None
         self._best = -math.inf
+        self._has_described = False
 
     def note_evaluation(self, iteration: int, line: Metrics) -> None:
-        if (found := merit(line, command_of(self.folder.settings))) is not None and found > self._best:
-            self.best_iteration, self._best = iteration, found
+        """Call it with each iteration's line, once that is written."""
+        if not self._has_described:
+            self.runtime.on_main(lambda: write_fingerprints(self.folder, self.header))
+            self._has_described = True
+        if (found := merit(line, self._command)) is not None:
+            self.merits.note(iteration, found)
+            if found > self._best:
+                self.best_iteration, self._best = iteration, found
 
     @contextmanager
     def keeping_the_work(self, position: Callable[[], Position]) -> Iterator[None]:
@@ -54,6 +65,8 @@ class Keeper:
         self._announce("on_checkpoint_start", position.iteration)
         state: State = {"position": position._asdict(), **self.header, "reward_failed": reward_failed}
         state |= {name: part.state_dict() for name, part in self.stateful.items()}
+        self.merits.forget_the_deleted(self._found(), position.iteration)
+        state["merits"] = self.merits.state_dict()
 
         def prepare() -> None:
             self.folder.open(position.iteration)
@@ -68,9 +81,9 @@ class Keeper:
     def prune(self, iteration: int) -> None:
         def remove_the_rest() -> None:
             found = checkpoints.saved(self.folder.checkpoints)
-            best = checkpoints.best(found, self.folder.merits(iteration))
+            needed = [*self.merits.worth_keeping(found), self.snapshot()]
             for path in found[: -self.keep]:
-                if path not in (best, self.snapshot()):
+                if path not in needed:
                     self.folder.open(iteration)
                     disk.remove(path)
 
@@ -81,19 +94,19 @@ class Keeper:
         for name, part in self.stateful.items():
             if name in state:
                 part.load_state_dict(state[name])
+        self.merits.load_state_dict(self.runtime.on_main(lambda: stored_merits(state, self.folder.path, self._command)))
         has_stopped = self._take_up(state, position)
         self._saved = self._stamp(position), state["reward_failed"]
         done, underway = position.iteration, position.steps is not None
-        self._best = self.runtime.on_main(lambda: self._best_saved(done))
+        if best := self.merits.best(self._found()):
+            self._best = self.merits.by_iteration[Position.of(best).iteration]
         finished = done == iterations or (has_stopped and not underway)
         where = f"within iteration {done + 1}" if underway else f"after iteration {done}"
         log.info(f"Resuming {where}" + (": the training is finished." if finished else "."))
         return position
 
-    def _best_saved(self, done: int) -> float:
-        merits = self.folder.merits(done)
-        best = checkpoints.best(checkpoints.saved(self.folder.checkpoints), merits)
-        return -math.inf if best is None else merits[Position.of(best).iteration]
+    def _found(self) -> list[Path]:
+        return self.runtime.on_main(lambda: checkpoints.saved(self.folder.checkpoints))
 
     # A run with hooks and evaluation workers has more to do in these.
 

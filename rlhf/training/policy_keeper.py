@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rlhf.errors import UsageError
+from rlhf.metrics.changes import EPISODES, JUDGES, MARK, REWARD
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position, State, Stateful
+from rlhf.training.edits import edited, may_mend_a_reward, what_changes
 from rlhf.training.examiner import Examiner
 from rlhf.training.health import RewardFailing
 from rlhf.training.hosting import Host
+from rlhf.training.journal import Journal
 from rlhf.training.keeper import Keeper, refuse_another_start
 from rlhf.training.setup import Parts
 
@@ -21,6 +24,7 @@ class PolicyKeeper(Keeper):
         header["stop_ids"] = sorted(parts.game.env.stop_ids)
         super().__init__(stateful, header, parts.folder, parts.config.checkpoint.keep, parts.policy.runtime)
         self.parts, self.host, self.examiner = parts, host, examiner
+        self.merits = examiner.merits  # a parallel evaluation's result comes only to the examiner
 
     def save_between_iterations(self, position: Position) -> None:
         """Nothing is saved of the untrained model, or of an update that a resumed run has yet to finish."""
@@ -63,7 +67,26 @@ class PolicyKeeper(Keeper):
         other = None if self.snapshot() == self.parts.checkpoint else self.snapshot()
         if other and (damage := self.runtime.on_main(lambda: checkpoints.damage(other))):
             self.examiner.give_up(position.iteration, f"its checkpoint is damaged ({damage})")
+        self._note_edits(edited(state["reward_fingerprints"], self.parts.reward_fingerprints), position)
         return self.host.stopper.reason is not None
+
+    def _note_edits(self, names: list[str], position: Position) -> None:
+        """See to it that nothing which has been measured is compared with what edited code will measure."""
+        by_name = {name: what_changes(name, self.parts.player.names.rewards) for name in names}
+        edits = list(dict.fromkeys(what for own in by_name.values() for what in own))
+        changes = [*edits, *self.examiner.own_changes()]
+        self.examiner.note_changes(changes, position.iteration)
+        if REWARD in changes or EPISODES in changes:
+            self.merits.start_afresh(self._found())
+        scored = position.iteration + (position.steps is not None)
+        journal = cast(Journal, self.stateful["journal"])
+        journal.add({what + MARK: scored for what in edits if what != JUDGES}, [])
+        if edits:
+            text = (
+                f"After iteration {scored}, {' and '.join(name for name in names if by_name[name])} changed. Scores "
+                "from before and after that are not compared. `rlhf evaluate RUN` measures the gain anew."
+            )
+            self.examiner.health.warn({text: text})
 
     def _make_up_from_the_log(self, done: int) -> None:
         """What a checkpoint without the entries `evaluation` and `stopping` does not say."""
@@ -75,10 +98,8 @@ class PolicyKeeper(Keeper):
 def refuse_another_run(parts: Parts, state: State) -> None:
     """Unless these parts may go on from this checkpoint."""
     refuse_another_start(parts.folder, state, parts.fingerprints, parts.config.iterations, "iterations")
-    if state["reward_failed"] or parts.config.allow_reward_edit:
-        return
-    for name, fingerprint in parts.reward_fingerprints.items():
-        if state["reward_fingerprints"].get(name, fingerprint) != fingerprint:
+    for name in edited(state["reward_fingerprints"], parts.reward_fingerprints):
+        if not parts.config.allow_reward_edit and not (state["reward_failed"] and may_mend_a_reward(name)):
             raise UsageError(
                 f"'{parts.folder.path}' holds a run with another reward: {name} has changed. "
                 "Choose another output, undo the change, or set allow_reward_edit to go on with it."

@@ -1,28 +1,41 @@
 """Episodes → the lines of samples.jsonl."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, Literal
 
-from rlhf.episode import Episode, EpisodeId
+from rlhf.episode import Episode, EpisodeId, Failure
 from rlhf.metrics.summary import finite, strict_json
+from rlhf.training.cutting import LONGEST_NOTICE, cut, cut_messages
 
 LOGGED = {"train": 4, "eval": 32}  # the first so many valid episodes, and as many invalid ones
 BYTES_OF_A_CHARACTER = 4
+LONGEST_TEXT = 16_000  # characters of a sample's prompt, completion, messages and tokens, each
+MOST_TOKENS = 4_096
+MOST_PARTS = 64
 
 Sample = dict[str, Any]
 
 
-def sample_of(episode: Episode) -> Sample:
-    changed = {"raw_completion": episode.raw_completion} if episode.raw_completion != episode.completion else {}
-    return {
-        "prompt": episode.prompt,
-        "completion": episode.completion,
-        **changed,
-        **({"messages": strict_json(episode.messages + episode.last_reply)} if episode.messages else {}),
-        "reward": episode.score,
+def sample_of(episode: Episode, limit: int = LONGEST_TEXT) -> Sample:
+    prompt = episode.prompt
+    sample: Sample = {
+        "prompt": cut(prompt, limit) if isinstance(prompt, str) else cut_messages(prompt, limit),
+        "completion": cut(episode.completion, limit),
+    }
+    if episode.raw_completion != episode.completion:
+        sample["raw_completion"] = cut(episode.raw_completion, limit)
+    if episode.messages:
+        sample["messages"] = strict_json(cut_messages(episode.messages + episode.last_reply, limit))
+    sample["reward"] = episode.score
+    if episode.parts:
+        names = sorted(episode.parts, key=lambda name: "/" in name)  # each reward's score before its other figures
+        sample["parts"] = {cut(name, 200): finite(episode.parts[name]) for name in names[:MOST_PARTS]}
+    if episode.judged:
+        sample["judges"] = {name: None if isinstance(own, Failure) else own for name, own in episode.judged.items()}
+    return sample | {
         "ending": episode.ending,
-        "failure": episode.failure and episode.failure.cause,
+        "failure": episode.failure and cut(episode.failure.cause, LONGEST_NOTICE),
     }
 
 
@@ -49,8 +62,14 @@ def _by_token(episode: Episode, tokenizer: Any, advantages: Sequence[float]) -> 
         ends = [position + 1 for position in run]
         pieces += [(end, actions + n) for n, end in enumerate(ends)] if is_action else [(ends[-1], None)]
         actions += len(ends) * is_action
+    texts = _texts(tokenizer, episode.tokens, first, [end for end, _ in pieces[:MOST_TOKENS]])
+    texts = [cut(text, LONGEST_TEXT // 8) for text in texts]
+    shown = sum(length <= LONGEST_TEXT for length in accumulate(map(len, texts)))
+    if shown < len(pieces):
+        texts[shown:] = [f"[… {len(episode.tokens) - pieces[shown - 1][0]:,} tokens cut …]"]
+        pieces[shown:] = [(len(episode.tokens), None)]
     figures = {"token_kls": episode.kls, "token_advantages": advantages}
-    return {"tokens": _texts(tokenizer, episode.tokens, first, [end for end, _ in pieces])} | {
+    return {"tokens": texts} | {
         key: [None if action is None else finite(float(f"{own[action]:.3g}")) for _, action in pieces]
         for key, own in figures.items()
         if len(own)

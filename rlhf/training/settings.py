@@ -15,7 +15,7 @@ class CheckpointSettings(Settings):
 
 class StopSettings(Settings):
     reward: float | None = None
-    """Stop when the held-out reward is at least this."""
+    """Stop when the held-out reward, with invalid episodes counted as the worst, is at least this."""
     kl: float | None = Field(default=None, gt=0)
     """Stop when an iteration's `kl/mean` is at least this."""
     tokens: int | None = Field(default=None, gt=0)
@@ -42,7 +42,7 @@ class FolderSettings(Settings):
 
 class RunSettings(FolderSettings):
     allow_reward_edit: bool = False
-    """Resume although a reward's code or weights, or `on_invalid_reward`, have changed."""
+    """Resume although your code, a reward model or `on_invalid_reward` has changed. Old scores are not compared."""
     stop_when: StopSettings = Field(default_factory=StopSettings)
 
 
@@ -70,7 +70,7 @@ class StepSettings(Settings):
 
 class LearnerSettings(StepSettings):
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Fixes the held-out split, the order of prompts, every sampled token, and a new adapter."""
+    """Fixes the order of prompts, every sampled token, and a new adapter."""
     iterations: int = Field(default=100, gt=0)
     """Rounds of sampling and updating."""
     batch_size: int = Field(default=32, gt=0)

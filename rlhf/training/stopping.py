@@ -7,9 +7,12 @@ from typing import Any
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.runtime.processes import Runtime
+from rlhf.training.merits import reward_merit
 from rlhf.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
+
+OF_THE_REWARD = "the held-out reward"  # how each reason that depends on it begins
 
 
 def _refuse_without_a_reward() -> None:
@@ -44,7 +47,7 @@ class Stopper:
             self.stop(f"the run has taken {seconds:.0f} s, and stop_when.seconds is {limits.seconds:g}")
 
     def observe_evaluation(self, iteration: int, metrics: Metrics) -> None:
-        limits, reward = self.limits, metrics.get("eval/reward/mean")
+        limits, reward = self.limits, reward_merit(metrics)
         if "eval/reward/mean" not in metrics:
             if iteration == 0 and (limits.reward is not None or limits.no_gain):
                 self.runtime.gather(_refuse_without_a_reward)
@@ -55,11 +58,17 @@ class Stopper:
             self._without_gain += 1
         if limits.reward is not None and reward is not None and reward >= limits.reward:
             if iteration:
-                self.stop(f"the held-out reward is {reward:.3g}, and stop_when.reward is {limits.reward:g}")
+                self.stop(f"{OF_THE_REWARD} is {reward:.3g}, and stop_when.reward is {limits.reward:g}")
             else:
                 log.warning(f"The untrained model's held-out reward, {reward:.3g}, meets stop_when.reward already.")
         if limits.no_gain is not None and self._without_gain >= limits.no_gain:
-            self.stop(f"the held-out reward has not gained in {self._without_gain} evaluations (stop_when.no_gain)")
+            self.stop(f"{OF_THE_REWARD} has not gained in {self._without_gain} evaluations (stop_when.no_gain)")
+
+    def forget_the_reward(self) -> None:
+        """It has changed, so what the old one reached says nothing."""
+        self._best, self._without_gain = None, 0
+        if self.reason and self.reason.startswith(OF_THE_REWARD):
+            self.reason = None
 
     def _seconds(self) -> float:
         return time.monotonic() - self._began

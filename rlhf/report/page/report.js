@@ -18,12 +18,12 @@ function tracesOf(curve, chart) {
   const isHeldOut = curve.split === "held-out", several = shown.runs.length > 1;
   const colour = colourOf(several ? curve.run : Number(!isHeldOut));
   const hasHeldOut = chart.curves.some((other) => other.run === curve.run && other.split === "held-out");
-  const name = several ? `${escaped(shown.runs[curve.run])}, ${curve.split}` : curve.split;
+  const name = (several ? `${escaped(shown.runs[curve.run])}, ` : "") + curve.split + (curve.earlier ?? "");
   const line = {
     x: curve.x, y: curve.y, name, legendgroup: name,
     mode: curve.scattered || curve.x.length === 1 ? "markers" : isHeldOut && curve.x.length < 40 ? "lines+markers" : "lines",
     opacity: hasHeldOut && !isHeldOut ? 0.55 : 1,
-    line: { color: colour, width: isHeldOut ? 2.5 : 1.5 },
+    line: { color: colour, width: isHeldOut ? 2.5 : 1.5, dash: curve.earlier ? "dot" : "solid" },
     marker: { color: colour, size: isHeldOut ? 7 : 5 },
     hovertemplate: `%{y:.4~g} at %{x:.5~g}<br>${name}<extra></extra>`,
   };
@@ -86,9 +86,10 @@ function rowOf(row, measure, scale) {
   const episodes = row.episodes.map((episode) => {
     const reward = episode.reward === null ? "no valid reward" : `reward ${short(episode.reward)}`;
     const cutOff = ["length", "truncated"].includes(episode.ending) ? " · cut off" : "";
+    const scores = episode.scores.map(([name, score]) => ` · ${name} ${short(score)}`).join("");
     const completion = element("div", "completion");
     tokensOf(episode, measure, scale).forEach((token) => completion.append(token));
-    return element("div", "", element("div", "quiet", `${episode.label} · ${reward}${cutOff}`), completion);
+    return element("div", "", element("div", "quiet", `${episode.label} · ${reward}${scores}${cutOff}`), completion);
   });
   return element("div", "row", element("div", "prompt", row.prompt), element("div", "episodes", ...episodes));
 }
