@@ -56,11 +56,11 @@ class Measurement:
     custom: list[Metrics] = field(default_factory=list)  # from each evaluator
     seconds: float = 0.0
 
-    def metrics(self, baseline: Scores, settings: EvaluationSettings, anchor: Scores = {}) -> Metrics:
+    def metrics(self, baseline: Scores, settings: EvaluationSettings, anchor: Scores | None = None) -> Metrics:
         """Without the prefix `eval/`. Where the baseline has no rewards, the merit is relative to `anchor`."""
         line = figures(self.trials, self.names, baseline, settings) if settings.built_in else {}
         if settings.built_in:
-            earlier = baseline if baseline.get("reward") else anchor
+            earlier = baseline if baseline.get("reward") else anchor or {}
             line["reward/merit"] = Pairing(self.trials, "reward", earlier).merit()
         for added in self.custom:
             line = joined(line, added, "An evaluator returned")
