@@ -22,6 +22,7 @@ from rlhf.metrics.console import escape_unencodable_output, print_result, printa
 from rlhf.metrics.summary import strict_json
 from rlhf.rewards.settings import RewardSettings, ServerSettings
 from rlhf.runtime.settings import RuntimeSettings
+from rlhf.runtime.terminal import outlive_the_terminal
 from rlhf.supervised.settings import RewardConfig, SftConfig, SupervisedConfig
 from rlhf.training.settings import CheckSettings
 
@@ -39,6 +40,7 @@ PURPOSES = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    outlive_the_terminal()
     escape_unencodable_output()
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = flags.Parser(prog="rlhf", description="Fine-tune language models from rewards.")
@@ -65,6 +67,7 @@ def run_recipe(**settings: Any) -> None:
 
     With `check` as the first argument, be its `rlhf check`.
     """
+    outlive_the_terminal()
     escape_unencodable_output()
     with _exit_on_error():
         if sys.argv[1:2] == ["check"]:

@@ -119,9 +119,9 @@ def _with_underscores(argument: str) -> str:
 def _value(name: str, field: FieldInfo, text: str) -> Any:
     if text == "null":
         return None
-    if name in STRUCTURED or (name in SOURCES and re.match(r"""\{|\[\s*["'{]""", text)):
-        if isinstance(value := _json(name, text), list | dict):
-            return value
+    takes_json = name in STRUCTURED or (name in SOURCES and re.match(r"""\{|\[\s*["'{]""", text))
+    if takes_json and isinstance(value := _json(name, text), list | dict):
+        return value
     if name == "stop" and (text.isdigit() or "\\n" in text):
         meanings = f"[{text}] for a token id" if text.isdigit() else f'["{text}"] for a newline'
         raise UsageError(f"--stop {text} is ambiguous. Give JSON: {meanings}, or {json.dumps([text])} for that text.")

@@ -1,7 +1,7 @@
 """The one turn loop. Training, evaluation, `generate` and `check` all call it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,6 +14,7 @@ from rlhf.env.credit import credit_spans
 from rlhf.episode import Episode
 from rlhf.events import Heard, Run, heard, tell
 from rlhf.hooks.interfaces import Connector, overrides
+from rlhf.isolation import isolated
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.policy.actor import Actor
 from rlhf.policy.past import Past
@@ -58,6 +59,7 @@ def rollout(
     Every process gives the same episodes. One that has not ended within `budget` tokens is cut, and is not scored.
     """
     env, actor, runtime = game.env, game.actor, game.actor.runtime
+    actor.model.eval()  # the user holds it too, as in the body of a loop over a Trainer
     own = runtime.share(episodes, cost=lambda episode: len(episode.tokens) + env.max_new_tokens)
     features: list[Tensor] = []
     distributions: list[list[Tensor]] = []
@@ -66,7 +68,7 @@ def rollout(
     def stage(name: str, weights: AbstractContextManager[None]) -> Iterator[Callable[[Callable[[], None]], object]]:
         """Only one stage's weights need to be whole, or on the device, at a time."""
         with stopwatch.time(name), memory.advice(name), weights:
-            yield lambda work: runtime.attempt(memory.advice(name)(work))
+            yield lambda work: runtime.attempt(memory.advice(name)(isolated(actor.model)(work)))
 
     def play() -> None:
         for turn in _play(game, own, run, budget):
@@ -82,12 +84,14 @@ def rollout(
         for episode in whole:
             credit_spans(env, episode)
 
+    @isolated(actor.model)
     def shape(connector: Connector, batch: Sequence[Episode] | None) -> None:
         if batch is not None:
             connector.update(batch)
         for episode in own:
             shape_reward(connector, episode)
 
+    @isolated(actor.model)
     def end() -> tuple[Sequence[Episode], Heard]:
         for episode in own:
             tell(run, "on_episode_end", episode)
@@ -117,9 +121,12 @@ def _play(game: Game, episodes: Sequence[Episode], run: Run, budget: int | None)
     env, temperature = game.env, game.temperature
     whole = {episode.id.number: Turn() for episode in episodes}
     pasts = {episode.id.number: Past() for episode in episodes}
-    with env.playing(episodes, game.seed, budget) as answer:
-        for episode in episodes:
-            tell(run, "on_episode_start", episode)
+    with ExitStack() as stack:
+        # Connectors, callbacks and environments run between the turns, inside the sampler's own modes.
+        with isolated(game.actor.model):
+            answer = stack.enter_context(env.playing(episodes, game.seed, budget))
+            for episode in episodes:
+                tell(run, "on_episode_start", episode)
         while live := [episode for episode in episodes if episode.ending is None]:
             generators = [generator(game.seed, Stream(e.id.stream), *e.id[1:], len(e.tokens)) for e in live]
             pasts = {episode.id.number: pasts[episode.id.number] for episode in live}
@@ -138,7 +145,8 @@ def _play(game: Game, episodes: Sequence[Episode], run: Run, budget: int | None)
                 episode.log_probs += turn.log_probs
                 whole[episode.id.number].features += turn.features
                 whole[episode.id.number].distributions += turn.distributions
-            answer(live)
-            for episode in live:
-                tell(run, "on_episode_step", episode)
+            with isolated(game.actor.model):
+                answer(live)
+                for episode in live:
+                    tell(run, "on_episode_step", episode)
     return list(whole.values())

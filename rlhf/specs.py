@@ -1,6 +1,5 @@
 """Specs, `file.py:name` and `package.module:name`, ↔ the user's Python objects."""
 
-import hashlib
 import importlib
 import sys
 from collections.abc import Callable
@@ -10,6 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from rlhf.errors import UsageError, brief, suggestion
+from rlhf.isolation import INTERRUPTIONS, modes_kept
+from rlhf.neighbours import make_importable, run_file
 
 
 def is_spec(text: str) -> bool:
@@ -27,8 +28,11 @@ def load(spec: str, role: str) -> Any:
     if where.endswith(".py") and not Path(where).expanduser().is_file():
         raise UsageError(f"The {role} file '{where}' does not exist. Check the path; we are in {Path.cwd()}.")
     try:
-        module = _run_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import(where)
-    except (Exception, SystemExit) as error:
+        with modes_kept():
+            module = run_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import(where)
+    except INTERRUPTIONS:
+        raise
+    except BaseException as error:
         raise UsageError(f"Cannot import '{where}' for the {role} '{spec}' ({brief(error)}). Mend it.") from error
     try:
         return reduce(getattr, name.split("."), module)
@@ -38,23 +42,8 @@ def load(spec: str, role: str) -> Any:
 
 
 def _import(name: str) -> ModuleType:
-    _make_importable(Path.cwd())  # as `python -m rlhf` does
+    make_importable(Path.cwd())  # as `python -m rlhf` does
     return importlib.import_module(name)
-
-
-def _run_file(path: Path) -> ModuleType:
-    """Afresh each time, so that a second run in a notebook sees an edit."""
-    _make_importable(path.parent)  # the file may import its neighbours
-    name = f"_spec_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module
-
-
-def _make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
 
 
 def stored(spec: Any) -> str:

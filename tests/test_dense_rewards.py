@@ -1,10 +1,12 @@
 """Rewards for spans and steps of a completion."""
 
 import math
+import random
 
 import pytest
 
 import rlhf
+from rlhf.chat.completions import CompletionDecoder
 from tests import dialogues, tiny
 from tests.dialogues import ending, going, replying
 
@@ -86,3 +88,14 @@ def test_ppo_credits_only_the_actions_up_to_a_span(algorithm, expected):
     batch = run._learner.update.batch
     assert (batch.advantages[0] - batch.advantages[0, -1]).tolist() == pytest.approx(expected)
     assert algorithm != "ppo" or batch.returns.tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
+
+
+def test_spans_of_a_long_completion_decode_each_token_a_few_times(monkeypatch):
+    decode, decoded = CompletionDecoder._decode, []
+    monkeypatch.setattr(CompletionDecoder, "_decode", lambda self, ids: decoded.append(len(ids)) or decode(self, ids))
+    text = "".join(random.Random(0).choices("ab é€😀", k=900))
+    spans = [(place, place + 1, place + 1) for place in range(0, len(text), 3)]
+    episode = played({"spans": spans}, text + "<end>", max_new_tokens=1990)
+    # A token is a byte.
+    assert paid(episode) == {len(text[:end].encode()) - 1: score for _, end, score in spans}
+    assert sum(decoded) < 60 * len(text.encode())

@@ -42,6 +42,8 @@ def fail(kind):
         raise KeyError("oops")
     if kind == "exit":
         sys.exit()
+    if kind == "test failed":
+        pytest.fail("it is no Exception")
     if kind == "down":
         raise OSError("cannot connect") from ConnectionRefusedError()
     if kind == "hung up":
@@ -53,7 +55,7 @@ def grader(completions):
     return [float(text) if text.isdigit() else fail(text) for text in completions]
 
 
-TO_BLAME = ["nan", "inf", "-inf", "huge", "exception", "exit", "hung up", "stall"]
+TO_BLAME = ["nan", "inf", "-inf", "huge", "exception", "exit", "test failed", "hung up", "stall"]
 
 
 def entry(kind):
@@ -221,3 +223,24 @@ def test_specs():
 
 def test_near_length():
     assert near_length(["", "a", "a b", [{"role": "assistant", "content": "a b c d"}]], words=2) == [0, 0.5, 1, 0.5]
+
+
+def test_log_metric_gives_the_mean_of_its_calls():
+    def checked(completions, log_metric):
+        for text in completions:
+            log_metric("parsed", torch.tensor(text == "a"))
+        return [0] * len(completions)
+
+    assert scored(checked, list("abbb"))[0][0].parts["checked/parsed"] == 0.25
+
+
+def test_a_weight_cannot_take_a_score_past_the_limit():
+    episodes, rewards = scored({"spec": grader, "weight": 1e17}, ["2", "100"])
+    assert rewards == [2e17, 2e17] and "weight" in episodes[1].failure.cause
+    with pytest.raises(rlhf.UsageError, match="Lower the weight"):
+        scored({"spec": grader, "weight": 1e30}, ["1"])
+
+
+def test_a_result_without_an_end_is_invalid(monkeypatch):
+    monkeypatch.setattr("rlhf.rewards.calls.MOST_LAZY_ITEMS", 10)
+    assert "over 10 items" in scored(lambda completions: iter(int, 1), ["a"])[0][0].failure.cause

@@ -38,7 +38,7 @@ async def look(word: str, where: Literal["here", "there"], pages: list[int], key
     await asyncio.sleep(60 * (word == "slow"))
     if word == "down":
         raise ConnectionError("the index is down")
-    if word == "nowhere":
+    if word.startswith("nowhere"):
         raise ConnectionRefusedError
     return {"found": [word, where, pages, key]}
 
@@ -103,7 +103,7 @@ def test_an_episode_reads_as_the_template_would_write_it():
         (call("divide", a="__import__('os').mkdir('ran')"), "valid integer"),
         (call("look", word="w", where="here", pages=[], key="mine"), "no argument 'key'"),
         (call("look", word="w", where="nowhere", pages=[]), "'here' or 'there'"),
-        (call("look", word="nowhere", where="here", pages=[]), "look raised ConnectionRefusedError"),
+        (call("look", word="nowhere.invalid", where="here", pages=[]), "look raised ConnectionRefusedError"),
         (call("divide", a=1, b=0), "divide raised ZeroDivisionError: division by zero."),
     ],
 )
@@ -114,7 +114,7 @@ def test_a_bad_call_is_an_observation(turn, told, caplog):
     assert ("A tool failed" in caplog.text) == ("raised" in told)
 
 
-@pytest.mark.parametrize("word, blameless", [("slow", False), ("down", True)])
+@pytest.mark.parametrize("word, blameless", [("slow", False), ("down", True), ("nowhere", True)])
 def test_pitfall_8_a_tool_that_is_stuck_or_down_makes_the_episode_invalid(word, blameless):
     episode, _ = played(call("look", word=word, where="here", pages=[]), step_timeout=0.2)
     assert (episode.ending, episode.score, episode.failure.blameless) == ("failure", None, blameless)

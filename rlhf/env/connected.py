@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from rlhf.chat.messages import with_answer
-from rlhf.data.conversations import BadContent, observation_of
+from rlhf.data.conversations import BadContent
 from rlhf.data.prompts import checked_content
 from rlhf.env.connectors import StripReasoning
+from rlhf.env.replies import reply_of
 from rlhf.env.text import TextEnv
 from rlhf.episode import Episode, EpisodeId, Failure, Observation, Prompt
 from rlhf.errors import UsageError
 from rlhf.hooks.interfaces import Connector, overrides
+from rlhf.isolation import isolated
 from rlhf.metrics.summary import finite
 from rlhf.pretrained import refuse_unknown_tokens
 from rlhf.rewards.reward import LARGEST_SCORE
@@ -32,7 +34,8 @@ class ConnectedEnv(TextEnv):
     ) -> None:
         self.connectors, self._vocabulary_size = connectors, vocabulary_size
         self._observers = [connector for connector in connectors if overrides(connector, "observation")]
-        super().__init__(tokenizer, prompts, **settings)
+        with isolated():  # connectors are rehearsed
+            super().__init__(tokenizer, prompts, **settings)
 
     def _first_contents(self) -> Iterable[Observation | None]:
         return map(self._rehearsed, self.prompts) if self._observers else super()._first_contents()
@@ -58,6 +61,7 @@ class ConnectedEnv(TextEnv):
         except UsageError:  # a connector may be what makes it fit. If not, `open` says so
             return list(UNKNOWN)
 
+    @isolated()
     def prompt_lengths(self) -> list[int]:
         """In tokens. Of many prompts, those of an even sample and of the longest."""
         sizes = np.fromiter((len(str(content)) for content in self.prompts.contents()), np.int64)
@@ -136,7 +140,7 @@ def _observed(connector: Connector, observation: Observation, episode: Episode) 
     if not episode.turn_lengths:
         return checked_content(result, where)
     try:
-        return result if episode.ending else observation_of(result)
+        return result if episode.ending else reply_of(result)
     except BadContent as fault:
         raise UsageError(f"{where}{fault.args[0]}: {fault.args[1]}") from None
 

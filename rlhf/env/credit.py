@@ -2,13 +2,65 @@
 
 import logging
 from bisect import bisect_left
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
+from rlhf.chat.completions import DECODE_CONTEXT
 from rlhf.env.text import TextEnv
 from rlhf.episode import Episode
 
 log = logging.getLogger(__name__)
+
+BLOCK = 32  # tokens
+
+
+class _TurnText:
+    """A turn's text, cut into blocks at the ends of characters. Finding a place then decodes one block, and not all."""
+
+    def __init__(self, env: TextEnv, before: Sequence[int], actions: Sequence[int]) -> None:
+        self._env = env
+        self._before = before
+        self._actions = actions
+        self.text = env.text_after(before, actions)
+        self._starts = [0]  # each block's first action
+        self._offsets = [0]  # and its first character
+        self._decoded: dict[tuple[int, int], str] = {}
+        self._find_blocks()
+
+    def _find_blocks(self) -> None:
+        size = BLOCK
+        while (start := self._starts[-1]) + size + DECODE_CONTEXT < len(self._actions):
+            for end in range(start + size, start + size + DECODE_CONTEXT):
+                piece = self._block_text(len(self._starts) - 1, end)
+                if piece and self.text.startswith(piece, self._offsets[-1]) and not piece.endswith("\ufffd"):
+                    self._starts.append(end)
+                    self._offsets.append(self._offsets[-1] + len(piece))
+                    size = BLOCK
+                    break
+            else:  # no character ends here
+                size *= 2
+
+    def _block_text(self, block: int, end: int) -> str:
+        """From a block's start to the action before `end`. How it reads may depend on the block before it."""
+        if block == 0:
+            return self._decode(0, end)
+        earlier = self._starts[block - 1]
+        return self._decode(earlier, end)[len(self._decode(earlier, self._starts[block])) :]
+
+    def _decode(self, start: int, end: int) -> str:
+        if (start, end) not in self._decoded:
+            self._decoded[start, end] = self._env.text_after([] if start else self._before, self._actions[start:end])
+        return self._decoded[start, end]
+
+    def action_at(self, characters: int) -> int:
+        """The first with which so many characters are complete."""
+        block = max(bisect_left(self._offsets, characters) - 1, 0)
+        start = self._starts[block]
+        end = self._starts[block + 1] if block + 1 < len(self._starts) else len(self._actions)
+        wanted = self.text[self._offsets[block] : characters]
+        ends = range(start + 1, end)
+        return start + bisect_left(ends, True, key=lambda own: self._block_text(block, own).startswith(wanted))
 
 
 def credit_spans(env: TextEnv, episode: Episode) -> None:
@@ -16,17 +68,12 @@ def credit_spans(env: TextEnv, episode: Episode) -> None:
     if not episode.spans:
         return
     positions, actions = episode.action_positions, episode.actions
-    turns = list(pairwise([0, *accumulate(episode.turn_lengths)]))
-
-    def text(turn: int, count: int | None = None) -> str:
-        start, end = turns[turn]
-        return env.text_after(episode.tokens[: positions[start]], actions[start:end][:count])
-
-    def action_at(turn: int, characters: int) -> int:
-        (start, end), wanted = turns[turn], texts[turn][:characters]
-        return start + bisect_left(range(1, end - start), True, key=lambda count: text(turn, count).startswith(wanted))
-
-    texts = [text(turn) for turn in range(len(turns))]
+    starts = [0, *accumulate(episode.turn_lengths)]
+    turns = []
+    for start, end in pairwise(starts):
+        before = episode.tokens[max(positions[start] - DECODE_CONTEXT, 0) : positions[start]]
+        turns.append(_TurnText(env, before, actions[start:end]))
+    texts = [turn.text for turn in turns]
     raw, read = episode.raw_completion, episode.completion
     offset = _offset(raw, read)
     cursors: dict[str, tuple[int, int]] = {}  # for each reward, the turn and character at which its last step ended
@@ -40,7 +87,8 @@ def credit_spans(env: TextEnv, episode: Episode) -> None:
         if found is None:
             _point_out(reward)
         else:
-            action = action_at(*found)
+            turn, characters = found
+            action = starts[turn] + turns[turn].action_at(characters)
             episode.credits[action] = episode.credits.get(action, 0) + score
 
 

@@ -5,9 +5,8 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from rlhf.chat.messages import as_messages, call_message, result_message
 from rlhf.chat.template import CALL, CALL_RESULT, QUESTION, RESULT
@@ -17,10 +16,10 @@ from rlhf.env.connected import ConnectedEnv
 from rlhf.env.instances import Instance, Lane, Step, load_factory
 from rlhf.env.replies import ReplyEncoder
 from rlhf.env.settings import NO_PROMPT, TurnSettings
-from rlhf.env.tools import BadCall, Toolbox, as_text
+from rlhf.env.tools import BadCall, Toolbox, as_text, names_an_address
 from rlhf.episode import ENVIRONMENT, Ending, Episode, Failure, Message, Observation, Prompt, ToolError
 from rlhf.errors import UsageError
-from rlhf.rewards.calls import each
+from rlhf.rewards.calls import Raised, each, guarded
 from rlhf.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
@@ -33,6 +32,11 @@ class Seat(NamedTuple):
 
     lane: Lane
     instance: Instance | None
+
+
+def _is_excused(failure: Raised, call: Call) -> bool:
+    """An outage is, unless the policy chose the address. A dead one would then be a free way out of a bad score."""
+    return failure.is_plain_connection_error or (failure.blameless and not names_an_address(call.arguments))
 
 
 class DialogueEnv(ConnectedEnv):
@@ -171,13 +175,13 @@ class DialogueEnv(ConnectedEnv):
         except BadCall as fault:
             episode.tool_errors.append(ToolError(str(fault), is_crash=False))
         else:
-            if not isinstance(result, Failure):
-                return as_text(result)
-            # The policy may have chosen the address that cannot be reached, so only the tool can excuse it.
-            if not result.cause.startswith("raised") or re.match(r"raised ConnectionError\b", result.cause):
-                return replace(result, cause=f"the tool {call.name} {result.cause}")
-            cause = as_text(result.cause.rpartition(" at ")[0])  # a path means nothing to the policy
-            episode.tool_errors.append(ToolError(f"{call.name} {cause}.", is_crash=True))
+            # Making text of a result runs the user's code too, if it is a generator or has a __str__.
+            result = result if isinstance(result, Failure) else guarded(partial(as_text, result))
+            if isinstance(result, str):
+                return result
+            if not isinstance(result, Raised) or _is_excused(result, call):
+                return Failure(f"the tool {call.name} {result.cause}", result.blameless)
+            episode.tool_errors.append(ToolError(f"{call.name} raised {as_text(result.error)}.", is_crash=True))
         return f"Error: {episode.tool_errors[-1].text}"
 
     def _take(self, episode: Episode, step: Step | Failure | None, budget: int | None) -> None:
@@ -211,23 +215,30 @@ class DialogueEnv(ConnectedEnv):
     def _go_on(self, episode: Episode) -> bool:
         """Append the newest observation, if a whole turn still fits after it."""
         reply = Prompt(episode.observations[-1], episode.columns, f"{episode.origin}, in a reply to the policy")
+        room = self._longest - len(episode.tokens) - self.max_new_tokens
+        if self._replies.is_far_over(reply.content, room):
+            return self._lacks_room(episode)
         ids = self._replies.encode(reply, episode.tokens[-episode.turn_lengths[-1] :])
         if ids and max(ids) >= self._vocabulary_size:
             token = self.tokenizer.decode([max(ids)])
             episode.failure = Failure(f"an observation has the token {token!r}, for which the model has no embedding")
         if episode.failure:
             return False
-        if (needed := len(episode.tokens) + len(ids) + self.max_new_tokens) > self._longest:
-            if len(episode.turn_lengths) == 1:
-                self._warn_once(
-                    "room",
-                    f"An episode was cut off after its first turn: a second might take it to {needed} tokens, and "
-                    f"{self._longest} fit. Raise max_episode_tokens, or lower max_new_tokens.",
-                )
-            return False
+        if len(ids) > room:
+            return self._lacks_room(episode)
         episode.tokens += ids
         episode.is_action += [False] * len(ids)
         return True
+
+    def _lacks_room(self, episode: Episode) -> Literal[False]:
+        if len(episode.turn_lengths) == 1:
+            self._warn_once(
+                "room",
+                "An episode was cut off after its first turn: the reply and a second turn might not fit in "
+                f"{self._longest} tokens. Raise max_episode_tokens, lower max_new_tokens, or cut replies with "
+                "rlhf.Truncate.",
+            )
+        return False
 
     def _observe_the_end(self, episode: Episode) -> None:
         episode.observations.append([*as_messages(episode.opening), *episode.messages, *episode.last_reply])

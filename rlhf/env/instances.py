@@ -10,7 +10,8 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from rlhf import specs
-from rlhf.data.conversations import BadContent, observation_of
+from rlhf.data.conversations import BadContent
+from rlhf.env.replies import reply_of
 from rlhf.episode import Failure, Message, Observation
 from rlhf.errors import UsageError, brief
 from rlhf.hooks.settings import HookEntry
@@ -33,7 +34,7 @@ class Lane:
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Its result, or a `Failure`."""
-        call = partial(guarded, function, self._timeout, lambda _: False)
+        call = partial(guarded, function, self._timeout)
         if not self._has_thread or is_async(function):
             return call()
         if self._calls is None:
@@ -161,7 +162,7 @@ class Instance:
 
     def _observation(self, value: Any, method: str) -> Observation | None:
         try:
-            return None if value is None else observation_of(value)
+            return None if value is None else reply_of(value)
         except BadContent as fault:
             raise UsageError(
                 f"{self._name}.{method} gave the observation {value!r:.80}{fault.args[0]}. Make it text, or messages "
@@ -171,6 +172,6 @@ class Instance:
 
 def _if_messages(value: Any) -> Observation | None:
     try:
-        return observation_of(value)
+        return reply_of(value)
     except BadContent:
         return None

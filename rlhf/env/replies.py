@@ -1,17 +1,41 @@
 """What is said to the policy between two turns → the token ids to append. What went before is never encoded again."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from rlhf.chat.markup import CUT, shared_start
 from rlhf.chat.messages import as_messages, call_message
 from rlhf.chat.omissions import refuse_omissions
 from rlhf.chat.renderer import Conversation
 from rlhf.chat.template import QUESTION
-from rlhf.data.conversations import as_transcript
+from rlhf.data.conversations import as_transcript, observation_of
+from rlhf.data.files import LONGEST_ROW
 from rlhf.env.encoding import PromptEncoder
-from rlhf.episode import Message, Prompt
+from rlhf.episode import Message, Observation, Prompt
 
 STAND_IN = f"QZ{CUT[::-1]}QZ"  # for what the policy said. No reply can hold it
+PIECE = 8192  # characters of a long reply that are tokenised at a time
+
+
+def reply_of(value: Any) -> Observation:
+    """An environment's observation, checked. It may be longer than a row of data, since a connector may yet cut it."""
+    long_texts: dict[str, str] = {}  # by their stand-ins
+
+    def set_aside(inner: Any) -> Any:
+        if isinstance(inner, Mapping):
+            return {key: set_aside(item) if key == "content" else item for key, item in inner.items()}
+        if isinstance(inner, list):
+            return [set_aside(item) for item in inner]
+        if isinstance(inner, str) and len(inner) > LONGEST_ROW:
+            stand_in = f"{STAND_IN}{len(long_texts)}"
+            long_texts[stand_in] = inner.encode(errors="replace").decode()
+            return stand_in
+        return inner
+
+    checked = observation_of(set_aside(value))
+    if isinstance(checked, str):
+        return long_texts.get(checked, checked)
+    return [message | {"content": long_texts.get(message["content"], message["content"])} for message in checked]
 
 
 class ReplyEncoder:
@@ -21,6 +45,16 @@ class ReplyEncoder:
         self.encoder = encoder
         self.markup = encoder.markup
         self.stop_ids = stop_ids
+
+    def is_far_over(self, reply: Observation, room: int) -> bool:
+        """Whether it has many more tokens than `room`. No more of it is read than it takes to tell."""
+        text = "".join(message["content"] for message in as_messages(reply))
+        tokens = 0
+        for end in range(PIECE, len(text), PIECE):
+            tokens += len(self.markup.encode(text[end - PIECE : end]))
+            if tokens > 2 * room:  # a cut between two pieces adds a few
+                return True
+        return False
 
     def encode(self, reply: Prompt, turn: Sequence[int]) -> list[int]:
         """It closes the policy's `turn`, unless that has closed itself, and opens the next."""

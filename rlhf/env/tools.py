@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,11 @@ from rlhf.env.call_syntax import Call
 from rlhf.errors import UsageError, brief
 from rlhf.hooks.loading import make
 from rlhf.hooks.settings import HookEntry
+from rlhf.isolation import isolated
+
+ADDRESS_NAME = re.compile(r"(.*_)?(url|uri|link|host|hostname|address|domain|site|server|endpoint|ip|port)s?", re.I)
+# A host name or an IP address, with any port and path.
+ADDRESS = re.compile(r"\s*([\w.-]+\.[a-z]{2,}|\d+(\.\d+){3}|localhost)(:\d+)?(/\S*)?\s*", re.I)
 
 
 class BadCall(Exception):
@@ -26,7 +32,8 @@ class Tool:
     """Arguments that its entry's kwargs fill are hidden from the model."""
 
     def __init__(self, entry: HookEntry) -> None:
-        self.function = make(entry, "tool")
+        with isolated():
+            self.function = make(entry, "tool")
         if not callable(self.function):
             raise UsageError(f"The tool {specs.name_of(self.function)} cannot be called. Give a function.")
         self.name = specs.name_of(self.function)
@@ -98,6 +105,15 @@ class Toolbox:
         if call.name not in self._tools:
             raise BadCall(f"There is no tool {call.name!r:.60}. There are {list(self._tools)}.")
         return self._tools[call.name].bound(call.arguments)
+
+
+def names_an_address(value: Any) -> bool:
+    """Whether a call's arguments may say where the tool is to connect."""
+    if isinstance(value, dict):
+        return any(ADDRESS_NAME.fullmatch(key) or names_an_address(inner) for key, inner in value.items())
+    if isinstance(value, list):
+        return any(map(names_an_address, value))
+    return isinstance(value, str) and ("://" in value or bool(ADDRESS.fullmatch(value)))
 
 
 def _jsonable(value: Any) -> Any:

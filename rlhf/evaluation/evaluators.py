@@ -11,6 +11,7 @@ from rlhf.errors import UsageError
 from rlhf.evaluation.player import Player
 from rlhf.hooks.loading import make, takes
 from rlhf.hooks.settings import HookEntry
+from rlhf.isolation import Modes, isolated
 from rlhf.metrics.summary import Metrics, finite
 from rlhf.seeding import Stream
 from rlhf.specs import name_of
@@ -21,7 +22,9 @@ class HeldOutPolicy:
 
     def __init__(self, player: Player, ask: Callable[..., Any], iteration: int, evaluator: int) -> None:
         self.iteration = iteration
-        self._player, self._ask, self._next = player, ask, EpisodeId(Stream.EVALUATORS, evaluator, 0)
+        self._player = player
+        self._ask = Modes(player.game.actor.model).in_force()(ask)  # whatever the evaluator has changed by then
+        self._next = EpisodeId(Stream.EVALUATORS, evaluator, 0)
 
     def held_out(self, name: str | None = None) -> list[dict[str, Any]]:
         """The rows of one held-out set, or of all. Each has `prompt` and its columns."""
@@ -60,6 +63,7 @@ def _rows(prompts: Any, method: str) -> Sequence[Any]:
 Evaluator = Callable[[HeldOutPolicy], Mapping[str, Any]]
 
 
+@isolated()
 def load_evaluators(entries: Sequence[HookEntry]) -> list[Evaluator]:
     evaluators = [make(entry, "evaluator") for entry in entries]
     for evaluator in evaluators:
@@ -72,7 +76,8 @@ def load_evaluators(entries: Sequence[HookEntry]) -> list[Evaluator]:
 
 
 def run_evaluator(evaluator: Evaluator, policy: HeldOutPolicy) -> Metrics:
-    result = evaluator(policy)
+    with isolated(policy._player.game.actor.model):
+        result = evaluator(policy)
     try:
         return _flat(result)
     except (TypeError, AttributeError):

@@ -7,10 +7,12 @@ from typing import Any
 
 from rlhf.errors import UsageError
 from rlhf.hooks.interfaces import Hook, overrides
+from rlhf.isolation import isolated
 
 
 def state_of(hook: Hook) -> dict[str, Any]:
-    state = hook.state_dict()
+    with isolated():
+        state = hook.state_dict()
     if (stray := next(_not_json(state), None) if isinstance(state, dict) else f"a {type(state).__name__}") is not None:
         raise UsageError(
             f"{type(hook).__name__}.state_dict gave {stray}, which a checkpoint cannot give back. "
@@ -33,6 +35,7 @@ def dump(hooks: Sequence[Hook]) -> str:
     return json.dumps({name: state_of(hook) for name, hook in _named(hooks) if overrides(hook, "state_dict")})
 
 
+@isolated()
 def restore(hooks: Sequence[Hook], text: str) -> None:
     """A hook that was not there before keeps the state that it has."""
     states = json.loads(text)

@@ -11,6 +11,7 @@ import numpy as np
 from rlhf.errors import UsageError, brief
 from rlhf.hooks.interfaces import Reducer
 from rlhf.hooks.state import state_of
+from rlhf.isolation import INTERRUPTIONS, modes_kept
 from rlhf.metrics import reducers
 from rlhf.metrics.summary import Metrics, finite
 
@@ -65,6 +66,7 @@ class MetricsLogger:
                 series = self._series[key] = _Series(method, self._reducer(method))
             series.fresh += values
 
+    @modes_kept()
     def reduce(self) -> Metrics:
         """A figure for each key that was ever logged."""
         line: Metrics = {}
@@ -86,7 +88,9 @@ class MetricsLogger:
             if isinstance(result, Mapping):
                 return {f"{key}/{part}": finite(figure) for part, figure in result.items()}
             return {key: finite(result)}
-        except Exception as error:  # a figure is not worth a run
+        except INTERRUPTIONS:
+            raise
+        except BaseException as error:  # a figure is not worth a run
             if key not in self._broken:
                 self._broken.add(key)
                 log.warning(f"The reducer of '{key}' failed with {brief(error)}, so the figure is null.")
@@ -97,6 +101,7 @@ class MetricsLogger:
         rows = {key: (s.method, state_of(s.reducer), s.fresh, s.in_window) for key, s in self._series.items()}
         return {"series": json.dumps(rows)}
 
+    @modes_kept()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._series = {}
         for key, (method, kept, fresh, in_window) in json.loads(state["series"]).items():

@@ -1,12 +1,12 @@
 """Calling a user's function, plain or async, here or in a process that can be ended. Nothing here loads torch."""
 
-import asyncio
 import inspect
-import socket
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from queue import LifoQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,12 +14,25 @@ import cloudpickle
 
 from rlhf.episode import Failure
 from rlhf.errors import UsageError, brief
+from rlhf.isolation import INTERRUPTIONS
+from rlhf.metrics.summary import mean
+from rlhf.rewards.event_loops import EventLoops, HeldUp, TooSlow
+from rlhf.rewards.outages import is_outage
+from rlhf.runtime.own_gpu import Placement
 from rlhf.runtime.worker import Died, Worker, in_background
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
-_STARTING = threading.Lock()  # or two first calls at once would each make an event loop
+USERS_LOOPS = EventLoops()
+MOST_LAZY_ITEMS = 1_000_000  # of an iterator that a reward returns, which may have no end
+HELD_UP = Failure("was held up by a blocking call in another async function", blameless=True)
+
+
+@dataclass(frozen=True)
+class Raised(Failure):
+    error: str = ""  # in brief, and without its place in the code
+    is_plain_connection_error: bool = False  # which is how a user's own code says that a service is down
 
 
 class Call(NamedTuple):
@@ -37,52 +50,54 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for every call, since async clients are bound to theirs. A notebook's own loop is busy."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rlhf-rewards", daemon=True).start()
-    return loop
-
-
 def call_here(
-    function: Callable[..., Any], timeout: float | None, passes: Callable[[BaseException], bool], call: Call
+    function: Callable[..., Any],
+    timeout: float | None,
+    passes: Callable[[BaseException], bool],
+    call: Call,
+    loops: EventLoops = USERS_LOOPS,
 ) -> Returned | Failure:
-    logged: dict[str, Any] = {}
-    loggers = {"log_metric": logged.__setitem__, "log_extra": lambda *_, **__: None}
+    logged: dict[str, list[Any]] = {}
+
+    def log_metric(name: str, value: Any) -> None:
+        logged.setdefault(name, []).append(_plain(value))
+
+    loggers = {"log_metric": log_metric, "log_extra": lambda *_, **__: None}
     keywords = {name: loggers[name] for name in call.loggers} | call.keywords
-    result = guarded(partial(function, *call.arguments, **keywords), timeout, passes)
+    result = guarded(partial(function, *call.arguments, **keywords), timeout, passes, loops)
     if isinstance(result, Failure):
         return result
-    return guarded(lambda: Returned(_plain(result), _plain(logged)), None, passes)
+    return guarded(lambda: Returned(_plain(result), {name: _mean(own) for name, own in logged.items()}), None, passes)
 
 
-def guarded(function: Callable[[], Any], timeout: float | None, passes: Callable[[BaseException], bool]) -> Any:
+def _mean(logged: list[Any]) -> Any:
+    """As TRL reports it. A list has a value for each completion, and stays as it is."""
+    numbers = [value for value in logged if isinstance(value, int | float)]
+    return mean(numbers) if numbers else logged[-1]
+
+
+def guarded(
+    function: Callable[[], Any],
+    timeout: float | None = None,
+    passes: Callable[[BaseException], bool] = lambda _: False,
+    loops: EventLoops = USERS_LOOPS,
+) -> Any:
     """`timeout` cancels an async function. An error that `passes` is raised, and any other is a `Failure`."""
-
-    async def awaited(result: Awaitable[Any]) -> Any:
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                return await result
-        except SystemExit as exit:  # it would stop the loop
-            raise RuntimeError(f"exit({exit.code!r})") from None
-        except TimeoutError:
-            if limit.expired():
-                return too_slow(timeout)
-            raise
-
     try:
         result = function()
-        if inspect.isawaitable(result):
-            with _STARTING:
-                loop = _event_loop()
-            result = asyncio.run_coroutine_threadsafe(awaited(result), loop).result()
-        return result
-    except (Exception, SystemExit) as error:  # a grader may run code that calls exit()
+        return loops.run(result, timeout) if inspect.isawaitable(result) else result
+    except TooSlow:
+        return too_slow(timeout)
+    except HeldUp:
+        return HELD_UP
+    except INTERRUPTIONS:
+        raise
+    except BaseException as error:  # a grader may run code that calls exit(), or pytest.fail()
         if passes(error):
             raise
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        return Failure(f"raised {brief(error)} at {frame.filename}:{frame.lineno}", _unreachable(error))
+        cause = f"raised {brief(error)} at {frame.filename}:{frame.lineno}"
+        return Raised(cause, is_outage(error), brief(error), type(error) is ConnectionError)
 
 
 def _plain(value: Any) -> Any:
@@ -91,6 +106,10 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, Iterator):
+        value = list(islice(value, MOST_LAZY_ITEMS + 1))
+        if len(value) > MOST_LAZY_ITEMS:
+            raise OverflowError(f"its result has over {MOST_LAZY_ITEMS:,} items")
     is_list = hasattr(value, "__iter__") and not isinstance(value, str | bytes | set | Failure)
     return [_plain(item) for item in value] if is_list else value
 
@@ -99,21 +118,12 @@ def too_slow(timeout: float | None) -> Failure:
     return Failure(f"took over {timeout:g} s")
 
 
-def _unreachable(error: BaseException | None) -> bool:
-    """A server that never saw the completion cannot have been broken by it. One that hung up may have been."""
-    for _ in range(10):  # HTTP clients wrap the socket's error in several of their own
-        if type(error) is ConnectionError or isinstance(error, ConnectionRefusedError | socket.gaierror):
-            return True
-        error = error and (error.__cause__ or error.__context__)
-    return False
-
-
 class Processes:
     """Each has a copy of the function, made by `make`. One whose call is too slow is killed, as a thread cannot be."""
 
     def __init__(self, name: str, make: Callable[[], Callable[..., Any]], count: int, timeout: float) -> None:
         try:
-            cloudpickle.dumps(make)
+            pickled = cloudpickle.dumps(make)
         except Exception as error:
             raise UsageError(
                 f"The reward '{name}' has a timeout, so it runs in a process of its own, but cannot be copied there "
@@ -121,7 +131,7 @@ class Processes:
             ) from error
         self._timeout, self._idle = timeout, LifoQueue[Worker]()
         for _ in range(count):
-            self._idle.put(Worker(partial(_answering, make), threads=1))
+            self._idle.put(Worker(partial(_answering, pickled, Placement.of_this_process()), threads=1))
 
     def __call__(self, call: Call) -> Returned | Failure:
         worker = self._idle.get()
@@ -136,8 +146,9 @@ class Processes:
             self._idle.put(worker)
 
 
-def _answering(make: Callable[[], Callable[..., Any]]) -> Callable[[Call | None], Returned | Failure | None]:
-    function = make()
+def _answering(pickled: bytes, placement: Placement) -> Callable[[Call | None], Returned | Failure | None]:
+    placement.adopt()  # first, since unpickling imports the user's modules
+    function = cloudpickle.loads(pickled)()
     return lambda call: None if call is None else call_here(function, None, lambda _: False, call)
 
 

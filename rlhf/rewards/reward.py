@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -35,6 +34,11 @@ class Reward:
         self.name: str = signature.name
         self.entry: RewardEntry = signature.entry
         self.as_messages = bool(self.entry.messages)
+        if abs(self.entry.weight) > LARGEST_SCORE:
+            raise UsageError(
+                f"The reward '{self.name}' has the weight {self.entry.weight:g}, and a weighted score must be within "
+                f"±{LARGEST_SCORE:g}. Lower the weight."
+            )
 
     def __call__(self, cases: Sequence[Case], state: TrainerState, wanted: threading.Event) -> list[Outcome]:
         def attempt(batch: Sequence[Case]) -> list[Outcome] | Failure:
@@ -58,7 +62,7 @@ class Reward:
         return outcomes
 
     def _named(self, failure: Failure) -> Failure:
-        return replace(failure, cause=f"'{self.name}' {failure.cause}")
+        return Failure(f"'{self.name}' {failure.cause}", failure.blameless)
 
     def _outcomes(self, returned: Returned, cases: Sequence[Case]) -> list[Outcome]:
         convention, count = self.signature.convention, len(cases)
@@ -128,6 +132,8 @@ class Reward:
             ) from None
         if score is None or abs(score) > LARGEST_SCORE:
             return Failure(f"'{self.name}' returned {value!r:.30}")
+        if abs(self.entry.weight * score) > LARGEST_SCORE:
+            return Failure(f"'{self.name}' returned {score:g}, which times its weight is beyond ±{LARGEST_SCORE:g}")
         return float(score)
 
 

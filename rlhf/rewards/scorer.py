@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, cast
 
 from rlhf.episode import ENVIRONMENT, Episode, Failure, Prompt, Span
 from rlhf.errors import UsageError
+from rlhf.isolation import isolated, modes_kept
 from rlhf.rewards.calls import Processes, call_here, is_async
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.conventions import BUILT_IN_KEYWORDS, Case, Signature, TrainerState
+from rlhf.rewards.event_loops import EventLoops
 from rlhf.rewards.identity import code_digest
 from rlhf.rewards.remote import Remote, RemoteSignature
 from rlhf.rewards.reward import Outcome, Reward
@@ -23,6 +25,7 @@ from rlhf.runtime.worker import in_background
 from rlhf.specs import name_of
 
 ASYNC_AT_ONCE = 16
+REMOTE_LOOPS = EventLoops()  # apart from users' code, whose blocking call would make a request seem slow
 NONE_APPLIES = Failure("every reward returned None", blameless=True)
 # Were it left out, stalling would be a free way out of a bad score.
 STALLED = Failure("the episode was truncated, and every reward was None (give 0 for a step that earns nothing)")
@@ -64,7 +67,8 @@ class Scorer:
                 options = (policy_chats, micro_batch_tokens, trust_remote_code, settings.reward_device, runtime)
                 self._add_model(entry, Classifier(spec, entry.kwargs, *options, system_prompt))
             else:
-                self._add_function(entry)
+                with isolated():
+                    self._add_function(entry)
 
     def _free_name(self, entry: RewardEntry, default: str) -> str:
         name = entry.name or default
@@ -73,7 +77,7 @@ class Scorer:
     def _add_remote(self, entry: RewardEntry, policy_chats: bool) -> None:
         remote = Remote(entry)
         signature = RemoteSignature(self._free_name(entry, remote.name), entry, policy_chats)
-        run = partial(call_here, remote, None, lambda error: isinstance(error, UsageError))
+        run = partial(call_here, remote, None, lambda error: isinstance(error, UsageError), loops=REMOTE_LOOPS)
         self.rewards.append(Reward(signature, run, entry.concurrency or ASYNC_AT_ONCE, in_background=True))
         self.fingerprints.append(remote.url)
 
@@ -140,6 +144,7 @@ class Scorer:
             cases.append(Case(*said, episode.columns, prompt, query, episode.messages))
         return cases
 
+    @modes_kept()
     def _outcomes(self, cases: Sequence[Case], state: TrainerState) -> list[tuple[Outcome, ...]]:
         """For each case, one from each reward. Those that wait for something else run beside the rest."""
         wanted = threading.Event()

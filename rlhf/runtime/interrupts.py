@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: they cut short work that changes nothing, and wait for any other."""
+"""Ctrl-C and SIGTERM: the first cuts short work that changes nothing, and waits for any other."""
 
 import os
 import signal
@@ -12,6 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from rlhf.isolation import CutShort as CutShort
+from rlhf.runtime.second_signal import STOPPING, Requests, Watchdog, end_now
+
 Item = TypeVar("Item")
 
 NUDGE = getattr(signal, "SIGURG", None)  # ignored by default, so a late one is harmless
@@ -20,16 +23,15 @@ MOST_POSTPONEMENTS = 20
 PARENTS = {os.getpid(): os.getppid()}  # as they were at start-up
 
 
-class CutShort(BaseException):
-    """Not an Exception, or it would pass for the failure of the reward in which it is raised."""
-
-
 @dataclass
 class _State:
     previous: dict[int, Any] = field(default_factory=dict)  # the handlers that ours have replaced
     received: int | None = None  # the first signal
     cancelled: Callable[[], bool] | None = None  # set while work may be cut short
     postponed: int = 0
+    has_cut: bool = False  # CutShort has been raised in that work
+    requests: Requests | None = None
+    watchdog: Watchdog | None = None
 
 
 _state = _State()
@@ -49,11 +51,16 @@ def caught() -> Iterator[None]:
     if _state.previous or threading.current_thread() is not threading.main_thread():
         yield
         return
-    numbers = [signal.SIGINT, signal.SIGTERM, *([NUDGE] if NUDGE else [])]
+    launcher = _launcher()
+    numbers = [*STOPPING, *([NUDGE] if NUDGE else [])]
+    if launcher and hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)  # a launcher does not outlive its terminal, and takes its processes with it
+    _state.requests = Requests(relayed=launcher is not None)
+    _state.watchdog = Watchdog(_state.requests.relayed) if os.name == "posix" else None
     _state.previous = {number: signal.signal(number, _handle) for number in numbers}
     done = threading.Event()
     if NUDGE:
-        threading.Thread(target=_nudge, args=(done, _launcher()), name="rlhf-interrupts", daemon=True).start()
+        threading.Thread(target=_nudge, args=(done, launcher), name="rlhf-interrupts", daemon=True).start()
     try:
         yield
     finally:
@@ -66,6 +73,8 @@ def caught() -> Iterator[None]:
 def _stop_catching() -> int | None:
     for number, handler in _state.previous.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    if _state.watchdog:
+        _state.watchdog.close()
     unanswered = _state.received
     vars(_state).update(vars(_State()))
     return unanswered
@@ -95,9 +104,13 @@ def interruptibly(work: Callable[[], Item], cancelled: Callable[[], bool]) -> It
         return work()
     try:
         _state.cancelled, _state.postponed = cancelled, 0
+        _state.has_cut = False
         if _is_wanted():
             raise CutShort
-        return work()
+        result = work()
+        if _state.has_cut:  # a bare `except:` has swallowed it, and may have made up a score
+            raise CutShort
+        return result
     finally:
         _state.cancelled = None
 
@@ -138,6 +151,8 @@ def _nudge(done: threading.Event, launcher: int | None) -> None:
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
+    if _state.requests and _state.requests.is_repeated(number):
+        end_now(number)
     if number != NUDGE:
         _state.received = _state.received or number
     if not _is_wanted():
@@ -147,6 +162,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         _state.postponed += 1
         return
     _state.postponed = 0
+    _state.has_cut = True
     raise CutShort
 
 

@@ -13,7 +13,9 @@ import torch
 from accelerate import PartialState
 
 from rlhf.errors import UsageError, speaks
+from rlhf.runtime import own_gpu
 from rlhf.runtime.hardware import launcher_flag
+from rlhf.runtime.terminal import outlive_the_terminal
 
 # A process may wait for another's whole rollout. One that has died is noticed by the lifeline, not by this.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -21,6 +23,7 @@ FIX = "Launch with one of the files in accelerate_configs/, such as multi_gpu.ya
 
 
 def connect(device_type: str) -> PartialState:
+    outlive_the_terminal()
     _refuse_unsupported()
     # With this on, transformers leaves every model empty on all but the first process, a reward's own models too.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
@@ -39,6 +42,8 @@ def connect(device_type: str) -> PartialState:
         raise UsageError(f"{launched} processes were started, but they are not connected. {FIX}")
     if torch.distributed.is_initialized():
         _prepare_to_exit()
+    if device_type == "cuda" and state.device.index:
+        own_gpu.use_in_every_thread(state.device.index)
     return state
 
 

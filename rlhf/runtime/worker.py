@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from rlhf.errors import TrainingError, UsageError, brief
+from rlhf.runtime.terminal import outlive_the_terminal
 
 Item = TypeVar("Item")
 
@@ -48,7 +49,7 @@ def in_background(work: Callable[[], Item]) -> Future[Item]:
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=run, name="rlhf-workers", daemon=True).start()
@@ -140,13 +141,14 @@ def _serve(line: Connection) -> None:
             reply = cloudpickle.dumps((answer(*cloudpickle.loads(request)), None))
         except (UsageError, TrainingError) as error:
             reply = cloudpickle.dumps((None, type(error)(str(error))))
-        except Exception as error:
-            traceback.print_exc()
+        except BaseException as error:
+            traceback.print_tb(error.__traceback__)  # its text may hold a secret, which `brief` takes out
             reply = cloudpickle.dumps((None, TrainingError(f"A worker failed with {brief(error)}.")))
         line.send_bytes(reply)
 
 
 if __name__ == "__main__":
+    outlive_the_terminal()
     descriptor, parent = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     with suppress(EOFError, ConnectionError):

@@ -1,6 +1,7 @@
 """What an evaluation worker is given, and how it makes a checkpoint's policy from that."""
 
 import logging
+import os
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,7 +21,7 @@ from rlhf.hooks.interfaces import overrides
 from rlhf.metrics.console import show_notices
 from rlhf.policy.policy import Policy
 from rlhf.policy.settings import CriticSettings
-from rlhf.runtime import hardware
+from rlhf.runtime import hardware, own_gpu
 from rlhf.runtime.processes import Runtime
 from rlhf.settings import as_list
 from rlhf.specs import name_of
@@ -45,7 +46,8 @@ class Crew:
 
     def workers(self) -> Workers:
         if self._workers is None:
-            builders = [partial(_Evaluating, self._brief, device, self._threads) for device in self._devices]
+            builder = partial(_Evaluating, self._brief, threads=self._threads, is_launched="LOCAL_RANK" in os.environ)
+            builders = [partial(builder, device) for device in self._devices]
             self._workers = Workers(builders, self._threads)
         return self._workers
 
@@ -109,13 +111,18 @@ def _can_be_copied(value: Any) -> bool:
 class _Evaluating:
     """In a worker. Its reference is the starting model, as the trainer's is."""
 
-    def __init__(self, brief: bytes, device: torch.device, threads: int) -> None:
+    def __init__(self, brief: bytes, device: torch.device, threads: int, is_launched: bool) -> None:
         given: tuple[Config, HeldOut, list[Prompt]] = cloudpickle.loads(brief)
         config, held_out, conversation = given
         precision = config.precision if device.type == config.device else "auto"
         config = config.model_copy(update={"precision": precision, "cpu_threads": threads})
         show_notices(False, False)  # the trainer has said the same
         runtime = Runtime(config, device)
+        # Only now, or Accelerate would take this process for a launched one. A reward may find its GPU by it.
+        if is_launched:
+            os.environ["LOCAL_RANK"] = str(device.index or 0)
+        if device.type == "cuda" and device.index:
+            own_gpu.use_in_every_thread(device.index)
         with runtime.loading():
             stage = Stage(config, Hooks.of(config), held_out)
             scorers = stage.scorers(conversation, runtime, with_judges=True)

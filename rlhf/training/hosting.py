@@ -12,6 +12,7 @@ import torch
 from rlhf.events import Audience, Heard, Run, heard, tell
 from rlhf.hooks import state
 from rlhf.hooks.interfaces import Hook, overrides
+from rlhf.isolation import isolated
 from rlhf.metrics.logger import MetricsLogger
 from rlhf.metrics.summary import Metrics, joined
 from rlhf.runtime.processes import Runtime
@@ -28,13 +29,13 @@ class Host:
         self.loggers = {False: MetricsLogger(hooks.reducers), True: MetricsLogger(hooks.reducers)}  # by `evaluating`
         self._hooks: dict[str, Sequence[Hook]] = {"callbacks": hooks.callbacks, "connectors": hooks.connectors}
         self._hooks["algorithm"] = [inputs.algorithm]
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     def fire(self, event: str, iteration: int, *arguments: Any) -> None:
         """An error is kept for `stop_if_asked`, since the run may not be at a point where it can be saved."""
         if self._listens(event):
             run = Run(self.audience, iteration, evaluating=event.startswith("on_evaluation"))
-            with self._error_kept():
+            with self._error_kept(), isolated(self.audience.model):
                 tell(run, event, *arguments)
             self.hear(self.runtime.gather(lambda: heard(run)), run.evaluating)
 
@@ -102,7 +103,7 @@ class Host:
     def _error_kept(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             self._error = self._error or error
 
     def _own_state(self) -> dict[str, Any]:
