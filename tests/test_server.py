@@ -69,9 +69,12 @@ def answer(job):
 
 def test_what_would_cost_too_much_is_refused_before_it_is_queued():
     ragged = [{"prompt": "", "completion": "", "columns": {f"c{row}": 0}} for row in range(100)]
+    wide = {"prompt": "", "completion": "", "columns": dict.fromkeys(range(1001))}
     with listening(max_request_episodes=100) as (address, jobs):
         assert post(address, {"query": [""] * 101}).status_code == 413
         assert "different columns" in post(address, {"episodes": ragged}).text
+        assert "1000 columns" in post(address, {"episodes": [wide]}).text
+        assert "values" in post(address, {"query": ["a"], "labels": [[[0] * 1000] * 1000]}).text
         for body in ('{"query": ["a"], "labels": [' + "[" * 900 + "]" * 901 + "}", "[]", '{"query": [1]}', ""):
             assert post(address, body).status_code == 400
         assert post(address, {"query": ["a"]}, Origin="http://page.invalid").status_code == 403

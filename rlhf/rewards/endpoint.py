@@ -4,6 +4,7 @@ import asyncio
 import hmac
 from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -19,6 +20,8 @@ from rlhf.rewards.scorer import Verdict
 from rlhf.rewards.settings import ServerSettings
 
 SECONDS_TO_SEND = 60.0  # a request's body
+MOST_COLUMNS = 1000
+MOST_VALUES = 10**6  # in a request's columns and messages, which are copied for each reward one value at a time
 LARGEST_REQUESTS_HELD = 8  # the open requests together may have so many times `max_request_mb`
 
 
@@ -100,8 +103,14 @@ class Endpoint:
             raise _Refusal(400, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".lstrip(": ")) from None
         cases = given.cases()
         columns = tuple(dict.fromkeys(name for case in cases for name in case.columns))
+        if len(columns) > MOST_COLUMNS:
+            raise _Refusal(413, f"The request has over {MOST_COLUMNS} columns. Send only those that the reward reads.")
         if len(columns) * len(cases) > len(body):  # a reward gets every column for every episode
             raise _Refusal(413, "The episodes have too many different columns. Give each the same ones.")
+        if _has_more_values(
+            [part for case in cases for part in (case.prompt, case.columns, case.messages)], MOST_VALUES
+        ):
+            raise _Refusal(413, f"The columns and messages hold over {MOST_VALUES} values. Send fewer.")
         return given.context, columns, cases
 
     async def _verdicts(self, context: Context, columns: tuple[str, ...], cases: list[Case]) -> list[Verdict]:
@@ -116,3 +125,15 @@ class Endpoint:
             except (UsageError, TrainingError) as error:
                 raise _Refusal(422 if isinstance(error, UsageError) else 500, str(error)) from None
         return verdicts
+
+
+def _has_more_values(values: list[Any], limit: int) -> bool:
+    """Counts what lists and dicts hold, at any depth, and stops at the limit."""
+    count = 0
+    while values:
+        if isinstance(value := values.pop(), list | dict):
+            count += len(value)
+            if count > limit:
+                return True
+            values += value.values() if isinstance(value, dict) else value
+    return False
