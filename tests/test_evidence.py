@@ -16,13 +16,16 @@ from rlhf.evaluation.figures import check_columns, figures
 from rlhf.evaluation.pairing import Pairing, row_scores
 from rlhf.evaluation.settings import EvaluationSettings
 from rlhf.evaluation.trials import Names, Trial
+from rlhf.evaluation.verdicts import History
 from rlhf.metrics import console
 from rlhf.metrics.changes import changed_after
 from rlhf.metrics.falls import falls
+from rlhf.metrics.summary import summarise
 from rlhf.report import charts, likeness
 from rlhf.report.run import read
 from rlhf.report.verdict import verdict_of
 from rlhf.training import checkpoints
+from rlhf.training.edits import may_mend_a_reward, what_changes
 from rlhf.training.samples import samples_of
 from tests import tiny
 from tests.reported import evaluation, run_folder
@@ -97,6 +100,12 @@ def test_worse_follows_the_weight_and_a_reward_is_paired_where_it_applies(weight
     assert [f"{said} by 1 (on each of 4 prompts)" in fall.text for fall in falls(first, last)] == [True] * bool(said)
 
 
+def test_a_rewards_own_figure_is_not_taken_for_its_gain():
+    same = trials([{"a": 0.0, "b": 1.0, "b/gain": -7.0}] * 4)
+    first, last = lines(same, same, Names(["a", "b"], [], [1, 1]))
+    assert (last["reward/part/b/gain"], last["reward/part/b/own_gain"]) == (0, -7) and not falls(first, last)
+
+
 def test_a_fall_on_one_set_is_not_hidden_by_a_rise_on_another():
     def both(old, new):
         return trials([{"a": 0.0, "b": old}] * 5, "old") + trials([{"a": 0.0, "b": new}] * 5, "new")
@@ -159,6 +168,19 @@ def test_pitfall_22_scores_under_an_edited_reward_are_compared_only_with_each_ot
     assert not any("clearly better" in text for text in verdict_of(run).advice)
     curves = charts.sections([run])["Learning"][0]["curves"]
     assert [curve["x"] for curve in curves] == [[1, 2], [3, 4, 5], [0, 1, 2], [3, 4, 5]]
+
+
+def test_an_edited_environment_or_judge_voids_only_what_it_scores():
+    before = trials([0, 1, 2])
+    for trial in before:
+        trial.episode.judged = {"j": 1.0}
+    for name, left in (("the code of evaluation.judges[0]", {"reward"}), ("the code of environment", set())):
+        history = History()
+        history.add(0, before, Names(["r"], ["j"]))
+        for what in what_changes(name, ["r"]):
+            history.change(what, 0)
+        assert {"reward", "judge/j"} & history.baseline.keys() == left
+    assert not what_changes("the code of algorithm", ["r"]) and not may_mend_a_reward("the code of algorithm")
 
 
 def test_another_evaluator_starts_afresh(model_folder):
@@ -248,7 +270,7 @@ def test_no_episode_bloats_the_samples():
         for outcome in ({"score": 1.0, "parts": {f"r/{n}": 0.0 for n in range(50_000)}}, {"failure": Failure(huge)})
     ]
     valid, invalid = samples_of(episodes, "eval", tiny.tokenizer())
-    assert len(json.dumps([valid, invalid])) < 200_000
+    assert len(json.dumps([valid, invalid, summarise(episodes, ["r"])])) < 200_000
     assert valid["prompt"] == f"start{'x' * 7995}[… 984,008 characters cut …]{'x' * 7997}end"
     assert valid["tokens"][-1] == "[… 45,904 tokens cut …]" and len(valid["tokens"]) == len(valid["token_kls"])
     assert "[… 9,938 messages cut …]" in console.transcript(valid) and valid["messages"][-1]["content"] == "short"

@@ -44,12 +44,13 @@ def _of_one_set(
     tokens = sum(sum(trial.episode.is_action) for trial in trials)
     trials = [trial for trial in trials if trial.episode.ending != "budget"]
     episodes, clusters = [trial.episode for trial in trials], [trial.cluster for trial in trials]
-    line = summarise(episodes, names.rewards) | {"tokens": tokens, "prompts": len(set(clusters))}
+    line = {_out_of_the_way(key, names): value for key, value in summarise(episodes, names.rewards).items()}
+    line |= {"tokens": tokens, "prompts": len(set(clusters))}
     for key, lists in averaged(episodes, names.rewards).items():
         values = [value for own in lists for value in own]
         members = [cluster for cluster, own in zip(clusters, lists, strict=True) for _ in own]
         method = share_interval if key in SHARES else score_interval if key.startswith("reward/") else interval
-        line |= estimate(key, values, members, method)
+        line |= estimate(_out_of_the_way(key, names), values, members, method)
     for pairing in pairings:
         line |= _of_a_measure(trials, pairing)
     for name in names.judges:
@@ -58,6 +59,12 @@ def _of_one_set(
     for column in settings.by:
         line |= _by_column(trials, column, pairings)
     return line
+
+
+def _out_of_the_way(key: str, names: Names) -> str:
+    """A reward may give a figure of its own under one of the names that we give it."""
+    stem, _, name = key.rpartition("/")
+    return f"{stem}/own_{name}" if name in ("gain", "prompts", "weight") and stem in names.parts else key
 
 
 def _by_column(trials: Sequence[Trial], column: str, pairings: Sequence[Pairing]) -> Metrics:

@@ -189,7 +189,7 @@ def print_result(
         fallen = falls(without_prefix(before), without_prefix(after))
         for fall in fallen:
             console.print(Text(f"warning: {printable(fall.text)}", "bold red"), soft_wrap=True)
-        console.print(_figures(before, after, headings, {f"eval/{fall.key}" for fall in fallen}))
+        console.print(_figures(before, after, headings, {f"eval/{key}" for fall in fallen for key in fall.keys}))
     if pairs:
         samples = Table("prompt", *headings, box=box.HORIZONTALS, show_lines=True)
         for column in samples.columns:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 Line = Mapping[str, Any]
@@ -12,7 +12,7 @@ INVALID = "reward/invalid"
 
 
 class Fall(NamedTuple):
-    key: str  # of its mean
+    keys: list[str]  # of its mean, and if that is over all the held-out sets, of those in which it fell too
     text: str
 
 
@@ -27,8 +27,9 @@ def without_prefix(line: Line) -> dict[str, Any]:
 
 def weights_in(line: Line) -> dict[str, float]:
     """By the name of each reward, if there are several."""
-    keys = (key for key in line if key.startswith(PART) and key.endswith(WEIGHT))
-    return {key[len(PART) : -len(WEIGHT)]: line[key] for key in keys if line[key] is not None}
+    stems = (key.removesuffix(WEIGHT) for key in line if key.startswith(PART) and key.endswith(WEIGHT))
+    # A lone reward has no figure under its name, but may give one of its own that is called `weight`.
+    return {stem.removeprefix(PART): line[stem + WEIGHT] for stem in stems if stem in line or f"{stem}/prompts" in line}
 
 
 def sets_in(line: Line) -> list[str]:
@@ -51,23 +52,25 @@ def falls(before: Line, after: Line) -> list[Fall]:
     found = [fall for measure in measures for fall in _falls_of(*measure, sets, before, after)]
     if is_mostly_invalid(after):
         share = f"{after[INVALID]:,.0f} of {after['episodes']:,.0f}"
-        found.append(Fall(INVALID, f"{share} held-out episodes have no valid reward, so no gain can be shown."))
+        found.append(Fall([INVALID], f"{share} held-out episodes have no valid reward, so no gain can be shown."))
     return found
 
 
 def _falls_of(
     key: str, stem: str, name: str, is_penalty: bool, sets: list[str], before: Line, after: Line
-) -> Iterator[Fall]:
+) -> list[Fall]:
+    found: dict[str, Fall] = {}
     for held_out in ["", *sets]:
         prefix = f"{held_out}/" if held_out else ""
         change = _change(prefix + key, prefix + stem, before, after)
-        if change is None or (change.high >= 0 if not is_penalty else change.low <= 0):
+        if change is None or (change.low <= 0 if is_penalty else change.high >= 0):
             continue
         what = f"{name}, whose weight is negative, rose" if is_penalty else f"{name} fell"
         where = f" on the set '{held_out}'" if held_out else ""
-        yield Fall(prefix + key, f"The {what} by {number(abs(change.size))}{where} ({change.evidence}).")
-        if not held_out:
-            return
+        found[held_out] = Fall([prefix + key], f"The {what} by {number(abs(change.size))}{where} ({change.evidence}).")
+    if "" in found:
+        return [Fall([fall.keys[0] for fall in found.values()], found[""].text)]
+    return list(found.values())
 
 
 class _Change(NamedTuple):
@@ -90,11 +93,17 @@ def _change(key: str, stem: str, before: Line, after: Line) -> _Change | None:
 
 def _unpaired_change(key: str, before: Line, after: Line) -> _Change | None:
     """From the two means and their intervals, for a run that has not kept each prompt's first score."""
-    start, start_low, start_high = (before.get(key + end) for end in ("", "_low", "_high"))
-    end, end_low, end_high = (after.get(key + end) for end in ("", "_low", "_high"))
-    if start is None or start_low is None or start_high is None or end is None or end_low is None or end_high is None:
+    start, end = before.get(key), after.get(key)
+    if start is None or end is None or (after.get("prompts") or math.inf) < 2:
         return None
+
+    def reach(line: Line, side: str) -> float:
+        """Scores that are all alike have no interval."""
+        return 0 if (bound := line.get(key + side)) is None else abs(bound - line[key])
+
+    if not any(reach(line, "_low") + reach(line, "_high") for line in (before, after)) and "prompts" not in after:
+        return None  # an evaluator's bare mean
     size = end - start
-    low = size - math.hypot(end - end_low, start_high - start)
-    high = size + math.hypot(end_high - end, start - start_low)
+    low = size - math.hypot(reach(after, "_low"), reach(before, "_high"))
+    high = size + math.hypot(reach(after, "_high"), reach(before, "_low"))
     return _Change(size, low, high, f"from {number(start)} to {number(end)}")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 from numbers import Integral
@@ -12,6 +13,10 @@ from rlhf.episode import Episode
 from rlhf.errors import UsageError
 
 Metrics = dict[str, float | None]  # no data is None, never NaN or 0
+
+# Of the figures that a reward or an environment gives for only one episode of a batch, so that it cannot bloat the log.
+MOST_RARE_FIGURES = 256
+LONGEST_RARE_NAME = 200
 
 
 def mean(values: Iterable[float]) -> float | None:
@@ -51,7 +56,7 @@ def joined(line: Metrics, added: Metrics, source: str) -> Metrics:
 def averaged(episodes: Sequence[Episode], reward_names: Sequence[str]) -> dict[str, list[list[float]]]:
     """For each figure that is a mean, the values that each episode adds to it."""
     actions = [episode.actions for episode in episodes]
-    extras = sorted({name for episode in episodes for name in episode.parts} - set(reward_names))
+    extras = _extras(episodes, reward_names)
     parts = [*(reward_names if len(reward_names) > 1 else ()), *extras]
     of_dialogues: dict[str, list[list[float]]] = {
         "turns/mean": [[len(episode.turn_lengths)] for episode in episodes],
@@ -68,6 +73,12 @@ def averaged(episodes: Sequence[Episode], reward_names: Sequence[str]) -> dict[s
         "text/repetition": [_repeated_trigrams(ids) for ids in actions],
         "policy/entropy": [episode.entropies for episode in episodes],
     }
+
+
+def _extras(episodes: Sequence[Episode], reward_names: Sequence[str]) -> list[str]:
+    counts = Counter(name for episode in episodes for name in episode.parts if name not in reward_names)
+    rare = sorted(name for name, count in counts.items() if count == 1 and len(name) <= LONGEST_RARE_NAME)
+    return sorted([*(name for name, count in counts.items() if count > 1), *rare[:MOST_RARE_FIGURES]])
 
 
 def _repeated_trigrams(ids: list[int]) -> list[float]:

@@ -67,7 +67,7 @@ def verdict_of(run: Run) -> Verdict:
     before, after = evaluations.get(0, {}), evaluations[when]
     tone, headline, facts = (_of_reward if run.command == "train" else _of_loss)(before, after)
     in_headline = (INVALID, "reward/mean") if "reward/gain" in after else (INVALID,)
-    fallen = [fall.text for fall in falls(before, after) if fall.key not in in_headline]
+    fallen = [fall.text for fall in falls(before, after) if fall.keys[0] not in in_headline]
     if fallen:
         tone, headline = "bad", " ".join([*fallen[:MOST_FALLS], headline])
         advice = [*fallen[MOST_FALLS:], ON_A_FALL, *advice, *_symptoms(run)]
