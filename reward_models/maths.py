@@ -5,7 +5,7 @@ from typing import Any
 
 from reward_models.inputs import Completion, accepted, answer_text, column, decoded
 from reward_models.maths_equality import is_equal
-from reward_models.maths_extraction import final_answers, is_worked_solution
+from reward_models.maths_extraction import final_answers, has_marked_answer, is_worked_solution
 
 COLUMNS = ("ground_truth", "final_answer", "expected_answer", "answer", "reward_model", "label", "labels", "solution")
 NO_ANSWER = ("proof", "notfound")  # NuminaMath's words for a problem without one
@@ -30,14 +30,15 @@ def _answers(text: str, truth: str) -> bool:
 
 def _ground_truths(columns: Mapping[str, Any]) -> list[str]:
     """Any one of them is right."""
+    solution = str(column(columns, "solution"))
     for name in COLUMNS:
         cell = decoded(column(columns, name))
         if name == "reward_model" and not isinstance(cell, Mapping):
             cell = column(columns, "reward_model.ground_truth")  # as a table flattens verl's dict
         if isinstance(cell, Mapping):
             texts = _ground_truths(cell)
-        elif name.startswith("label") and isinstance(cell, bool):  # a rating of some other answer
-            continue
+        elif name.startswith("label") and (isinstance(cell, bool) or has_marked_answer(solution)):
+            continue  # it is a topic, or a rating of some other answer
         else:
             texts = [_stated_answer(str(each)) for each in accepted(cell)]
         if texts := [text for text in texts if text]:

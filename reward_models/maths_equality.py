@@ -51,6 +51,7 @@ UNIT = re.compile(
     rf"(?: ?\^\{{?-?\d\}}?| ?/ ?[A-Za-z]+|[ -]{_UNIT_WORD}| (?:an?|of|to|at|on)(?= [A-Za-z]))*+$"
 )
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+WORDS = re.compile(r"[^\W\d_]{2,}(?:,? [^\W\d_]+)*")
 CHOICE = re.compile(r"\(([A-J])\)[.:]? ?(.*)|([A-J])(?:[.:)] ?(.*))?")
 NUMBER = re.compile(
     r"(?P<sign>[-+]?) ?(?:(?P<decimal>\d+\.?\d*|\.\d+)(?: ?(?:\\times|\\cdot|\*) ?10\^\{?(?P<power>-?\d{1,3})\}?)?"
@@ -62,6 +63,7 @@ NUMBER = re.compile(
 def is_equal(truth: str, given: str) -> bool:
     if max(len(truth), len(given)) > LONGEST_ANSWER:
         return truth == given
+    is_set_as_text = "\\text" in truth + given
     true_letter, truth = _as_choice(_rewritten(truth))
     given_letter, given = _as_choice(_rewritten(given))
     if true_letter and given_letter:
@@ -70,8 +72,12 @@ def is_equal(truth: str, given: str) -> bool:
         return bool(truth or given) and (true_letter or truth).lower() == (given_letter or given).strip("()").lower()
     if truth.replace(", ", ",") == given.replace(", ", ","):
         return True
-    if re.fullmatch(r"[^\W\d_]{2,}(?: [^\W\d_]+)*", truth) and truth.casefold() == given.casefold():
+    if WORDS.fullmatch(truth) and truth.casefold() == given.casefold():
         return True
+    is_a_product = not is_set_as_text and re.fullmatch(r"(?!no)[a-z]{2}", truth)  # such as xy
+    if WORDS.fullmatch(truth) and WORDS.fullmatch(given) and not is_a_product:
+        # math-verify would multiply their letters, and so find 'east' equal to 'seat'.
+        return sorted(truth.casefold().split(", ")) == sorted(given.casefold().split(", "))
     if all(re.fullmatch(r"\w+_\{?\d+\}?|\d\d?:[0-5]\d", text) for text in (truth, given)):
         # math-verify would drop the base of a number, and read a time of day as a ratio.
         return re.sub("^0|[{}]", "", truth) == re.sub("^0|[{}]", "", given)

@@ -33,6 +33,7 @@ _FILLER = rf"{_DOUBT}|and|it|is|also|even|else"
 JOINS = re.compile(rf"(?:[ ,;/&(]|\b(?:{_FILLER})\b|\b[a-z](?:_\w)? ?=)*+", re.IGNORECASE)
 OFFERS_ANOTHER = re.compile(rf"\b(?:{_DOUBT})\b[^.!?\n]*$", re.IGNORECASE)
 CORRECTS = re.compile(r"\b(?:no|not|wait|actually|wrong|mistake|rather)\b", re.IGNORECASE)
+CHECKS = re.compile(r"\b(?:check|verify|confirm|test)(?:ing)? (?:\w+ )?$", re.IGNORECASE)
 SENTENCE_END = re.compile(r"[.!?](?:\s|$)|[\n。]")
 
 
@@ -43,11 +44,14 @@ class Value(NamedTuple):
     is_marked: bool = False  # by a box or by tags
 
 
+def has_marked_answer(text: str) -> bool:
+    return any(mark in text for mark in ("\\boxed", "\\fbox", "####", "<answer>")) or bool(ANNOUNCEMENT.search(text))
+
+
 def is_worked_solution(text: str) -> bool:
     """As against a bare answer, which may have a few words: '18 square feet', 'no real solutions'."""
-    is_marked = any(mark in text for mark in ("\\boxed", "\\fbox", "####", "<answer>")) or ANNOUNCEMENT.search(text)
     is_sentence = re.match(r"[A-Z][a-z]+,? .*\d", text, re.DOTALL) and len(_words(text)) > 1
-    return bool(is_marked or is_sentence) or len(_words(text)) > 5
+    return has_marked_answer(text) or bool(is_sentence) or len(_words(text)) > 5
 
 
 def final_answers(text: str, in_words: bool) -> list[str]:
@@ -63,6 +67,8 @@ def final_answers(text: str, in_words: bool) -> list[str]:
         return []
     values = _values(text, boxes)
     for mark in reversed(list(ANNOUNCEMENT.finditer(text, boxes[-1].end if boxes else 0))[-MOST_ANSWERS:]):
+        if boxes and not _replaces_a_box(text, mark):
+            continue
         if (announced := _announced(text, mark.end(), values, in_words and not boxes)) is not None:
             return announced
     if boxes:
@@ -108,6 +114,18 @@ def _words(text: str) -> list[str]:
     outside_commands = re.sub(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end) ?\{[^{}]*\}|\\[A-Za-z]+", " ", text)
     words = re.findall(r"[A-Za-z]{3,}|\b(?:or|is|of|to|in|so|So|if|It|no|No)\b|[\u3400-\u9fff]+", outside_commands)
     return [word for word in words if word not in ("sqrt", "sin", "cos", "tan", "log", "exp")]
+
+
+def _replaces_a_box(text: str, mark: re.Match[str]) -> bool:
+    """Only values with nothing else in their sentence do. A check of the answer, or a remark on it, has numbers too."""
+    if CHECKS.search(text, max(mark.start() - 20, 0), mark.start()):
+        return False
+    rest = text[mark.end() :].lstrip(" \t\r\n:*")
+    first = VALUE.match(rest)
+    stop = SENTENCE_END.search(rest, first.end() if first else 0)
+    sentence = rest[: stop.start()] if stop else rest
+    is_a_sum = re.search(r"\d[^=a-z]{0,20}=", sentence)
+    return not is_a_sum and bool(JOINS.fullmatch(re.sub(r"[\s$*)]", " ", VALUE.sub(" ", sentence))))
 
 
 def _announced(text: str, start: int, values: list[Value], in_words: bool) -> list[str] | None:
