@@ -171,6 +171,33 @@ def test_a_base_that_was_changed_in_memory_is_refused_and_left_as_it_was():
     loaded(base().bfloat16(), lora={"rank": 2})
 
 
+@pytest.mark.parametrize("override", [{"hidden_act": "relu"}, {"rms_norm_eps": 0.1}])
+def test_so_is_one_with_another_config(override):
+    base()
+    with pytest.raises(rlhf.UsageError, match=f"no longer the checkpoint.*{min(override)}"):
+        loaded(tf.AutoModelForCausalLM.from_pretrained("base", **override), lora={"rank": 2})
+    harmless = {"use_cache": False, "pad_token_id": 3, "attention_dropout": 0.1, "attn_implementation": "eager"}
+    loaded(tf.AutoModelForCausalLM.from_pretrained("base", **harmless), lora={"rank": 2})
+
+
+@pytest.mark.parametrize("use_rslora", [False, True])
+def test_and_an_adapter_that_was_rescaled(use_rslora):
+    config = peft.LoraConfig(r=4, use_rslora=use_rslora, alpha_pattern={"v_proj": 3}, task_type="CAUSAL_LM")
+    loaded(model := peft.get_peft_model(base(), config))
+    model.base_model.model.model.layers[1].self_attn.q_proj.set_scale("default", 0.3)
+    with pytest.raises(rlhf.UsageError, match=r"scale was changed.*layers\.1\.self_attn\.q_proj"):
+        loaded(model)
+
+
+def test_an_adapter_with_a_padded_embedding_loads_onto_a_resized_base():
+    model = base()
+    size = model.resize_token_embeddings(model.config.vocab_size + 1, pad_to_multiple_of=64).num_embeddings
+    result = tiny.sft(model, lora={"rank": 2})
+    fresh = tf.AutoModelForCausalLM.from_pretrained("base")
+    fresh.resize_token_embeddings(size)
+    assert_same(peft.PeftModel.from_pretrained(fresh, result.output / "model"), model)
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_4_bit_base_is_refused_only_once_an_adapter_is_merged_into_it(dtype):

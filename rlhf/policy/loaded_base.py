@@ -1,5 +1,6 @@
 """Whether a model in memory still is the checkpoint that it was loaded from, and that its adapter will name."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,14 @@ from rlhf.errors import UsageError
 from rlhf.policy.saved_adapter import CHANGE_THE_BASE
 
 PEFT_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|original_module)(?=\.)")
+
+# Keys of a config that say how the model is stored, run or trained, or whose effect is seen in the weights.
+LEAVES_THE_LOGITS = re.compile(
+    r"_.*|transformers_version|architectures|auto_map|(torch_)?dtype|quantization_config|use_cache|return_dict"
+    r"|output_(attentions|hidden_states|router_logits)|gradient_checkpointing|pretraining_tp|chunk_size_feed_forward"
+    r"|.*_token_id|id2label|label2id|problem_type|initializer_range|.*(dropout|drop|jitter).*|.*_loss_coef"
+    r"|vocab_size|tie_word_embeddings"
+)
 
 
 class Changes(NamedTuple):
@@ -36,10 +45,33 @@ def base_changes(model: Any, name: str, revision: str | None, adapter: Any, trus
     in_embeddings = tuple(f"{key}." for key, module in checkpoint.named_modules() if module in embeddings)
     for key in _changed_weights(model, checkpoint, adapter):
         (changes.in_embeddings if key.startswith(in_embeddings) else changes.elsewhere).append(key)
-    own_rope, its_rope = (getattr(m.config.get_text_config(), "rope_parameters", None) for m in (model, checkpoint))
-    if own_rope != its_rope:
-        changes.elsewhere.append("rope_parameters")
+    changes.elsewhere.extend(_changed_settings(model.config.to_dict(), checkpoint.config.to_dict()))
     return changes
+
+
+def rescaled_layer(model: Any, adapter: Any) -> str | None:
+    """The first LoRA layer whose scale is not the one that its saved config would give it, as after `set_scale`."""
+    if getattr(adapter, "peft_type", None) != "LORA":
+        return None
+    for key, layer in model.named_modules():
+        for name in layer.active_adapters if hasattr(layer, "lora_alpha") else ():
+            if rank := layer.r.get(name):
+                scale = layer.lora_alpha[name] / (math.sqrt(rank) if adapter.use_rslora else rank)
+                if not math.isclose(layer.scaling[name], scale):
+                    return key
+    return None
+
+
+def _changed_settings(own: dict[str, Any], stored: dict[str, Any]) -> Iterator[str]:
+    """Of two configs. A multimodal one has another for each of its parts."""
+    has_plain_rope = (stored.get("rope_parameters") or {}).get("rope_type") == "default"
+    for key, value in stored.items():
+        if LEAVES_THE_LOGITS.fullmatch(key) or (key == "max_position_embeddings" and has_plain_rope):
+            continue
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(own.get(key), dict):
+            yield from _changed_settings(own[key], value)
+        elif own.get(key) != value:
+            yield key
 
 
 def _changed_weights(model: Any, checkpoint: Any, adapter: Any) -> Iterator[str]:

@@ -13,7 +13,7 @@ from rlhf import anatomy, pretrained
 from rlhf.errors import UsageError
 from rlhf.policy import quantisation
 from rlhf.policy.chat_template import with_template
-from rlhf.policy.loaded_base import base_changes
+from rlhf.policy.loaded_base import base_changes, rescaled_layer
 from rlhf.policy.saved_adapter import CANNOT_BE_REPEATED, CONFIG, SavedAdapter, refuse_unusable
 from rlhf.policy.settings import ModelSettings
 from rlhf.settings import as_list
@@ -233,9 +233,16 @@ class ModelSource:
         return model
 
     def _compare_with_checkpoint(self) -> None:
-        if not (self.trains and self.base and (self.has_adapter or self.settings.lora.rank)):
+        if not (self.trains and (self.has_adapter or self.settings.lora.rank)):
             return
         adapter = anatomy.adapter_config(self.given) if self.has_adapter else None
+        if self.is_new_run and (layer := rescaled_layer(self.given, adapter)):
+            raise UsageError(
+                f"The adapter's scale was changed in memory (in {layer}), and a saved adapter does not keep that. "
+                "Load it with another lora_alpha in its config instead."
+            )
+        if not self.base:
+            return
         changes = base_changes(anatomy.unwrapped(self.given), self.base, self.revision, adapter, self.trust)
         self.has_own_embeddings = bool(changes.in_embeddings)
         if changes.elsewhere and self.is_new_run:
