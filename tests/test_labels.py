@@ -111,6 +111,19 @@ def test_nor_an_unrated_answer_among_rated_ones(unrated):
     assert len(read(rows[:1], "demonstration")) == 1
 
 
+@pytest.mark.parametrize(
+    "name, cells", [("feedback", ["good", "", ""]), ("label", ["yes", "no", "maybe"]), ("label", [0, 1, 2])]
+)
+def test_a_column_that_may_or_may_not_hold_thumbs_is_refused(name, cells):
+    with pytest.raises(rlhf.UsageError, match=f"field '{name}'.*call it 'thumbs'.*every row"):
+        read([{"prompt": "Q", "output": "A", name: cell} for cell in cells], "demonstration")
+
+
+@pytest.mark.parametrize("cells, kept", [(["good", "a bit long", ""], 3), (["good", "bad", "N/A", ""], 1)])
+def test_comments_are_no_thumbs(cells, kept):
+    assert len(read([{"prompt": "Q", "output": "A", "feedback": cell} for cell in cells], "demonstration")) == kept
+
+
 def test_scores_are_no_thumbs_and_each_file_has_its_own():
     assert len(read([{"prompt": "Q", "output": "A", "score": n} for n in (1, 1, 7, None)], "demonstration")) == 4
     Path("rated.csv").write_text("prompt,output,thumb\nQ,A,up\nQ,B,\n")

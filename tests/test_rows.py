@@ -9,8 +9,10 @@ import pyarrow.parquet
 import pytest
 
 import rlhf
+from rlhf.data import misreadings
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import ReadOptions, checked_content, read_prompts
+from rlhf.data.sources import is_list_of_sources
 
 
 def turn(role):
@@ -91,7 +93,7 @@ def test_they_come_once():
 
 def test_a_passage_is_shown_with_its_question():
     row = {"question": "Q", "context": "P", "answer": "A"}
-    assert prompts([row]) == prompts([row], "demonstration") == prompts([row], None, "question") == ["P\n\nQ"]
+    assert prompts([row]) == prompts([row], "demonstration") == ["P\n\nQ"]
     assert prompts([{"query": "Q", "documents": [{"title": "T", "text": "P"}, "R"]}]) == ["T\n\nP\n\nR\n\nQ"]
     assert prompts([{"instruction": "Q"}, {"instruction": "Q", "input": "I"}], None, "instruction") == ["Q", "Q\n\nI"]
     prose = {"prompt": "Q", "history": "User: Hello", "system": "S"}
@@ -99,8 +101,54 @@ def test_a_passage_is_shown_with_its_question():
     assert prompts([row | {"question": "Given P, Q"}]) == ["Given P, Q"]
 
 
+def test_of_a_record_only_the_title_and_the_text_are_shown():
+    def shown(context):
+        return prompts([{"question": "Q", "context": context}])[0]
+
+    assert shown({"contexts": ["A.", "B."], "labels": ["RESULTS"], "prediction": "yes"}) == "A.\n\nB.\n\nQ"
+    assert shown({"title": ["T", "U"], "sentences": [["a.", " b."], ["c."]]}) == "T\n\na. b.\n\nU\n\nc.\n\nQ"
+    with pytest.raises(rlhf.UsageError, match=r"field 'context'.*'verdict'.*prompt_column"):
+        shown({"story": "P", "verdict": "yes"})
+
+
+def test_a_prompt_that_was_made_from_its_passage_is_left_as_it_is():
+    article = "One  two\nthree " + "and more " * 30
+    made = [f"Sum up: {' '.join(article.split())}", f"{article[:150]}\nTL;DR:", "Sum up: One two"]
+    rows = [{"prompt": prompt, "article": article, "completion": "A"} for prompt in [*made, "What is One two"]]
+    assert prompts(rows, "demonstration") == [*made, f"{article}\n\nWhat is One two"]
+
+
+@pytest.mark.parametrize("kind", [None, "demonstration"])
+def test_a_history_ends_before_the_current_question(kind):
+    for rest in ([user("Q")], [user("Q "), assistant("A")], [user("Q"), assistant("A"), user("Thanks")]):
+        assert prompts([{"prompt": "Q", "history": HISTORY + rest, "response": "A"}], kind) == [[*HISTORY, user("Q")]]
+
+
+def test_but_a_question_may_be_asked_again():
+    row = {"prompt": "Hello", "history": HISTORY, "response": "A"}
+    assert prompts([row], "demonstration") == [[*HISTORY, user("Hello")]]
+
+
+@pytest.mark.parametrize(
+    "more", [{"history": HISTORY}, {"history": ["Hello", "Good day", "Q"]}, {"system": "Be brief.\n"}]
+)
+def test_a_text_that_has_its_history_or_system_prompt_stays_that_text(more):
+    text = "### System: Be brief. ### User: Hello ### Bot: Good day ### User: Q ### Bot:"
+    assert prompts([{"prompt": text} | more]) == [text]
+
+
+@pytest.mark.parametrize("column", ["prompt", "instruction", "question"])
+@pytest.mark.parametrize("choices", [["3", "4"], [3, 4.0], {"A": 3, "B": 4}, {"text": ["3", "4"], "label": ["X", "Y"]}])
+def test_an_answer_is_not_taught_without_its_choices(column, choices):
+    row = {"options": choices, "output": "B"}
+    with pytest.raises(rlhf.UsageError, match=r"field 'options'.*template"):
+        read([row | {column: "2 + 2?"}], "demonstration")
+    assert prompts([row | {column: "3 or 4?"}], "demonstration") == ["3 or 4?"]
+
+
 def test_unless_the_user_has_another_use_for_it():
     row = {"question": "Q", "context": "P"}
+    assert prompts([row], None, "question") == prompts([{"title": "Q", "article": "P"}], None, "title") == ["Q"]
     assert prompts([row], None, "{question}") == prompts([row], shown_columns=("context",)) == ["Q"]
     assert prompts([row], has_environment=True) == prompts([{"prompt": "Q", "context": "P"}]) == ["Q"]
     rows = read_prompts([row], split=Labels("context").demonstration)
@@ -232,6 +280,15 @@ def test_a_column_of_reasoning_belongs_to_the_answer():
 
 
 @pytest.mark.parametrize(
+    "more, column",
+    [({"label": 1}, None), ({"rating": 5}, None), ({"reasoning": "multi-hop"}, None), ({}, "completion")],
+)
+def test_but_not_a_raters_reasons_or_a_category_or_beside_a_named_answer(more, column):
+    row = {"prompt": "Q", "completion": "A", "reasoning": "It is polite."} | more
+    assert read_prompts([row], split=Labels(column).demonstration)[0].columns == {"completion": "A"}
+
+
+@pytest.mark.parametrize(
     "mark, of_row",
     [
         *(({key: False}, {}) for key in ("train", "training", "loss")),
@@ -322,6 +379,9 @@ def test_an_export_with_a_conversation_id(tmp_path):
     "earlier, later",
     [
         (9, 10),
+        ("9:59", "10:00"),
+        ("23:59:00", "00:01:00"),
+        ("2026-05-01 10:00:00.100 UTC", "2026-05-01 10:00:00.2 UTC"),
         ("2026-05-01T10:00:00+02:00", "2026-05-01T09:00:00Z"),
         ("31.01.2026 23:59", "01.02.2026 00:01"),
         ("5/1/2026 11:30 AM", "5/1/2026 1:15 PM"),
@@ -337,3 +397,59 @@ def test_messages_that_nothing_joins_are_refused_and_other_roles_are_columns():
     with pytest.raises(rlhf.UsageError, match=r"'role'.*conversation_id"):
         read([{"role": "user", "text": "Q"}, {"role": "assistant", "text": "A"}])
     assert prompts([{"role": "teacher", "text": "Q"}, {"role": "pupil", "text": "R"}]) == ["Q", "R"]
+
+
+@pytest.mark.parametrize(
+    "earlier, later",
+    [
+        ({"date": "2026-01-05", "time": "10:00:00"}, {"date": "2026-01-05", "time": "10:01:00"}),
+        ({"Date": "2026-01-05 00:00:00", "Time": "9:00 AM"}, {"Date": "2026-01-06 00:00:00", "Time": "8:00 AM"}),
+        ({"createdAt": "2026-01-05T10:00:00Z"}, {"createdAt": "2026-01-05T10:01:00Z"}),
+        ({"order": 77, "created": 1767607200}, {"order": 77, "created": 1767607260}),
+    ],
+)
+def test_however_its_columns_give_the_time(earlier, later):
+    rows = [{"chat_id": 1} | later | assistant("A"), {"chat_id": 1} | earlier | user("Q")]
+    assert prompts(rows, "demonstration") == prompts(rows[::-1], "demonstration") == [[user("Q")]]
+
+
+@pytest.mark.parametrize("time", ["", None, "yesterday"])
+def test_a_time_that_cannot_be_read_is_refused(time):
+    rows = [{"chat_id": 1, "created_at": "2026-01-05"} | assistant("A"), {"chat_id": 1, "created_at": time} | user("Q")]
+    with pytest.raises(rlhf.UsageError, match=r"prompts\[1\], field 'created_at'.*rename the column"):
+        read(rows)
+
+
+def test_a_private_note_is_no_part_of_an_answer():
+    said = [user("Q", public=True), assistant("A fraud?", public="FALSE"), assistant("A", public=True)]
+    direct = [user("Q", public=False), assistant("A", public=False)]
+    for messages in (said, direct):
+        rows = [message | {"ticket_id": 1} for message in messages]
+        assert read(rows, "demonstration") == [([user("Q")], {"completion": [assistant("A")]})]
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ({"session": 1, "speaker": "Ann"}, {"session": 1, "speaker": "Bob"}),
+        ({"id": 1, "parent_id": "t3", "author": "ann"}, {"id": 2, "parent_id": 1, "author": "bob"}),
+        ({"ticket": 1, "sender": "customer", "reply": "A"}, {"ticket": 1, "sender": "agent", "reply": "B"}),
+    ],
+)
+def test_an_ordinary_table_is_no_chat_log(first, second):
+    rows = [first | {"text": "Q"}, second | {"text": "R"}]
+    assert prompts(rows) == prompts(rows, None, "text") == ["Q", "R"]
+    assert misreadings.suspected_in(rows, None, ReadOptions(), None, False) == []
+
+
+def test_words_with_a_slash_are_prompts():
+    assert prompts(["and/or", "TCP/IP"]) == ["and/or", "TCP/IP"]
+    assert all(map(is_list_of_sources, (["and/or#train", "TCP/IP"], ["openai/gsm8k"], ["cais/mmlu:all"])))
+
+
+def test_only_a_column_that_changes_a_row_was_misread():
+    def causes(**row):
+        return misreadings.suspected_in([row | {"completion": "A"}], None, ReadOptions(), Labels(), False)
+
+    assert causes(prompt="Be brief. P. Q", system="Be brief.", context="P", reasoning="multi-hop") == []
+    assert causes(prompt="Q", context="P") == ["the model was not shown the column 'context'"]

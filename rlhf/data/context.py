@@ -1,12 +1,13 @@
 """The columns beside a prompt that the model is meant to read: system prompt, history, passages, tools and options."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from rlhf.columns import plain_name
 from rlhf.data.cells import BadContent, is_empty, parsed, plain, word_of
 from rlhf.data.conversations import MEDIA, cell_content, content_of, text_of
+from rlhf.data.passages import holds_all, lacks_choices, spaced, strings_in, unseen_passages
 from rlhf.data.tool_use import schemas_of
 from rlhf.episode import Message, Observation
 
@@ -83,8 +84,9 @@ def with_passages(content: Observation, row: Row, names: list[str]) -> Observati
     for name, value in reversed(list(_filled(row, names))):
         is_input = plain_name(name) == "input"
         passages = parsed(value) if plain_name(name).endswith("s") else value  # a table holds a list as text
-        texts = [text for text in _texts(passages) if text.strip() not in shown]
-        if not texts or (is_input and not isinstance(content, str)):
+        if is_input and not isinstance(content, str):
+            continue
+        if not (texts := _in_field(name, partial(unseen_passages, prompt=shown), passages)):
             continue
         if not isinstance(content, str):
             raise BadContent(
@@ -100,7 +102,7 @@ def with_passages(content: Observation, row: Row, names: list[str]) -> Observati
 def refuse_unseen_choices(content: Observation, row: Row, context: Context) -> None:
     """How they are listed, and whether by letter or number, must agree with the answers. Only the user knows that."""
     for name, value in _filled(row, context.choices):
-        if isinstance(content, str) and any(text.strip() not in content for text in _texts(parsed(value))):
+        if isinstance(content, str) and lacks_choices(content, parsed(value)):
             raise BadContent(
                 f", field '{name}'",
                 f"the question lacks these, so the model would not see them. Give prompt_column a template, with "
@@ -108,16 +110,22 @@ def refuse_unseen_choices(content: Observation, row: Row, context: Context) -> N
             )
 
 
-def with_earlier_turns(content: Observation, row: Row, context: Context) -> Observation:
-    """The system prompt, then the history, then the prompt. What the prompt has already is not added again."""
+def with_earlier_turns(content: Observation, row: Row, context: Context, answers: Any = None) -> Observation:
+    """The system prompt, then the history, then the prompt. What the prompt has already is not added again.
+
+    `answers` holds the row's own answers, if the command reads them.
+    """
     histories = {name: _structure(name, value) for name, value in _filled(row, context.history)}
     if prose := [name for name, turns in histories.items() if isinstance(turns, str)]:
         content = with_passages(content, row, prose)
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
     own = len(messages)
     for name, turns in histories.items():
-        history = _in_field(name, _history, turns)
-        if not _is_within(history, messages):
+        if isinstance(content, str) and holds_all(content, turns):
+            continue
+        whole = _in_field(name, _history, turns)
+        history = _before_the_question(whole, messages, answers)
+        if not (_is_within(whole, messages) or _is_within(history, messages)):
             start = int(messages[0]["role"] == "system")
             messages = [*messages[:start], *history, *messages[start:]]
     for name, value in _filled(row, context.system):
@@ -125,7 +133,7 @@ def with_earlier_turns(content: Observation, row: Row, context: Context) -> Obse
             continue
         text = _in_field(name, _system_prompt, value)
         if messages[0]["role"] not in ("system", "developer"):
-            if not (isinstance(content, str) and content.startswith(text) and content != text):
+            if not (isinstance(content, str) and holds_all(content, text) and content != text):
                 messages = [{"role": "system", "content": text}, *messages]
         elif text.strip() not in messages[0]["content"]:
             raise BadContent(f", field '{name}'", "the row has another system prompt too. Keep one of the two.")
@@ -143,15 +151,6 @@ def _in_field(name: str, read: Callable[[Any], Any], value: Any) -> Any:
         raise BadContent(f", field '{name}'{fault.args[0]}", fault.args[1]) from None
 
 
-def _texts(value: Any) -> list[str]:
-    """Of a passage, a list of them, or records such as `{"title": …, "text": …}`."""
-    if isinstance(value := plain(value), Mapping):
-        value = list(value.values())
-    if isinstance(value, list):
-        return [text for item in value for text in _texts(item)]
-    return [text_of(value)] if isinstance(value, str) and value.strip() else []
-
-
 def _system_prompt(value: Any) -> str:
     """It may be in parts, as Anthropic's is, or be a message."""
     message = value if isinstance(value, Mapping) else {"content": plain(value)}
@@ -167,7 +166,7 @@ def _structure(name: str, history: Any) -> Any:
 
 def _history(turns: Any) -> list[Message]:
     """Of messages, or of exchanges: a question and its answer. Numbers and prose are no turns."""
-    if isinstance(turns, str) or not _texts(turns):
+    if isinstance(turns, str) or not strings_in(turns):
         return []
     messages: list[Any] = []
     for turn in turns if isinstance(turns, list) else [turns]:
@@ -180,6 +179,18 @@ def _history(turns: Any) -> list[Message]:
             raise BadContent("", "give messages, or pairs of a question and its answer. Or rename the column.")
         messages += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
     return content_of(messages)  # type: ignore[return-value]
+
+
+def _before_the_question(history: list[Message], messages: list[Message], answers: Any) -> list[Message]:
+    """Logs often keep the current question in the history, and even its answer."""
+    question = next((spaced(m["content"]) for m in reversed(messages) if m["role"] == "user"), None)
+    own = set(map(spaced, strings_in(answers)))
+    for place in reversed(range(len(history))):
+        if history[place]["role"] == "user" and spaced(history[place]["content"]) == question:
+            reply = spaced(history[place + 1]["content"]) if place + 1 < len(history) else ""
+            if not own or not reply or reply in own:  # with another answer, the user has only said it again
+                return history[:place]
+    return history
 
 
 def _is_within(history: list[Message], messages: list[Message]) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +12,11 @@ from rlhf.data import marks, threads
 from rlhf.data.cells import BadContent, is_empty, word_of
 from rlhf.data.conversations import REASONING, cell_content, content_of, messages_in, text_of, without_answer
 from rlhf.data.row_reader import Dropped, Split, Splitter
-from rlhf.data.rows import Reading, Rows
+from rlhf.data.rows import Reading, Rows, origin
 from rlhf.data.shapes import CONVERSATIONS, fields_of
+from rlhf.data.thumbs import DOWN, UP, thumb_columns
 from rlhf.episode import Message, Observation
-from rlhf.errors import suggestion
+from rlhf.errors import UsageError, suggestion
 
 # The first rank that a row has is taken. Two of one rank would be a guess.
 ANSWERS = (("completion",), ("response", "output", "answer", "target", "solution", "reply"), ("reference",))
@@ -25,8 +25,7 @@ LABELS = (
     ("thumbs", "thumb", "rating", "feedback", "vote", "liked", "score"),
     ("kto_tag", "user_feedback", "user_rating"),
 )
-UP = ("true", "1", "+1", "up", "thumbs up", "👍", "yes", "good", "like", "liked", "positive")
-DOWN = ("false", "0", "-1", "down", "thumbs down", "👎", "no", "bad", "dislike", "disliked", "negative")
+JUDGEMENTS = ("rejected", *(name for rank in LABELS for name in rank))
 WINNERS = {"a": "a", "model a": "a", "response a": "a", "b": "b", "model b": "b", "response b": "b"}
 REASONING_COLUMNS = (*REASONING, "reasoning_trace", "chain_of_thought", "cot", "complex_cot", "thought")
 SIDES = ("chosen", "rejected", "response_a", "response_b")
@@ -71,8 +70,15 @@ class Labels:
     def _approved_rows(self, rows: Rows, layout: threads.Layout | None, column: str | None, reading: Reading) -> Rows:
         """Without those that have a thumb down or, where others have thumbs, none up."""
         names = tuple(name for rank in self._label_ranks(column) for name in rank)
-        rows = rows._replace(numbered=list(rows.numbered))
-        rated = thumb_columns((row for _, row in rows.numbered), names)
+        numbered = list(rows.numbered)
+        rows = rows._replace(numbered=numbered)
+        rated, doubtful = thumb_columns([row for _, row in numbered], names)
+        if doubtful:
+            raise UsageError(
+                f"{origin(rows.place, numbered[0][0])}, field '{doubtful[0]}': this column may hold thumbs, or else "
+                "classes or comments. To train only on the rows with a thumb up, call it 'thumbs'. To train on every "
+                "row, call it something else, such as 'note'. If it is what to teach, set answer_column to it."
+            )
 
         def objection(row: Any) -> str | None:
             if not isinstance(row, dict | Mapping):
@@ -116,7 +122,8 @@ class Labels:
         prompt, answer = self._answered(content, row, is_implicit, ("chosen",))
         if not _says_something(answer):
             raise Dropped(NO_ANSWER)
-        answer = _with_reasoning(answer, row, self.answer)
+        if not self.answer_column:  # a column that the user names is the whole answer
+            answer = _with_reasoning(answer, row)
         earlier = prompt if isinstance(prompt, list) else []
         messages = marks.weighted([*earlier, *(answer if isinstance(answer, list) else [])], row)
         return messages[: len(earlier)] or prompt, {self.answer: messages[len(earlier) :] or answer}
@@ -159,31 +166,15 @@ class Labels:
         raise _lacks("answer", row, "Name it 'completion', or set answer_column.")
 
 
-def thumb_columns(rows: Iterable[Any], names: tuple[str, ...]) -> list[str]:
-    """Those with these plain names that hold thumbs, and not stars, scores, classes or comments."""
-    words: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in rows:
-        for key in columns_among(names, tuple(row)) if isinstance(row, dict | Mapping) else ():
-            if word := word_of(row[key]):
-                words[key][word] += 1
-
-    def holds_thumbs(counts: Counter[str]) -> bool:
-        others = [word for word in counts if word not in UP + DOWN]
-        is_a_scale = any(re.fullmatch(r"-?[\d.,]+", word) for word in others)
-        return not is_a_scale and 2 * sum(counts[word] for word in others) < counts.total()
-
-    return [key for key, counts in words.items() if holds_thumbs(counts)]
-
-
-def _with_reasoning(answer: Observation, row: Row, answer_column: str) -> Observation:
-    """Beside a pair, such a column holds the reasons of its judge. A word such as "on" or "high" is a setting."""
+def _with_reasoning(answer: Observation, row: Row) -> Observation:
+    """Beside a pair or a rating, such a column holds a judge's reasons. A word such as "on" or "multi-hop" is a tag."""
     if not (names := columns_among(REASONING_COLUMNS, tuple(row))):
         return answer
-    texts = (
-        row[name] for name in names if isinstance(row[name], str) and plain_name(name) != plain_name(answer_column)
-    )
-    reasoning = next((text for text in texts if not re.fullmatch(r"\s*[A-Za-z]{0,8}\s*", text)), None)
-    if reasoning is None or reasoning.strip() in _text(answer) or not is_empty(column_value(row, "rejected")):
+    if not all(is_empty(row[name]) for name in columns_among(JUDGEMENTS, tuple(row))):
+        return answer
+    texts = (row[name] for name in names if isinstance(row[name], str))
+    reasoning = next((text for text in texts if not re.fullmatch(r"[A-Za-z_/-]*", text.strip())), None)
+    if reasoning is None or reasoning.strip() in _text(answer):
         return answer
     first, *rest = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
     return answer if any(map(first.get, REASONING)) else [first | {"reasoning_content": text_of(reasoning)}, *rest]

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rlhf.columns import column_value, plain_name
-from rlhf.data import context, marks, shapes
+from rlhf.columns import column_value, find_column, plain_name
+from rlhf.data import context, marks, shapes, threads
 from rlhf.data.cells import BadContent, is_empty, word_of
 from rlhf.data.conversations import CALL_ROLES, REASONING, RESULT_ROLES, messages_in
-from rlhf.data.labels import DOWN, LABELS, REASONING_COLUMNS, SIDES, UP, Labels, thumb_columns
+from rlhf.data.labels import LABELS, REASONING_COLUMNS, SIDES, Labels
 from rlhf.data.prompts import Prompts
-from rlhf.data.row_reader import ReadOptions, message_layout
+from rlhf.data.row_reader import Dropped, ReadOptions, RowReader, message_layout
 from rlhf.data.rows import Reading
 from rlhf.data.sources import is_list_of_sources, read_rows
 from rlhf.data.tables import TOTALS
+from rlhf.data.thumbs import DOWN, UP, thumb_columns
 from rlhf.data.tool_use import without_padding
 from rlhf.errors import UsageError
 
@@ -53,32 +54,47 @@ def suspected_in(
         for rows in read_rows(source, "", reading, is_held_out):
             records = [row if isinstance(row, Mapping) else {"prompt": row} for _, row in rows.numbered]
             causes |= dict.fromkeys(_of_a_file(records, column, labels))
+            reader = RowReader(column, labels.demonstration if labels else None, options, reading)
             for row in records:
-                causes |= dict.fromkeys(_of_a_row(row, frozenset(map(plain_name, taken)), options, labels))
+                unseen = _unseen_columns(row, frozenset(map(plain_name, taken)), reader)
+                causes |= dict.fromkeys(f"the model was not shown the column '{name}'" for name in unseen)
+                causes |= dict.fromkeys(_of_a_row(row, options, labels))
                 if rows.is_from_arrow and without_padding(row) != row:
                     causes["tool calls had the keys of other rows, as nulls"] = None
     return [*causes, *["a table's row of totals was taken for a prompt"] * bool(reading.dropped[TOTALS])]
 
 
 def _of_a_file(rows: list[Mapping[str, Any]], column: str | None, labels: Labels | None) -> Iterator[str]:
-    if rows and message_layout(rows[0], column):
+    layout = message_layout(rows[0], column) if rows and not (labels and labels.answer_column) else None
+    if layout and threads.message_columns(rows, layout):
         yield "each message of a conversation was taken for a prompt"
     if labels and plain_name(labels.answer) in THUMBS:
         yield f"the answers in '{labels.answer}' were taken for thumbs"
     elif labels:
-        for name in thumb_columns(rows, THUMBS):
+        for name in thumb_columns(rows, THUMBS).clear:
             if plain_name(name) in LABELS[-1] or any(word_of(row.get(name)) not in UP + DOWN for row in rows):
                 yield f"rows with no thumb up in '{name}' were trained on"
 
 
-def _of_a_row(
-    row: Mapping[str, Any], taken: frozenset[str], options: ReadOptions, labels: Labels | None
-) -> Iterator[str]:
-    unseen = [name for kind in context.context_columns(tuple(row), taken) or () for name in kind]
-    if column_value(row, "instruction") is not None:  # its input was shown
-        unseen = [name for name in unseen if plain_name(name) != "input"]
-    unseen += [name for name in row if labels and plain_name(name) in REASONING_COLUMNS]
-    yield from (f"the model was not shown the column '{name}'" for name in unseen if not is_empty(row[name]))
+def _unseen_columns(row: Mapping[str, Any], taken: frozenset[str], reader: RowReader) -> list[str]:
+    """Those without which the model would read something else now."""
+    names = [name for kind in context.context_columns(tuple(row), taken) or () for name in kind]
+    if column_value(row, "instruction") is not None and not reader.column:  # its input was shown
+        names = [name for name in names if name != (find_column("input", row) or find_column("context", row))]
+    names += [name for name in row if reader.split and plain_name(name) in REASONING_COLUMNS]
+    names = [name for name in names if plain_name(name) not in taken]
+
+    def as_read(row: Mapping[str, Any]) -> Any:
+        try:
+            content, columns = reader.read(row, "", 0)
+        except (BadContent, Dropped, UsageError, RecursionError) as fault:
+            return fault.args
+        return content, columns if reader.split else [columns.get(key) for key in ("tools", "chat_template_kwargs")]
+
+    return [name for name in names if not is_empty(row[name]) and as_read(row) != as_read({**row, name: None})]
+
+
+def _of_a_row(row: Mapping[str, Any], options: ReadOptions, labels: Labels | None) -> Iterator[str]:
     if labels and (word_of(row.get("weight")) == "0" or row.keys() & marks.OF_A_ROW):
         yield "what is marked as not to be trained was trained on"
     for name, value in row.items():

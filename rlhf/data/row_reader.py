@@ -84,11 +84,12 @@ class RowReader:
             context.refuse_media(row, found)
         for_template = context.template_columns(row, found)
         content, columns = self._split(content, columns | for_template)
-        if self._shows_passages(content, shape):
-            content = context.with_passages(content, row, found.passages)
-            if not self.column and plain_name(shape.column) in shapes.KEPT:
+        if not (self.template_fields or self.options.has_environment or shape.is_implicit):
+            content = context.with_passages(content, row, self._shown(found.passages, content, shape))
+            if self.split or (not self.column and plain_name(shape.column) in shapes.KEPT):
                 context.refuse_unseen_choices(content, row, found)
-        return context.with_earlier_turns(content, row, found), columns | for_template
+        answers = columns if self.split else None
+        return context.with_earlier_turns(content, row, found, answers), columns | for_template
 
     def _settle(self, row: Mapping[str, Any], where: str) -> shapes.Shape:
         self.shape = shapes.shape_of(row, self.column, where)
@@ -97,13 +98,15 @@ class RowReader:
         self.taken = frozenset(map(plain_name, (*self.template_fields, *self.options.shown_columns, *of_answers)))
         return self.shape
 
-    def _shows_passages(self, content: Observation, shape: shapes.Shape) -> bool:
-        """With a reward, a `prompt` or a conversation is whole, and the columns beside it are the reward's."""
-        if self.template_fields or self.options.has_environment or shape.is_implicit:
-            return False
-        if self.split:
-            return isinstance(content, str) or not self.column
-        return isinstance(content, str) and plain_name(shape.column) not in shapes.OURS
+    def _shown(self, passages: list[str], content: Observation, shape: shapes.Shape) -> list[str]:
+        """Those of these columns that the model is to read."""
+        if self.column:  # it is the whole prompt, though an instruction asks nothing without its input
+            return [
+                name for name in passages if (plain_name(self.column), plain_name(name)) == ("instruction", "input")
+            ]
+        # With a reward, a `prompt` or a conversation is whole, and the columns beside it are the reward's.
+        is_whole = not isinstance(content, str) or plain_name(shape.column) in shapes.OURS
+        return [] if is_whole and not self.split else passages
 
     def _split(self, content: Observation, columns: dict[str, Any]) -> Split:
         if self.split:

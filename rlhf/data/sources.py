@@ -1,6 +1,7 @@
 """A data setting → rows: from a file, a folder, a glob, the hub, a table in memory, or a list of those or of rows."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,8 @@ from rlhf.data.formats import SUFFIXES, read_file, suffix
 from rlhf.data.rows import Reading, Rows, Texts
 from rlhf.episode import Prompt
 from rlhf.errors import UsageError, brief
+
+log = logging.getLogger(__name__)
 
 TRAINING_SPLITS, HELD_OUT_SPLITS = ("train",), ("validation", "valid", "val", "dev", "eval", "test")
 TO_LIST = ("to_dicts", "to_pylist", "to_list", "tolist")  # of Polars, Arrow and NumPy
@@ -52,7 +55,14 @@ def is_list_of_sources(source: Any) -> bool:
     """Rather than of rows. One prompt may look like a file's name, but not every one of them does."""
     if not isinstance(source, list | tuple) or isinstance(source, Texts) or not source:
         return False
-    return all(_names_data(item) if isinstance(item, str) else _is_source(item) for item in source)
+    could_be = all(_names_data(item) if isinstance(item, str) else _is_source(item) for item in source)
+    return could_be and not all(map(_is_two_words, source))
+
+
+def _is_two_words(item: Any) -> bool:
+    """As 'and/or' is. A hub data set is told from that by a `#split`, a `:config`, or a name such as 'openai/gsm8k'."""
+    is_two = isinstance(item, str) and re.fullmatch(r"[^\W\d_]+/[^\W\d_]+|\w{1,4}/\w{1,4}", item)
+    return bool(is_two) and not os.path.exists(item)
 
 
 def _is_source(item: Any) -> bool:
@@ -85,6 +95,8 @@ def read_rows(source: Any, setting: str, reading: Reading, held_out: bool) -> It
             yield from read_rows(item, f"{setting}[{index}]", reading, held_out)
     elif isinstance(source, Sequence):
         _refuse_a_file_among_prompts(source, setting)
+        if source and not isinstance(source, Texts) and all(_is_two_words(row) and _names_data(row) for row in source):
+            log.warning(f"{setting} is read as prompts. If they are hub data sets, write one as '{source[0]}#train'.")
         yield Rows(place, enumerate(source))
     elif hasattr(source, "iloc"):
         yield Rows(place, enumerate(_pandas_rows(source, setting)), is_from_arrow=True)

@@ -31,10 +31,24 @@ CONVERSATION = tuple(
     for ending in ("_id", "id", "")
     for kind in ("conversation", "conv", "dialogue", "dialog", "chat", "thread", "ticket", "session", "case")
 )
-ORDER = (
+NUMBERS = (
     *("turn", "turn_id", "turn_index", "turn_number", "message_index", "utterance_idx", "position", "sequence", "seq"),
-    *("order", "timestamp", "created_at", "sent_at", "datetime", "time", "date"),
+    "order",
 )
+TIMES = (
+    "timestamp",
+    *(
+        event + gap + ending
+        for ending in ("at", "on", "utc", "datetime", "time", "date")
+        for event in ("created", "create", "creation", "sent", "posted", "message")
+        for gap in ("_", "")
+    ),
+    *("created", "sent", "ts", "datetime", "date_time", "date/time", "time", "date"),
+)
+# A row that has its answer beside it is an example, and no message.
+ANSWER = ("completion", "response", "output", "answer", "solution", "reply")
+PUBLIC = ("public", "is_public", "ispublic")
+PRIVATE = ("private", "is_private", "isprivate", "internal", "is_internal", "isinternal")
 OF_A_MESSAGE = ("tool_calls", "tool_call_id", "function_call", *REASONING, *marks.TRAINED_IF, *marks.SKIPPED_IF)
 
 SPEAKERS = {role.replace("_", " "): role for role in ("user", "assistant", "system", "developer", "tool", *ROLES)}
@@ -96,6 +110,30 @@ def layout_of(columns: Iterable[str], text_column: str | None = None) -> Layout 
     return Layout(role, text, first(ID), first(PARENT), first(CONVERSATION)) if role and text else None
 
 
+def message_columns(rows: Sequence[Any], layout: Layout) -> Layout | None:
+    """The layout of a whole file, or None for an ordinary table, such as one of speeches or of posts."""
+    if not all(isinstance(row, Mapping) for row in rows) or any(_has_its_answer(row, layout) for row in rows):
+        return None
+    speakers = {SPEAKERS.get(word_of(row.get(layout.role)) or "") for row in rows}
+    if speakers in ({"user"}, {None}):
+        return None
+    parent = next((found for row in rows if (found := layout_of(row, layout.text)) and found.parent), layout)
+    layout = layout._replace(parent=parent.parent)  # a first message may lack that key
+    if layout.id and any(not is_empty(row.get(layout.parent or "")) for row in rows):
+        return layout
+    sizes = Counter(word_of(row.get(layout.conversation or "")) for row in rows)
+    if any(size > 1 for key, size in sizes.items() if key):
+        return layout._replace(parent=None)
+    return layout._replace(parent=None, conversation=None) if {"user", "assistant"} <= speakers else None
+
+
+def _has_its_answer(row: Row, layout: Layout) -> bool:
+    """A column called `reply` may also hold a flag or a message's number."""
+    cells = (row[name] for name in columns_among(ANSWER, tuple(row)) if name != layout.text)
+    words = (word_of(cell) for cell in cells if not is_empty(cell))
+    return any(word and word not in ("true", "false") and not word.isdigit() for word in words)
+
+
 def as_conversations(
     rows: Rows,
     layout: Layout,
@@ -105,29 +143,38 @@ def as_conversations(
 ) -> Rows:
     """Rows that turn out to be no messages stay as they are. `make` gives rows with `messages`, from all the turns."""
     numbered = list(rows.numbered)
-    if not all(isinstance(row, Mapping) for _, row in numbered):
+    if (found := message_columns([row for _, row in numbered], layout)) is None:
         return rows._replace(numbered=numbered)
-    speakers = {SPEAKERS.get(word_of(row.get(layout.role)) or "") for _, row in numbered}
-    sizes = Counter(word_of(row.get(layout.conversation or "")) for _, row in numbered)
-    parent = next((found for _, row in numbered if (found := layout_of(row, layout.text)) and found.parent), layout)
-    layout = layout._replace(parent=parent.parent)  # a first message may lack that key
-    is_tree = bool(layout.id) and any(not is_empty(row.get(layout.parent or "")) for _, row in numbered)
-    if speakers == {"user"} or not (is_tree or any(size > 1 for key, size in sizes.items() if key)):
-        if {"user", "assistant"} <= speakers:
-            raise UsageError(
-                f"{origin(rows.place, numbered[0][0])}: each row is one message, with its '{layout.role}', but nothing "
-                "says which belong together. Add a column 'conversation_id'."
-            )
-        return rows._replace(numbered=numbered)
-
-    turns = [_turn(number, row, layout, rows.place) for number, row in numbered]
-    turns = (_trees if is_tree else _chains)(turns, layout, rows.place, reading)
+    if not (found.parent or found.conversation):
+        raise UsageError(
+            f"{origin(rows.place, numbered[0][0])}: each row is one message, with its '{found.role}', but nothing "
+            "says which belong together. Add a column 'conversation_id'."
+        )
+    turns = [_turn(number, row, found, rows.place) for number, row in _without_notes(numbered, found, reading)]
+    turns = (_trees if found.parent else _chains)(turns, found, rows.place, reading)
     reading.changed["held one message each, and were joined into conversations"] += len(turns)
     name = column or "messages"
     made = sorted(make(turns, reading), key=lambda numbered: numbered[0])
     return rows._replace(
         numbered=[(number, {name if key == "messages" else key: row[key] for key in row}) for number, row in made]
     )
+
+
+def _without_notes(numbered: list[Numbered], layout: Layout, reading: Reading) -> list[Numbered]:
+    """Staff write private notes to each other. A conversation that is private throughout is only a direct one."""
+
+    def is_private(row: Row) -> bool:
+        return any(word_of(row[name]) in ("false", "0", "no") for name in columns_among(PUBLIC, tuple(row))) or any(
+            word_of(row[name]) in ("true", "1", "yes") for name in columns_among(PRIVATE, tuple(row))
+        )
+
+    def conversation(row: Row) -> str | None:
+        return word_of(row.get(layout.conversation or ""))
+
+    public = {conversation(row) for _, row in numbered if not is_private(row)}
+    kept = [(number, row) for number, row in numbered if not (is_private(row) and conversation(row) in public)]
+    reading.dropped["a private note"] += len(numbered) - len(kept)
+    return kept
 
 
 def _turn(number: int, row: Row, layout: Layout, place: str) -> Turn:
@@ -207,24 +254,45 @@ def _goes_on(earlier: Message, later: Message) -> bool:
 
 
 def _in_order(turns: list[Turn], place: str) -> list[Turn]:
-    """By the first column that gives each a number or a time. Otherwise as the file has them."""
-    for name in columns_among(ORDER, tuple(turns[0].row)):
-        orders = []
-        for read in (float, *times.READERS):
-            with suppress(ValueError, TypeError):
-                places: dict[Turn, Any] = {turn: read(str(turn.row.get(name))) for turn in turns}
-                is_newest_first = places[turns[0]] > places[turns[-1]]  # then so are those of one minute
-                orders.append(sorted(turns[::-1] if is_newest_first else turns, key=places.__getitem__))
+    """By the first column that gives each a number or a time. As the file has them if no column tells them apart."""
+    unreadable = None
+    for name in columns_among(NUMBERS + TIMES, tuple(dict.fromkeys(key for turn in turns for key in turn.row))):
+        cells = [_order_cell(turn.row, name) for turn in turns]
+        if len(set(cells)) == 1:
+            continue
+        orders = [_sorted(turns, places) for places in times.readings(cells)]
         if turns in orders:
             return turns
         if any(order != orders[0] for order in orders):
             raise UsageError(
                 f"{origin(place, turns[0].number)}, field '{name}': the order of this conversation depends on whether "
-                f"{turns[0].row[name]!r:.40} begins with the day or the month. Write dates as 2026-01-31."
+                f"{cells[0]!r:.40} begins with the day or the month. Write dates as 2026-01-31."
             )
         if orders:
             return orders[0]
+        is_read = [bool(times.readings([cell])) for cell in cells]
+        is_a_time = plain_name(name) in TIMES and any(map(str.isdigit, "".join(cells)))
+        if not unreadable and (any(is_read) or is_a_time):
+            first = is_read.index(False) if False in is_read else 0
+            unreadable = f"{origin(place, turns[first].number)}, field '{name}': {cells[first]!r:.40}"
+    if unreadable:
+        raise UsageError(
+            f"{unreadable} does not give this message a place among the others of its conversation. Give each a "
+            "number, or a time such as 2026-01-31 10:00. To take them in the file's order, rename the column."
+        )
     return turns
+
+
+def _order_cell(row: Row, name: str) -> str:
+    """A time of day comes with the date in the column beside it."""
+    cell = "" if is_empty(row.get(name)) else str(row[name])
+    date = column_value(row, plain_name(name).replace("time", "date")) if plain_name(name).endswith("time") else None
+    return cell if is_empty(date) else times.with_date(cell, str(date))
+
+
+def _sorted(turns: list[Turn], places: list[Any]) -> list[Turn]:
+    is_newest_first = places[0] > places[-1]  # then so are those of one minute
+    return sorted(turns[::-1] if is_newest_first else turns, key=dict(zip(turns, places, strict=True)).__getitem__)
 
 
 def prompt_rows(turns: list[Turn], reading: Reading) -> Iterator[Numbered]:

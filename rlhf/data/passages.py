@@ -1,0 +1,99 @@
+"""The passages and choices beside a prompt: their texts, and whether the prompt has them already."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rlhf.columns import columns_among
+from rlhf.data.cells import BadContent, plain
+from rlhf.data.conversations import text_of
+
+# The keys of a record that hold a passage. Its others may be labels, which the model must not see.
+TEXT = (
+    *("text", "texts", "content", "contents", "page_content", "body", "passage", "passages", "passage_text"),
+    *("context", "contexts", "paragraph", "paragraphs", "paragraph_text", "sentences", "snippet"),
+)
+BEGINNING = 100  # characters. A question may quote fewer of its passage
+
+
+class Passage(NamedTuple):
+    text: str
+    title: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.title}\n\n{self.text}" if self.title else self.text
+
+
+def spaced(text: str) -> str:
+    """With single spaces, for comparing."""
+    return " ".join(text.split())
+
+
+def strings_in(value: Any) -> list[str]:
+    """At any depth, except the roles of messages."""
+    if isinstance(value := plain(value), Mapping):
+        value = [inner for key, inner in value.items() if key not in ("role", "from")]
+    if isinstance(value, list):
+        return [text for item in value for text in strings_in(item)]
+    return [text_of(value)] if isinstance(value, str) and value.strip() else []
+
+
+def holds_all(prompt: str, value: Any) -> bool:
+    shown = spaced(prompt)
+    return all(spaced(text) in shown for text in strings_in(value))
+
+
+def unseen_passages(value: Any, prompt: str) -> list[str]:
+    """A prompt that has the beginning of a passage was made from it, and cut to length."""
+    if holds_all(prompt, value):
+        return []
+    shown = spaced(prompt)
+    *lead, last_part = re.split(r":\s|\n", prompt.strip())
+    ending = spaced(last_part).rstrip(".… ") if lead else ""
+
+    def is_shown(text: str) -> bool:
+        return text[:BEGINNING] in shown or (" " in ending and text.startswith(ending))
+
+    return [str(passage) for passage in _passages(plain(value)) if not is_shown(spaced(passage.text))]
+
+
+def _passages(value: Any) -> list[Passage]:
+    """Of a text, a record such as `{"title": …, "text": …}`, a list of those, or a record of lists."""
+    if isinstance(value, list):
+        return [passage for item in value for passage in _passages(item)]
+    if not isinstance(value, Mapping) or not strings_in(value):
+        return [Passage(text) for text in strings_in(value)]
+    if not (keys := columns_among(TEXT, tuple(value))):
+        raise BadContent(
+            "",
+            f"none of {list(value)!r:.200} is known to hold a passage. Call that key 'text', or set prompt_column to "
+            "leave the column out.",
+        )
+    titles = next((value[key] for key in columns_among(("title", "titles"), tuple(value))), None)
+    texts = value[keys[0]]
+    is_by_column = isinstance(titles, list) and isinstance(texts, list) and len(titles) == len(texts)
+    separator = " " if keys[0] == "sentences" else "\n\n"
+    passages = []
+    for title, parts in zip(titles, texts, strict=True) if is_by_column else [(titles, texts)]:
+        if text := separator.join(str(part).strip() for part in _passages(parts)):
+            passages.append(Passage(text, " ".join(strings_in(title))))
+    return passages
+
+
+def lacks_choices(prompt: str, choices: Any) -> bool:
+    """They are a list, a record with `text` as ARC's is, or a mapping from their letters."""
+    if isinstance(choices, Mapping) and "text" in choices:
+        return lacks_choices(prompt, choices["text"])
+    if isinstance(choices, Mapping) and all(len(str(key)) == 1 for key in choices):
+        choices = list(choices.values())
+    if isinstance(choices, list):
+        return any(
+            _lacks_number(prompt, choice) if type(choice) in (int, float) else lacks_choices(prompt, choice)
+            for choice in choices
+        )
+    return not holds_all(prompt, choices)
+
+
+def _lacks_number(prompt: str, number: float) -> bool:
+    digits = re.escape(str(number).removesuffix(".0"))
+    return not re.search(rf"(?<!\d){digits}(?!\d)" if number % 1 == 0 else digits, prompt)

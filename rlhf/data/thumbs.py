@@ -1,0 +1,42 @@
+"""Whether a column of a file holds thumbs, and not stars, scores, classes or comments."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rlhf.columns import columns_among, plain_name
+from rlhf.data.cells import word_of
+
+UP = ("true", "1", "+1", "up", "thumbs up", "👍", "yes", "good", "like", "liked", "positive")
+DOWN = ("false", "0", "-1", "down", "thumbs down", "👎", "no", "bad", "dislike", "disliked", "negative")
+UNRATED = ("n/a", "na", "nan", "none", "null", "-", "unrated")
+
+
+class ThumbColumns(NamedTuple):
+    clear: list[str]
+    doubtful: list[str]  # only the user knows, and which rows are trained depends on it
+
+
+def thumb_columns(rows: Sequence[Any], names: tuple[str, ...]) -> ThumbColumns:
+    """Among those with these plain names."""
+    words: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        for key in columns_among(names, tuple(row)) if isinstance(row, dict | Mapping) else ():
+            if (word := word_of(row[key])) and word not in UNRATED:
+                words[key][word] += 1
+    verdicts = {key: _holds_thumbs(plain_name(key), counts, len(rows)) for key, counts in words.items()}
+    return ThumbColumns([key for key in words if verdicts[key]], [key for key in words if verdicts[key] is None])
+
+
+def _holds_thumbs(name: str, counts: Counter[str], rows: int) -> bool | None:
+    """None if that is in doubt."""
+    others = [word for word in counts if word not in UP + DOWN]
+    if not others:
+        may_be_comments = name.endswith("feedback") and counts.keys() <= {"good", "yes"} and counts.total() < rows
+        return None if may_be_comments else True
+    is_a_scale = any(re.fullmatch(r"-?[\d.,]+", word) for word in others)
+    if not is_a_scale and 2 * sum(counts[word] for word in others) < counts.total():
+        return True if name in ("thumb", "thumbs") else None
+    # The lowest score, or the comment "bad", speaks against an answer. The class 0 or "no" does not.
+    return None if name == "label" and counts.keys() & DOWN else False
