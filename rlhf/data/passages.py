@@ -71,10 +71,11 @@ def _passages(value: Any) -> list[Passage]:
         )
     titles = next((value[key] for key in columns_among(("title", "titles"), tuple(value))), None)
     texts = value[keys[0]]
-    is_by_column = isinstance(titles, list) and isinstance(texts, list) and len(titles) == len(texts)
+    if not (isinstance(titles, list) and isinstance(texts, list) and len(titles) == len(texts)):
+        titles, texts = [titles], [texts]
     separator = " " if keys[0] == "sentences" else "\n\n"
     passages = []
-    for title, parts in zip(titles, texts, strict=True) if is_by_column else [(titles, texts)]:
+    for title, parts in zip(titles, texts, strict=True):
         if text := separator.join(str(part).strip() for part in _passages(parts)):
             passages.append(Passage(text, " ".join(strings_in(title))))
     return passages
