@@ -59,8 +59,13 @@ class _TurnText:
         start = self._starts[block]
         end = self._starts[block + 1] if block + 1 < len(self._starts) else len(self._actions)
         wanted = self.text[self._offsets[block] : characters]
-        ends = range(start + 1, end)
-        return start + bisect_left(ends, True, key=lambda own: self._block_text(block, own).startswith(wanted))
+
+        def is_complete(by: int) -> bool:
+            """Under byte fallback, an unfinished character also garbles those before it until it is whole."""
+            ends = range(by, max(by - DECODE_CONTEXT, start), -1)
+            return any(self._block_text(block, own).startswith(wanted) for own in ends)
+
+        return start + bisect_left(range(start + 1, end), True, key=is_complete)
 
 
 def credit_spans(env: TextEnv, episode: Episode) -> None:
