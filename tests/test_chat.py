@@ -269,6 +269,36 @@ def test_markers_that_are_ordinary_text_are_taught_with_an_eos_and_never_scored(
     assert environment.last.heard == ["a", "a"] and dialogues.text_of(episode).count("<|im_end|>") == 4
 
 
+@pytest.mark.parametrize(
+    "name, ending",
+    [("qwen3", "assistant\n<think>\nSo"), ("qwen3_6", "assistant\n<think>\nSo"), ("gptoss", "analysis<|message|>\nSo")],
+)
+def test_prefilled_reasoning_is_opened_once(name, ending):
+    prompt = [*talk("q"), {"role": "assistant", "content": "<think>\nSo", "prefix": True}]
+    assert read(published.tokenizer(name), prompt).endswith(ending)
+
+
+def test_special_tokens_in_what_continues_a_lone_text_are_tokens_and_a_logged_end_is_not_doubled():
+    own = tokenizer(None, "<calc>")
+    run = labelled.loop(
+        "sft", tiny.model(vocab_size=261), tokenizer=own, data=[{"prompt": "q", "completion": "<calc>1"}]
+    )
+    assert run.parts.examples[0].texts[0].tokens.tolist() == own.encode("q<calc>1<eos>")
+    assert taught(tiny.TEMPLATE, {"prompt": "q", "completion": "a<end>"})[0].endswith("[a<end>]")
+
+
+def test_a_completion_that_a_reward_models_template_refuses_costs_only_its_episode():
+    strict = "{{ raise_exception('empty') if not messages[-1].content }}" + tiny.TEMPLATE
+    judge = tiny.save("judge", tiny.classifier("llama"), tiny.tokenizer(strict, pad_token="<pad>"))
+    (episode,), _ = dialogues.played(["<end>"], reward=judge, batch_size=1, stop=[], iterations=2)
+    assert "empty" in episode.failure.cause and not episode.failure.blameless
+
+
+def test_a_word_of_a_template_is_no_option():
+    renderer = rlhf.TextEnv(published.tokenizer("qwen3"), ["q"]).encoder.renderer
+    assert [renderer.idle_option({name: 0}) is None for name in ("enable_thinking", "think", "budget")] == [1, 0, 0]
+
+
 # What a reward gets
 
 

@@ -49,6 +49,7 @@ def refuse_omissions(conversation: Conversation, trained: Collection[int] = (), 
             raise conversation.refusal(
                 f"the chat template leaves out {part.name} of message {part.place + 1}, whose role is '{role}'. "
                 "Set chat_template to one that writes it, or take it out of the row"
+                + (". Naming the answer_column leaves out a column of reasoning" if part.is_reasoning else "")
             )
     if conversation.options.get("tools") and not writes_tools(conversation, messages):
         raise conversation.refusal(

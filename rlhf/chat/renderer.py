@@ -42,6 +42,16 @@ class Conversation:
 
     def render_prompt(self, messages: Sequence[Message]) -> str:
         """Up to where the policy writes. A last message of the assistant's is left open, to be continued."""
+        start, end = THINK
+        begun = messages[-1]["content"].lstrip() if messages[-1]["role"] == "assistant" else ""
+        if (marks := self.renderer.syntax.reasoning) and begun.startswith(start) and end not in begun:
+            # A template would write an empty block of reasoning before this one, or take it for the answer.
+            prompt, thought = self.render(messages[:-1], True), begun.removeprefix(start)
+            if prompt.rstrip().endswith(marks.start):
+                return prompt + thought.lstrip("\n")
+            if prompt.rstrip().endswith(marks.end):
+                raise self.refusal("the prefill opens reasoning, which the chat template has switched off")
+            return prompt + marks.start + thought
         if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
             return self.render(messages, **{PREFILL: True})
         return self.render(messages[:-1] if messages[-1]["role"] == "assistant" else messages, True)
@@ -71,7 +81,7 @@ class Renderer:
         """Why one of them would do nothing. To switch off what a template has not got is no mistake."""
         variables = self.template.variables
         for name, value in options.items():
-            is_off = not value and (value is not False or self.syntax.reasoning is None)
+            is_off = value in (None, "", [], {}) or (not value and self.syntax.reasoning is None)
             if name not in variables and name != PREFILL and not is_off:
                 return f"the chat template never reads the option '{name}'.{suggestion(name, variables)}"
         return None
@@ -103,7 +113,12 @@ class Renderer:
         if message["role"] != "assistant":
             return self.markup.quoted(message)
         message = self._with_its_reasoning(message)
-        content = self.markup.quoted(message["content"], keep=self._markers_of_answers)
+        content, end = message["content"], self.syntax.end.stop
+        # A logged answer often has its end still on it. One that only speaks of the marker has a space before it.
+        said, has_end, rest = content.partition(end) if end else (content, "", "")
+        if has_end and not rest.strip() and said[-1:].strip():
+            content = said
+        content = self.markup.quoted(content, keep=self._markers_of_answers)
         return self.markup.quoted(message | {"content": ""}) | {"content": content}
 
     def _with_its_reasoning(self, message: Message) -> Message:

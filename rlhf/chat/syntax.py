@@ -19,10 +19,14 @@ from rlhf.chat.template import (
 )
 
 REASONING = {"reasoning_content": REASONED}
-# The beginning of a prompt that went through one of the commonest templates, whichever model it is now given to.
+# A prompt that went through one of the commonest templates, whichever model it is now given to.
 FOREIGN_PROMPT = re.compile(
-    r"\s*(<[^<>\s]+>\s*)?(<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)(system|user)\b.*\2(assistant|model)",
-    re.DOTALL,
+    r"""\s*(<[^<>\s]+>\s*)?(
+        (<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)(system|user)\b.*(<\|im_end\|>|<\|eot_id\|>|<end_of_turn>)
+        | <\|(system|user)\|>.*<\|assistant\|>
+        | \[INST\].*\[/INST\]
+    )""",
+    re.DOTALL | re.VERBOSE,
 )
 
 

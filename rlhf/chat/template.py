@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from jinja2 import Environment, nodes
+
 from rlhf.chat.markup import Markup
 from rlhf.chat.messages import REASONING_KEYS, call_message, result_message, with_arguments
 from rlhf.episode import Message
@@ -66,8 +68,10 @@ class Template:
 
     @cached_property
     def variables(self) -> set[str]:
-        """Every name that it may read, and other words besides."""
-        return set(re.findall(r"\w+", self.source))
+        """The names that it reads. One that it sets too, as `{% set x = x | default(…) %}` does, may be an option."""
+        source = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", self.source)  # transformers' own tag
+        parsed = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+        return {name.name for name in parsed.find_all(nodes.Name) if name.ctx == "load"}
 
     @cached_property
     def markup(self) -> Markup:

@@ -84,7 +84,7 @@ class PromptEncoder:
         return ids
 
     def conversation(self, prompt: Prompt, answer: Sequence[Message] = ()) -> Conversation:
-        if self.is_rendered(prompt.content):
+        if self.is_rendered(prompt.content) or self._wraps_rendered(prompt.content):
             raise RowRefused(
                 f"{prompt.origin}: the prompt has been through a chat template already, and would be wrapped in one "
                 "again. Set prompt_format to 'text' to have it read as it is, or give its messages."
@@ -97,12 +97,22 @@ class PromptEncoder:
         text = _lone_text(content)
         return text is not None and bool(self.tokenizer.chat_template) and self.renderer.syntax.is_rendered(text)
 
+    def _wraps_rendered(self, content: Observation) -> bool:
+        """Whether a row's system column has been put before such text."""
+        turns = [message for message in as_messages(content) if message["role"] not in INSTRUCTING_ROLES]
+        return self.is_rendered(turns)
+
     def text(self, prompt: Prompt) -> str:
         """Without a chat template. A special token's name is that token in a lone text, and text in a conversation."""
         self.refuse_options(prompt)
         content = with_system_prompt(prompt.content, self.settings.system_prompt)
         if (text := _lone_text(content)) is not None:
             return text
+        if self._wraps_rendered(content):
+            raise RowRefused(
+                f"{prompt.origin}: the prompt has been through a chat template already, so no system prompt can be put "
+                "before it. Remove system_prompt or the row's system column."
+            )
         messages = as_messages(content)
         self.refuse_structure(messages, prompt.origin)
         *earlier, last = self.markup.quoted(messages)

@@ -134,7 +134,7 @@ class TextEnv:
             else:
                 text, kind = "".join(m["content"] for m in content), tuple(m["role"] for m in content)
                 is_plain = all(len(message) == 2 for message in content)
-            is_plain = is_plain and not has_options and not (self.chat and self.encoder.is_rendered(content))
+            is_plain = is_plain and not has_options and not self.encoder.is_rendered(as_messages(content)[-1:])
             is_sure = row >= ALWAYS_ENCODED and is_plain and markup.get(kind, math.inf) + len(text.encode()) < room
             if not is_sure or (suspect_words and any(word in text for word in suspect_words)):
                 prompt = replace(self.prompts[row], content=content)

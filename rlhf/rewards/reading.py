@@ -12,6 +12,7 @@ from rlhf.chat.markup import Markup
 from rlhf.chat.messages import BadMessage, as_messages, as_plain_text, with_answer, with_system_prompt
 from rlhf.chat.omissions import refuse_omissions, writes_tools
 from rlhf.chat.renderer import Renderer, RowRefused
+from rlhf.chat.template import ANSWER
 from rlhf.episode import Message, Observation, Prompt
 from rlhf.errors import UsageError
 from rlhf.settings import as_list
@@ -129,8 +130,11 @@ def rendered(renderer: Renderer, prompt: Prompt, answer: Observation, is_trained
     conversation = renderer.conversation(messages, {"tools": prompt.columns.get("tools")}, prompt.origin)
     if conversation.options.get("tools") and not writes_tools(conversation, conversation.messages):
         del conversation.options["tools"]
-    refuse_omissions(conversation, is_read_whole=True)
-    return conversation.render(conversation.messages)
+    refuse_omissions(replace(conversation, messages=[*conversation.messages[:-1], ANSWER]), is_read_whole=True)
+    try:
+        return conversation.render(conversation.messages)
+    except RowRefused as refusal:  # the prompt is known to be good, so this costs only its own episode
+        raise ValueError(str(refusal)) from None
 
 
 def _without_calls(message: Message) -> Message:

@@ -101,4 +101,7 @@ def _plain_turns(row: Prompt, messages: Sequence[Message], trained: set[int], en
         if answer.rstrip().endswith(end):  # such files often have it already
             answer = answer.rstrip().removesuffix(end)
         space = " " if context.endswith("\n\nAssistant:") and not answer[:1].isspace() else ""
-        yield Turn(place, context, space + encoder.markup.quoted(answer) + end)
+        # What continues a lone text is no message either, so a special token's name in it is that token.
+        is_lone = len(messages) == 2 and encoder.settings.system_prompt is None
+        tokens = encoder.markup.markers.keys() - (() if encoder.is_rendered(row.content) else {end})
+        yield Turn(place, context, space + encoder.markup.quoted(answer, keep=tokens if is_lone else ()) + end)
