@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
@@ -20,6 +21,7 @@ from rlhf.errors import TrainingError, UsageError, speaks
 from rlhf.metrics.check_report import print_check
 from rlhf.metrics.console import escape_unencodable_output, print_result, printable, show_notices
 from rlhf.metrics.summary import strict_json
+from rlhf.redaction import redacted
 from rlhf.rewards.settings import RewardSettings, ServerSettings
 from rlhf.runtime.settings import RuntimeSettings
 from rlhf.runtime.terminal import outlive_the_terminal
@@ -40,8 +42,7 @@ PURPOSES = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    outlive_the_terminal()
-    escape_unencodable_output()
+    _set_up_process()
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = flags.Parser(prog="rlhf", description="Fine-tune language models from rewards.")
     parser.add_argument("--version", action="store_true", help="show the version and exit")
@@ -67,13 +68,24 @@ def run_recipe(**settings: Any) -> None:
 
     With `check` as the first argument, be its `rlhf check`.
     """
-    outlive_the_terminal()
-    escape_unencodable_output()
+    _set_up_process()
     with _exit_on_error():
         if sys.argv[1:2] == ["check"]:
             _check(sys.argv[2:], f"{sys.argv[0]} check", settings)
         else:
             _train(sys.argv[1:], sys.argv[0], settings)
+
+
+def _set_up_process() -> None:
+    outlive_the_terminal()
+    escape_unencodable_output()
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _print_traceback
+
+
+def _print_traceback(*raised: Any) -> None:
+    """An exception of the user's own code may quote a secret."""
+    print(redacted("".join(traceback.format_exception(*raised))), end="", file=sys.stderr)
 
 
 # Each command imports torch only once its arguments are known to be good.

@@ -13,9 +13,10 @@ from rlhf.errors import UsageError, suggestion
 from rlhf.evaluation.settings import EvaluationSettings
 from rlhf.hooks.settings import HookEntry, HookSettings
 from rlhf.policy.settings import PolicySettings
+from rlhf.redaction import MASK, is_masked, masked
 from rlhf.rewards.settings import RewardEntry, RewardSettings
 from rlhf.runtime.settings import RuntimeSettings
-from rlhf.settings import Settings
+from rlhf.settings import Settings, as_list
 from rlhf.specs import is_description
 from rlhf.training.settings import LearnerSettings, RunSettings
 
@@ -26,6 +27,7 @@ class Tree(Settings):
     command: ClassVar[str] = "train"
 
     def __init__(self, **settings: Any) -> None:
+        masked(settings_with_keywords(settings))  # so that not even a refusal of these settings quotes a secret
         try:
             super().__init__(**merged(settings))
         except ValidationError as error:
@@ -42,6 +44,10 @@ class Tree(Settings):
             raise ValueError(
                 f"What is in <brackets> was an object in memory, which a file cannot hold: {', '.join(lost)}. "
                 f"Give the setting {lost[0].partition(' ')[0]} again"
+            )
+        if hidden := [name for name, value in settings_with_keywords(flat).items() if is_masked(value)]:
+            raise ValueError(
+                f"{hidden[0]} has {MASK} in place of a secret, which a run never stores. Give that setting again"
             )
         return self
 
@@ -96,6 +102,14 @@ ENTRIES: dict[str, type[BaseModel]] = {
 }
 LONE_ENTRIES = ("algorithm", "environment")
 BRANCHES = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}
+
+
+def settings_with_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that may hold the user's own keywords, with each entry as a dict."""
+    flat = dotted(settings)
+    of_entries = {name: as_list(flat[name]) for name in (*ENTRIES, *LONE_ENTRIES) if name in flat}
+    plain = {name: [dict(e) if isinstance(e, BaseModel) else e for e in own] for name, own in of_entries.items()}
+    return plain | {"chat_template_kwargs": flat.get("chat_template_kwargs")}
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:

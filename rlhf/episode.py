@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from rlhf.redaction import redacted
+
 Message = dict[str, Any]
 Observation = str | list[Message]
 # `truncated`: by the environment, or for lack of turns or room. `failure`: the environment's or a tool's.
@@ -34,6 +36,9 @@ class Failure:
 
     cause: str
     blameless: bool = False  # the completion cannot be the cause: a server is down, or no reward applies
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cause", redacted(self.cause))
 
 
 class Span(NamedTuple):

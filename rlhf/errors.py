@@ -1,17 +1,27 @@
 """The two errors that a user is meant to see, and help with wording them."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import TypeVar
+
+from rlhf.redaction import redacted
 
 Error = TypeVar("Error", bound=BaseException)
 
 
-class UsageError(ValueError):
+class _ForTheUser(Exception):
+    """Its message may quote a setting, or someone else's exception."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
+
+
+class UsageError(_ForTheUser, ValueError):
     """A mistake in the settings, data or reward. The message names the cause and the fix. Exit status 2."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_ForTheUser, RuntimeError):
     """A run that cannot go on, or that trained nothing. Exit status 1."""
 
 
@@ -37,6 +47,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """Someone else's exception in one line."""
-    first_line = str(error).strip().partition("\n")[0][:300]
+    """Someone else's exception in one line, without any secret that it quotes."""
+    first_line = ""
+    with suppress(Exception):  # its __str__ may fail
+        first_line = redacted(str(error).strip().partition("\n")[0][:10_000])[:300]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

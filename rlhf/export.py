@@ -18,15 +18,16 @@ from rlhf.policy.loading import ModelSource
 from rlhf.policy.saved_adapter import SavedAdapter
 from rlhf.policy.settings import PolicySettings
 from rlhf.policy.tuning import choose_weights
-from rlhf.run_files import command_of, records
+from rlhf.run_files import CHAT_TEMPLATE, command_of, records
 from rlhf.supervised import reward_model
 from rlhf.supervised.settings import RewardConfig
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
 from rlhf.training.merits import Merits, reward_merit, stored_merits
+from rlhf.training.model_folder import write_model
 from rlhf.training.optimizer import fill_trained
 from rlhf.training.resuming import newest_whole
-from rlhf.training.run_folder import RunFolder, write_model
+from rlhf.training.run_folder import RunFolder
 from rlhf.training.setup import tokenizer_digest
 
 log = logging.getLogger(__name__)
@@ -121,11 +122,12 @@ def _merits(folder: RunFolder, newest: Path) -> Merits:
 
 def _refuse_another_template(source: ModelSource, state: checkpoints.State, folder: RunFolder) -> None:
     """The setting may name a file or a model, which may have changed since."""
-    digests = {tokenizer_digest(source.tokenizer, state["stop_ids"], chat) for chat in (True, False)}
+    stop_ids: Any = state.get("fingerprinted_stop_ids", state["stop_ids"])
+    digests = {tokenizer_digest(source.tokenizer, stop_ids, chat) for chat in (True, False)}
     if digests.isdisjoint(state["fingerprints"].values()):
         raise UsageError(
             "The chat template or the tokenizer is not the one that this run was trained with. "
-            f"Restore it, or set chat_template in {folder.config} to a copy."
+            f"Restore the tokenizer, or put a copy of the template at {folder.path / CHAT_TEMPLATE}."
         )
 
 

@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from rlhf.config import BRANCHES, ENTRIES, LONE_ENTRIES, Config, Tree, dotted, explain, merged, unknown_setting
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
+from rlhf.run_settings import settings_of_run
 from rlhf.settings import Settings
 from rlhf.yaml_files import DEEPEST, parse_yaml
 
@@ -154,7 +155,7 @@ def _depth(value: Any) -> int:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    settings = parse_yaml(read_text(path, "settings file"), str(path))
+    settings = settings_of_run(path) or parse_yaml(read_text(path, "settings file"), str(path))
     if not isinstance(settings, dict | None):
         raise UsageError(f"{path} holds no settings. Write one `name: value` on each line.")
     return settings or {}

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ def rollout(
     """
     env, actor, runtime = game.env, game.actor, game.actor.runtime
     actor.model.eval()  # the user holds it too, as in the body of a loop over a Trainer
-    own = runtime.share(episodes, cost=lambda episode: len(episode.tokens) + env.max_new_tokens)
+    own = runtime.share(episodes, lambda episode: len(episode.tokens) + env.max_new_tokens, attrgetter("group"))
     features: list[Tensor] = []
     distributions: list[list[Tensor]] = []
 

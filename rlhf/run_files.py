@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+CONFIG = "config.yaml"
+HELD_OUT = "held_out.jsonl"
+CHAT_TEMPLATE = "chat_template.jinja"
 MODEL_NOTE = "rlhf.json"
 LOGS = ("metrics.jsonl", "samples.jsonl", "warnings.jsonl")
 
@@ -20,7 +23,7 @@ def command_of(settings: Mapping[str, Any]) -> str:
 def is_stored_data(path: Path) -> bool:
     """Whether a run wrote this file, to keep the data that it was given in memory."""
     is_named_so = re.fullmatch(r"(eval_)?(prompts|data|preferences)(\.[\w-]+)?\.jsonl", path.name)
-    return bool(is_named_so) and all(path.with_name(name).is_file() for name in ("config.yaml", *LOGS))
+    return bool(is_named_so) and all(path.with_name(name).is_file() for name in (CONFIG, *LOGS))
 
 
 def model_iteration(model: Path) -> int | None:

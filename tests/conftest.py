@@ -20,6 +20,7 @@ with suppress(ImportError):  # the device tests must run on a machine that has o
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.parent / f"{tmp_path.name}-state"))
     # Tiny models gain nothing from a second thread, and lose much when its core is busy.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -14,7 +14,8 @@ import pytest
 import yaml
 
 import rlhf
-from rlhf.rewards.identity import code_digest
+from rlhf import specs
+from rlhf.code_identity import UsersCode
 from rlhf.training import checkpoints
 from tests import launching, tiny
 
@@ -144,8 +145,9 @@ def scripted(held_out_rewards):
 )
 def test_the_last_and_the_best_are_kept_across_a_resume(rewards, every, kept):
     settings = EVERY_ITERATION | {"iterations": 6, "evaluation": {"every": 1}, "checkpoint": {"every": every}}
-    stop_after(4, reward=scripted(rewards[:5]), **settings)
-    tiny.train(output="run", reward=scripted(rewards[5:]), **settings)
+    reward = scripted(rewards)
+    stop_after(4, reward=reward, **settings)
+    tiny.train(output="run", reward=reward, **settings)
     assert saved() == kept
 
 
@@ -188,7 +190,7 @@ def test_an_edit_is_noticed_however_the_file_binds_the_name(definition):
     def digest(value, script=""):
         rest = f"score = lambda text: text in W\nif __name__ == '__main__':\n    W = {script!r}"
         Path("reward.py").write_text(f"{definition.format(value)}\n{rest}")
-        return code_digest("reward.py:score", len)
+        return UsersCode(specs.load("reward.py:score", "reward")).digest
 
     assert digest("digits") == digest("digits", script="other") != digest("printable")
 
@@ -200,7 +202,7 @@ def test_lambdas_differ_by_their_tuples_and_sets():
         lambda t: t in {"a", "e"},
         lambda t: t in {"c", "e"},
     ]
-    assert len({code_digest(function, function) for function in lambdas}) == 4
+    assert len({UsersCode(function).digest for function in lambdas}) == 4
 
 
 @pytest.mark.parametrize(

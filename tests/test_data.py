@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 import rlhf
 from rlhf.cli import main
 from rlhf.data.files import LONGEST_ROW
-from rlhf.data.prompts import ReadOptions, hold_out, prompt_order, read_prompts
+from rlhf.data.held_out import hold_out
+from rlhf.data.prompts import ReadOptions, prompt_order, read_prompts
 from rlhf.data.sources import stored_source
 from tests import tiny
 
@@ -357,9 +358,8 @@ def test_a_whole_dataset_dict_is_refused():
 
 def test_no_copy_of_a_held_out_prompt_is_trained_on():
     prompts = read_prompts([str(number % 50) for number in range(150)])
-    training, held_out = ({prompt.content for prompt in side} for side in hold_out(prompts, 0))
-    assert (len(training), len(held_out), training & held_out) == (45, 5, set())
-    assert list(hold_out(prompts, 0)[1]) == list(hold_out(prompts, 0)[1]) != list(hold_out(prompts, 1)[1])
+    training, held_out = ({prompt.content for prompt in side} for side in hold_out(prompts))
+    assert len(training | held_out) == 50 and held_out and not training & held_out
 
 
 @given(st.integers(1, 9), st.integers(1, 20))

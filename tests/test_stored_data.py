@@ -9,7 +9,9 @@ import yaml
 
 import rlhf
 from rlhf.cli import main
-from rlhf.training import inputs
+from rlhf.data.held_out import text_hash
+from rlhf.training import disk, first_release
+from rlhf.training.stored_data import StoredData
 from tests import labelled, tiny
 
 QUIET = {"device": "cpu", "precision": "fp32", "cpu_threads": 1, "progress": False}
@@ -26,26 +28,46 @@ def train(model_folder, prompts, iterations=1, **settings):
     return tiny.train(model=str(model_folder), prompts=prompts, iterations=iterations, **settings)
 
 
+@pytest.fixture
+def seeded_split(monkeypatch):
+    """Runs that begin in this test hold out what the first release did."""
+
+    def split(stored, rows, name, seed, by_columns):
+        return (
+            own(stored, rows, name, seed, by_columns)
+            if stored.state
+            else first_release.hold_out(rows, seed, by_columns)
+        )
+
+    own = StoredData.seeded_split
+    monkeypatch.setattr(StoredData, "seeded_split", split)
+
+
 def as_of_the_first_release():
-    """It had no setting `encoding`."""
+    """It had no setting `encoding`, no settings in its checkpoints, and no copy of the held-out rows."""
     settings = yaml.safe_load(Path("run/config.yaml").read_text("utf-8"))
     del settings["encoding"]
     Path("run/config.yaml").write_text(yaml.safe_dump(settings), "utf-8")
+    Path("run/held_out.jsonl").unlink()
+    for file in Path("run/checkpoints").glob("*/state.json"):
+        document, checksums = json.loads(file.read_text()), file.with_name("checksums.json")
+        del document["state"]["journal"]["settings"], document["state"]["journal"]["log_marks"]
+        file.write_text(json.dumps(document))
+        checksums.write_text(json.dumps(json.loads(checksums.read_text()) | {file.name: disk.checksum(file)}))
 
 
 def test_a_held_out_prompt_is_played_once_however_often_it_is_copied(model_folder):
     rows = [row | {"copy": copy} for copy in range(5) for row in ROWS]
-    assert train(model_folder, rows).before["eval/episodes"] == 2
-    assert rlhf.evaluate("run", **QUIET).after["eval/episodes"] == 2
+    held = sum(text_hash(row["prompt"]) < 2**64 / 10 for row in ROWS) or 1
+    assert train(model_folder, rows).before["eval/episodes"] == held
+    assert rlhf.evaluate("run", **QUIET).after["eval/episodes"] == held
     answers = [row | {"completion": "a"} for row in ROWS]
     loop = labelled.loop("sft", model_folder, data=answers * 5, eval_data=None)
-    assert (len(loop.parts.examples), len(loop.parts.held_out)) == (90, 2)
+    assert (len(loop.parts.examples), len(loop.parts.held_out)) == (5 * (20 - held), held)
 
 
-def test_a_run_that_began_with_every_copy_keeps_them(model_folder, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(inputs, "without_copies", lambda held_out, _: held_out)
-        train(model_folder, ROWS * 3)
+def test_a_run_that_began_with_every_copy_keeps_them(model_folder, seeded_split):
+    train(model_folder, ROWS * 3)
     as_of_the_first_release()
     assert [train(model_folder, ROWS * 3, count).after["eval/episodes"] for count in (2, 3)] == [6, 6]
 
@@ -65,10 +87,10 @@ def test_a_data_frame_is_stored_with_the_run(model_folder):
     train(model_folder, frame, eval_prompts=frame[:2])
     main(["train", "run/config.yaml", "--iterations", "2", "--resume", "must"])
     assert [row["prompt"] for row in rlhf.evaluate("run", prompts=frame[5:6], **QUIET).rows] == ["p5"]
-    assert labelled.train("sft", model_folder, data=frame, eval_data=None).after["eval/prompts"] == 2
+    assert labelled.train("sft", model_folder, data=frame, eval_data=frame[:2]).after["eval/prompts"] == 2
 
 
-def test_a_run_on_a_guessed_encoding_resumes_once_it_is_named(model_folder):
+def test_a_run_on_a_guessed_encoding_resumes_once_it_is_named(model_folder, seeded_split):
     rows = [{"prompt": f"café {number}"} for number in range(20)]
     train(model_folder, write("p.jsonl", rows))
     as_of_the_first_release()
@@ -80,7 +102,7 @@ def test_a_run_on_a_guessed_encoding_resumes_once_it_is_named(model_folder):
 
 
 @pytest.mark.parametrize("column", [{"system": "S"}, {"images": ["a.png"]}])
-def test_a_run_that_missed_a_column_is_refused_with_the_way_on(model_folder, column):
+def test_a_run_that_missed_a_column_is_refused_with_the_way_on(model_folder, column, seeded_split):
     train(model_folder, write("p.jsonl", ROWS))
     write("p.jsonl", [row | column for row in ROWS])
     with pytest.raises(rlhf.UsageError, match=r"other prompts|only text") as refusal:
@@ -93,7 +115,7 @@ def test_a_run_that_missed_a_column_is_refused_with_the_way_on(model_folder, col
     assert tiny.contents(Path("run")) == before
 
 
-def test_also_where_the_digest_of_its_rows_is_unchanged(model_folder):
+def test_also_where_the_digest_of_its_rows_is_unchanged(model_folder, seeded_split):
     rows = [row | {"chat_template_kwargs": {"tone": "terse"}} for row in ROWS]
     model = tiny.save(
         Path("chat"), tiny.model(), tiny.tokenizer("{{ tone }}{% for m in messages %}{{ m.content }}{% endfor %}")
@@ -121,7 +143,7 @@ def test_a_connector_that_shows_a_column_is_left_to_it(model_folder):
 
 
 @pytest.mark.parametrize("text, resumes", [("plain", True), ("a <end> b", False)])
-def test_a_run_whose_messages_were_rendered_otherwise_is_refused_with_the_way_on(text, resumes):
+def test_a_run_whose_messages_were_rendered_otherwise_is_refused_with_the_way_on(text, resumes, seeded_split):
     folder = tiny.save("chat", tiny.model(), tiny.tokenizer(tiny.TEMPLATE))
     train(folder, [text, "other"])
     as_of_the_first_release()

@@ -13,6 +13,7 @@ from rlhf.algorithms.losses import log_ratio
 from rlhf.algorithms.statistics import divided_by_spread, whiten
 from rlhf.batch import Batch
 from rlhf.errors import UsageError
+from rlhf.isolation import isolated
 
 UNFILLED = "To read values, set needs_critic. To read reference_log_probs when kl.coef is 0, set needs_reference."
 
@@ -31,7 +32,8 @@ class Objective:
 
     def with_advantages(self, batch: Batch) -> Batch:
         config, mask = self.config, batch.mask
-        found = self._checked(self.algorithm.advantages(batch.copy()), "advantages", mask.shape[:1], mask.shape)
+        with isolated():
+            found = self._checked(self.algorithm.advantages(batch.copy()), "advantages", mask.shape[:1], mask.shape)
         if found.ndim == 1:
             found = (divided_by_spread(found - found.mean(), found) if config.whiten_advantages else found)[:, None]
         elif config.whiten_advantages and found[mask].isfinite().all():

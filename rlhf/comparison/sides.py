@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
+from rlhf.comparison import trust
 from rlhf.comparison.settings import MEASURING, SAMPLING, ComparisonSettings, comparison_fields
 from rlhf.comparison.subjects import Subject, find
 from rlhf.config import Config, dotted, explain, unknown_setting
 from rlhf.data.prompts import ReadOptions
 from rlhf.env.encoding import PromptEncoder
+from rlhf.env.settings import TurnSettings
 from rlhf.errors import UsageError
 from rlhf.evaluation.player import Player
 from rlhf.hooks import state
@@ -42,11 +44,11 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
     if own.output:
         _refuse_to_overwrite(Path(own.output))
     with ExitStack() as stack:
-        trust = settings.get("trust_remote_code", False)
-        subject = find(own.model, own.checkpoint, trust, stack, settings.get("revision"))
+        is_allowed = _allows(settings.get("trust_remote_code", False))
+        subject = find(own.model, own.checkpoint, is_allowed, stack, settings.get("revision"))
         is_auto = isinstance(own.baseline, str) and own.baseline == "auto"
         baseline = subject.started_from if is_auto else own.baseline
-        subjects = {"after": subject} if baseline is None else {"before": find(baseline, None, trust, stack)}
+        subjects = {"after": subject} if baseline is None else {"before": find(baseline, None, is_allowed, stack)}
         subjects["after"] = subject
         config = _config(command, subject, settings, has_other_prompts=own.prompts is not None)
         runtime = Runtime(config)
@@ -61,6 +63,8 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
         stages = {"after": Stage(config, hooks, held_out, trains=False)}
         if "chat_template_kwargs" in settings:
             PromptEncoder(stages["after"].source.tokenizer, config).refuse_idle_options()
+        if of_turns := [name for name in TurnSettings.model_fields if settings.get(name) and not config.has_turns]:
+            raise UsageError(f"{of_turns[0]} would have no effect without an environment or tools. Remove it.")
         if baseline is not None:
             model = subjects["before"].model
             # A run's starting model may have no tokenizer of its own, or another than the run was given.
@@ -71,6 +75,8 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
         with runtime.loading():
             scorers = stages["after"].scorers([], runtime, True) if command == "evaluate" else (None, None)
             actors = {side: _actor(stages[side], runtime, stack) for side in subjects}
+        if baseline is not None and is_auto and "load_in_4bit" not in settings:
+            _refuse_another_start(subject, actors["before"])
         if baseline is not None and command == "evaluate":
             if _share_their_tokens(stages["before"], stages["after"]):
                 actors["after"].baseline = actors["before"]
@@ -80,6 +86,24 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
             own,
             {side: Side(subjects[side], stages[side], stages[side].player(actors[side], *scorers)) for side in actors},
         )
+
+
+def _refuse_another_start(subject: Subject, baseline: Actor) -> None:
+    if subject.start_fingerprint not in (None, baseline.fingerprint):
+        raise UsageError(
+            f"'{subject.started_from}' is no longer the model that '{subject.name}' started from, so a gain over it "
+            "is not the run's. Give as baseline the model to compare with, or null for none."
+        )
+
+
+def _allows(trust_remote_code: Any) -> bool:
+    """As a flag it is text, and 'false' must not pass for true."""
+    try:
+        return TypeAdapter(bool).validate_python(trust_remote_code)
+    except ValidationError:
+        raise UsageError(
+            f"The setting 'trust_remote_code' cannot be {trust_remote_code!r:.60}. Give true or false."
+        ) from None
 
 
 def _sorted_out(command: str, given: Mapping[str, Any]) -> tuple[ComparisonSettings, dict[str, Any]]:
@@ -116,6 +140,9 @@ def _config(command: str, subject: Subject, given: dict[str, Any], has_other_pro
         kept = {name: value for name, value in kept.items() if name not in COUNTS}
     if given.keys() & {"temperature", "evaluation.samples"}:
         kept.pop("evaluation.greedy", None)
+    inherited = {name: value for name, value in kept.items() if name not in given}
+    if not subject.is_trusted and (requests := list(trust.requests_in(inherited))):
+        raise trust.refusal(subject.name, requests)
     if command == "generate":
         kept["reward"] = len  # a Config must have one, and nothing calls it
     elif not any(map((kept | given).get, ("reward", "environment"))):

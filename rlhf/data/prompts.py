@@ -22,8 +22,6 @@ from rlhf.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
-MOST_HELD_OUT = 256
-
 
 class Prompts(Sequence[Prompt]):
     """Kept by column, since a million rows as objects would take gigabytes. Each has every column, or None there."""
@@ -102,6 +100,7 @@ def read_prompts(
     held_out: bool = False,
     split: Splitter | None = None,
     options: ReadOptions = ReadOptions(),  # noqa: B008
+    is_quiet: bool = False,
 ) -> Prompts:
     if isinstance(source, Prompts):
         return source
@@ -129,7 +128,8 @@ def read_prompts(
                 raise UsageError(f"{origin(place, number)}: {fault}") from None
             prompts.add(content, columns, place, number)
     where = f"'{source}'" if isinstance(source, str) else setting
-    _point_out(reading, where, logging.WARNING if split else logging.INFO)
+    if not is_quiet:
+        _point_out(reading, where, logging.WARNING if split else logging.INFO)
     if not prompts:
         why = f" that can be used ({'; '.join(+reading.dropped)})" if split and +reading.dropped else ""
         raise UsageError(f"{where} has no rows{why}. Give at least one prompt.")
@@ -160,39 +160,6 @@ def _key(content: Observation) -> object:
 def task_of(prompt: Prompt) -> str:
     """With an environment, rows are copies only `by_columns`: one prompt may go with many secrets."""
     return json.dumps([prompt.content, prompt.columns], default=str)
-
-
-def hold_out(prompts: Prompts, seed: int, by_columns: bool = False) -> tuple[Prompts, Prompts]:
-    """Training and held-out prompts. Copies of one prompt stay on one side."""
-    of_rows = prompts.clusters(by_columns)
-    if (distinct := max(of_rows) + 1) == 1:
-        log.warning("There is only one distinct prompt, so none is held out: evaluation uses the training prompt.")
-        return prompts, prompts
-    count = min(max(distinct // 10, 1), MOST_HELD_OUT)
-    held = set(generator(seed, Stream.HOLD_OUT).permutation(distinct)[:count].tolist())
-    training = prompts.only(row for row, number in enumerate(of_rows) if number not in held)
-    return training, prompts.only(row for row, number in enumerate(of_rows) if number in held)
-
-
-def without_copies(held_out: Prompts, by_columns: bool = False) -> Prompts:
-    """The first row of each prompt. Some sets repeat every problem a hundred times, to make their epochs long."""
-    firsts: dict[int, int] = {}
-    for row, cluster in enumerate(held_out.clusters(by_columns)):
-        firsts.setdefault(cluster, row)
-    return held_out.only(firsts.values())
-
-
-def overlap(training: Prompts, held_out: Iterable[Prompt], by_columns: bool = False) -> list[Prompt]:
-    """The held-out prompts that are also trained on, whatever their letter case and spacing."""
-
-    def words(content: Observation) -> str:
-        text = content if isinstance(content, str) else "\0".join(message["content"] for message in content)
-        return " ".join(text.casefold().split())
-
-    pairs = [(task_of(prompt) if by_columns else words(prompt.content), prompt) for prompt in held_out]
-    trained = map(task_of, training) if by_columns else map(words, training.contents())
-    shared = {key for key, _ in pairs}.intersection(trained)
-    return [prompt for key, prompt in pairs if key in shared]
 
 
 def prompt_order(size: int, start: int, count: int, seed: int) -> list[int]:

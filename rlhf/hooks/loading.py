@@ -11,10 +11,12 @@ from rlhf.errors import UsageError, brief, suggestion
 from rlhf.hooks.interfaces import Hook, overrides
 from rlhf.hooks.settings import HookEntry
 from rlhf.hooks.state import state_of
+from rlhf.isolation import isolated
 
 Kind = TypeVar("Kind", bound=Hook)
 
 
+@isolated()
 def make(entry: HookEntry, role: str) -> Any:
     """A class is called with the entry's keywords, and a function gets them at each call."""
     found = specs.load(entry.spec, role) if isinstance(entry.spec, str) else entry.spec

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from rlhf import pretrained
+from rlhf import anatomy, pretrained
 from rlhf.algorithms.kl import entropy, kl_and_entropy
 from rlhf.batch import Batch
 from rlhf.episode import Episode
@@ -46,6 +46,7 @@ class Actor:
 
     def _load(self, source: ModelSource) -> Any:
         model = source.load(self.runtime.dtype, self.runtime.device)
+        self.fingerprint = anatomy.fingerprint(model)
         fuse_activations(model)
         checked_network(model)
         return nn.Module.to(model, self.runtime.device).eval()  # transformers' own `to` refuses some quantised models

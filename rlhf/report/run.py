@@ -8,14 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
-
 from rlhf.config import dotted
 from rlhf.episode import ENVIRONMENT
 from rlhf.errors import UsageError, brief
 from rlhf.metrics.changes import MARK, changed_after, changes_in
 from rlhf.metrics.falls import PART, WEIGHT, without_prefix
-from rlhf.run_files import LOGS, Record, command_of, model_iteration, records, without_keywords
+from rlhf.redaction import masked
+from rlhf.run_files import CONFIG, LOGS, Record, command_of, model_iteration, records, without_keywords
+from rlhf.run_settings import read_settings, trained_with
+from rlhf.yaml_files import read_yaml
 
 FINGERPRINTS = "fingerprints.json"
 
@@ -91,9 +92,9 @@ class Run:
 def read(folder: Path, otherwise: State = "unfinished") -> Run:
     """`otherwise` is its state unless it has finished."""
     try:
-        settings = yaml.safe_load((folder / "config.yaml").read_bytes())
+        settings = masked(read_settings(folder) if trained_with(folder) else read_yaml(folder / CONFIG))
         logs = [list(records(folder / name)) for name in LOGS]
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"'{folder}' is no run folder ({brief(error)}). Give the output of a run.") from None
     if not isinstance(settings, dict) or not (folder / LOGS[0]).exists():
         raise UsageError(f"'{folder}' is no run folder: it lacks the settings or {LOGS[0]}. Give the output of a run.")

@@ -14,7 +14,6 @@ from rlhf.rewards.calls import Processes, call_here, is_async
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.conventions import BUILT_IN_KEYWORDS, Case, Signature, TrainerState
 from rlhf.rewards.event_loops import EventLoops
-from rlhf.rewards.identity import code_digest
 from rlhf.rewards.remote import Remote, RemoteSignature
 from rlhf.rewards.reward import Outcome, Reward
 from rlhf.rewards.settings import RewardEntry, RewardSettings
@@ -52,7 +51,8 @@ class Scorer:
     ) -> None:
         self.raises, self._missing_eos_penalty = settings.on_invalid_reward == "raise", settings.missing_eos_penalty
         self.rewards: list[Reward] = []
-        self.fingerprints: list[str] = []  # of each reward's code or weights
+        self.fingerprints: list[str] = []  # of each reward's weights or URL, and empty for a function
+        self.functions: dict[int, Any] = {}  # by their places among the rewards
         self.classifiers: list[Classifier] = []
         self._decode = decode
         for entry in settings.reward:
@@ -95,7 +95,8 @@ class Scorer:
     def _add_function(self, entry: RewardEntry) -> None:
         given = load_function(entry.spec) if isinstance(entry.spec, str) else entry.spec
         name, function = self._free_name(entry, name_of(given)), made_function(given, entry.kwargs)
-        self.fingerprints.append(code_digest(entry.spec, given))
+        self.functions[len(self.fingerprints)] = given
+        self.fingerprints.append("")
         at_once = entry.concurrency or (ASYNC_AT_ONCE if is_async(function) else 1)
         run: Callable[..., Any] = partial(call_here, function, entry.timeout, lambda _: False)
         if entry.timeout and not is_async(function):

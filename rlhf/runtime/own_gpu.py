@@ -43,8 +43,7 @@ class Placement(NamedTuple):
         """Call it before torch is imported. Most helpers never import it, and so take none of the GPU's memory."""
         if self.local_rank is not None:
             os.environ["LOCAL_RANK"] = self.local_rank
-        if self.gpu:
-            sys.meta_path.insert(0, _OnTorchImport(self.gpu))
+        sys.meta_path.insert(0, _OnTorchImport(self.gpu))
 
 
 class _OnTorchImport(NamedTuple):
@@ -57,7 +56,9 @@ class _OnTorchImport(NamedTuple):
 
             def run_and_choose(module: ModuleType) -> None:
                 run(module)
-                use_in_every_thread(self.gpu)
+                module.backends.cuda.enable_cudnn_sdp(False)  # as in its rank
+                if self.gpu:
+                    use_in_every_thread(self.gpu)
 
             vars(spec.loader)["exec_module"] = run_and_choose
         return spec

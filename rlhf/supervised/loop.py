@@ -60,6 +60,7 @@ class Loop:
             stateful: dict[str, Stateful] = {"optimizer": self.optimizer, "task": self.task}
             stateful |= {"health": self.health, "journal": self.journal}
             header = {"fingerprints": parts.fingerprints, "stop_ids": list(self.task.stop_ids)}
+            header["fingerprinted_stop_ids"] = list(self.task.fingerprinted_stop_ids)
             self.keeper = Keeper(stateful, header, self.folder, config.checkpoint.keep, runtime)
             self._order = lru_cache(2)(self._shuffled)
             if parts.checkpoint:

@@ -1,12 +1,16 @@
 """Settings → the parts of a supervised run."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlhf.config import dotted
+from rlhf.data.held_out import hashes, hold_out, without_equal_rows
 from rlhf.data.labels import Labels
-from rlhf.data.prompts import Prompts, ReadOptions, hold_out, read_prompts, without_copies
+from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
+from rlhf.errors import UsageError
 from rlhf.metrics.console import show_notices
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker, tracker
@@ -39,7 +43,7 @@ class Parts:
 def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
     """Collective."""
     show_notices(runtime.is_main, config.progress)
-    data, training, held_out, stored = _read(config)
+    data, training, held_out, stored = read_data(config)
     has_one_prompt = len(data) == 1 and training is data[config.data_setting]  # `hold_out` has said so
     overlap = point_out_overlap(training, {"": held_out}, config.evaluation.every != 0 and not has_one_prompt)
     trackers = [tracker(entry) for entry in config.report_to]
@@ -55,13 +59,14 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
         examples = task.prepare(training, held_out)
     rate = config.learning_rate or task.default_learning_rate()
     task.config = task.config.model_copy(update={"learning_rate": rate})
-    folder, fingerprints["weights"] = run_folder(task.config, data), task.fingerprint
+    folder = run_folder(task.config, data, {"": held_out}, task.tokenizer)
+    fingerprints["weights"] = task.fingerprint
     require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
     return Parts(task, *examples, overlap, trackers, folder, checkpoint, fingerprints)
 
 
-def _read(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:
+def read_data(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:
     """What each data setting gives, the rows to train on, the held-out ones, and what a stored run says of them."""
     labels = Labels(config.answer_column, getattr(config, "label_column", None))
     split = labels.preference if isinstance(config, RewardConfig) else labels.demonstration
@@ -75,13 +80,22 @@ def _read(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompt
             data[eval_name] = read_prompts(eval_source, config.prompt_column, eval_name, True, split, options)
     if eval_source is not None:
         training, held_out = data.values()
+    elif seeded := stored.seeded_split(data[name], HELD_OUT_ROWS, config.seed, by_columns=False):
+        training, held_out = seeded
     else:
-        training, held_out = hold_out(data[name], config.seed)
-        # Equal votes are so many people's, and a run that began with every copy has figures for those.
-        if isinstance(config, SftConfig) and not stored.started_from(HELD_OUT_ROWS, held_out):
-            held_out = without_copies(held_out, by_columns=True)
+        training, held_out = hold_out(data[name], left_out=_every_prompt(data[name], source, config, options))
+        if isinstance(config, SftConfig):  # equal votes are so many people's
+            held_out = without_equal_rows(held_out)
     stored.refuse_if_misread(list(data.values()), lambda: _fingerprints(training, held_out))
     return data, training, held_out, stored
+
+
+def _every_prompt(rows: Prompts, source: Any, config: SupervisedConfig, options: ReadOptions) -> Sequence[int]:
+    """The hashes of the source's prompts, if this command has dropped some: they take their places in the split."""
+    if (+rows.reading.dropped).keys() - {"empty"}:
+        with suppress(UsageError):  # a row that was dropped may hold no prompt
+            return hashes(read_prompts(source, config.prompt_column, options=options, is_quiet=True))
+    return ()
 
 
 def _fingerprints(training: Prompts, held_out: Prompts) -> dict[str, str]:

@@ -1,9 +1,7 @@
 """The checkpoint format, which docs/checkpoints.md describes. A checkpoint appears whole, or not at all."""
 
-import hashlib
 import json
 import re
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -46,13 +44,6 @@ def saved(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if re.fullmatch(r"iteration-\d{8}(-step-\d{6})?", path.name))
 
 
-def best(found: list[Path], merits: Mapping[int, float]) -> Path | None:
-    """`merits` are those of the evaluations, by iteration. Of equals, the earliest."""
-    places = {path: Position.of(path) for path in found}
-    measured = [path for path, place in places.items() if place.steps is None and place.iteration in merits]
-    return max(measured, key=lambda path: merits[places[path].iteration], default=None)
-
-
 def save(path: Path, state: State, runtime: Runtime) -> None:
     """Collective. Each process writes its own rows of the split tensors, and the first one everything else."""
     tensors: dict[str, Tensor] = {}
@@ -77,7 +68,7 @@ def save(path: Path, state: State, runtime: Runtime) -> None:
         with disk.writing(path), ThreadPoolExecutor() as pool:
             draft.mkdir(parents=True, exist_ok=True)
             save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, file)
-            checksum = pool.submit(_checksum, file)  # while we wait for the disk
+            checksum = pool.submit(disk.checksum, file)  # while we wait for the disk
             disk.sync(file)
             return {file.name: checksum.result()}
 
@@ -87,7 +78,10 @@ def save(path: Path, state: State, runtime: Runtime) -> None:
         with disk.writing(path):
             (draft / STATE).write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
             checksums = {name: digest for share in shares for name, digest in share.items()}
-            (draft / CHECKSUMS).write_text(json.dumps(checksums | {STATE: _checksum(draft / STATE)}), encoding="utf-8")
+            (draft / CHECKSUMS).write_text(
+                json.dumps(checksums | {STATE: disk.checksum(draft / STATE)}), encoding="utf-8"
+            )
+            disk.follow_umask(draft)
             disk.publish(path)
 
     try:
@@ -97,11 +91,6 @@ def save(path: Path, state: State, runtime: Runtime) -> None:
         if runtime.is_main:
             disk.discard_draft(path)
         raise
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as handle:
-        return hashlib.file_digest(handle, "sha256").hexdigest()
 
 
 def damage(path: Path) -> str | None:
@@ -116,7 +105,7 @@ def damage(path: Path) -> str | None:
         if set(files) != set(expected) or not set(files) <= {file.name for file in path.iterdir()}:
             return "it lacks a file, or a checksum"
         with ThreadPoolExecutor() as pool:
-            found = list(pool.map(_checksum, [path / name for name in files]))
+            found = list(pool.map(disk.checksum, [path / name for name in files]))
         wrong = [name for name, checksum in zip(files, found, strict=True) if checksum != expected[name]]
         return f"{wrong[0]} has been cut short or altered" if wrong else None
     except UsageError:

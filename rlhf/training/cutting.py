@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf.episode import Message
+from rlhf.redaction import without_known_secrets
 
 LONGEST_NOTICE = 2_000  # characters of a warning, or of a failure's cause
 MOST_MESSAGES = 64
@@ -12,6 +13,7 @@ MOST_MESSAGES = 64
 
 def cut(text: str, limit: int) -> str:
     """Both ends are kept, since a question or an answer often comes last."""
+    text = without_known_secrets(text) if len(text) > limit else text  # one that is cut in two would not be known
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}[… {len(text) - limit // 2 * 2:,} characters cut …]{text[-(limit // 2) :]}"

@@ -1,7 +1,9 @@
 """Writes that survive a kill or a power cut at any moment: each is made under a hidden name, and then renamed."""
 
 import errno
+import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +12,13 @@ from pathlib import Path
 from rlhf.errors import TrainingError, brief
 
 MUST_BE_SHARED = "Put output on a file system that all the machines share."
-LEFTOVERS = (".partial", ".old")
+# Only what a run itself writes, since a user's `.env.old` may lie beside it.
+OWN_NAME = (
+    r"model|config\.yaml|report\.html|chat_template\.jinja|fingerprints\.json|\.\w+\.json"
+    r"|(iteration|snapshot)-[\w-]+|[\w.-]+\.jsonl"
+)
+LEFTOVER = re.compile(rf"\.+({OWN_NAME})(\.partial|\.old)+")
+OF_A_CHECKPOINT = re.compile(r"state\.json|checksums\.json|tensors-\d+\.safetensors")
 
 
 @contextmanager
@@ -33,7 +41,7 @@ def draft_of(path: Path) -> Path:
 
 
 def is_leftover(path: Path) -> bool:
-    return path.name.startswith(".") and path.name.endswith(LEFTOVERS)
+    return bool(LEFTOVER.fullmatch(path.name))
 
 
 def discard_draft(path: Path) -> None:
@@ -41,14 +49,30 @@ def discard_draft(path: Path) -> None:
 
 
 def clear_leftovers(folder: Path) -> None:
+    replaced = folder / ".model.old"
+    if replaced.is_dir() and not (folder / "model").exists():  # a kill came between two renames
+        replaced.rename(folder / "model")
     for path in filter(is_leftover, folder.glob(".*")):
         _delete(path)
 
 
+def follow_umask(folder: Path) -> None:
+    """Of a folder that we have just made. safetensors writes its files for their owner alone."""
+    for file in folder.rglob("*"):
+        if file.is_file():
+            with suppress(PermissionError):  # some network file systems have no modes
+                file.chmod(folder.stat().st_mode & 0o666)
+
+
+def checksum(file: Path) -> str:
+    with file.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
 def sync(path: Path) -> None:
-    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
+    if path.is_symlink() or (path.is_dir() and os.name == "nt"):  # Windows cannot open a folder
         return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -81,7 +105,11 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def remove(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder never passes for a whole one."""
+    """A checkpoint. It is renamed first, so that a half-deleted one never passes for a whole one."""
+    for item in folder.iterdir():
+        if not OF_A_CHECKPOINT.fullmatch(item.name):  # the user has put it there
+            (kept := folder.with_name(f"kept-from-{folder.name}")).mkdir(exist_ok=True)
+            item.replace(kept / item.name)
     doomed = folder.with_name(f".{folder.name}.old")
     _delete(doomed)
     _delete(folder.rename(doomed))

@@ -9,12 +9,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from rlhf import specs
+from rlhf.code_identity import UsersCode
 from rlhf.evaluation.measuring import Measurement
 from rlhf.evaluation.verdicts import History
 from rlhf.hooks.loading import stored_entry
 from rlhf.metrics.changes import EPISODES, EVALUATORS, MARK, PASS_SCORE, REWARD
 from rlhf.metrics.summary import Metrics
-from rlhf.rewards.identity import code_digest
+from rlhf.redaction import masked
 from rlhf.runtime.worker import in_background
 from rlhf.training.fingerprints import entry_digest
 from rlhf.training.health import Health
@@ -108,7 +110,10 @@ class Examiner:
 
     def _evaluator_digests(self) -> list[str]:
         entries = self.settings.evaluators
-        return [entry_digest(stored_entry(entry), code_digest(entry.spec, entry.spec)) for entry in entries]
+        loaded = (specs.load(e.spec, "evaluator") if isinstance(e.spec, str) else e.spec for e in entries)
+        code = list(map(UsersCode, loaded))
+        self.parts.folder.on_close += [own.run_has_ended for own in code]
+        return [entry_digest(masked(stored_entry(e)), own.digest) for e, own in zip(entries, code, strict=True)]
 
     @property
     def is_at_work(self) -> bool:

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from rlhf.algorithms.algorithm import Algorithm
-from rlhf.config import Config
-from rlhf.data.prompts import MOST_HELD_OUT, Prompts, ReadOptions, hold_out, overlap, read_prompts, without_copies
+from rlhf.config import Config, settings_with_keywords
+from rlhf.data.held_out import MOST_HELD_OUT, HeldOut, each_once, hold_out, overlap
+from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.data.shapes import fields_of
 from rlhf.env.connected import ConnectedEnv
 from rlhf.env.connectors import PromptTemplate
@@ -28,6 +29,7 @@ from rlhf.hooks.loading import make_all
 from rlhf.metrics import reducers
 from rlhf.policy.actor import Actor
 from rlhf.policy.loading import ModelSource
+from rlhf.redaction import masked
 from rlhf.rewards.scorer import Scorer
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rollout import Game
@@ -37,7 +39,6 @@ from rlhf.training.stored_data import StoredData
 
 log = logging.getLogger(__name__)
 
-HeldOut = Mapping[str, Prompts]  # by name, which is empty for a lone set
 HELD_OUT_PROMPTS = "held-out prompts"  # the name of their fingerprint
 # These begin the keys of an evaluation.
 TAKEN_NAMES = ("reward", "kl", "length", "turns", "tools", "text", "policy", "judge", "by")
@@ -64,6 +65,7 @@ class Stage:
     """A model's files, the hooks and the held-out sets: all that an evaluation needs but the weights."""
 
     def __init__(self, config: Config, hooks: Hooks, held_out: HeldOut, trains: bool = True) -> None:
+        masked(settings_with_keywords(dict(config)))  # an evaluation worker has yet to learn of the secrets
         self.config, self.hooks, self.source = config, hooks, ModelSource(config, trains)
         known, evaluation = self.source.vocabulary_size, config.evaluation
         if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < known]:
@@ -125,6 +127,7 @@ class Inputs:
     rows: Prompts  # of `prompts`, before any are held out
     overlap: int  # held-out prompts that are also trained on
     algorithm: Algorithm
+    stored: StoredData
 
 
 def read_inputs(config: Config) -> Inputs:
@@ -145,7 +148,8 @@ def read_inputs(config: Config) -> Inputs:
     _point_out_odd_settings(config)
     has_one_prompt = config.eval_prompts is None and training is rows  # `hold_out` has said so
     says_so = config.evaluation.every > 0 and not has_one_prompt
-    return Inputs(stage, env, rows, point_out_overlap(training, held_out, says_so, env.has_environment), algorithm)
+    shared = point_out_overlap(training, held_out, says_so, env.has_environment)
+    return Inputs(stage, env, rows, shared, algorithm, stored)
 
 
 def read_options(config: Config, hooks: Hooks) -> ReadOptions:
@@ -159,12 +163,15 @@ def read_options(config: Config, hooks: Hooks) -> ReadOptions:
 
 
 def data_fingerprints(training: Prompts, held_out: HeldOut) -> dict[str, str]:
-    of_sets = " ".join(f"{name} {prompts.digest()}".strip() for name, prompts in held_out.items())
-    return {"prompts": training.digest(), HELD_OUT_PROMPTS: of_sets}
+    return {"prompts": training.digest(), HELD_OUT_PROMPTS: held_out_fingerprint(held_out)}
+
+
+def held_out_fingerprint(held_out: HeldOut) -> str:
+    return " ".join(f"{name} {prompts.digest()}".strip() for name, prompts in held_out.items())
 
 
 def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True, by_columns: bool = False) -> int:
-    shared = overlap(training, (prompt for prompts in held_out.values() for prompt in prompts), by_columns)
+    shared = overlap(training, held_out, by_columns)
     if shared and says_so:
         log.warning(
             f"{len(shared)} of {sum(map(len, held_out.values()))} held-out prompts are also trained on, so the "
@@ -176,15 +183,16 @@ def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True
 def split(rows: Prompts, config: Config, options: ReadOptions, stored: StoredData) -> tuple[Prompts, HeldOut]:
     if config.eval_prompts is not None:
         return rows, read_held_out(config.eval_prompts, config.prompt_column, "eval_prompts", options)
-    training, held_out = hold_out(rows, config.seed, options.has_environment)
-    if stored.started_from(HELD_OUT_PROMPTS, held_out):  # a run that began with every copy has figures for those
-        return training, {"": held_out}
-    return training, {"": played(training, held_out, options)}
+    by_columns = options.has_environment
+    if seeded := stored.seeded_split(rows, HELD_OUT_PROMPTS, config.seed, by_columns):
+        return seeded[0], {"": seeded[1]}
+    training, held_out = hold_out(rows, by_columns)
+    return training, {"": played_rows(training, held_out, by_columns)}
 
 
-def played(training: Prompts, held_out: Prompts, options: ReadOptions) -> Prompts:
+def played_rows(training: Prompts, held_out: Prompts, by_columns: bool) -> Prompts:
     """Of what `hold_out` gave, each prompt once. The copies of a lone prompt are all that an evaluation has."""
-    return held_out[:MOST_HELD_OUT] if held_out is training else without_copies(held_out, options.has_environment)
+    return held_out[:MOST_HELD_OUT] if held_out is training else each_once(held_out, by_columns)
 
 
 def read_held_out(source: Any, column: str | None, setting: str, options: ReadOptions) -> HeldOut:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class Journal:
         self.metrics: Metrics = {}  # of the line to come
         self._samples: list[Sample] = []
         self._reporter = Reporter(folder.path)
+        self._damage: list[str] = []  # what a resume has found, and opening the folder mends
 
     def add(self, metrics: Metrics, samples: list[Sample]) -> None:
         self.metrics |= metrics
@@ -65,6 +67,9 @@ class Journal:
 
     def close(self) -> None:
         try:
+            if self._damage and sys.exception() is None:  # a finished run has written nothing
+                self.folder.open(self.last_written)
+            self._damage = []
             if self.folder.is_open:
                 self._reporter.write("stopped")
             for sink in self.sinks:
@@ -78,10 +83,15 @@ class Journal:
 
     def state_dict(self) -> dict[str, Any]:
         # As text, since a user's message may hold any key, also one that the checkpoint's format gives a meaning.
-        return {"metrics": without_nan(self.metrics), "samples": json.dumps(self._samples, default=str)}
+        state = {"metrics": without_nan(self.metrics), "samples": json.dumps(self._samples, default=str)}
+        return state | {"settings": json.dumps(self.folder.settings), "log_marks": self.folder.log_marks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.metrics, self._samples = state["metrics"], json.loads(state["samples"])
+        self.folder.log_marks = state.get("log_marks", {})
+        self._damage = self.folder.damage(self.folder.log_marks) if self.runtime.is_main else []
+        for notice in self._damage:
+            log.warning(notice)
 
     def read(self, name: str) -> list[dict[str, Any]]:
         return self.runtime.on_main(lambda: self.folder.read(name, self.last_written))

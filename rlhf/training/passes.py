@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from itertools import zip_longest
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rlhf.runtime import interrupts, memory, sharding
@@ -33,7 +34,7 @@ class Passes:
         def one_pass(rows: list[int] | None) -> None:
             """None is a pass of no weight."""
             weight = 0.0 if rows is None else 1 / count
-            with memory.advice("update"):
+            with memory.advice("update"), torch.enable_grad():
                 with interrupts.in_backward_passes() if runtime.device.type == "cpu" else nullcontext():
                     summed, figures = loss(rows or cheapest)
                 (summed * (weight * self.optimizer.loss_scale)).backward()

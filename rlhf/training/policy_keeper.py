@@ -22,6 +22,7 @@ class PolicyKeeper(Keeper):
     def __init__(self, stateful: Mapping[str, Stateful], parts: Parts, host: Host, examiner: Examiner) -> None:
         header: State = {"fingerprints": parts.fingerprints, "reward_fingerprints": parts.reward_fingerprints}
         header["stop_ids"] = sorted(parts.game.env.stop_ids)
+        header["fingerprinted_stop_ids"] = sorted(parts.game.env.fingerprinted_stop_ids)
         super().__init__(stateful, header, parts.folder, parts.config.checkpoint.keep, parts.policy.runtime)
         self.parts, self.host, self.examiner = parts, host, examiner
         self.merits = examiner.merits  # a parallel evaluation's result comes only to the examiner

@@ -9,11 +9,12 @@ from typing import Any
 
 from rlhf.algorithms.built_in import PPO
 from rlhf.config import Config, Tree, dotted
-from rlhf.data.files import read_text
 from rlhf.errors import UsageError
+from rlhf.redaction import masked
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rewards.specs import is_url
-from rlhf.run_files import command_of
+from rlhf.run_files import command_of, model_iteration
+from rlhf.run_settings import is_run_folder, trained_with
 from rlhf.settings import as_list
 from rlhf.training import checkpoints, disk
 from rlhf.training.checkpoints import Position
@@ -72,7 +73,7 @@ FINGERPRINTED = (
 def checkpoint_to_resume(folder: RunFolder, config: Tree) -> Path | None:
     """Refuses a folder in which this run would destroy anything."""
     path, found, resume = folder.path, checkpoints.saved(folder.checkpoints), folder.settings["resume"]
-    if folder.config.is_file():
+    if folder.config.is_file() or is_run_folder(path):
         _refuse_to_overwrite(folder, resume, found)
         _refuse_other_settings(folder, bool(found), type(config))
         folder.expect(found)
@@ -105,15 +106,20 @@ def _refuse_to_overwrite(folder: RunFolder, resume: str, found: list[Path]) -> N
     # A run that fell back on an earlier checkpoint is on its way to the same model.
     reached = [*found[-1:], *(folder.checkpoints.glob(f"{DAMAGED}*") if found else ())]
     furthest = max((Position.of(path).iteration for path in reached), default=0)
-    if resume == "never" or (folder.model.exists() and (folder.model_iteration() or math.inf) > furthest):
+    # A model whose note is damaged is of the last iteration that was logged.
+    logged = (line["iteration"] for line in folder.read("metrics.jsonl", math.inf))
+    is_further = folder.model.exists() and (model_iteration(folder.model) or max(logged, default=math.inf)) > furthest
+    if resume == "never" or is_further:
         why = "resume is 'never'" if resume == "never" else "its model has no checkpoint to go on from"
         raise UsageError(f"'{folder.path}' already holds a run, and {why}. Choose another output.")
 
 
 def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool, tree: type[Tree]) -> None:
-    if (command := command_of(folder.stored_settings())) != command_of(folder.settings):
+    # The user may have edited config.yaml, and given it as this run's settings.
+    settings = masked(trained_with(folder.path) or folder.stored_settings())
+    if (command := command_of(settings)) != command_of(folder.settings):
         raise UsageError(f"'{folder.path}' holds a run of `rlhf {command}`. Choose another output.")
-    stored = _comparable(folder.stored_settings(), has_checkpoint, tree)
+    stored = _comparable(settings, has_checkpoint, tree)
     free = FREE_SETTINGS + FINGERPRINTED if has_checkpoint else (*FREE_SETTINGS, "on_invalid_reward")
     changes = [
         f"{name} was {stored.get(name)!r} and is now {value!r}"
@@ -121,7 +127,7 @@ def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool, tree: type[T
         if stored.get(name) != value and not any(name == f or (f[-1] == "." and name.startswith(f)) for f in free)
     ]
     for name, text in () if has_checkpoint else folder.data_files.items():
-        if (folder.path / name).exists() and read_text(folder.path / name, "run's data") != text:
+        if (folder.path / name).exists() and (folder.path / name).read_bytes() != text.encode():
             changes.append(f"the rows of {name} differ")
     if changes:
         raise UsageError(

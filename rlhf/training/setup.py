@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlhf import specs
 from rlhf.algorithms.algorithm import Algorithm
+from rlhf.code_identity import UsersCode
 from rlhf.config import Config, dotted
 from rlhf.env.text import TextEnv
 from rlhf.errors import UsageError
@@ -18,11 +20,12 @@ from rlhf.policy.loading import ModelSource
 from rlhf.policy.policy import Policy
 from rlhf.policy.reference import Keeping
 from rlhf.policy.tuning import default_learning_rate
-from rlhf.rewards.identity import code_digest
-from rlhf.rewards.specs import model_names
+from rlhf.rewards.scorer import Scorer
+from rlhf.rewards.specs import is_url, model_names, names_a_function
 from rlhf.rollout import Game
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker, tracker
+from rlhf.training import first_release
 from rlhf.training.choice import trains_with_reference
 from rlhf.training.crew import Crew
 from rlhf.training.inputs import Inputs, data_fingerprints, read_inputs
@@ -74,8 +77,9 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
     algorithm = inputs.algorithm
     config = stage.config = algorithm.config = _resolved(stage.config, stage.source, env, algorithm, runtime)
     sets = {f"eval_prompts.{name}".rstrip("."): own.prompts for name, own in stage.plan.envs.items()}
-    folder = run_folder(config, {"prompts": inputs.rows} | sets)
-    fingerprints = data_fingerprints(env.prompts, {name: own.prompts for name, own in stage.plan.envs.items()})
+    held_out = {name: own.prompts for name, own in stage.plan.envs.items()}
+    folder = run_folder(config, {"prompts": inputs.rows} | sets, held_out, env.tokenizer)
+    fingerprints = data_fingerprints(env.prompts, held_out)
     of_tokenizer = tokenizer_digest(env.tokenizer, env.fingerprinted_stop_ids, env.chat)
     fingerprints["tokens, stop tokens or chat template"] = of_tokenizer
     require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
@@ -93,8 +97,12 @@ def set_up(config: Config, runtime: Runtime, inputs: Inputs | None = None) -> Pa
         require_the_same_everywhere(fingerprints, runtime)
         runtime.gather(lambda: crews[0].workers().wait_until_ready() if crews else None)
         on_error.pop_all()
+    code = users_code(config, inputs, scorer)
+    folder.on_close += [own.run_has_ended for own in code.values()]
     of_rewards = {f"the code or model of reward[{index}]": digest for index, digest in enumerate(scorer.fingerprints)}
-    of_rewards |= _code_digests(config)
+    for name, own in code.items():
+        of_rewards[f"the code {'or model ' * name.startswith('reward[')}of {name}"] = own.digest
+    of_rewards = first_release.with_its_digests(of_rewards, config, inputs.stored.state)
     # A script's function may hold its process's rank.
     of_rewards = runtime.on_main(lambda: of_rewards | {"on_invalid_reward": config.on_invalid_reward})
     game = Game(env, policy, config.seed, config.temperature, scorer, None, trains_with_reference(config, algorithm))
@@ -108,11 +116,22 @@ def reference_keeping(config: Config, algorithm: Algorithm) -> Keeping:
     return "disk" if config.evaluation.every and not config.evaluation.worker_count else "nowhere"
 
 
-def _code_digests(config: Config) -> dict[str, str]:
-    """Of what gives rewards besides the rewards."""
-    entries = {f"tools[{index}]": entry for index, entry in enumerate(config.tools)}
-    entries |= {"environment": config.environment} if config.environment else {}
-    return {f"the code of {name}": code_digest(entry.spec, entry.spec) for name, entry in entries.items()}
+def users_code(config: Config, inputs: Inputs, scorer: Scorer) -> dict[str, UsersCode]:
+    """By setting: all that decides what is learned, or how it is scored."""
+    hooks = inputs.stage.hooks
+    loaded: dict[str, Any] = {f"reward[{index}]": function for index, function in scorer.functions.items()}
+    loaded |= {f"connectors[{index}]": connector for index, connector in enumerate(hooks.connectors)}
+    loaded["algorithm"] = inputs.algorithm
+    named = {f"tools[{index}]": entry.spec for index, entry in enumerate(config.tools)}
+    named |= {f"evaluation.judges[{index}]": entry.spec for index, entry in enumerate(config.evaluation.judges)}
+    named |= {f"reducers.{name}": reducer for name, reducer in config.reducers.items()}
+    named |= {"environment": config.environment.spec} if config.environment else {}
+    for name, spec in named.items():
+        if not isinstance(spec, str):
+            loaded[name] = spec
+        elif not is_url(spec) and names_a_function(spec):
+            loaded[name] = specs.load(spec, name)
+    return {name: UsersCode(value) for name, value in loaded.items()}
 
 
 def require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> None:

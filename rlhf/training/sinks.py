@@ -19,6 +19,7 @@ from rlhf.run_files import records, without_keywords
 from rlhf.runtime.trackers import Sample, Status, Tracker
 from rlhf.training import disk
 from rlhf.training.run_folder import RunFolder
+from rlhf.yaml_files import read_yaml
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ class Sink:
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError, UsageError):
             note = json.loads(self._note.read_bytes())
             if isinstance(note, str):  # an older note is the id alone, and the settings say where it was written
-                note = {"id": note, "folder": _place(Path(self.folder.stored_settings()["output"]))}
+                note = {"id": note, "folder": _place(Path(read_yaml(self.folder.config)["output"]))}
             is_own = self.tracker.stores_in_run_folder or note["folder"] == _place(self.folder.path)
             if is_own and re.fullmatch(r"[\w-][\w.-]*", note["id"]):  # the id becomes part of paths and URLs
                 return note["id"]

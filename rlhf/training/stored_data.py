@@ -1,6 +1,5 @@
 """What a run's folder says of the rows that it started from. Nothing here writes."""
 
-import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,8 +15,8 @@ from rlhf.data.prompts import Prompts, ReadOptions
 from rlhf.env.encoding import PromptEncoder
 from rlhf.episode import Message, Prompt
 from rlhf.errors import UsageError
-from rlhf.training import checkpoints
-from rlhf.training.run_folder import RunFolder
+from rlhf.run_settings import checkpoint_states, read_settings
+from rlhf.training import first_release
 
 MISRENDERED = "messages did not reach the model as they stand (a quoted marker, a role, reasoning or a tool call)"
 
@@ -36,17 +35,21 @@ class StoredData:
         self.output = output
         self.sources = sources
         self.how = column, options, labels
-        self.fingerprints: dict[str, str] = {}
+        self.state = next(checkpoint_states(Path(output)), {}) if output else {}  # of the newest checkpoint
+        self.fingerprints: dict[str, str] = self.state.get("fingerprints", {})
         self.is_of_first_release = False
-        if output:
-            folder = RunFolder(Path(output), {}, {})
-            self.fingerprints = _fingerprints(folder)
+        if output and self.fingerprints:
             with suppress(UsageError):  # resuming says what is wrong with the folder
-                self.is_of_first_release = bool(self.fingerprints) and "encoding" not in folder.stored_settings()
+                self.is_of_first_release = "encoding" not in read_settings(Path(output))
 
-    def started_from(self, name: str, rows: Prompts) -> bool:
-        """`name` is that of a fingerprint."""
-        return name in self.fingerprints and self.fingerprints[name] == rows.digest()
+    def seeded_split(self, rows: Prompts, name: str, seed: int, by_columns: bool) -> tuple[Prompts, Prompts] | None:
+        """A run that the first release began keeps the split that it had. `name` is its held-out rows' fingerprint."""
+        if not self.fingerprints:
+            return None
+        training, held_out = first_release.hold_out(rows, seed, by_columns)
+        if self.is_of_first_release or self.fingerprints.get(name) == held_out.digest():
+            return training, held_out
+        return None
 
     def suspected(self) -> list[str]:
         """What the release that stored the run may have misread."""
@@ -86,7 +89,7 @@ class StoredData:
 
     def refuse_if_misrendered(self, encoder: PromptEncoder, data: list[Prompts], answer: str | None = None) -> None:
         """`answer` is the column of a demonstration's."""
-        for row in chain(*data) if self.is_of_first_release and encoder.chat else ():
+        for row in chain(*data) if self.is_of_first_release else ():
             if _was_misrendered(row, as_messages(row.columns[answer], "assistant") if answer else [], encoder):
                 raise UsageError(self._refusal([f"{MISRENDERED}, as in {row.origin}"]))
 
@@ -100,8 +103,11 @@ class StoredData:
 
 def _was_misrendered(row: Prompt, answer: list[Message], encoder: PromptEncoder) -> bool:
     """The first release gave the template each message as it stood, and took an answer to follow the prompt."""
-    conversation = encoder.conversation(row, answer)
     messages = [*as_messages(row.content), *answer]
+    if not encoder.chat:
+        quoting = [] if len(as_messages(row.content)) == 1 else messages
+        return any(encoder.markup.pattern.search(message["content"]) for message in quoting)
+    conversation = encoder.conversation(row, answer)
     try:
         then = encoder.tokenizer.apply_chat_template(messages, tokenize=False, **conversation.options)
     except Exception:
@@ -114,11 +120,3 @@ def _was_misrendered(row: Prompt, answer: list[Message], encoder: PromptEncoder)
     opens_reasoning = marks is not None and prompt.rstrip().endswith(marks.start)
     has_more_than_text = bool(conversation.messages[-1].keys() & {"reasoning_content", "tool_calls"})
     return not now.startswith(prompt) and (opens_reasoning or has_more_than_text)
-
-
-def _fingerprints(folder: RunFolder) -> dict[str, str]:
-    """Every checkpoint of a run has the same."""
-    for path in reversed(checkpoints.saved(folder.checkpoints)):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return dict(json.loads((path / checkpoints.STATE).read_bytes())["state"]["fingerprints"])
-    return {}

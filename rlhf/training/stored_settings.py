@@ -8,12 +8,15 @@ from typing import Any
 
 from rlhf import specs
 from rlhf.config import ENTRIES, LONE_ENTRIES, Tree, dotted, merged
+from rlhf.data.held_out import HeldOut, as_json_lines
 from rlhf.data.prompts import Prompts
 from rlhf.data.sources import is_list_of_sources, stored_source
 from rlhf.hooks.loading import stored_entry
 from rlhf.hooks.settings import HookEntry
+from rlhf.redaction import masked
 from rlhf.rewards.settings import RewardEntry
 from rlhf.rewards.specs import stored_spec
+from rlhf.run_files import CHAT_TEMPLATE, HELD_OUT
 from rlhf.training.run_folder import RunFolder
 
 
@@ -23,9 +26,10 @@ def stored_model(model: Any) -> Any:
     return model if model is None else f"<{type(model).__name__} {getattr(model, 'name_or_path', '')}".strip() + ">"
 
 
-def run_folder(config: Tree, data: Mapping[str, Prompts]) -> RunFolder:
+def run_folder(config: Tree, data: Mapping[str, Prompts], held_out: HeldOut, tokenizer: Any) -> RunFolder:
     """`data` is what each data setting gave, with a named set under `SETTING.NAME`."""
-    flat, files = dotted(dict(config)), {}
+    flat = dotted(dict(config))
+    files = {HELD_OUT: "".join(as_json_lines(held_out))}
     output = Path(flat["output"] or "")
 
     def stored_data(source: Any, name: str) -> Any:
@@ -49,5 +53,8 @@ def run_folder(config: Tree, data: Mapping[str, Prompts]) -> RunFolder:
     if "reducers" in flat:
         flat["reducers"] = {name: specs.stored(reducer) for name, reducer in flat["reducers"].items()}
     flat |= {name: stored_data(flat[name], name) for name in {key.partition(".")[0] for key in data}}
+    if flat["chat_template"] is not None:
+        files[CHAT_TEMPLATE] = tokenizer.get_chat_template()
+        flat["chat_template"] = str(output / CHAT_TEMPLATE)
     plain = json.loads(json.dumps(merged(flat), default=lambda value: f"<{type(value).__name__}>"))
-    return RunFolder(output, plain, files)
+    return RunFolder(output, masked(plain), files)

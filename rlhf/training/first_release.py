@@ -1,26 +1,57 @@
-"""Telling whether a reward function is still the one that a checkpoint was trained with."""
+"""What the checkpoints of the first release hold that is now made otherwise: its split, and its digests of code."""
 
 import ast
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
-from rlhf.rewards.specs import stored_spec
+from rlhf.code_identity import PREFIX
+from rlhf.config import Config
+from rlhf.data.held_out import MOST_HELD_OUT
+from rlhf.data.prompts import Prompts
+from rlhf.rewards.specs import is_url, names_a_function, stored_spec
+from rlhf.seeding import Stream, generator
 
 INSTALLED = {"site-packages", "dist-packages"}
 PLAIN = str | int | float | tuple | frozenset  # a list or a dict may be a cache, which changes as the reward runs
 
 
-def code_digest(spec: str | Callable[..., Any], function: Callable[..., Any]) -> str:
+def hold_out(prompts: Prompts, seed: int, by_columns: bool) -> tuple[Prompts, Prompts]:
+    """A seeded tenth of the distinct prompts, with all their copies."""
+    of_rows = prompts.clusters(by_columns)
+    if (distinct := max(of_rows) + 1) == 1:
+        return prompts, prompts
+    count = min(max(distinct // 10, 1), MOST_HELD_OUT)
+    held = set(generator(seed, Stream.HOLD_OUT).permutation(distinct)[:count].tolist())
+    training = prompts.only(row for row, number in enumerate(of_rows) if number not in held)
+    return training, prompts.only(row for row, number in enumerate(of_rows) if number in held)
+
+
+def with_its_digests(fingerprints: dict[str, str], config: Config, state: Mapping[str, Any]) -> dict[str, str]:
+    """Where a checkpoint's `state` has a digest of the first release, there is now one to compare with that."""
+    entries: dict[str, Any] = {f"the code or model of reward[{n}]": entry for n, entry in enumerate(config.reward)}
+    entries |= {f"the code of tools[{n}]": entry for n, entry in enumerate(config.tools)}
+    entries |= {"the code of environment": config.environment} if config.environment else {}
+    updated = dict(fingerprints)
+    for name, stored in state.get("reward_fingerprints", {}).items():
+        spec = entries[name].spec if name in entries else None
+        is_code = spec is not None and not is_url(spec) and (not isinstance(spec, str) or names_a_function(spec))
+        if is_code and not stored.startswith(PREFIX):
+            updated[name] = stored and _code_digest(cast(Any, spec))  # none, if it was taken for a library's
+            updated[f"{name}, or what it calls"] = fingerprints[name]
+    return updated
+
+
+def _code_digest(spec: str | Callable[..., Any]) -> str:
     """Empty for a library's function, which is known by its name so that the library may be upgraded."""
     stored = stored_spec(spec)
     if stored.startswith("<"):
-        return _digest(_identity(function))
+        return _digest(_identity(spec))
     where, _, name = stored.rpartition(":")
     file = where if where.endswith(".py") else getattr(sys.modules.get(where), "__file__", None)
     if (
