@@ -28,6 +28,6 @@ class DataSettings(EncodingSettings):
     prompts: Annotated[Any, PathAsText]
     """A file, folder, glob or hub data set (`NAME:CONFIG#SPLIT`), a list of those or of rows, or a table in memory."""
     eval_prompts: Annotated[Any, BeforeValidator(_paths_as_text)] = None
-    """Held-out prompts in the same forms, or several sets by name. By default a tenth of `prompts`, at most 256."""
+    """Held-out prompts in the same forms, or several sets by name. By default about a tenth, at most 256."""
     prompt_column: str | None = None
     """The column that holds the prompt, if it has none of the usual names. Or a template, as in `{title}: {text}`."""

@@ -28,7 +28,7 @@ class SupervisedConfig(RuntimeSettings, FolderSettings, StepSettings, EncodingSe
     max_length: int | None = Field(default=None, gt=0)
     """The most tokens of a prompt with its answer. By default, the model's context."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Fixes the held-out split, the order of the rows, and any new weights."""
+    """Fixes the order of the rows, and any new weights."""
     epochs: float = Field(default=2, gt=0)
     """Passes over the data. A fraction will do."""
     batch_size: int = Field(default=32, gt=0)
@@ -46,7 +46,7 @@ class SftConfig(SupervisedConfig, FormatSettings):
     data: Annotated[Any, PathAsText]
     """Prompts with their answers, or conversations, from any source that `prompts` takes."""
     eval_data: Annotated[Any, PathAsText] = None
-    """Held-out rows. By default those of a tenth of the prompts, at most 256."""
+    """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
 
 
 class RewardConfig(SupervisedConfig, TemplateSettings):
@@ -57,7 +57,7 @@ class RewardConfig(SupervisedConfig, TemplateSettings):
     preferences: Annotated[Any, PathAsText]
     """Pairs, or answers with a thumb up or down, from any source that `prompts` takes."""
     eval_preferences: Annotated[Any, PathAsText] = None
-    """Held-out rows. By default those of a tenth of the prompts, at most 256."""
+    """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
     label_column: str | None = None
     """The column that holds the thumb, if it has none of the usual names."""
     keep_head: bool | None = None
