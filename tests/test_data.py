@@ -195,15 +195,24 @@ def test_excel_numbers_read_as_they_are_shown_and_a_sheet_can_be_named():
         read_prompts("second.xlsx")
 
 
-@pytest.mark.parametrize("cell, read, warning", [("#N/A", "#N/A", "error #N/A"), ("=1+1", "", "no saved value")])
-def test_an_excel_cell_without_a_value_is_pointed_out_once(cell, read, warning, caplog):
+def test_an_excel_formula_without_a_value_is_pointed_out_once(caplog):
     book = openpyxl.Workbook()
-    for row in (["prompt", "answer", "note"], ["a", None, "fine"], ["b", cell], ["c", cell]):
+    for row in (["prompt", "answer", "note"], ["a", None, "fine"], ["b", "=1+1"], ["c", "=1+1"]):
         book.active.append(row)
     book.save("p.xlsx")
-    assert [prompt.columns["answer"] for prompt in read_prompts("p.xlsx")] == ["", read, read]
+    assert [prompt.columns["answer"] for prompt in read_prompts("p.xlsx")] == ["", "", ""]
     (message,) = caplog.messages
-    assert message.startswith("p.xlsx, cell B3") and warning in message
+    assert message.startswith("p.xlsx, cell B3") and "no saved value" in message
+
+
+def test_an_error_of_excels_is_neither_a_prompt_nor_an_answer():
+    book = openpyxl.Workbook()
+    rows = [["a", "1", "#REF!"], ["b", "#N/A", ""], ["#VALUE!", "2", ""], ["What is #N/A?", "typed", ""]]
+    for row in (["prompt", "answer", "note"], *rows):
+        book.active.append(row)
+    book.save("p.xlsx")
+    found = [(prompt.content, prompt.columns["note"]) for prompt in read_prompts("p.xlsx")]
+    assert found == [("a", "#REF!"), ("What is #N/A?", "")]
 
 
 def test_folders_and_globs_keep_their_splits_apart():

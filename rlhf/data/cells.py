@@ -15,6 +15,10 @@ class BadContent(Exception):
     """The caller knows where it stands. `args` are any place within it, and what is wrong."""
 
 
+class ErrorCell(str):
+    """One that a spreadsheet marks as an error, such as `#N/A`. The same letters may also be typed as text."""
+
+
 def is_empty(value: Any) -> bool:
     """A missing value is null in JSON, NaN in pandas, and blank in a table."""
     if isinstance(value, str):

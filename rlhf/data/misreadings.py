@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.columns import column_value, find_column, plain_name
 from rlhf.data import context, marks, shapes, threads
-from rlhf.data.cells import BadContent, is_empty, word_of
+from rlhf.data.cells import BadContent, ErrorCell, is_empty, word_of
 from rlhf.data.conversations import CALL_ROLES, REASONING, RESULT_ROLES, messages_in
 from rlhf.data.labels import LABELS, REASONING_COLUMNS, SIDES, Labels
 from rlhf.data.prompts import Prompts
@@ -98,7 +98,9 @@ def _of_a_row(row: Mapping[str, Any], options: ReadOptions, labels: Labels | Non
     if labels and (word_of(row.get("weight")) == "0" or row.keys() & marks.OF_A_ROW):
         yield "what is marked as not to be trained was trained on"
     for name, value in row.items():
-        if isinstance(value, str) and messages_in(value):
+        if isinstance(value, ErrorCell):
+            yield "an error of Excel's was taken for text"
+        elif isinstance(value, str) and messages_in(value):
             yield f"the conversations in '{name}' were read as plain text"
         elif isinstance(value, list) and value and isinstance(value[-1], Mapping):
             messages = [message for message in value if isinstance(message, Mapping)]

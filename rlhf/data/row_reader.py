@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from rlhf.columns import plain_name
 from rlhf.data import context, shapes, threads
-from rlhf.data.cells import word_of
+from rlhf.data.cells import ErrorCell, word_of
 from rlhf.data.conversations import cell_content, without_answer
 from rlhf.data.files import UTF_8
 from rlhf.data.rows import Reading, Rows, origin
 from rlhf.episode import Message, Observation
 
 ANSWER_COLUMN = "reference"
+SCORED_AGAINST = (ANSWER_COLUMN, "answer", "ground_truth", "label", "labels", "solution", "expected_answer")
 
 Split = tuple[Observation, dict[str, Any]]  # a prompt, and its columns
 
@@ -72,6 +73,16 @@ class RowReader:
         self.taken: frozenset[str] = frozenset()  # the columns that are no context, since they have another use
 
     def read(self, row: Any, place: str, number: int) -> Split:
+        content, columns = self._read(row, place, number)
+        cells = row.values() if isinstance(row, dict) else ()
+        if errors := [cell for cell in cells if isinstance(cell, ErrorCell)]:
+            answers = [value for name, value in columns.items() if self.split or plain_name(name) in SCORED_AGAINST]
+            if any(error in str([content, answers]) for error in errors):
+                raise Dropped("its prompt or answer is an error of Excel's, such as #N/A")
+            columns = {name: str(value) if isinstance(value, ErrorCell) else value for name, value in columns.items()}
+        return content, columns
+
+    def _read(self, row: Any, place: str, number: int) -> Split:
         if not isinstance(row, dict | Mapping):
             return self._split(cell_content(row), {})
         shape = self.shape or self._settle(row, origin(place, number))

@@ -14,6 +14,7 @@ from typing import Any
 
 from rlhf.columns import plain_name
 from rlhf.data import files
+from rlhf.data.cells import ErrorCell
 from rlhf.data.rows import Reading, Rows, origin
 from rlhf.data.threads import layout_of
 from rlhf.errors import UsageError, brief, suggestion
@@ -127,22 +128,17 @@ def _rows(page: Any) -> Iterator[Sequence[Any]]:
 
 
 def _checked_cells(page: Any, formulas: Any, path: Path) -> Iterator[Record]:
-    """It warns of the first cell with each kind of fault, which may be in a column that nothing reads."""
-    said = set()
+    """It warns of the first formula without a value, which may be in a column that nothing reads."""
+    has_warned = False
     for number, (row, sources) in enumerate(zip(_rows(page), _rows(formulas), strict=True), 1):
         for cell, source in zip(row, sources, strict=True):
-            if (fault := _fault(cell, source)) and fault not in said:
-                said.add(fault)
-                log.warning(f"{path}, cell {cell.coordinate}: {fault}")
+            if source.data_type == "f" and cell.data_type == "n" and cell.value is None and not has_warned:
+                has_warned = True
+                log.warning(
+                    f"{path}, cell {cell.coordinate}: a formula with no saved value is read as empty. "
+                    "Save the file in Excel, or store the cell as text."
+                )
         yield number, [_shown(cell) for cell in row]
-
-
-def _fault(cell: Any, source: Any) -> str | None:
-    if cell.data_type == "e":
-        return f"Excel's error {cell.value} is read as text, here and in any later cell. Mend it."
-    if source.data_type == "f" and cell.data_type == "n" and cell.value is None:
-        return "a formula with no saved value is read as empty. Save the file in Excel, or store the cell as text."
-    return None
 
 
 def _shown(cell: Any) -> str:
@@ -150,6 +146,8 @@ def _shown(cell: Any) -> str:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
+    if cell.data_type == "e":
+        return ErrorCell(value)
     if value is None or isinstance(value, str):
         return unescape(value or "").replace("\r\n", "\n")
     if isinstance(value, bool):
