@@ -9,10 +9,10 @@ import time
 from transformers import AutoTokenizer
 
 import rlhf
+from rlhf.config.env import FormatSettings
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import read_prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.env.settings import FormatSettings
 from rlhf.supervised.demonstrations import encode_all
 
 TOKENIZER = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -7,7 +7,7 @@ import torch
 from jobs import ALPHA, EPOCHS, GROUP, KL_COEF, MINIBATCHES, RANK, SENTIMENT, Job, Turns, brevity, serve
 
 import rlhf
-from rlhf import anatomy
+from rlhf.models import model_utils
 
 
 def our_settings(job: Job) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def train(job: Job, turns: Turns, output: str) -> None:
     trainer = rlhf.Trainer(rlhf.Config(**our_settings(job), output=output))
     embedding, read = trainer.model.get_input_embeddings(), Counter[bool]()
     embedding.register_forward_pre_hook(lambda _, inputs: read.update({torch.is_grad_enabled(): inputs[0].numel()}))
-    in_blocks = [weight for weight in anatomy.weights_in_blocks(trainer.model) if weight.ndim == 2]
+    in_blocks = [weight for weight in model_utils.weights_in_blocks(trainer.model) if weight.ndim == 2]
     blocks, trained = sum(w.numel() for w in in_blocks), sum(w.numel() for w in in_blocks if w.requires_grad)
     head, iterations = embedding.weight.numel(), iter(trainer)
     for _ in range(job.iterations):

@@ -117,7 +117,7 @@ def arguments(workload: Workload, folder: Path) -> list[str]:
 
 def measure(workload: Workload, words: list[str]) -> dict[str, Any]:
     """The second iteration, in which Adam's state exists. Stopping there spares the time to save a model."""
-    from rlhf.flags import parse
+    from rlhf.cli.flags import parse
 
     if workload.device_gb:
         allowed = workload.device_gb * 1e9 - CONTEXT_BYTES

@@ -20,7 +20,7 @@ import transformers
 from jobs import Figures, Job, Side
 from random_models import SHAPES, save_random_model, save_random_prompts
 
-from rlhf.runtime import hardware, products
+from rlhf.runtime import hardware, matmul
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKLOADS = {
@@ -41,7 +41,7 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     size = 2048 if device.type == "cpu" else 8192
     inputs, weight = torch.randn(2, size, size, device=device, dtype=dtype)
     rates = []
-    for product in (torch.nn.functional.linear, products.linear)[: 2 if dtype == torch.float32 else 1]:
+    for product in (torch.nn.functional.linear, matmul.linear)[: 2 if dtype == torch.float32 else 1]:
         product(inputs, weight, None)[0, 0].item()
         count, start = 0, time.perf_counter()
         while (seconds := time.perf_counter() - start) < 1:

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlhf.algorithms.algorithm import Algorithm
-    from rlhf.algorithms.built_in import GRPO, PPO, RLOO
+    from rlhf.algorithms.ppo_grpo_rloo import GRPO, PPO, RLOO
     from rlhf.cli import run_recipe
-    from rlhf.comparison.commands import evaluate
-    from rlhf.config import Config
+    from rlhf.commands.evaluate import evaluate
+    from rlhf.config.tree import Config
     from rlhf.env.connectors import ClipReward, LengthPenalty, MeanStdFilter, PromptTemplate, StripReasoning, Truncate
     from rlhf.env.text import TextEnv
     from rlhf.errors import TrainingError, UsageError
     from rlhf.hooks.interfaces import Callback, Connector, Reducer
-    from rlhf.metrics.reducers import ClearingEMA
-    from rlhf.supervised.loop import sft, train_reward
-    from rlhf.training.result import Result
-    from rlhf.training.trainer import Trainer, train
+    from rlhf.hooks.reducers import ClearingEMA
+    from rlhf.rl.trainer import Trainer, train
+    from rlhf.session.result import Result
+    from rlhf.supervised.trainer import sft, train_reward
 
 __all__ = [
     "GRPO",
@@ -49,30 +49,30 @@ __all__ = [
 # Imported on first use, because torch takes seconds to load and `rlhf --help` should not.
 _HOMES = {
     "Algorithm": "rlhf.algorithms.algorithm",
-    "GRPO": "rlhf.algorithms.built_in",
-    "PPO": "rlhf.algorithms.built_in",
-    "RLOO": "rlhf.algorithms.built_in",
+    "GRPO": "rlhf.algorithms.ppo_grpo_rloo",
+    "PPO": "rlhf.algorithms.ppo_grpo_rloo",
+    "RLOO": "rlhf.algorithms.ppo_grpo_rloo",
     "Callback": "rlhf.hooks.interfaces",
-    "ClearingEMA": "rlhf.metrics.reducers",
+    "ClearingEMA": "rlhf.hooks.reducers",
     "ClipReward": "rlhf.env.connectors",
-    "Config": "rlhf.config",
+    "Config": "rlhf.config.tree",
     "Connector": "rlhf.hooks.interfaces",
     "LengthPenalty": "rlhf.env.connectors",
     "MeanStdFilter": "rlhf.env.connectors",
     "PromptTemplate": "rlhf.env.connectors",
     "Reducer": "rlhf.hooks.interfaces",
-    "Result": "rlhf.training.result",
+    "Result": "rlhf.session.result",
     "StripReasoning": "rlhf.env.connectors",
     "TextEnv": "rlhf.env.text",
-    "Trainer": "rlhf.training.trainer",
+    "Trainer": "rlhf.rl.trainer",
     "TrainingError": "rlhf.errors",
     "Truncate": "rlhf.env.connectors",
     "UsageError": "rlhf.errors",
-    "evaluate": "rlhf.comparison.commands",
+    "evaluate": "rlhf.commands.evaluate",
     "run_recipe": "rlhf.cli",
-    "sft": "rlhf.supervised.loop",
-    "train": "rlhf.training.trainer",
-    "train_reward": "rlhf.supervised.loop",
+    "sft": "rlhf.supervised.trainer",
+    "train": "rlhf.rl.trainer",
+    "train_reward": "rlhf.supervised.trainer",
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from rlhf.redaction import redacted
+from rlhf.utils.redaction import redacted
 
 Message = dict[str, Any]
 Observation = str | list[Message]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import TypeVar
 
-from rlhf.redaction import redacted
+from rlhf.utils.redaction import redacted
 
 Error = TypeVar("Error", bound=BaseException)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 import rlhf
-from rlhf.policy.sampler import Turn
+from rlhf.inference.sampler import Turn
 from tests import tiny
 
 # In the manner of reasoning models, it rewrites every answer but the last.

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from rlhf.cli import main
-from rlhf.training.learner import Learner
-from rlhf.training.trainer import Trainer
+from rlhf.rl.learner import Learner
+from rlhf.rl.trainer import Trainer
 from tests import tiny
 
 FAULT = sys.argv[1]

@@ -17,7 +17,7 @@ import peft  # noqa: F401
 import torch
 
 import rlhf
-from rlhf.training import checkpoints, disk
+from rlhf.storage import checkpoint_format, disk
 from tests import tiny
 
 KILLS, ITERATIONS_IN_A_TRY = 20, 2
@@ -28,7 +28,7 @@ SETTINGS = {
     "checkpoint": {"every": 1},
     "evaluation": {"every": 3},
 }
-LIBRARY, WRITING = str(Path(rlhf.__file__).parent), (disk.__file__, checkpoints.__file__)
+LIBRARY, WRITING = str(Path(rlhf.__file__).parent), (disk.__file__, checkpoint_format.__file__)
 
 
 def die():
@@ -102,8 +102,8 @@ def kill_and_finish(count, **own):
         lines = chance.randint(1, json.loads(Path("lines.json").read_text())[only_writing])
         delay = 0 if only_writing else chance.uniform(0, 0.005)
         assert in_a_fork(train_until_killed, settings, only_writing, lines, delay) == -signal.SIGKILL
-        found = checkpoints.saved(Path("killed/checkpoints"))
-        assert not any(map(checkpoints.damage, found))
+        found = checkpoint_format.saved(Path("killed/checkpoints"))
+        assert not any(map(checkpoint_format.damage, found))
         kills.append([found[-1].name if found else None, has_leftover("killed")])
     assert in_a_fork(lambda: tiny.train(output="killed", **settings)) == 0
     return kills

@@ -5,8 +5,8 @@ import random
 import torch
 
 import rlhf
-from rlhf.supervised.loop import Loop
-from rlhf.supervised.settings import RewardConfig, SftConfig
+from rlhf.config.supervised import RewardConfig, SftConfig
+from rlhf.supervised.trainer import SupervisedTrainer
 from tests import tiny
 
 CLASSIFYING = "<bos> $A <eos>"
@@ -56,4 +56,4 @@ def train(command, model, **overrides):
 
 
 def loop(command, model, **overrides):
-    return Loop((SftConfig if command == "sft" else RewardConfig)(**settings(command, model, **overrides)))
+    return SupervisedTrainer((SftConfig if command == "sft" else RewardConfig)(**settings(command, model, **overrides)))

@@ -140,7 +140,7 @@ def measure_what_is_held(models, folder):
     held["weights"] = held_bytes(policy.module.parameters())
     held["optimiser"] = held_bytes(tensor for state in optimizer.adam.state.values() for tensor in state.values())
     held["reference"] = held_bytes(place.values for place in policy.reference._in_blocks + policy.reference._others)
-    held["reward model"] = held_bytes([*reward.model.parameters(), *(kept for _, kept in reward.stowed._weights)])
+    held["reward model"] = held_bytes([*reward.model.parameters(), *(kept for _, kept in reward.offload._weights)])
     note(folder, "held", held)
 
 

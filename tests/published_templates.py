@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
+from rlhf.config.env import FormatSettings
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import read_prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.env.settings import FormatSettings
 from rlhf.supervised.demonstrations import encode_all
 from tests import tiny
 

@@ -189,14 +189,14 @@ def logits(network, tokens=range(4, 24)):
 def play(run, prompts=None, temperature=1.0):
     """Finished episodes of a trainer's training prompts, given by row."""
     from rlhf.episode import EpisodeId
-    from rlhf.events import Audience, Run
+    from rlhf.hooks.events import Audience, RunContext
     from rlhf.metrics.stopwatch import Stopwatch
-    from rlhf.rollout import rollout
+    from rlhf.rollout.runner import rollout
 
     game = replace(run._parts.game, seed=0, temperature=temperature)
     numbered = prompts if isinstance(prompts, dict) else dict(enumerate(prompts or range(len(game.env))))
     episodes = [game.env.reset(row, id=EpisodeId(0, 1, number)) for number, row in numbered.items()]
-    return rollout(game, episodes, Run(Audience(), 1), Stopwatch()).episodes
+    return rollout(game, episodes, RunContext(Audience(), 1), Stopwatch()).episodes
 
 
 @torch.no_grad()

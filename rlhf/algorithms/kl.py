@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from rlhf.algorithms.losses import log_ratio
-from rlhf.algorithms.settings import KLSettings
+from rlhf.config.algorithm import KLSettings
 
 LOWEST_LOG_PROB = -1e4  # a model may rule a token out with −inf, and 0 × inf is NaN
 

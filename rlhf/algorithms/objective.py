@@ -13,7 +13,7 @@ from rlhf.algorithms.losses import log_ratio
 from rlhf.algorithms.statistics import divided_by_spread, whiten
 from rlhf.batch import Batch
 from rlhf.errors import UsageError
-from rlhf.isolation import isolated
+from rlhf.utils.isolation import isolated
 
 UNFILLED = "To read values, set needs_critic. To read reference_log_probs when kl.coef is 0, set needs_reference."
 

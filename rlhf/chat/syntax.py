@@ -6,17 +6,7 @@ from typing import NamedTuple
 
 from rlhf.chat.markup import shared_start
 from rlhf.chat.messages import THINK
-from rlhf.chat.template import (
-    ANSWER,
-    ANSWERED,
-    ASKED,
-    CALL,
-    CALL_RESULT,
-    QUESTION,
-    REASONED,
-    THINKING_ON,
-    Template,
-)
+from rlhf.chat.template import ANSWER, ANSWERED, ASKED, CALL, CALL_RESULT, QUESTION, REASONED, THINKING_ON, Template
 
 REASONING = {"reasoning_content": REASONED}
 # A prompt that went through one of the commonest templates, whichever model it is now given to.

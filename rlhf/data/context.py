@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from rlhf.columns import plain_name
 from rlhf.data.cells import BadContent, is_empty, parsed, plain, word_of
 from rlhf.data.conversations import MEDIA, cell_content, content_of, text_of
 from rlhf.data.passages import holds_all, lacks_choices, spaced, strings_in, unseen_passages
 from rlhf.data.tool_use import schemas_of
 from rlhf.episode import Message, Observation
+from rlhf.utils.columns import plain_name
 
 Row = Mapping[str, Any]
 

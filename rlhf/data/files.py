@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
+from rlhf.config.data import UTF_8
 from rlhf.errors import UsageError, brief, suggestion
 
 LONGEST_ROW = 2**22  # characters
-UTF_8 = "utf-8-sig"  # with or without a byte order mark
 
 
 def missing(path: Path, role: str) -> UsageError:

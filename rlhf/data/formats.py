@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlhf.columns import plain_name
+from rlhf.config.data import UTF_8
 from rlhf.data import files
 from rlhf.data.rows import Reading, Rows
 from rlhf.data.tables import ROLE, read_delimited, read_excel
 from rlhf.errors import UsageError, brief
-from rlhf.run_files import is_stored_data
+from rlhf.storage.run_files import is_stored_data
+from rlhf.utils.columns import plain_name
 
 DEEPEST_ROW = 32  # lists and objects within each other
 LARGEST_JSON = 2**29  # characters: unlike JSON Lines, it is read whole
@@ -37,7 +38,7 @@ def read_file(path: Path, reading: Reading, sheet: str | None = None) -> Rows:
         return Rows(f"{path}, row {{}}", enumerate(_parquet(path), 1), is_from_arrow=True)
     if start == b"\xd0\xcf\x11\xe0" or start[:1] == b"\x80":
         raise UsageError(f"'{path}' is an old or locked Excel file, or a pickle. Save it as one of {SUFFIXES}.")
-    encoding = files.UTF_8 if is_stored_data(path) else reading.encoding
+    encoding = UTF_8 if is_stored_data(path) else reading.encoding
     is_whole = kind != ".txt" and _is_one_document(path, encoding, kind)
     name = "text, a prompt on each line" if kind == ".txt" else "JSON" if is_whole else "JSON Lines"
     reading.sources.append(f"{path}: {name}, in {encoding.removesuffix('-sig')}")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rlhf.columns import column_value, columns_among, find_column, plain_name
 from rlhf.data import marks, threads
 from rlhf.data.cells import BadContent, is_empty, word_of
 from rlhf.data.conversations import REASONING, cell_content, content_of, messages_in, text_of, without_answer
@@ -17,6 +16,7 @@ from rlhf.data.shapes import CONVERSATIONS, fields_of
 from rlhf.data.thumbs import DOWN, UP, thumb_columns
 from rlhf.episode import Message, Observation
 from rlhf.errors import UsageError, suggestion
+from rlhf.utils.columns import column_value, columns_among, find_column, plain_name
 
 # The first rank that a row has is taken. Two of one rank would be a guess.
 ANSWERS = (("completion",), ("response", "output", "answer", "target", "solution", "reply"), ("reference",))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlhf.columns import column_value, columns_among
 from rlhf.data.cells import BadContent, is_empty, parsed, word_of
 from rlhf.episode import Message
+from rlhf.utils.columns import column_value, columns_among
 
 # A turn is trained unless one of these is false or 0,
 TRAINED_IF = (

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rlhf.columns import column_value, find_column, plain_name
 from rlhf.data import context, marks, shapes, threads
 from rlhf.data.cells import BadContent, ErrorCell, is_empty, word_of
 from rlhf.data.conversations import CALL_ROLES, REASONING, RESULT_ROLES, messages_in
@@ -18,6 +17,7 @@ from rlhf.data.tables import TOTALS
 from rlhf.data.thumbs import DOWN, UP, thumb_columns
 from rlhf.data.tool_use import without_padding
 from rlhf.errors import UsageError
+from rlhf.utils.columns import column_value, find_column, plain_name
 
 FILE_NAMES = "the names of the files were taken for prompts"
 THUMBS = tuple(name for rank in LABELS for name in rank)

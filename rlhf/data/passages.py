@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rlhf.columns import columns_among
 from rlhf.data.cells import BadContent, plain
 from rlhf.data.conversations import text_of
+from rlhf.utils.columns import columns_among
 
 # The keys of a record that hold a passage. Its others may be labels, which the model must not see.
 TEXT = (

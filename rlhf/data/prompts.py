@@ -8,7 +8,6 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rlhf.columns import AmbiguousColumn
 from rlhf.data import shapes
 from rlhf.data.cells import BadContent
 from rlhf.data.conversations import content_of, without_answer
@@ -18,7 +17,8 @@ from rlhf.data.sources import read_rows
 from rlhf.data.tool_use import without_padding
 from rlhf.episode import Observation, Prompt
 from rlhf.errors import UsageError, counted
-from rlhf.seeding import Stream, generator
+from rlhf.utils.columns import AmbiguousColumn
+from rlhf.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rlhf.columns import plain_name
+from rlhf.config.data import UTF_8
 from rlhf.data import context, shapes, threads
 from rlhf.data.cells import ErrorCell, word_of
 from rlhf.data.conversations import cell_content, without_answer
-from rlhf.data.files import UTF_8
 from rlhf.data.rows import Reading, Rows, origin
 from rlhf.episode import Message, Observation
+from rlhf.utils.columns import plain_name
 
 ANSWER_COLUMN = "reference"
 SCORED_AGAINST = (ANSWER_COLUMN, "answer", "ground_truth", "label", "labels", "solution", "expected_answer")

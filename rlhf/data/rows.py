@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rlhf.data.files import UTF_8
+from rlhf.config.data import UTF_8
 
 
 class Rows(NamedTuple):

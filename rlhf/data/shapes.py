@@ -10,11 +10,11 @@ from operator import eq
 from string import Formatter
 from typing import Any
 
-from rlhf.columns import column_value, find_column, plain_name
 from rlhf.data.cells import BadContent
 from rlhf.data.conversations import cell_content, text_of
 from rlhf.episode import Observation
 from rlhf.errors import UsageError, suggestion
+from rlhf.utils.columns import column_value, find_column, plain_name
 
 OURS = ("prompt", "messages")  # one file may mix these
 # The first rank that a row has gives its prompt. Two of one rank would be a guess.

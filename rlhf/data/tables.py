@@ -12,12 +12,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rlhf.columns import plain_name
 from rlhf.data import files
 from rlhf.data.cells import ErrorCell
 from rlhf.data.rows import Reading, Rows, origin
 from rlhf.data.threads import layout_of
 from rlhf.errors import UsageError, brief, suggestion
+from rlhf.utils.columns import plain_name
 
 log = logging.getLogger(__name__)
 

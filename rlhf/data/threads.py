@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
-from rlhf.columns import column_value, columns_among, plain_name
 from rlhf.data import marks, times
 from rlhf.data.cells import is_empty, word_of
 from rlhf.data.conversations import REASONING, ROLES
 from rlhf.data.rows import Reading, Rows, origin
 from rlhf.episode import Message
 from rlhf.errors import UsageError
+from rlhf.utils.columns import column_value, columns_among, plain_name
 
 Row = Mapping[str, Any]
 Numbered = tuple[int, Row]

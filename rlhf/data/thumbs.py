@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rlhf.columns import columns_among, plain_name
 from rlhf.data.cells import word_of
+from rlhf.utils.columns import columns_among, plain_name
 
 UP = ("true", "1", "+1", "up", "thumbs up", "👍", "yes", "good", "like", "liked", "positive")
 DOWN = ("false", "0", "-1", "down", "thumbs down", "👎", "no", "bad", "dislike", "disliked", "negative")

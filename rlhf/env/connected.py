@@ -17,10 +17,10 @@ from rlhf.env.text import TextEnv
 from rlhf.episode import Episode, EpisodeId, Failure, Observation, Prompt
 from rlhf.errors import UsageError
 from rlhf.hooks.interfaces import Connector, overrides
-from rlhf.isolation import isolated
 from rlhf.metrics.summary import finite
-from rlhf.pretrained import refuse_unknown_tokens
+from rlhf.models.pretrained import refuse_unknown_tokens
 from rlhf.rewards.reward import LARGEST_SCORE
+from rlhf.utils.isolation import isolated
 
 UNKNOWN = [0]  # the tokens of a prompt that cannot be encoded as it stands
 MEASURED = 2000  # prompts

@@ -10,31 +10,31 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from rlhf.chat.messages import as_messages, call_message, result_message
 from rlhf.chat.template import CALL, CALL_RESULT, QUESTION, RESULT
+from rlhf.config.env import NO_PROMPT, TurnSettings
 from rlhf.data.prompts import checked_content
-from rlhf.env.call_syntax import Call, CallSyntax
 from rlhf.env.connected import ConnectedEnv
-from rlhf.env.instances import Instance, Lane, Step, load_factory
+from rlhf.env.instances import EpisodeThread, Instance, Step, load_factory
 from rlhf.env.replies import ReplyEncoder
-from rlhf.env.settings import NO_PROMPT, TurnSettings
+from rlhf.env.tool_call_parser import ToolCall, ToolCallParser
 from rlhf.env.tools import BadCall, Toolbox, as_text, names_an_address
 from rlhf.episode import ENVIRONMENT, Ending, Episode, Failure, Message, Observation, Prompt, ToolError
 from rlhf.errors import UsageError
-from rlhf.rewards.calls import Raised, each, guarded
-from rlhf.seeding import Stream, generator
+from rlhf.rewards.timeouts import Raised, each, guarded
+from rlhf.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
 
-class Seat(NamedTuple):
+class EpisodeResources(NamedTuple):
     """What one episode has for itself."""
 
-    lane: Lane
+    lane: EpisodeThread
     instance: Instance | None
 
 
-def _is_excused(failure: Raised, call: Call) -> bool:
+def _is_excused(failure: Raised, call: ToolCall) -> bool:
     """An outage is, unless the policy chose the address. A dead one would then be a free way out of a bad score."""
     return failure.is_plain_connection_error or (failure.blameless and not names_an_address(call.arguments))
 
@@ -61,7 +61,7 @@ class DialogueEnv(ConnectedEnv):
     def has_environment(self) -> bool:
         return self._factory is not None
 
-    def _call_syntax(self) -> CallSyntax:
+    def _call_syntax(self) -> ToolCallParser:
         if not self.chat:
             raise UsageError("tools are offered through a chat template, and none is in use. Give a chat model.")
         renderer = self.encoder.renderer
@@ -74,16 +74,16 @@ class DialogueEnv(ConnectedEnv):
             )
         if end := renderer.syntax.end_of_call.stop:
             self.stop_ids.add(self.encoder.marker_id(end))
-        return CallSyntax(renderer)
+        return ToolCallParser(renderer)
 
     @contextmanager
     def playing(
         self, episodes: Sequence[Episode], seed: int, budget: int | None
     ) -> Iterator[Callable[[Sequence[Episode]], None]]:
-        seats: dict[int, Seat] = {}
+        seats: dict[int, EpisodeResources] = {}
         for episode in episodes:
-            lane = Lane(self._turns.step_timeout, self._turns.step_concurrency > 1)
-            seats[episode.id.number] = Seat(lane, Instance(self._factory, lane) if self._factory else None)
+            lane = EpisodeThread(self._turns.step_timeout, self._turns.step_concurrency > 1)
+            seats[episode.id.number] = EpisodeResources(lane, Instance(self._factory, lane) if self._factory else None)
 
         def answer(live: Sequence[Episode]) -> None:
             calls = [self._calls_in_turn(episode) for episode in live]
@@ -106,7 +106,7 @@ class DialogueEnv(ConnectedEnv):
         finally:
             wanted.clear()
 
-    def _leave(self, seats: Sequence[Seat]) -> None:
+    def _leave(self, seats: Sequence[EpisodeResources]) -> None:
         try:
             failures = list(filter(None, self._at_once([seat.instance.close for seat in seats if seat.instance])))
         finally:
@@ -120,7 +120,7 @@ class DialogueEnv(ConnectedEnv):
             self._warned_of.add(topic)
             log.warning(message)
 
-    def _begin(self, episodes: Sequence[Episode], seats: Sequence[Seat], seed: int) -> None:
+    def _begin(self, episodes: Sequence[Episode], seats: Sequence[EpisodeResources], seed: int) -> None:
         def first_observation(episode: Episode, instance: Instance | None) -> Observation | Failure | None:
             # A group shares its task. A held-out row has the same one in every evaluation.
             stream, iteration, _ = episode.id
@@ -140,9 +140,9 @@ class DialogueEnv(ConnectedEnv):
             episode.opening = episode.prompt
             self.open(episode, is_planned=first is None)
 
-    def _calls_in_turn(self, episode: Episode) -> list[Call]:
+    def _calls_in_turn(self, episode: Episode) -> list[ToolCall]:
         self._take_action(episode)
-        said, calls = "", list[Call]()
+        said, calls = "", list[ToolCall]()
         if self._syntax:
             turn = episode.actions[sum(episode.turn_lengths[:-1]) :]
             said, calls = self._syntax.parse(self.tokenizer.decode(turn, clean_up_tokenization_spaces=False))
@@ -152,7 +152,7 @@ class DialogueEnv(ConnectedEnv):
         episode.messages.append(message)
         return calls
 
-    def _reaction(self, episode: Episode, calls: Sequence[Call], seat: Seat) -> Step | Failure | None:
+    def _reaction(self, episode: Episode, calls: Sequence[ToolCall], seat: EpisodeResources) -> Step | Failure | None:
         """On a thread of its own. None is for a turn that the evaluation's budget has cut."""
         if episode.ending is None:
             return None
@@ -168,7 +168,7 @@ class DialogueEnv(ConnectedEnv):
             results.append(result_message(number, call.name[:64], text))
         return Step(results, None, False, False, {})
 
-    def _result(self, episode: Episode, call: Call, lane: Lane) -> str | Failure:
+    def _result(self, episode: Episode, call: ToolCall, lane: EpisodeThread) -> str | Failure:
         """What the policy could have done better, it is told. What it could not ends the episode."""
         try:
             result = lane.run(self._toolbox.bound(call))

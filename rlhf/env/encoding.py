@@ -9,11 +9,11 @@ from rlhf.chat.markup import Markup, unquoted
 from rlhf.chat.messages import INSTRUCTING_ROLES, REASONING_KEYS, as_messages, with_system_prompt
 from rlhf.chat.omissions import refuse_omissions
 from rlhf.chat.renderer import PREFILL, Conversation, Renderer, RowRefused
+from rlhf.config.env import FormatSettings
 from rlhf.data.conversations import as_transcript
-from rlhf.env.settings import FormatSettings
 from rlhf.episode import Message, Observation, Prompt
 from rlhf.errors import UsageError
-from rlhf.pretrained import leading_special_ids
+from rlhf.models.pretrained import leading_special_ids
 
 NEEDS_A_TEMPLATE = "Set chat_template, or give a model that has one"
 

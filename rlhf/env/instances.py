@@ -9,20 +9,20 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from rlhf import specs
+from rlhf.config.hooks import HookEntry
 from rlhf.data.conversations import BadContent
 from rlhf.env.replies import reply_of
 from rlhf.episode import Failure, Message, Observation
 from rlhf.errors import UsageError, brief
-from rlhf.hooks.settings import HookEntry
 from rlhf.metrics.summary import finite
-from rlhf.rewards.calls import guarded, is_async, too_slow
 from rlhf.rewards.reward import LARGEST_SCORE, numbers_of
+from rlhf.rewards.timeouts import guarded, is_async, too_slow
+from rlhf.utils import specs
 
 STEP_RESULT = "(observation, reward, terminated, truncated, info)"
 
 
-class Lane:
+class EpisodeThread:
     """Runs one episode's calls. The plain ones share a thread, since a database connection, say, is bound to its own.
 
     Python cannot end a thread, so one whose call is too slow is left to itself.
@@ -108,7 +108,7 @@ def _taken(function: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
 class Instance:
     """An exception or a time-out is the episode's failure. A result of the wrong kind is the user's mistake."""
 
-    def __init__(self, factory: Callable[[], Any], lane: Lane) -> None:
+    def __init__(self, factory: Callable[[], Any], lane: EpisodeThread) -> None:
         self._factory, self._lane, self._name = factory, lane, specs.name_of(factory)
         self._inner: Any = None
         self._speaks_text = True

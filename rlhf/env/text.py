@@ -9,12 +9,12 @@ from typing import Any
 from rlhf.chat.completions import DECODE_CONTEXT, CompletionDecoder
 from rlhf.chat.messages import as_messages
 from rlhf.chat.renderer import ROW_OPTIONS
+from rlhf.config.base import as_list
+from rlhf.config.env import EnvSettings
 from rlhf.data.prompts import read_prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.env.settings import EnvSettings
 from rlhf.episode import Ending, Episode, EpisodeId, Observation, Prompt
 from rlhf.errors import UsageError
-from rlhf.settings import as_list
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
-from rlhf import specs
-from rlhf.env.call_syntax import Call
+from rlhf.config.hooks import HookEntry
+from rlhf.env.tool_call_parser import ToolCall
 from rlhf.errors import UsageError, brief
 from rlhf.hooks.loading import make
-from rlhf.hooks.settings import HookEntry
-from rlhf.isolation import isolated
+from rlhf.utils import specs
+from rlhf.utils.isolation import isolated
 
 ADDRESS_NAME = re.compile(r"(.*_)?(url|uri|link|host|hostname|address|domain|site|server|endpoint|ip|port)s?", re.I)
 # A host name or an IP address, with any port and path.
@@ -98,7 +98,7 @@ class Toolbox:
         if twice := [tool.name for tool in tools if self._tools[tool.name] is not tool]:
             raise UsageError(f"Two tools are called {twice[0]}. Rename one.")
 
-    def bound(self, call: Call) -> Callable[[], Any]:
+    def bound(self, call: ToolCall) -> Callable[[], Any]:
         """The tool with its arguments, ready to run."""
         if call.fault:
             raise BadCall(call.fault)

@@ -4,23 +4,23 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
+from rlhf.config.hooks import HookEntry
 from rlhf.data.prompts import read_prompts
 from rlhf.data.rows import Texts
 from rlhf.episode import EpisodeId
 from rlhf.errors import UsageError
-from rlhf.evaluation.player import Player
+from rlhf.evaluation.runner import EvaluationRunner
 from rlhf.hooks.loading import make, takes
-from rlhf.hooks.settings import HookEntry
-from rlhf.isolation import Modes, isolated
 from rlhf.metrics.summary import Metrics, finite
-from rlhf.seeding import Stream
-from rlhf.specs import name_of
+from rlhf.utils.isolation import Modes, isolated
+from rlhf.utils.seeding import Stream
+from rlhf.utils.specs import name_of
 
 
 class HeldOutPolicy:
     """The weights that are being evaluated. `prompts` take the forms that the setting takes."""
 
-    def __init__(self, player: Player, ask: Callable[..., Any], iteration: int, evaluator: int) -> None:
+    def __init__(self, player: EvaluationRunner, ask: Callable[..., Any], iteration: int, evaluator: int) -> None:
         self.iteration = iteration
         self._player = player
         self._ask = Modes(player.game.actor.model).in_force()(ask)  # whatever the evaluator has changed by then

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rlhf.episode import Episode, Failure, Prompt
-from rlhf.metrics.falls import PART
+from rlhf.metrics.regressions import PART
 from rlhf.rewards.scorer import NONE_APPLIES
 
 

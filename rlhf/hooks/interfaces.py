@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rlhf.episode import Episode, Observation
 
 if TYPE_CHECKING:
-    from rlhf.events import Run
+    pass
 
 
 class Hook:
@@ -22,37 +22,37 @@ class Hook:
 class Callback(Hook):
     """Through `run` it can log figures and stop the training."""
 
-    def on_run_start(self, run: "Run") -> None:
+    def on_run_start(self, run: "RunContext") -> None:
         """After any checkpoint has been loaded."""
 
-    def on_iteration_start(self, run: "Run") -> None:
+    def on_iteration_start(self, run: "RunContext") -> None:
         """Before the sampling."""
 
-    def on_episode_start(self, run: "Run", episode: Episode) -> None:
+    def on_episode_start(self, run: "RunContext", episode: Episode) -> None:
         """The prompt has been through the connectors."""
 
-    def on_episode_step(self, run: "Run", episode: Episode) -> None:
+    def on_episode_step(self, run: "RunContext", episode: Episode) -> None:
         """After a turn. Its action and the observation that follows have been through the connectors."""
 
-    def on_episode_end(self, run: "Run", episode: Episode) -> None:
+    def on_episode_end(self, run: "RunContext", episode: Episode) -> None:
         """The episode has been scored, and its reward has been through the connectors."""
 
-    def on_evaluation_start(self, run: "Run") -> None:
+    def on_evaluation_start(self, run: "RunContext") -> None:
         """Before the held-out episodes."""
 
-    def on_evaluation_end(self, run: "Run", metrics: Mapping[str, float | None]) -> None:
+    def on_evaluation_end(self, run: "RunContext", metrics: Mapping[str, float | None]) -> None:
         """`run.iteration` is the one whose weights were measured."""
 
-    def on_iteration_end(self, run: "Run", metrics: Mapping[str, float | None]) -> None:
+    def on_iteration_end(self, run: "RunContext", metrics: Mapping[str, float | None]) -> None:
         """Before the iteration's line is written."""
 
-    def on_checkpoint_start(self, run: "Run") -> None:
+    def on_checkpoint_start(self, run: "RunContext") -> None:
         """Before any state is read."""
 
-    def on_checkpoint_end(self, run: "Run", path: Path) -> None:
+    def on_checkpoint_end(self, run: "RunContext", path: Path) -> None:
         """The checkpoint is whole."""
 
-    def on_run_end(self, run: "Run") -> None:
+    def on_run_end(self, run: "RunContext") -> None:
         """The model has been saved."""
 
 

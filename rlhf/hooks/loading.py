@@ -6,12 +6,12 @@ from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from rlhf import specs
+from rlhf.config.hooks import HookEntry
 from rlhf.errors import UsageError, brief, suggestion
 from rlhf.hooks.interfaces import Hook, overrides
-from rlhf.hooks.settings import HookEntry
 from rlhf.hooks.state import state_of
-from rlhf.isolation import isolated
+from rlhf.utils import specs
+from rlhf.utils.isolation import isolated
 
 Kind = TypeVar("Kind", bound=Hook)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.errors import UsageError
 from rlhf.hooks.interfaces import Hook, overrides
-from rlhf.isolation import isolated
+from rlhf.utils.isolation import isolated
 
 
 def state_of(hook: Hook) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rlhf.metrics.changes import MARK
-from rlhf.metrics.falls import PART, falls, weights_in, without_prefix
+from rlhf.metrics.regressions import PART, falls, weights_in, without_prefix
 
 Record = Mapping[str, Any]
 

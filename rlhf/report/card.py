@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from rlhf.metrics.console import printable
-from rlhf.report.run import Run
+from rlhf.report.run import StoredRun
 from rlhf.report.verdict import verdict_of
-from rlhf.run_files import MODEL_NOTE
+from rlhf.storage.run_files import MODEL_NOTE
 
 PURPOSES = {
     "train": "trained from a reward",
@@ -25,7 +25,7 @@ SETTINGS = (
 )
 
 
-def write(run: Run, model: Path) -> None:
+def write(run: StoredRun, model: Path) -> None:
     """`run` ends at the model's iteration."""
     base, verdict = _origin(str(run.settings.get("model"))), verdict_of(run)
     is_adapter, scores = (model / "adapter_config.json").exists(), run.command == "train-reward"

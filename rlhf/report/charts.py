@@ -7,8 +7,8 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from rlhf.report.likeness import groups
-from rlhf.report.run import Run
+from rlhf.report.comparability import groups
+from rlhf.report.run import StoredRun
 
 MOST_POINTS = 400  # of a curve. Beyond that, a point is the mean of several iterations, with their range as a band
 MOST_PARTS = 24
@@ -17,7 +17,7 @@ USUALLY_ZERO = ("reward/invalid", "reward/flat_groups", "policy/clip_fraction") 
 STAGES = ("sample", "reward", "reference", "update", "evaluation")
 
 Chart = dict[str, Any]
-Placed = Mapping[int, Run]  # by their place on the page, which gives their colour
+Placed = Mapping[int, StoredRun]  # by their place on the page, which gives their colour
 
 
 class Figure(NamedTuple):
@@ -54,7 +54,7 @@ HEALTH = {
 }
 
 
-def sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+def sections(runs: Sequence[StoredRun]) -> dict[str, list[Chart]]:
     every = dict(enumerate(runs))
     alike = [{place: runs[place] for place in group} for group in groups(runs)]
     found = {
@@ -75,14 +75,14 @@ def _apart(alike: Sequence[Placed], draw: Callable[[Placed], Iterable[Chart]]) -
     return charts
 
 
-def _stretches(run: Run, key: str, values: Mapping[int, float]) -> Iterator[tuple[str, dict[int, float]]]:
+def _stretches(run: StoredRun, key: str, values: Mapping[int, float]) -> Iterator[tuple[str, dict[int, float]]]:
     """The parts of a curve between the edits to its measure, each with what to add to its name."""
     breaks = run.breaks(key) if "reward/" in key or "judge/" in key else []
     for edits, own in groupby(values.items(), lambda item: bisect_left(breaks, item[0])):
         yield f", as scored up to iteration {breaks[edits]:.0f}" if edits < len(breaks) else "", dict(own)
 
 
-def _parts(runs: Iterable[Run]) -> list[Figure]:
+def _parts(runs: Iterable[StoredRun]) -> list[Figure]:
     patterns = {"(?:eval/)?(reward/part/(.*))": "", "eval/(judge/(.*)/mean)": "A judge, which is never trained on."}
     keys = [key for run in runs for key in run.keys() if not key.endswith(NO_CURVE)]  # noqa: SIM118
     matches = ((re.fullmatch(pattern, key, re.DOTALL), hint) for pattern, hint in patterns.items() for key in keys)
@@ -118,7 +118,7 @@ def _reward_against_kl(runs: Placed) -> Iterator[Chart]:
         yield {"title": "Reward against KL", "hint": hint, "across": "KL, nats a sequence", "curves": curves}
 
 
-def _time_by_stage(runs: Sequence[Run]) -> Iterator[Chart]:
+def _time_by_stage(runs: Sequence[StoredRun]) -> Iterator[Chart]:
     totals = {stage: [sum(run.series(f"time/{stage}").values()) for run in runs] for stage in (*STAGES, "iteration")}
     within = zip(*(totals[stage] for stage in STAGES[:-1]), strict=True)
     rest = [max(whole - sum(parts), 0) for whole, parts in zip(totals.pop("iteration"), within, strict=True)]

@@ -17,8 +17,8 @@ import jinja2
 
 from rlhf.errors import UsageError, brief
 from rlhf.metrics.console import printable
-from rlhf.report import charts, likeness, samples
-from rlhf.report.run import Run, read
+from rlhf.report import charts, comparability, samples
+from rlhf.report.run import StoredRun, read
 from rlhf.report.verdict import verdict_of
 
 NAME = "report.html"
@@ -48,7 +48,7 @@ def report(folders: Sequence[Path], output: Path | None) -> Path:
     return output
 
 
-def write(runs: Sequence[Run], path: Path) -> None:
+def write(runs: Sequence[StoredRun], path: Path) -> None:
     """A browser never sees half of it, even if a run and `rlhf report` write at once."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -58,7 +58,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def page(runs: Sequence[Run]) -> bytes:
+def page(runs: Sequence[StoredRun]) -> bytes:
     sections, scripts = charts.sections(runs), _scripts()
     shown = {
         "runs": [printable(run.name) for run in runs],
@@ -74,7 +74,7 @@ def page(runs: Sequence[Run]) -> bytes:
     text = _template().render(
         runs=[{"name": run.name, "about": _about(run), "verdict": verdict_of(run)} for run in runs],
         sections=sections,
-        unlike=likeness.notices(runs),
+        unlike=comparability.notices(runs),
         shown=shown,
         differences={name: row for name, row in settings.items() if len(set(row)) > 1 and name != "output"},
         settings=settings,
@@ -86,7 +86,7 @@ def page(runs: Sequence[Run]) -> bytes:
     return b"".join([text.encode(errors="backslashreplace"), *inline, b"</body></html>"])
 
 
-def _about(run: Run) -> list[str]:
+def _about(run: StoredRun) -> list[str]:
     method = _setting(run.settings.get("algorithm", run.command))
     of = f" of {run.settings['iterations']}" if "iterations" in run.settings else ""
     return [_setting(run.settings.get("model")), method, STATES[run.state].format(last=run.last, of=of)]

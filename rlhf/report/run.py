@@ -8,15 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from rlhf.config import dotted
+from rlhf.config.tree import dotted
 from rlhf.episode import ENVIRONMENT
 from rlhf.errors import UsageError, brief
 from rlhf.metrics.changes import MARK, changed_after, changes_in
-from rlhf.metrics.falls import PART, WEIGHT, without_prefix
-from rlhf.redaction import masked
-from rlhf.run_files import CONFIG, LOGS, Record, command_of, model_iteration, records, without_keywords
-from rlhf.run_settings import read_settings, trained_with
-from rlhf.yaml_files import read_yaml
+from rlhf.metrics.regressions import PART, WEIGHT, without_prefix
+from rlhf.storage.run_files import CONFIG, LOGS, Record, command_of, model_iteration, records, without_keywords
+from rlhf.storage.run_settings import read_settings, trained_with
+from rlhf.utils.redaction import masked
+from rlhf.utils.yaml_files import read_yaml
 
 FINGERPRINTS = "fingerprints.json"
 
@@ -26,7 +26,7 @@ State = Literal["finished", "running", "stopped", "unfinished"]
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     name: str
     settings: dict[str, Any]  # by dotted name
     lines: dict[int, Figures]  # by iteration, in order. A parallel evaluation has joined its iteration
@@ -89,7 +89,7 @@ class Run:
         )
 
 
-def read(folder: Path, otherwise: State = "unfinished") -> Run:
+def read(folder: Path, otherwise: State = "unfinished") -> StoredRun:
     """`otherwise` is its state unless it has finished."""
     try:
         settings = masked(read_settings(folder) if trained_with(folder) else read_yaml(folder / CONFIG))
@@ -106,7 +106,7 @@ def read(folder: Path, otherwise: State = "unfinished") -> Run:
     state = "finished" if model_iteration(folder / "model") == max(lines, default=-1) else otherwise
     damaged = sum(log.count(None) for log in logs)
     shown = without_keywords(dotted(settings))
-    return Run(folder.resolve().name, shown, lines, samples, warnings, state, damaged, _fingerprints(folder))
+    return StoredRun(folder.resolve().name, shown, lines, samples, warnings, state, damaged, _fingerprints(folder))
 
 
 def _missing_weights(line: Record, settings: dict[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf.metrics.console import transcript
-from rlhf.report.likeness import groups
-from rlhf.report.run import Run, is_figure
-from rlhf.run_files import Record
+from rlhf.report.comparability import groups
+from rlhf.report.run import StoredRun, is_figure
+from rlhf.storage.run_files import Record
 
 MOST_TRAINING_ITERATIONS = 30
 MOST_CAUSES, EXAMPLES_OF_A_CAUSE = 20, 3
@@ -15,7 +15,7 @@ MOST_CAUSES, EXAMPLES_OF_A_CAUSE = 20, 3
 Row = dict[str, Any]  # a prompt, and its episodes side by side
 
 
-def held_out_rows(runs: Sequence[Run]) -> list[Row]:
+def held_out_rows(runs: Sequence[StoredRun]) -> list[Row]:
     """Each logged prompt, as the untrained model answered it, and then each run's last evaluation."""
     rows: dict[object, Row] = {}
     firsts = {group[0] for group in groups(runs)}  # the others have the same start, prompts and reward as one of these
@@ -36,7 +36,7 @@ def held_out_rows(runs: Sequence[Run]) -> list[Row]:
     return sorted(rows.values(), key=lambda row: -len(row["episodes"]))
 
 
-def training_rows(runs: Sequence[Run]) -> list[Row]:
+def training_rows(runs: Sequence[StoredRun]) -> list[Row]:
     """From iterations spread evenly over each run, the latest first."""
     rows: dict[tuple[int, int, str], Row] = {}
     for place, run in enumerate(runs):
@@ -49,7 +49,7 @@ def training_rows(runs: Sequence[Run]) -> list[Row]:
     return [rows[key] for key in sorted(rows, key=lambda key: key[:2])]
 
 
-def failures(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def failures(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     """The logged invalid episodes by cause, the commonest first."""
     by_cause = defaultdict(list)
     for run in runs:
@@ -76,7 +76,7 @@ def _prompt(sample: Record) -> str:
     return str(prompt)
 
 
-def _located(sample: Record, run: Run, runs: Sequence[Run]) -> dict[str, Any]:
+def _located(sample: Record, run: StoredRun, runs: Sequence[StoredRun]) -> dict[str, Any]:
     return _episode(sample, f"{f'{run.name}, iteration' if runs[1:] else 'Iteration'} {sample['iteration']}")
 
 

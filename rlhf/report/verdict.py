@@ -7,8 +7,8 @@ from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 from rlhf.metrics.changes import changed_after, changes_in
-from rlhf.metrics.falls import INVALID, PART, falls, is_mostly_invalid, number, sets_in, weights_in
-from rlhf.report.run import Figures, Run
+from rlhf.metrics.regressions import INVALID, PART, falls, is_mostly_invalid, number, sets_in, weights_in
+from rlhf.report.run import Figures, StoredRun
 
 HARDLY_MOVED = 0.1  # nats of KL per sequence
 MOST_INVALID = 0.02
@@ -56,7 +56,7 @@ class Verdict(NamedTuple):
     advice: list[str]
 
 
-def verdict_of(run: Run) -> Verdict:
+def verdict_of(run: StoredRun) -> Verdict:
     evaluations = run.evaluations()
     advice = [f"Iteration {warning['iteration']}: {warning.get('text')}" for warning in run.warnings]
     if run.damaged:
@@ -79,7 +79,7 @@ def verdict_of(run: Run) -> Verdict:
     return Verdict("unclear" if doubts and tone == "good" else tone, " ".join([headline, *doubts]), facts, advice)
 
 
-def _why_not_evaluated(run: Run) -> str:
+def _why_not_evaluated(run: StoredRun) -> str:
     if any(run.series("eval/reward/invalid").get(iteration) for iteration in run.lines if iteration):
         return "No held-out episode of the trained model has had a valid reward."
     if not (every := run.settings.get("evaluation.every", 1)) and every is not None:
@@ -87,7 +87,7 @@ def _why_not_evaluated(run: Run) -> str:
     return f"No held-out evaluation has followed the training up to iteration {run.last}."
 
 
-def _of_the_training(run: Run) -> list[Fact]:
+def _of_the_training(run: StoredRun) -> list[Fact]:
     facts = []
     for key, label in (
         ("reward/mean", "Training reward"),
@@ -103,7 +103,7 @@ def _of_the_training(run: Run) -> list[Fact]:
     return facts
 
 
-def _doubts(run: Run, after: Figures) -> Iterator[str]:
+def _doubts(run: StoredRun, after: Figures) -> Iterator[str]:
     """What makes a gain worth less than it looks."""
     if overlap := after.get("overlap"):
         yield f"But {overlap:.0f} held-out prompts are also trained on."
@@ -201,7 +201,7 @@ def _of_loss(before: Figures, after: Figures) -> tuple[Tone, str, list[Fact]]:
     return "unclear", f"The held-out loss went {change}, which is within its interval.", facts
 
 
-def _on_the_gain(tone: Tone, evaluations: dict[int, Figures], run: Run) -> Iterator[str]:
+def _on_the_gain(tone: Tone, evaluations: dict[int, Figures], run: StoredRun) -> Iterator[str]:
     last = evaluations[max(evaluations)]
     # One with invalid episodes has a mean of its survivors, and one under an earlier reward has none here.
     whole = [at for at, own in evaluations.items() if "reward/mean" in own and not own.get("reward/invalid")]
@@ -223,7 +223,7 @@ def _on_the_gain(tone: Tone, evaluations: dict[int, Figures], run: Run) -> Itera
         )
 
 
-def _symptoms(run: Run) -> Iterator[str]:
+def _symptoms(run: StoredRun) -> Iterator[str]:
     invalid, played = (sum(run.series(key).values()) for key in ("reward/invalid", "episodes"))
     if invalid > MOST_INVALID * played > 0:
         yield f"{invalid / played:.0%} of the training episodes had no valid reward. Mend their causes in the reward."

@@ -10,8 +10,8 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
-from rlhf import pretrained
 from rlhf.errors import UsageError, brief
+from rlhf.models import pretrained
 
 ROLE = "reward model"
 BASE_ROLE = "base of the reward model"

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf import pretrained
 from rlhf.batch import micro_batches
 from rlhf.episode import Observation, Prompt
 from rlhf.errors import UsageError, suggestion
-from rlhf.rewards import reading
+from rlhf.models import pretrained
+from rlhf.rewards import model_input
 from rlhf.rewards.checkpoint import load_reward_tokenizer
 from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
@@ -42,7 +42,7 @@ class Classifier:
         self.weights = RewardWeights(name, trust_remote_code, where, runtime)
         self.model, self.device = self.weights.model, self.weights.device
         tokenizer = load_reward_tokenizer(name, trust_remote_code)
-        self._trained_with = getattr(self.model.config, reading.TRAINED_WITH, {})
+        self._trained_with = getattr(self.model.config, model_input.TRAINED_WITH, {})
         self.label = self._label_index(name, label)
         self.activation = self._activation(name)
         self.reader = self._reader(name, options, tokenizer, system_prompt)
@@ -92,14 +92,18 @@ class Classifier:
             return torch.sigmoid
         return lambda logits: logits.softmax(-1)
 
-    def _reader(self, name: str, options: dict[str, Any], tokenizer: Any, system_prompt: str | None) -> reading.Reader:
-        usual = self._trained_with.get("layout") or reading.usual_layout(self.model, tokenizer, self.label is not None)
+    def _reader(
+        self, name: str, options: dict[str, Any], tokenizer: Any, system_prompt: str | None
+    ) -> model_input.Reader:
+        usual = self._trained_with.get("layout") or model_input.usual_layout(
+            self.model, tokenizer, self.label is not None
+        )
         if usual == "text" and not self._trained_with and _cross_encoder_activation(self.model.config):
             usual = "pair"
-        layout, possible = options.get("layout", usual), reading.possible_layouts(tokenizer)
+        layout, possible = options.get("layout", usual), model_input.possible_layouts(tokenizer)
         if set(options) - {"layout"} or layout not in possible:
             raise UsageError(f"The reward model '{name}' got kwargs {options}. It takes 'layout', one of {possible}.")
-        return reading.Reader(
+        return model_input.Reader(
             self.model,
             tokenizer,
             layout,
@@ -130,7 +134,7 @@ class Classifier:
         long = [row for row, length in enumerate(lengths) if length > switch]
         return [rows for side in (short, long) for rows in micro_batches(lengths, self.micro_batch_tokens, side)]
 
-    def _score(self, encodings: list[reading.Encoding]) -> Tensor:
+    def _score(self, encodings: list[model_input.Encoding]) -> Tensor:
         """→ [B]"""
         inputs = self.reader.inputs(encodings, self.device)
         logits = self.model(**inputs).logits.float()

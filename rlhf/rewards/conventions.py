@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from rlhf.columns import column_value, find_column
+from rlhf.config.rewards import RewardEntry
 from rlhf.episode import Message, Observation
 from rlhf.errors import UsageError, suggestion
-from rlhf.rewards.calls import Call
-from rlhf.rewards.settings import RewardEntry
+from rlhf.rewards.timeouts import RewardCall
+from rlhf.utils.columns import column_value, find_column
 
 BUILT_IN_KEYWORDS = ("prompts", "completions", "completion_ids")
 ANSWER_COLUMNS = ("ground_truth", "label", "labels", "answer", "solution")
@@ -174,7 +174,7 @@ class Signature:
             values |= {key: case.columns[name] for key in unfilled if (name := find_column(key, case.columns))}
         return values | case.renamed(self.entry.columns)
 
-    def call(self, cases: Sequence[Case], messages: bool, state: TrainerState, whole: bool = False) -> Call:
+    def call(self, cases: Sequence[Case], messages: bool, state: TrainerState, whole: bool = False) -> RewardCall:
         """With `whole`, it has every keyword on offer, and not only those that the function takes."""
         convention = self.convention
         cases = [case.as_one_answer() if self.reads_one_answer else case for case in cases]
@@ -188,4 +188,4 @@ class Signature:
         if is_ours_or_trls and (whole or self._takes("trainer_state")):
             keywords["trainer_state"] = state
         loggers = tuple(name for name in ("log_metric", "log_extra") if is_ours_or_trls and self._takes(name))
-        return Call(arguments, keywords | self.entry.kwargs, loggers)
+        return RewardCall(arguments, keywords | self.entry.kwargs, loggers)

@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from rlhf.config.rewards import ServerSettings
 from rlhf.errors import TrainingError, UsageError
 from rlhf.rewards.conventions import Case
 from rlhf.rewards.protocol import Context, Job, RewardRequest, answer_of
-from rlhf.rewards.scorer import Verdict
-from rlhf.rewards.settings import ServerSettings
+from rlhf.rewards.scorer import WeightedScore
 
 SECONDS_TO_SEND = 60.0  # a request's body
 MOST_COLUMNS = 1000
@@ -113,18 +113,18 @@ class Endpoint:
             raise _Refusal(413, f"The columns and messages hold over {MOST_VALUES} values. Send fewer.")
         return given.context, columns, cases
 
-    async def _verdicts(self, context: Context, columns: tuple[str, ...], cases: list[Case]) -> list[Verdict]:
+    async def _verdicts(self, context: Context, columns: tuple[str, ...], cases: list[Case]) -> list[WeightedScore]:
         """A batch at a time, each from the back of the queue, so that a large request holds up no other."""
         size = self.settings.batch_size
-        verdicts: list[Verdict] = []
+        weighted_scores: list[WeightedScore] = []
         for start in range(0, len(cases), size):
             job = Job((context, columns), cases[start : start + size], Future())
             self.jobs.put(job)
             try:
-                verdicts += await asyncio.wrap_future(job.result)
+                weighted_scores += await asyncio.wrap_future(job.result)
             except (UsageError, TrainingError) as error:
                 raise _Refusal(422 if isinstance(error, UsageError) else 500, str(error)) from None
-        return verdicts
+        return weighted_scores
 
 
 def _has_more_values(values: list[Any], limit: int) -> bool:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from rlhf.episode import Failure, Message
 from rlhf.rewards.conventions import Case
-from rlhf.rewards.scorer import NONE_APPLIES, Verdict
+from rlhf.rewards.scorer import NONE_APPLIES, WeightedScore
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # or a million wrong items would make a million errors
@@ -58,24 +58,24 @@ class Job(NamedTuple):
 
     kind: tuple[Context, tuple[str, ...]]  # with the names of its columns. Jobs of one kind can share a batch
     cases: list[Case]
-    result: Future[list[Verdict]]
+    result: Future[list[WeightedScore]]
 
 
-def answer_of(verdicts: list[Verdict]) -> dict[str, Any]:
-    rewards = [None if isinstance(verdict.score, Failure) else verdict.score for verdict in verdicts]
-    keys = dict.fromkeys(key for verdict in verdicts for key in verdict.parts)
+def answer_of(weighted_scores: list[WeightedScore]) -> dict[str, Any]:
+    rewards = [None if isinstance(verdict.score, Failure) else verdict.score for verdict in weighted_scores]
+    keys = dict.fromkeys(key for verdict in weighted_scores for key in verdict.parts)
     return {
         "rewards": rewards,
         "scores": rewards,
-        "extra_logs": {key: [verdict.parts.get(key) for verdict in verdicts] for key in keys},
-        "dense": [_dense(verdict) for verdict in verdicts],
+        "extra_logs": {key: [verdict.parts.get(key) for verdict in weighted_scores] for key in keys},
+        "dense": [_dense(verdict) for verdict in weighted_scores],
         "failures": [
-            vars(v.score) if isinstance(v.score, Failure) and v.score != NONE_APPLIES else None for v in verdicts
+            vars(v.score) if isinstance(v.score, Failure) and v.score != NONE_APPLIES else None for v in weighted_scores
         ],
     }
 
 
-def _dense(verdict: Verdict) -> dict[str, Any] | None:
+def _dense(verdict: WeightedScore) -> dict[str, Any] | None:
     """As a function would return it."""
     if isinstance(verdict.score, Failure) or not verdict.spans:
         return None

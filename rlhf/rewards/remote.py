@@ -19,13 +19,13 @@ from urllib.parse import urlsplit
 import httpx
 from pydantic import Field, ValidationError
 
+from rlhf.config.base import Settings
+from rlhf.config.rewards import RewardEntry
 from rlhf.episode import Failure
 from rlhf.errors import UsageError, brief
 from rlhf.metrics.summary import strict_json
-from rlhf.rewards.calls import Call
 from rlhf.rewards.conventions import Case, Signature, TrainerState
-from rlhf.rewards.settings import RewardEntry
-from rlhf.settings import Settings
+from rlhf.rewards.timeouts import RewardCall
 
 DEFAULT_TIMEOUT = 180.0
 LONGEST_WAIT = 120.0  # that a server may ask for
@@ -236,7 +236,7 @@ class RemoteSignature(Signature):
         super().__init__(name, lambda completions, **columns: None, entry)
         self.policy_chats, self.needs_rendering = policy_chats, True
 
-    def call(self, cases: Sequence[Case], messages: bool, state: TrainerState, whole: bool = False) -> Call:
+    def call(self, cases: Sequence[Case], messages: bool, state: TrainerState, whole: bool = False) -> RewardCall:
         if whole:
             return super().call(cases, messages, state, whole)
         renamed = [case.renamed(self.entry.columns) for case in cases]
@@ -252,4 +252,4 @@ class RemoteSignature(Signature):
             ],
             "context": {"messages": messages, "chat": self.policy_chats} | state._asdict(),
         }
-        return Call((strict_json(body),), {})
+        return RewardCall((strict_json(body),), {})

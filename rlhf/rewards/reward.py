@@ -6,12 +6,12 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
+from rlhf.config.rewards import RewardEntry
 from rlhf.episode import Failure, Span
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import finite
-from rlhf.rewards.calls import Call, Returned, each
 from rlhf.rewards.conventions import Case, Signature, TrainerState
-from rlhf.rewards.settings import RewardEntry
+from rlhf.rewards.timeouts import Returned, RewardCall, each
 
 LARGEST_SCORE = 1e18  # its square must be finite in fp32
 SCORE_KEYS = ("rewards", "score", "reward")  # in a dict: OpenRLHF's, verl's, and the obvious one
@@ -28,7 +28,7 @@ class Reward:
     """`run` makes one call. Unless `in_background`, all are on the main thread, whose signals some graders need."""
 
     def __init__(
-        self, signature: Signature, run: Callable[[Call], Returned | Failure], at_once: int, in_background: bool
+        self, signature: Signature, run: Callable[[RewardCall], Returned | Failure], at_once: int, in_background: bool
     ) -> None:
         self.signature, self.run, self.at_once, self.in_background = signature, run, at_once, in_background
         self.name: str = signature.name

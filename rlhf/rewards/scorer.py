@@ -7,21 +7,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from rlhf.config.rewards import RewardEntry, RewardSettings
 from rlhf.episode import ENVIRONMENT, Episode, Failure, Prompt, Span
 from rlhf.errors import UsageError
-from rlhf.isolation import isolated, modes_kept
-from rlhf.rewards.calls import Processes, call_here, is_async
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.conventions import BUILT_IN_KEYWORDS, Case, Signature, TrainerState
 from rlhf.rewards.event_loops import EventLoops
 from rlhf.rewards.remote import Remote, RemoteSignature
 from rlhf.rewards.reward import Outcome, Reward
-from rlhf.rewards.settings import RewardEntry, RewardSettings
 from rlhf.rewards.specs import is_url, load_function, made_function, names_a_function
+from rlhf.rewards.timeouts import Processes, call_here, is_async
 from rlhf.runtime import memory
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.worker import in_background
-from rlhf.specs import name_of
+from rlhf.utils.isolation import isolated, modes_kept
+from rlhf.utils.specs import name_of
 
 ASYNC_AT_ONCE = 16
 REMOTE_LOOPS = EventLoops()  # apart from users' code, whose blocking call would make a request seem slow
@@ -30,7 +30,7 @@ NONE_APPLIES = Failure("every reward returned None", blameless=True)
 STALLED = Failure("the episode was truncated, and every reward was None (give 0 for a step that earns nothing)")
 
 
-class Verdict(NamedTuple):
+class WeightedScore(NamedTuple):
     score: float | Failure  # the weighted sum
     parts: dict[str, float]  # each reward's own score by its name, and its other figures by NAME/KEY
     spans: list[Span]  # weighted
@@ -132,7 +132,7 @@ class Scorer:
         """Collective on entry. Inside, `score` may be called any number of times."""
         with ExitStack() as stack:
             for classifier in self.classifiers:
-                stack.enter_context(classifier.weights.stowed.fetched())
+                stack.enter_context(classifier.weights.offload.loaded())
             yield
 
     def _cases(self, episodes: Sequence[Episode]) -> list[Case]:
@@ -159,8 +159,8 @@ class Scorer:
         finally:
             wanted.clear()
 
-    def verdicts(self, cases: Sequence[Case], state: TrainerState) -> list[Verdict]:
-        verdicts = []
+    def weighted_scores(self, cases: Sequence[Case], state: TrainerState) -> list[WeightedScore]:
+        weighted_scores = []
         for outcomes in self._outcomes(cases, state):
             pairs = list(zip(self.rewards, outcomes, strict=True))
             scored = [(reward, outcome.score) for reward, outcome in pairs if isinstance(outcome.score, float)]
@@ -172,8 +172,8 @@ class Scorer:
             elif not scored:
                 total = NONE_APPLIES
             spans = [span._replace(score=r.entry.weight * span.score) for r, own in pairs for span in own.spans]
-            verdicts.append(Verdict(total, parts, spans))
-        return verdicts
+            weighted_scores.append(WeightedScore(total, parts, spans))
+        return weighted_scores
 
     def judge(self, episodes: Sequence[Episode], state: TrainerState) -> None:
         """Each reward by itself, with no effect on the episode's score."""
@@ -185,10 +185,12 @@ class Scorer:
     def score(self, episodes: Sequence[Episode], state: TrainerState = TrainerState()) -> None:  # noqa: B008
         """Give each episode a score or a failure. What its environment has paid is part of the score."""
         sound = [episode for episode in episodes if episode.ending != "failure"]
-        verdicts = iter(self.verdicts(self._cases(sound), state))
+        weighted_scores = iter(self.weighted_scores(self._cases(sound), state))
         for episode in episodes:
             failed = episode.ending == "failure"
-            score, parts, spans = Verdict(cast(Failure, episode.failure), {}, []) if failed else next(verdicts)
+            score, parts, spans = (
+                WeightedScore(cast(Failure, episode.failure), {}, []) if failed else next(weighted_scores)
+            )
             if ENVIRONMENT in episode.parts and (score == NONE_APPLIES or not isinstance(score, Failure)):
                 score = episode.parts[ENVIRONMENT] + (0 if isinstance(score, Failure) else score)
             elif score == NONE_APPLIES and episode.is_unfinished:

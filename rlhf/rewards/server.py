@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from rlhf.config.rewards import RewardSettings, ServerSettings
+from rlhf.config.runtime import RuntimeSettings
 from rlhf.errors import TrainingError, UsageError, brief
 from rlhf.rewards.conventions import TrainerState
 from rlhf.rewards.protocol import Job
 from rlhf.rewards.remote import token_from
 from rlhf.rewards.scorer import Scorer
-from rlhf.rewards.settings import RewardSettings, ServerSettings
 from rlhf.runtime.processes import Runtime
-from rlhf.runtime.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def _score(jobs: list[Job], scorer: Scorer) -> None:
         for classifier in scorer.classifiers:
             classifier.expect(context.chat)
         state = TrainerState(context.global_step, context.max_steps)
-        verdicts = iter(scorer.verdicts([case for job in jobs for case in job.cases], state))
+        weighted_scores = iter(scorer.weighted_scores([case for job in jobs for case in job.cases], state))
     except Exception as error:
         if len(jobs) > 1:  # one client's mistake must not fail another's request
             for job in jobs:
@@ -92,4 +92,4 @@ def _score(jobs: list[Job], scorer: Scorer) -> None:
             jobs[0].result.set_exception(error if isinstance(error, UsageError) else TrainingError(brief(error)))
     else:
         for job in jobs:
-            job.result.set_result([next(verdicts) for _ in job.cases])
+            job.result.set_result([next(weighted_scores) for _ in job.cases])

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from rlhf.config.rewards import RewardSettings
 from rlhf.episode import Episode
-from rlhf.rewards.settings import RewardSettings
 
 
 def assign_rewards(episodes: Sequence[Episode], settings: RewardSettings) -> list[Episode]:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf import specs
+from rlhf.config.rewards import RewardEntry
 from rlhf.errors import UsageError, brief
 from rlhf.rewards.conventions import makes_a_reward
-from rlhf.rewards.settings import RewardEntry
+from rlhf.utils import specs
 
 
 def is_url(spec: Any) -> bool:

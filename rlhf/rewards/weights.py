@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf import anatomy
+from rlhf.models import model_utils
 from rlhf.rewards.checkpoint import load_reward_model
 from rlhf.runtime import hardware, sharding
+from rlhf.runtime.cpu_offload import CpuOffload
 from rlhf.runtime.processes import Runtime
-from rlhf.runtime.stowing import Stowed
 
 
 class RewardWeights:
-    """`where` is the `reward_device` setting. Run `model` inside `stowed.fetched()`."""
+    """`where` is the `reward_device` setting. Run `model` inside `offload.fetched()`."""
 
     def __init__(self, name: str, trust_remote_code: bool, where: str, runtime: Runtime) -> None:
         self.device = runtime.device if where in ("auto", "offload") else hardware.named_device(where, "reward_device")
@@ -36,25 +36,25 @@ class RewardWeights:
                 kept[weight] = sharding.split(values, runtime)
             else:
                 weight.data = values.to(self.device)
-        for block in anatomy.blocks(self.model) if where == "offload" else ():
+        for block in model_utils.blocks(self.model) if where == "offload" else ():
             own = [(weight, kept.pop(weight)) for weight in block.parameters() if weight in kept]
-            block.forward = _fetching(block.forward, Stowed(self.device, own))
-        self.stowed = Stowed(self.device, kept.items())
+            block.forward = _fetching(block.forward, CpuOffload(self.device, own))
+        self.offload = CpuOffload(self.device, kept.items())
         nn.Module.to(self.model, self.device)
 
 
 def _fingerprint(model: Any) -> str:
     """An adapter counts in its base's precision, so it is the same whether peft or transformers has applied it."""
-    if not anatomy.has_adapter(model):
-        return anatomy.fingerprint(model)
+    if not model_utils.has_adapter(model):
+        return model_utils.fingerprint(model)
     stored = model.get_input_embeddings().weight.dtype
     values = (weight.data.to(stored) if weight.is_floating_point() else weight.data for weight in model.parameters())
-    return anatomy.fingerprint(nn.ParameterList(nn.Parameter(each, requires_grad=False) for each in values))
+    return model_utils.fingerprint(nn.ParameterList(nn.Parameter(each, requires_grad=False) for each in values))
 
 
-def _fetching(forward: Callable[..., Tensor], stowed: Stowed) -> Callable[..., Tensor]:
+def _fetching(forward: Callable[..., Tensor], offload: CpuOffload) -> Callable[..., Tensor]:
     def with_weights(*arguments: Any, **keywords: Any) -> Tensor:
-        with stowed.fetched():
+        with offload.loaded():
             return forward(*arguments, **keywords)
 
     return with_weights

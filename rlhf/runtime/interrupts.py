@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from rlhf.isolation import CutShort as CutShort
-from rlhf.runtime.second_signal import STOPPING, Requests, Watchdog, end_now
+from rlhf.runtime.second_signal import STOPPING, Requests, SignalWatchdog, end_now
+from rlhf.utils.isolation import Cancelled as Cancelled
 
 Item = TypeVar("Item")
 
@@ -31,7 +31,7 @@ class _State:
     postponed: int = 0
     has_cut: bool = False  # CutShort has been raised in that work
     requests: Requests | None = None
-    watchdog: Watchdog | None = None
+    watchdog: SignalWatchdog | None = None
 
 
 _state = _State()
@@ -56,7 +56,7 @@ def caught() -> Iterator[None]:
     if launcher and hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)  # a launcher does not outlive its terminal, and takes its processes with it
     _state.requests = Requests(relayed=launcher is not None)
-    _state.watchdog = Watchdog(_state.requests.relayed) if os.name == "posix" else None
+    _state.watchdog = SignalWatchdog(_state.requests.relayed) if os.name == "posix" else None
     _state.previous = {number: signal.signal(number, _handle) for number in numbers}
     done = threading.Event()
     if NUDGE:
@@ -106,10 +106,10 @@ def interruptibly(work: Callable[[], Item], cancelled: Callable[[], bool]) -> It
         _state.cancelled, _state.postponed = cancelled, 0
         _state.has_cut = False
         if _is_wanted():
-            raise CutShort
+            raise Cancelled
         result = work()
         if _state.has_cut:  # a bare `except:` has swallowed it, and may have made up a score
-            raise CutShort
+            raise Cancelled
         return result
     finally:
         _state.cancelled = None
@@ -158,12 +158,12 @@ def _handle(number: int, frame: FrameType | None) -> None:
     if not _is_wanted():
         return
     # Cleaning up gets a second. Stopped half-way, it could leave autocast on, or the reference's weights in the model.
-    if (isinstance(sys.exception(), CutShort) or _in_context_switch(frame)) and _state.postponed < MOST_POSTPONEMENTS:
+    if (isinstance(sys.exception(), Cancelled) or _in_context_switch(frame)) and _state.postponed < MOST_POSTPONEMENTS:
         _state.postponed += 1
         return
     _state.postponed = 0
     _state.has_cut = True
-    raise CutShort
+    raise Cancelled
 
 
 def _in_context_switch(frame: FrameType | None) -> bool:

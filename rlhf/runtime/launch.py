@@ -13,7 +13,7 @@ import torch
 from accelerate import PartialState
 
 from rlhf.errors import UsageError, speaks
-from rlhf.runtime import own_gpu
+from rlhf.runtime import gpu_affinity
 from rlhf.runtime.hardware import launcher_flag
 from rlhf.runtime.terminal import outlive_the_terminal
 
@@ -43,7 +43,7 @@ def connect(device_type: str) -> PartialState:
     if torch.distributed.is_initialized():
         _prepare_to_exit()
     if device_type == "cuda" and state.device.index:
-        own_gpu.use_in_every_thread(state.device.index)
+        gpu_affinity.use_in_every_thread(state.device.index)
     return state
 
 

@@ -12,10 +12,10 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from rlhf.batch import consecutive_shares
+from rlhf.config.runtime import RuntimeSettings
 from rlhf.errors import TrainingError, UsageError, brief, speaks, spoken_by
 from rlhf.runtime import hardware, interrupts, launch, memory
-from rlhf.runtime.lifeline import Lifeline, lifeline
-from rlhf.runtime.settings import RuntimeSettings
+from rlhf.runtime.watchdog import Watchdog, watchdog
 
 Item = TypeVar("Item")
 
@@ -40,7 +40,7 @@ class Runtime:
         self.sharded = torch.distributed.is_initialized() and hardware.launcher_flag("ACCELERATE_USE_FSDP")
         self.precision = hardware.choose_precision(settings.precision, self.device)
         self.dtype = hardware.DTYPES[self.precision]
-        self._lifeline = lifeline() if self.size > 1 else Lifeline(0, {})
+        self._watchdog = watchdog() if self.size > 1 else Watchdog(0, {})
         if device_type == "cpu":
             torch.set_num_threads(hardware.choose_threads(settings.cpu_threads))
 
@@ -84,13 +84,13 @@ class Runtime:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Around all code with collectives. If a process fails or dies inside, all end, and one prints the cause."""
-        with self._lifeline.watching():
+        with self._watchdog.watching():
             try:
                 yield
             except Exception as error:
                 if self.size == 1 or speaks(error) is not None:
                     raise
-                death, mine_to_print = self._lifeline.report_failure()
+                death, mine_to_print = self._watchdog.report_failure()
                 if death:
                     raise spoken_by(TrainingError(death), mine_to_print) from error
                 spoken_by(error, mine_to_print)
@@ -111,7 +111,7 @@ class Runtime:
 
         A signal, or an error on another process, cuts it short. The run can then be saved: see `stopped_cleanly`.
         """
-        line = self._lifeline
+        line = self._watchdog
         number = line.attempts = line.attempts + 1
 
         def or_cancel() -> Item:
@@ -141,7 +141,7 @@ class Runtime:
         problem: Exception | int | None = None  # what the others are told: an error, or the number of a signal
         try:
             result = work()
-        except interrupts.CutShort:
+        except interrupts.Cancelled:
             problem = interrupts.received()
         except KeyboardInterrupt:
             problem = int(signal.SIGINT)

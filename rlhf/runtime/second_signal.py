@@ -32,7 +32,7 @@ class Requests:
         return now - self._first_seen.setdefault(number if self.relayed else None, now) > ECHO_SECONDS
 
 
-class Watchdog:
+class SignalWatchdog:
     """Make and close it on the main thread."""
 
     def __init__(self, relayed: bool) -> None:

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from accelerate import tracking
 
+from rlhf.config.hooks import HookEntry
 from rlhf.errors import UsageError, suggestion
 from rlhf.hooks.loading import make
-from rlhf.hooks.settings import HookEntry
-from rlhf.specs import is_spec, name_of
+from rlhf.utils.specs import is_spec, name_of
 
 Sample = Mapping[str, Any]
 Status = Literal["FINISHED", "FAILED", "KILLED"]  # how a run ended, in MLflow's words

@@ -18,22 +18,22 @@ from torch import Tensor
 
 from rlhf.chat.messages import as_messages, as_plain_text, with_system_prompt
 from rlhf.chat.renderer import ROW_OPTIONS
+from rlhf.config.env import FormatSettings, TemplateSettings
+from rlhf.config.supervised import RewardConfig
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.env.settings import FormatSettings, TemplateSettings
 from rlhf.episode import Observation, Prompt
 from rlhf.errors import TrainingError, UsageError
 from rlhf.metrics.summary import Metrics
-from rlhf.pretrained import refuse_unknown_tokens
-from rlhf.rewards import reading
+from rlhf.models.pretrained import refuse_unknown_tokens
+from rlhf.rewards import model_input
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
-from rlhf.seeding import Stream, generator
 from rlhf.supervised import reward_model
-from rlhf.supervised.ranking import Judgement, ranking_figures, ranking_verdicts
-from rlhf.supervised.settings import RewardConfig
+from rlhf.supervised.ranking import Judgement, ranking_metrics, ranking_verdicts
 from rlhf.supervised.task import Task, Unit
+from rlhf.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Preferences(Task):
 
     def __init__(self, config: RewardConfig, runtime: Runtime) -> None:
         super().__init__(config, reward_model.reward_source(config), runtime)
-        if config.layout not in ("auto", *(possible := reading.possible_layouts(self.tokenizer))):
+        if config.layout not in ("auto", *(possible := model_input.possible_layouts(self.tokenizer))):
             raise UsageError(f"layout is 'chat', but the tokenizer has no chat template. Choose from {possible}.")
         self.labels = Labels(config.answer_column, config.label_column)
         self.texts: list[dict[str, array]] = []
@@ -78,13 +78,13 @@ class Preferences(Task):
             log.info(f"The head of '{config.model}' is replaced. If it is a reward model already, set keep_head.")
         self.model = model = reward_model.load(self.source, config, runtime.dtype, runtime.device, runtime.sharded)
         self.fingerprint = vars(model)[reward_model.FINGERPRINT]
-        earlier = getattr(model.config, reading.TRAINED_WITH, {})
-        usual = earlier.get("layout") or reading.usual_layout(model, self.tokenizer)
+        earlier = getattr(model.config, model_input.TRAINED_WITH, {})
+        usual = earlier.get("layout") or model_input.usual_layout(model, self.tokenizer)
         layout = usual if config.layout == "auto" else config.layout
         separators = (config.separator, earlier.get("separator"), self._usual_separator(training))
         separator = next(option for option in separators if option is not None)
         self.config = config.model_copy(update={"layout": layout, "separator": separator})
-        self.reader = reading.Reader(
+        self.reader = model_input.Reader(
             model, self.tokenizer, layout, separator, True, config.system_prompt, config.chat_template_kwargs
         )
         if self.reader.window <= self.tokenizer.num_special_tokens_to_add(pair=True) + 1:
@@ -95,7 +95,7 @@ class Preferences(Task):
     def _check_against_the_template(self, rows: Iterable[Prompt]) -> None:
         """Before the weights load."""
         config = self.config
-        earlier = getattr(self.source.config, reading.TRAINED_WITH, {}).get("layout")
+        earlier = getattr(self.source.config, model_input.TRAINED_WITH, {}).get("layout")
         layout = (earlier or "chat") if config.layout == "auto" else config.layout
         chats = layout == "chat" and self.tokenizer.chat_template
         of_template = config.model_dump(include=set(TemplateSettings.model_fields))
@@ -110,7 +110,7 @@ class Preferences(Task):
                 continue
             row = replace(row, content=with_system_prompt(row.content, config.system_prompt))
             for answer in self._answers(row):
-                reading.rendered(encoder.renderer, row, answer, is_trained_on=True)
+                model_input.rendered(encoder.renderer, row, answer, is_trained_on=True)
 
     def default_learning_rate(self) -> float:
         if self.reader.is_decoder or self.config.lora.rank or self.config.top_layers:
@@ -196,7 +196,7 @@ class Preferences(Task):
         right, decided = ((leads * (targets - 0.5)).sign() + 1) / 2, (targets != 0.5).float()
         return summed, torch.stack([summed, (right * decided).sum(), decided.sum()])
 
-    def step_figures(self, means: Sequence[float]) -> Metrics:
+    def step_metrics(self, means: Sequence[float]) -> Metrics:
         loss, right, decided = means
         return {"loss": loss, "accuracy": right / decided if decided else None}
 
@@ -217,7 +217,7 @@ class Preferences(Task):
             longer = self.characters[first] - self.characters[rival[0]] if rival else None
             return Judgement(example.cluster, lead, example.target, example.margin, longer)
 
-        return ranking_figures(list(map(judged, examples)), [score - self.outside for score in scores.values()])
+        return ranking_metrics(list(map(judged, examples)), [score - self.outside for score in scores.values()])
 
     def conclude(self, examples: Sequence[Comparison]) -> Metrics:
         """Centre the scores."""

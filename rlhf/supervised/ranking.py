@@ -30,7 +30,7 @@ class Judgement(NamedTuple):
         return -float(self.target * log_expit(odds) + (1 - self.target) * log_expit(-odds))
 
 
-def ranking_figures(judgements: Sequence[Judgement], scores: Sequence[float]) -> Metrics:
+def ranking_metrics(judgements: Sequence[Judgement], scores: Sequence[float]) -> Metrics:
     """Ties count only in the loss."""
     decided = [judgement for judgement in judgements if judgement.target != 0.5 and np.isfinite(judgement.lead)]
     unequal, thumbs = [j for j in decided if j.longer], [j for j in decided if j.longer is None]

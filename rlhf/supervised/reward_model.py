@@ -8,20 +8,19 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rlhf import anatomy, pretrained
+from rlhf.config.supervised import RewardConfig
 from rlhf.errors import UsageError
-from rlhf.policy import quantisation, saving
-from rlhf.policy.loading import ModelSource, adapter_base, has_checkpoint
-from rlhf.policy.lora import refuse_bypassed_entries
-from rlhf.policy.network import fuse_activations
-from rlhf.policy.placement import place
-from rlhf.policy.recomputing import recomputed
-from rlhf.policy.tuning import choose_weights, refuse_idle_settings
-from rlhf.rewards import reading
+from rlhf.models import model_utils, pretrained, quantisation, saving
+from rlhf.models.activation_checkpointing import checkpoint_activations
+from rlhf.models.loading import ModelSource, adapter_base, has_checkpoint
+from rlhf.models.lora import refuse_bypassed_entries
+from rlhf.models.network import fuse_activations
+from rlhf.models.placement import place
+from rlhf.models.trainable_weights import choose_weights, refuse_idle_settings
+from rlhf.optim.optimizer import fill_trained
+from rlhf.rewards import model_input
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
-from rlhf.supervised.settings import RewardConfig
-from rlhf.training.optimizer import fill_trained
 
 BLOCK_SPREAD = 0.02  # BERT's
 FINGERPRINT = "rlhf_fingerprint"
@@ -55,7 +54,7 @@ def load(source: ModelSource, config: RewardConfig, dtype: torch.dtype, device: 
     model = source.load_base(dtype, device, sharded, new_head=True)
     if not all(weight.is_floating_point() for weight in heads(model).parameters()):
         raise UsageError(f"'{config.model}' cannot be a reward model in 4 bits. Unset load_in_4bit.")
-    vars(model)[FINGERPRINT] = anatomy.fingerprint(model)  # while the new weights are zero
+    vars(model)[FINGERPRINT] = model_utils.fingerprint(model)  # while the new weights are zero
     heads(model).float()
     _draw_new_weights(model, config, keeps_head(source, config))
     text_config, tokenizer = model.config.get_text_config(), source.tokenizer
@@ -75,8 +74,8 @@ def load(source: ModelSource, config: RewardConfig, dtype: torch.dtype, device: 
 
 def _draw_new_weights(model: Any, config: RewardConfig, keeps_head: bool) -> None:
     """An encoder's top blocks serve its old task, and on little data do worse than new ones."""
-    stack, generator = anatomy.blocks(model), torch.Generator().manual_seed(config.seed)
-    keeps_blocks = keeps_head or reading.is_decoder(model) or config.lora.rank or config.top_layers
+    stack, generator = model_utils.blocks(model), torch.Generator().manual_seed(config.seed)
+    keeps_blocks = keeps_head or model_input.is_decoder(model) or config.lora.rank or config.top_layers
     count = (0 if keeps_blocks else len(stack) // 3) if config.new_layers is None else config.new_layers
     if count > len(stack):
         raise UsageError(f"new_layers is {count}, but the model has {len(stack)} blocks. Lower it.")
@@ -96,7 +95,7 @@ def keeps_head(source: ModelSource, config: RewardConfig) -> bool:
     """An encoder with one output is as often a reranker, whose head is a worse start than none."""
     has_score = source.config.num_labels == 1 and "ForSequenceClassification" in str(source.config.architectures)
     is_decoder = type(source.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    usual = is_decoder or hasattr(source.config, reading.TRAINED_WITH)
+    usual = is_decoder or hasattr(source.config, model_input.TRAINED_WITH)
     return has_score and (usual if config.keep_head is None else config.keep_head)
 
 
@@ -117,9 +116,9 @@ def _choose_weights(model: Any, config: RewardConfig) -> None:
 class Scoring(nn.Module):
     def __init__(self, model: Any, config: RewardConfig, runtime: Runtime) -> None:
         super().__init__()
-        self.actor, self.recomputes = model, config.gradient_checkpointing
+        self.actor, self.gradient_checkpointing = model, config.gradient_checkpointing
         fuse_activations(model)
-        if runtime.device.type == "cpu" and runtime.dtype != torch.float32 and not reading.is_decoder(model):
+        if runtime.device.type == "cpu" and runtime.dtype != torch.float32 and not model_input.is_decoder(model):
             with pretrained.quiet():  # there, the fused kernel's backward pass takes longer than all other products
                 model.set_attn_implementation("eager")
         _choose_weights(model, config)
@@ -129,9 +128,9 @@ class Scoring(nn.Module):
             sharding.shard_root(self, heads(model), runtime)
         layer = last_layer(model)
 
-        def in_fp32(features: Tensor) -> Tensor:  # a half-precision score has under three digits
-            with torch.autocast(features.device.type, enabled=False):
-                return nn.Linear.forward(layer, features.float())
+        def in_fp32(hidden_states: Tensor) -> Tensor:  # a half-precision score has under three digits
+            with torch.autocast(hidden_states.device.type, enabled=False):
+                return nn.Linear.forward(layer, hidden_states.float())
 
         vars(layer)["forward"] = in_fp32
         if config.lora.rank and not has_checkpoint(config):
@@ -142,7 +141,7 @@ class Scoring(nn.Module):
         """fp32 [B]. An empty call does nothing but tell FSDP2 which module is the root."""
         if inputs is None:
             return None
-        with recomputed(anatomy.blocks(self.actor) if self.recomputes else []):
+        with checkpoint_activations(model_utils.blocks(self.actor) if self.gradient_checkpointing else []):
             return self.actor(**inputs).logits[:, 0].float()
 
 
@@ -166,7 +165,7 @@ def save(
         _merge_adapter(model.base_model)
     of_reading = {"layout": config.layout, "separator": config.separator, "offset": offset}
     of_template = config.model_dump(include={"system_prompt", "chat_template_kwargs"}, exclude_defaults=True)
-    setattr(model.config, reading.TRAINED_WITH, of_reading | of_template)
+    setattr(model.config, model_input.TRAINED_WITH, of_reading | of_template)
     with pretrained.quiet():
         model.save_pretrained(folder)
     saving.save_preprocessing(model, source, folder)

@@ -6,30 +6,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import dotted
+from rlhf.config.supervised import RewardConfig, SftConfig, SupervisedConfig
+from rlhf.config.tree import dotted
 from rlhf.data.held_out import hashes, hold_out, without_equal_rows
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.errors import UsageError
 from rlhf.metrics.console import show_notices
+from rlhf.rl.inputs import point_out_overlap
+from rlhf.rl.setup import of_this_launch, require_the_same_everywhere, tokenizer_digest
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker, tracker
+from rlhf.session.resume import checkpoint_to_resume
+from rlhf.session.run_folder import RunFolder
+from rlhf.session.stored_data import StoredData
+from rlhf.session.stored_settings import run_folder
 from rlhf.supervised.preferences import Preferences
-from rlhf.supervised.settings import RewardConfig, SftConfig, SupervisedConfig
 from rlhf.supervised.sft import Sft
 from rlhf.supervised.task import Task
-from rlhf.training.inputs import point_out_overlap
-from rlhf.training.resuming import checkpoint_to_resume
-from rlhf.training.run_folder import RunFolder
-from rlhf.training.setup import of_this_launch, require_the_same_everywhere, tokenizer_digest
-from rlhf.training.stored_data import StoredData
-from rlhf.training.stored_settings import run_folder
 
 HELD_OUT_ROWS = "held-out rows"  # the name of their fingerprint
 
 
 @dataclass(frozen=True)
-class Parts:
+class SupervisedSetup:
     task: Task  # its `config` has every default resolved
     examples: list[Any]
     held_out: list[Any]
@@ -40,7 +40,7 @@ class Parts:
     fingerprints: dict[str, str]
 
 
-def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
+def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     """Collective."""
     show_notices(runtime.is_main, config.progress)
     data, training, held_out, stored = read_data(config)
@@ -63,7 +63,7 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> Parts:
     fingerprints["weights"] = task.fingerprint
     require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
-    return Parts(task, *examples, overlap, trackers, folder, checkpoint, fingerprints)
+    return SupervisedSetup(task, *examples, overlap, trackers, folder, checkpoint, fingerprints)
 
 
 def read_data(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf import anatomy, pretrained
 from rlhf.batch import Batch
+from rlhf.config.supervised import SftConfig
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts
 from rlhf.env.encoding import PromptEncoder
@@ -18,27 +18,26 @@ from rlhf.episode import Episode, EpisodeId
 from rlhf.errors import UsageError
 from rlhf.evaluation.statistics import estimate
 from rlhf.metrics.summary import Metrics
-from rlhf.policy import saving, stop_tokens
-from rlhf.policy.actor import checked_network, probe
-from rlhf.policy.loading import ModelSource
-from rlhf.policy.log_probs import action_log_probs
-from rlhf.policy.lora import refuse_bypassed_entries
-from rlhf.policy.network import Network, fuse_activations
-from rlhf.policy.placement import place
-from rlhf.policy.proof import fastest_exact
-from rlhf.policy.router_loss import RouterLoss
-from rlhf.policy.tuning import check_tuning, choose_weights
+from rlhf.models import model_utils, pretrained, saving, stop_tokens
+from rlhf.models.loading import ModelSource
+from rlhf.models.log_probs import action_log_probs
+from rlhf.models.lora import refuse_bypassed_entries
+from rlhf.models.network import Network, fuse_activations
+from rlhf.models.parity_checks import fastest_exact
+from rlhf.models.placement import place
+from rlhf.models.policy import checked_network, probe
+from rlhf.models.router_loss import RouterLoss
+from rlhf.models.trainable_weights import check_tuning, choose_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.demonstrations import Demonstration, encode_all
-from rlhf.supervised.settings import SftConfig
 from rlhf.supervised.task import Task, Unit
 
 
-class Imitator(nn.Module):
-    def __init__(self, actor: Network, recomputes: bool) -> None:
+class SftModel(nn.Module):
+    def __init__(self, actor: Network, gradient_checkpointing: bool) -> None:
         super().__init__()
-        self.actor, self.recomputes = actor, recomputes
+        self.actor, self.gradient_checkpointing = actor, gradient_checkpointing
 
     def forward(self, batch: Batch | None) -> tuple[Tensor, Tensor] | None:
         """Each is [N]: an action's negative log-prob, and the router's loss.
@@ -47,14 +46,14 @@ class Imitator(nn.Module):
         """
         if batch is None:
             return None
-        features, router_losses = self.actor.features_and_router_losses(batch, self.recomputes)
+        hidden_states, router_losses = self.actor.hidden_states_and_router_losses(batch, self.gradient_checkpointing)
         actions = batch.tokens.gather(1, batch.positions)[batch.mask]
-        return -action_log_probs(self.actor, features, actions, 1, False)[0], router_losses
+        return -action_log_probs(self.actor, hidden_states, actions, 1, False)[0], router_losses
 
 
 class Sft(Task):
     config: SftConfig
-    module: Imitator
+    module: SftModel
 
     def __init__(self, config: SftConfig, runtime: Runtime) -> None:
         super().__init__(config, ModelSource(config), runtime)
@@ -87,10 +86,10 @@ class Sft(Task):
         if source.is_new_run:
             ends = {*self.stop_ids, *source.stop_ids()}
             stop_tokens.refuse_unreachable(model, config, self.tokenizer, self.stop_ids, ends)
-        self.fingerprint = anatomy.fingerprint(model)
+        self.fingerprint = model_utils.fingerprint(model)
         fuse_activations(model)
         choose_weights(model, config, config.seed)
-        self.module = Imitator(checked_network(model), config.gradient_checkpointing)
+        self.module = SftModel(checked_network(model), config.gradient_checkpointing)
         place(model, runtime)
         if runtime.sharded:
             sharding.shard_root(self.module, nn.Module(), runtime)

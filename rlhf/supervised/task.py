@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf import pretrained
 from rlhf.batch import balanced_shares, by_side, micro_batches
+from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
 from rlhf.metrics.summary import Metrics
-from rlhf.policy.loading import ModelSource
-from rlhf.policy.tuning import default_learning_rate
+from rlhf.models import pretrained
+from rlhf.models.loading import ModelSource
+from rlhf.models.trainable_weights import default_learning_rate
+from rlhf.optim.gradient_accumulation import MicroBatches
 from rlhf.runtime import memory, sharding
 from rlhf.runtime.processes import Runtime
-from rlhf.supervised.settings import SupervisedConfig
-from rlhf.training.passes import Plan
 
 
 class Unit(NamedTuple):
@@ -60,7 +60,7 @@ class Task(ABC):
     def loss(self, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
         """Summed over the items, and the sums of some figures."""
 
-    def step_figures(self, means: Sequence[float]) -> Metrics:
+    def step_metrics(self, means: Sequence[float]) -> Metrics:
         """From the means of those figures over a batch's items."""
         return {"loss": means[0]}
 
@@ -86,7 +86,7 @@ class Task(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         pass
 
-    def plans(self, units: Sequence[Unit]) -> list[Plan]:
+    def plans(self, units: Sequence[Unit]) -> list[MicroBatches]:
         widths, heights = [unit.width for unit in units], [unit.texts for unit in units]
         shares = balanced_shares(np.multiply(widths, heights).tolist(), range(len(units)), self.runtime.size)
         budget = self.runtime.pass_tokens(self.config.micro_batch_tokens)

@@ -1,1 +1,0 @@
-"""`rlhf evaluate` and `rlhf generate`: a finished model beside its baseline."""

@@ -1,0 +1,184 @@
+"""The tree of settings. Each component's part is defined beside it, in its `settings.py`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ValidationError, model_validator
+from pydantic.fields import Field
+
+from rlhf.config.algorithm import AlgorithmSettings
+from rlhf.config.base import Settings, as_list
+from rlhf.config.data import DataSettings
+from rlhf.config.env import NO_PROMPT, TASKS, EnvSettings, TurnSettings
+from rlhf.config.evaluation import EvaluationSettings
+from rlhf.config.hooks import HookEntry, HookSettings
+from rlhf.config.model import PolicySettings
+from rlhf.config.rewards import RewardEntry, RewardSettings
+from rlhf.config.runtime import RuntimeSettings
+from rlhf.config.training import LearnerSettings, RunSettings
+from rlhf.errors import UsageError, suggestion
+from rlhf.utils.redaction import MASK, is_masked, masked
+from rlhf.utils.specs import is_description
+
+
+class Tree(Settings):
+    """All the settings of a command, nested or by dotted names."""
+
+    command: ClassVar[str] = "train"
+
+    def __init__(self, **settings: Any) -> None:
+        masked(settings_with_keywords(settings))  # so that not even a refusal of these settings quotes a secret
+        try:
+            super().__init__(**merged(settings))
+        except ValidationError as error:
+            raise UsageError(explain(error, type(self))) from None
+
+    @model_validator(mode="after")
+    def _has_its_objects(self) -> Self:
+        flat = dotted(dict(self))
+        given = {name: [entry.spec for entry in flat[name]] for name in ENTRIES if name in flat}
+        given |= {name: [flat[name]] for name in ("model", "tokenizer")}
+        given |= {name: [flat[name].spec] for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)}
+        given["reducers"] = list(flat.get("reducers", {}).values())
+        if lost := [f"{name} {value}" for name, values in given.items() for value in values if is_description(value)]:
+            raise ValueError(
+                f"What is in <brackets> was an object in memory, which a file cannot hold: {', '.join(lost)}. "
+                f"Give the setting {lost[0].partition(' ')[0]} again"
+            )
+        if hidden := [name for name, value in settings_with_keywords(flat).items() if is_masked(value)]:
+            raise ValueError(
+                f"{hidden[0]} has {MASK} in place of a secret, which a run never stores. Give that setting again"
+            )
+        return self
+
+
+# The last base's settings are listed first.
+class Config(
+    RuntimeSettings,
+    HookSettings,
+    RunSettings,
+    AlgorithmSettings,
+    LearnerSettings,
+    TurnSettings,
+    EnvSettings,
+    RewardSettings,
+    DataSettings,
+    PolicySettings,
+    Tree,
+):
+    """Every setting of a run. It needs `model`, and either `prompts` and `reward` or an `environment`.
+
+    Give a branch as a dict, `kl={"coef": 0.1}`, or by dotted names, `**{"kl.coef": 0.1}`.
+    """
+
+    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_tasks(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("environment") is not None and given.get("prompts") is None:
+            return given | {"prompts": [NO_PROMPT.format(number) for number in range(TASKS)]}
+        return given
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not self.reward and self.environment is None:
+            raise ValueError("The setting 'reward' is required, unless an environment gives the rewards")
+        if self.max_episode_tokens is not None and self.max_episode_tokens <= self.max_new_tokens:
+            raise ValueError(f"max_episode_tokens must be above max_new_tokens ({self.max_new_tokens})")
+        if self.critic.warmup >= self.iterations:
+            raise ValueError(f"critic.warmup ({self.critic.warmup}) must be less than iterations ({self.iterations})")
+        if self.kl.target is not None and self.kl.coef == 0:
+            raise ValueError("kl.target scales kl.coef, which is 0. Start kl.coef above 0")
+        if not self.evaluation.every and (self.stop_when.reward is not None or self.stop_when.no_gain):
+            raise ValueError("stop_when.reward and stop_when.no_gain need evaluations. Set evaluation.every above 0")
+        return self
+
+
+ENTRIES: dict[str, type[BaseModel]] = {
+    "reward": RewardEntry,
+    "evaluation.judges": RewardEntry,
+    **dict.fromkeys(("evaluation.evaluators", "connectors", "callbacks", "report_to", "tools"), HookEntry),
+}
+LONE_ENTRIES = ("algorithm", "environment")
+BRANCHES = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}
+
+
+def settings_with_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that may hold the user's own keywords, with each entry as a dict."""
+    flat = dotted(settings)
+    of_entries = {name: as_list(flat[name]) for name in (*ENTRIES, *LONE_ENTRIES) if name in flat}
+    plain = {name: [dict(e) if isinstance(e, BaseModel) else e for e in own] for name, own in of_entries.items()}
+    return plain | {"chat_template_kwargs": flat.get("chat_template_kwargs")}
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings, dotted or nested, as one nested dict. A later layer wins, setting by setting."""
+    tree: dict[str, Any] = {}
+    for name, value in (item for layer in layers for item in dotted(layer).items()):
+        branch, dot, leaf = name.partition(".")
+        if dot and branch in BRANCHES and isinstance(tree.setdefault(branch, {}), dict):
+            tree[branch][leaf] = value
+        else:
+            tree[name] = value
+    return tree
+
+
+def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        if name in BRANCHES and (value is None or isinstance(value, Mapping | BaseModel)):
+            flat |= {f"{name}.{leaf}": inner for leaf, inner in dict(value or {}).items()}
+        else:
+            flat[str(name)] = value
+    return flat
+
+
+TRL_NAMES = {
+    "num_generations": "group_size",
+    "beta": "kl.coef",
+    "epsilon": "cliprange",
+    "epsilon_high": "cliprange_high",
+    "loss_type": "loss_aggregation",
+    "max_completion_length": "max_new_tokens",
+    "reward_funcs": "reward",
+}
+
+
+def unknown_setting(name: str, program: str = "rlhf train", known: Iterable[str] = ()) -> str:
+    names = list(known) or [leaf for leaf, _ in Config.leaves()]
+    same_leaf = [leaf for leaf in names if leaf.endswith(f".{name}") or name.endswith(f".{leaf}")]
+    same_leaf += [leaf for leaf in names if leaf == TRL_NAMES.get(name)]
+    hint = f" Did you mean '{same_leaf[0]}'?" if same_leaf else suggestion(name, names)
+    return f"There is no setting '{name}'.{hint} `{program} --help` lists them."
+
+
+def explain(error: ValidationError, tree: type[Tree] = Config) -> str:
+    """One sentence for the first fault. A misspelt name comes first, since it also makes the right one missing."""
+    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    path = [str(part) for part in fault["loc"]]
+    name = ".".join(path[: 2 if path[:1] and path[0] in BRANCHES else 1])
+    if name in ENTRIES and len(inside := path[name.count(".") + 1 :]) > 1:
+        place, key, keys = f"{name}[{inside[0]}]", inside[1], list(ENTRIES[name].model_fields)
+        if fault["type"] == "extra_forbidden":
+            hint = suggestion(key, keys) or " Put the arguments of its function or class in 'kwargs'."
+            return f"{place} has no setting '{key}'.{hint} It takes {keys}."
+        if key == "spec" and fault["type"] == "missing":
+            return f"{place} has no 'spec'. Add that."
+        if key == "spec":
+            return f"The reward {fault['input']!r:.60} is neither a callable nor a spec. Give one of those."
+        name = f"{place}.{key}"
+    if name in LONE_ENTRIES and len(path) > 1:
+        return f"'{name}' is a spec, or a mapping of 'spec' and 'kwargs'. Its '{path[1]}' is wrong: {fault['msg']}."
+    match fault["type"]:
+        case "extra_forbidden":
+            return unknown_setting(name, f"rlhf {tree.command}", dict(tree.leaves()))
+        case "missing":
+            *others, last = (leaf for leaf, field in tree.leaves() if field.is_required() or leaf == "reward")
+            return f"The setting '{name}' is required. A run needs {', '.join(others)} and {last}."
+        case "value_error":
+            return f"{fault['ctx']['error']}."
+        case "model_type":
+            leaves = [leaf for leaf, _ in tree.leaves() if leaf.startswith(f"{name}.")]
+            return f"'{name}' is a group of settings, not {fault['input']!r:.60}. Set one of {leaves}."
+    return f"The setting '{name}' cannot be {fault['input']!r:.60}. {fault['msg'].replace('Input', 'It', 1)}."

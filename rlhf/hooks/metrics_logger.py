@@ -1,0 +1,120 @@
+"""Logged values → figures. The values themselves are merged across processes, so every reducer is exact."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlhf.errors import UsageError, brief
+from rlhf.hooks import reducers
+from rlhf.hooks.interfaces import Reducer
+from rlhf.hooks.state import state_of
+from rlhf.metrics.summary import Metrics, finite
+from rlhf.utils.isolation import INTERRUPTIONS, modes_kept
+
+log = logging.getLogger(__name__)
+
+
+class Method(NamedTuple):
+    reduce: str
+    window: int | None
+    options: dict[str, Any]
+
+
+Logged = dict[str, tuple[Method, list[float]]]  # by key
+
+
+@dataclass
+class _Series:
+    method: Method
+    reducer: Reducer
+    fresh: list[float] = field(default_factory=list)
+    in_window: list[float] = field(default_factory=list)
+
+
+class MetricsLogger:
+    def __init__(self, table: reducers.Table) -> None:
+        self.table = table
+        self._series: dict[str, _Series] = {}
+        self._broken: set[str] = set()
+
+    def log(self, key: str, value: Any, reduce: str = "mean", *, window: int | None = None, **options: Any) -> None:
+        """`value` is a number, None, or a list, array or tensor of them. Only finite numbers count."""
+        if not isinstance(key, str) or not key:
+            raise UsageError(f"Cannot log under the key {key!r:.60}. Give a name.")
+        if window is not None and (not isinstance(window, int) or window < 1):
+            raise UsageError(f"The window of '{key}' is {window!r:.60}. Give a count of values.")
+        try:  # as a checkpoint will give them back
+            plain = json.loads(json.dumps(options)) if options else {}
+        except TypeError as error:
+            raise UsageError(f"The options of '{key}' must be numbers, text or lists ({brief(error)}).") from None
+        self.merge([{key: (Method(reduce, window, plain), _numbers(key, value))}])
+
+    def logged(self) -> Logged:
+        """What has yet to be reduced, for another logger's `merge`."""
+        return {key: (series.method, series.fresh) for key, series in self._series.items()}
+
+    def merge(self, shares: Iterable[Logged], prefix: str = "") -> None:
+        for name, (method, values) in (item for share in shares for item in share.items()):
+            series = self._series.get(key := prefix + name)
+            if series and series.fresh and series.method != method:
+                raise UsageError(f"'{name}' is logged in two ways, {series.method} and {method}. Use two keys.")
+            if series is None or series.method != method:
+                series = self._series[key] = _Series(method, self._reducer(method))
+            series.fresh += values
+
+    @modes_kept()
+    def reduce(self) -> Metrics:
+        """A figure for each key that was ever logged."""
+        line: Metrics = {}
+        for key, series in self._series.items():
+            values, series.fresh = series.fresh, []
+            if window := series.method.window:
+                series.in_window = (series.in_window + values)[-window:]
+                values, series.reducer = list(series.in_window), self._reducer(series.method)
+            line |= self._figures(key, series.reducer, values)
+        return line
+
+    def _reducer(self, method: Method) -> Reducer:
+        return reducers.make(self.table, method.reduce, method.options)
+
+    def _figures(self, key: str, reducer: Reducer, values: list[float]) -> Metrics:
+        try:
+            with np.errstate(all="ignore"):
+                result = reducer.reduce(values)
+            if isinstance(result, Mapping):
+                return {f"{key}/{part}": finite(figure) for part, figure in result.items()}
+            return {key: finite(result)}
+        except INTERRUPTIONS:
+            raise
+        except BaseException as error:  # a figure is not worth a run
+            if key not in self._broken:
+                self._broken.add(key)
+                log.warning(f"The reducer of '{key}' failed with {brief(error)}, so the figure is null.")
+            return {key: None}
+
+    def state_dict(self) -> dict[str, Any]:
+        # As text, since a user's key may be one that the checkpoint's format gives a meaning.
+        rows = {key: (s.method, state_of(s.reducer), s.fresh, s.in_window) for key, s in self._series.items()}
+        return {"series": json.dumps(rows)}
+
+    @modes_kept()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._series = {}
+        for key, (method, kept, fresh, in_window) in json.loads(state["series"]).items():
+            self._series[key] = _Series(Method(*method), self._reducer(Method(*method)), fresh, in_window)
+            self._series[key].reducer.load_state_dict(kept)
+
+
+def _numbers(key: str, value: Any) -> list[float]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [number for item in value for number in _numbers(key, item)]
+    try:
+        number = finite(value)
+    except TypeError:
+        raise UsageError(f"Cannot log {value!r:.60} under '{key}'. Give a number, or a list of them.") from None
+    return [] if number is None else [float(number)]

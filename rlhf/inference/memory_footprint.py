@@ -1,0 +1,67 @@
+"""The bytes that one token costs in a model, from the shapes of its blocks. docs/scaling.md explains the terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from rlhf.inference.kv_cache import ROOM
+from rlhf.models import model_utils
+
+
+@dataclass(frozen=True)
+class MemoryFootprint:
+    depth: int
+    width: int  # H
+    mlp_width: int  # M: the outputs of a block's widening layers, a gate included
+    cache_width: int  # keys and values, in one block
+    vocabulary: int
+    size: int  # bytes in a number that comes out of a product
+
+    @classmethod
+    def of(cls, model: Any, compute: torch.dtype) -> Self:
+        config, stack = model.config.get_text_config(), model_utils.blocks(model)
+        width = getattr(config, "hidden_size", None) or model.get_input_embeddings().weight.shape[-1]
+        heads = getattr(config, "num_attention_heads", None) or 1
+        head_width = getattr(config, "head_dim", None) or width // heads
+        cache_width = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width
+        # GPT-2's family and DistilBERT name it otherwise, and leave it unset for 4 H.
+        names = ("intermediate_size", "n_inner", "ffn_dim", "hidden_dim")
+        inner = next((value for name in names if isinstance(value := getattr(config, name, None), int)), 4 * width)
+        if chosen := getattr(config, "num_experts_per_tok", None):
+            shared = getattr(config, "shared_expert_intermediate_size", None) or 0
+            inner = chosen * (getattr(config, "moe_intermediate_size", None) or inner) + shared
+        gated = any("gate" in name or "w3" in name for block in stack[-1:] for name, _ in block.named_modules())
+        return cls(len(stack) or 1, width, inner * (1 + gated), cache_width, config.vocab_size, compute.itemsize)
+
+    @property
+    def in_passing(self) -> int:
+        """Alive at once inside a block, in a pass without gradients."""
+        return 4 * 4 * self.width + 2 * self.size * self.mlp_width
+
+    @property
+    def saved(self) -> int:
+        """What one block keeps for the backward pass. Its norms work in fp32."""
+        return 4 * 4 * self.width + self.size * (6 * self.width + 2 * self.mlp_width)
+
+    def sampling(self, rows: int, context: int, new_tokens: int) -> int:
+        """Bytes for so many rows at once: their cache, the pass over their contexts, and one step's logits."""
+        # One block's cache is copied to lengthen it. Rotary keys come out in fp32.
+        cache = (self.depth + 1) * self.cache_width * (self.size + 4) // 2 * (context + new_tokens + ROOM)
+        return rows * (cache + context * self.in_passing + 4 * 4 * self.vocabulary)
+
+    def distributions(self, tokens: int, budget: int) -> int:
+        """Bytes for which a sampler with this budget keeps so many tokens' log-probs, or 0 if it does not."""
+        size = 4 * self.vocabulary * tokens
+        return size if size <= budget // 4 else 0
+
+    def waves(self, contexts: Sequence[int], new_tokens: int, budget: int) -> list[list[int]]:
+        """Rows to sample together, longest context first, within `budget` bytes. A row that exceeds it goes alone."""
+        waves: list[list[int]] = []
+        for row in sorted(range(len(contexts)), key=lambda row: -contexts[row]):
+            if waves and self.sampling(len(waves[-1]) + 1, contexts[waves[-1][0]], new_tokens) <= budget:
+                waves[-1].append(row)
+            else:
+                waves.append([row])
+        return waves

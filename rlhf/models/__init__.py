@@ -1,0 +1,1 @@
+"""The policy, the critic and the reference: loading, forward passes, LoRA and saving."""

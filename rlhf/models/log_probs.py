@@ -1,0 +1,86 @@
+"""The one log-prob function, and its use on many positions within bounded memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rlhf.algorithms.kl import entropy
+from rlhf.models.network import Head, Network
+
+CHUNK_ELEMENTS = 2**26  # logits that exist at once: 256 MiB
+
+
+def distribution(head: Head, hidden_states: Tensor, temperature: float) -> Tensor:
+    """[N, H] → fp32 [N, V]: log softmax(logits / T). The sampler, the reference and the learner all call this."""
+    return _tempered(head, hidden_states, temperature).log_softmax(-1)
+
+
+def _tempered(head: Head, hidden_states: Tensor, temperature: float) -> Tensor:
+    logits = head(hidden_states)
+    return logits if temperature == 1 else logits / temperature
+
+
+def chosen(log_probs: Tensor, actions: Tensor) -> Tensor:
+    """[N, V], [N] → [N]"""
+    return log_probs.gather(-1, actions[:, None]).squeeze(-1)
+
+
+def chunk_rows(network: Network) -> int:
+    return max(CHUNK_ELEMENTS // network.vocabulary_size, 1)
+
+
+def action_log_probs(
+    network: Network, hidden_states: Tensor, actions: Tensor, temperature: float, with_entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """[N, H], [N] → log-probs [N] and entropies [N] (zero unless asked for), both differentiable."""
+    head = network.head()
+
+    def one_chunk(hidden_states: Tensor, actions: Tensor) -> Tensor:
+        if not with_entropy:
+            picked = _Chosen.apply(_tempered(head, hidden_states, temperature), actions)
+            return torch.stack([picked, torch.zeros_like(picked)])
+        log_probs = distribution(head, hidden_states, temperature)
+        return torch.stack([chosen(log_probs, actions), entropy(log_probs)])
+
+    size = chunk_rows(network) if network.chunkable else len(hidden_states)
+    is_frozen = network.chunkable and not any(weight.requires_grad for weight in network.output_layer.parameters())
+    if is_frozen and hidden_states.requires_grad and not with_entropy:
+        log_probs = _with_slopes(one_chunk, hidden_states, actions, max(size // 4, 1))
+        return log_probs, torch.zeros_like(log_probs)
+    # The backward pass starts from the last chunk, so that one is kept and only the others are computed again.
+    *early, last = zip(hidden_states.split(size), actions.split(size), strict=True)
+    results = [checkpoint(one_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in early]
+    log_probs, entropies = torch.cat([*results, one_chunk(*last)], dim=1)
+    return log_probs, entropies
+
+
+def _with_slopes(
+    one_chunk: Callable[[Tensor, Tensor], Tensor], hidden_states: Tensor, actions: Tensor, size: int
+) -> Tensor:
+    """Under a frozen head a log-prob depends on its own features alone. So its gradient is taken at once, and no logits
+    are kept or made again."""
+    values, slopes = [], []
+    for chunk, taken in zip(hidden_states.detach().split(size), actions.split(size), strict=True):
+        picked = one_chunk(chunk.requires_grad_(), taken)[0]
+        values.append(picked.detach())
+        with torch.autocast(hidden_states.device.type, enabled=False):
+            slopes += torch.autograd.grad(picked.sum(), chunk)
+    return torch.cat(values) + ((hidden_states - hidden_states.detach()) * torch.cat(slopes)).sum(-1)
+
+
+class _Chosen(torch.autograd.Function):
+    """`chosen` of the log-softmax of logits [N, V]. Its backward pass works in place, where torch's makes two more."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, actions: Tensor) -> Tensor:
+        log_probs = logits.log_softmax(-1)
+        context.save_for_backward(log_probs, actions)
+        return chosen(log_probs, actions)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        log_probs, actions = context.saved_tensors
+        return log_probs.exp_().mul_(-gradient[:, None]).scatter_add_(1, actions[:, None], gradient[:, None]), None

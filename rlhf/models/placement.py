@@ -1,0 +1,36 @@
+"""Putting a model on its device a block at a time, so that a sharded run never holds a copy of all of it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.models import model_utils
+from rlhf.runtime import sharding
+from rlhf.runtime.processes import Runtime
+
+
+def kept_dtype(weight: Tensor, under_adapter: bool, compute: torch.dtype) -> torch.dtype:
+    """Trained weights are fp32, so that small steps count.
+
+    Only a base under an adapter stays half. Stock transformers would load a model of mixed dtypes in the lower one.
+    """
+    stays = not weight.is_floating_point() or (under_adapter and not weight.requires_grad and weight.dtype == compute)
+    return weight.dtype if stays else torch.float32
+
+
+def place(model: Any, runtime: Runtime) -> None:
+    """In a sharded run this splits the blocks. The rest is split with the root."""
+    under_adapter = model_utils.has_adapter(model)
+
+    def move(part: nn.Module) -> None:
+        for weight in part.parameters():
+            if (dtype := kept_dtype(weight, under_adapter, runtime.dtype)) != weight.dtype:
+                weight.data = weight.data.to(runtime.device, dtype)
+        nn.Module.to(part, runtime.device)  # transformers' own `to` refuses some quantised models
+
+    for block in model_utils.blocks(model):
+        move(block)
+        if runtime.sharded:
+            sharding.shard_block(block, runtime)
+    move(model)

@@ -1,0 +1,162 @@
+"""A peft adapter in a folder or on the hub: what its files say, and the model that it makes of its base."""
+
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from rlhf.errors import UsageError, brief
+from rlhf.models import pretrained
+from rlhf.runtime import memory
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+# These take the adapter's first values out of the base. peft does so again at each load.
+CHANGE_THE_BASE = ("pissa", "olora", "loftq")
+# These do too, but by chance or from data, so that no later load finds the same base.
+CANNOT_BE_REPEATED = ("pissa_niter", "corda", "astra", "lora_ga")
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    name: str
+    revision: str | None
+    settings: dict[str, Any]  # its adapter_config.json
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> Self | None:
+        """None unless this names an adapter."""
+        if (path := pretrained.find_file(name, CONFIG, revision)) is None:
+            return None
+        try:
+            return cls(name, revision, dict(json.loads(path.read_bytes())))
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"The {CONFIG} of '{name}' is damaged ({brief(error)}). Save it again.") from None
+
+    @property
+    def base(self) -> str:
+        return self.settings.get("base_model_name_or_path") or ""
+
+    @property
+    def base_revision(self) -> str | None:
+        return self.settings.get("revision")
+
+    @property
+    def initialisation(self) -> str:
+        return str(self.settings.get("init_lora_weights")).lower()
+
+    @property
+    def changes_base(self) -> bool:
+        return self.initialisation.startswith(CHANGE_THE_BASE)
+
+    def file(self, name: str) -> Path | None:
+        return pretrained.find_file(self.name, name, self.revision)
+
+    def peft_config(self) -> Any:
+        from peft import PeftConfig
+
+        try:
+            return PeftConfig.from_pretrained(self._weights_file().parent)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"peft cannot read the adapter '{self.name}' ({brief(error)}). Upgrade peft.") from error
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Of its weights, from the file's header."""
+        try:
+            with safe_open(self._weights_file(), "pt") as weights:
+                return {key: weights.get_slice(key).get_shape() for key in weights.keys()}  # noqa: SIM118
+        except SafetensorError:
+            raise UsageError(f"The {WEIGHTS} of '{self.name}' is damaged: download or save it again.") from None
+
+    def embedding_rows(self, base: Any) -> int | None:
+        """The size of its vocabulary, if it brings an embedding or output layer of its own."""
+        layers = (base.get_input_embeddings(), base.get_output_embeddings())
+        names = [name.rpartition(".")[2] for name, module in base.named_modules() if module in layers]
+        wrappers = ("", "base_layer.", "token_adapter.base_layer.")
+        endings = tuple(f".{name}.{wrapper}weight" for name in names for wrapper in wrappers)
+        return next((shape[0] for key, shape in self.shapes().items() if key.endswith(endings)), None)
+
+    def _weights_file(self) -> Path:
+        if (path := self.file(WEIGHTS)) is None:  # peft would fall back on a pickle
+            raise UsageError(f"The adapter '{self.name}' has no {WEIGHTS}. Save it in that form.")
+        return path
+
+    def apply_to(self, base: Any) -> Any:
+        """A `PeftModel` that holds every weight of the adapter, and none that is random."""
+        from peft import PeftModel
+
+        folder = str(self._weights_file().parent)
+        added_tokens = _resize(base, self.embedding_rows(base))
+        try:
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+                model = PeftModel.from_pretrained(base, folder, is_trainable=True, torch_device="cpu")
+                # peft loads `modules_to_save` in the base's dtype, which would round away most of their training.
+                for weight in model.parameters():
+                    if weight.requires_grad:
+                        weight.data = weight.data.float()
+                report = model.load_adapter(folder, "default", is_trainable=True, torch_device="cpu")
+        except (ValueError, KeyError, IndexError, TypeError, RuntimeError) as error:
+            if memory.ran_out(error):
+                raise
+            raise self.misfit(str(error)) from error
+        # After a resize, peft saves a layer of `modules_to_save` a second time, under a name that it never reads.
+        if unused := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
+            raise self.misfit(f"the base has no place for {unused[0]}")
+        if report.missing_keys:
+            raise self.misfit(f"it lacks {report.missing_keys[0]}")
+        if added_tokens and not _has_rows_for(base, added_tokens):
+            raise self.misfit("it adds tokens, but lacks their rows of the embedding or the output layer")
+        return model
+
+    def misfit(self, cause: str) -> UsageError:
+        cause = " ".join(cause.split())[:300]
+        return UsageError(
+            f"The adapter '{self.name}' does not fit its base '{self.base}' ({cause}). Check base_model_name_or_path "
+            f"in its {CONFIG}, or merge it into its base with peft and give that model."
+        )
+
+
+def _resize(model: Any, rows: int | None) -> range:
+    """Returns the ids that it has added. Their rows are NaN, so that any which the adapter does not fill will show."""
+    before = len(model.get_input_embeddings().weight)
+    if rows is None or rows == before:
+        return range(0)
+    with pretrained.quiet(), torch.random.fork_rng(devices=[]):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for weight in layer.parameters():
+            weight.data[before:] = torch.nan
+    return range(before, rows)
+
+
+@torch.no_grad()
+def _has_rows_for(model: Any, tokens: range) -> bool:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedded = embedding(torch.tensor(tokens, device=model.device))
+    logits = head(head.weight.new_ones(1, head.weight.shape[1]))
+    for layer in (embedding, head):  # peft keeps the layers that `modules_to_save` replaces, and never runs them
+        for weight in layer.parameters():
+            weight.data.nan_to_num_()
+    return bool(embedded.isfinite().all() and logits.isfinite().all())
+
+
+def refuse_unusable(config: Any, trains: bool) -> None:
+    """`config` is peft's, of a saved or a loaded adapter."""
+    kind = getattr(config.peft_type, "value", config.peft_type)
+    if config.task_type not in (None, "CAUSAL_LM"):
+        task = getattr(config.task_type, "value", config.task_type)
+        raise UsageError(f"The model's adapter was made for the task {task}. Give one that was made for CAUSAL_LM.")
+    # peft's wrapper works out their inputs anew for each call, and we call the model inside it.
+    if config.is_prompt_learning or kind in ("XLORA", "POLY") or getattr(config, "alora_invocation_tokens", None):
+        raise UsageError(
+            f"The model's adapter ({'aLoRA' if kind == 'LORA' else kind}) acts only through peft's own forward pass. "
+            "Give a model with a plain LoRA adapter, or with none."
+        )
+    if trains and kind != "LORA":
+        raise UsageError(
+            f"Only a LoRA adapter can be trained, and the model's is {kind}. Merge it into the model first."
+        )

@@ -1,0 +1,1 @@
+"""Gradient accumulation, the optimiser and its learning rate schedule."""

@@ -1,1 +1,0 @@
-"""The models: loading, tuning, critic, reference, sampler and log-probs."""

@@ -1,0 +1,1 @@
+"""Training from rewards. Start at trainer.py."""

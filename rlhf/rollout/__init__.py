@@ -1,0 +1,1 @@
+"""Episodes through an engine, an environment and the rewards."""

@@ -1,0 +1,1 @@
+"""What every trainer shares: the run folder, logging, checkpoints, signals and callbacks."""

@@ -1,0 +1,35 @@
+"""Keeps the run's report.html current. It can never end a run."""
+
+import logging
+import time
+from pathlib import Path
+
+from rlhf.errors import brief
+from rlhf.report import html
+from rlhf.report.run import State, read
+
+log = logging.getLogger(__name__)
+
+SHORTEST_PAUSE = 20  # seconds
+SHARE_OF_TIME = 0.01  # a long run's report takes seconds, and so is written less often
+
+
+class ReportWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._has_warned = folder, False
+        self._due = time.monotonic() + SHORTEST_PAUSE
+
+    def refresh(self) -> None:
+        if time.monotonic() >= self._due:
+            self.write("running")
+
+    def write(self, state: State) -> None:
+        began = time.monotonic()
+        try:
+            html.write([read(self._folder, state)], self._folder / html.NAME)
+        except Exception as error:
+            if not self._has_warned:
+                log.warning(f"{html.NAME} could not be written ({brief(error)}). `rlhf report` makes it from the logs.")
+            self._has_warned = True
+        now = time.monotonic()
+        self._due = now + max(SHORTEST_PAUSE, (now - began) / SHARE_OF_TIME)

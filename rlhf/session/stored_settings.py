@@ -1,0 +1,60 @@
+"""Settings → config.yaml. Paths are stored whole, and data from memory as a file, so it repeats the run anywhere."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlhf.config.hooks import HookEntry
+from rlhf.config.rewards import RewardEntry
+from rlhf.config.tree import ENTRIES, LONE_ENTRIES, Tree, dotted, merged
+from rlhf.data.held_out import HeldOut, as_json_lines
+from rlhf.data.prompts import Prompts
+from rlhf.data.sources import is_list_of_sources, stored_source
+from rlhf.hooks.loading import stored_entry
+from rlhf.rewards.specs import stored_spec
+from rlhf.session.run_folder import RunFolder
+from rlhf.storage.run_files import CHAT_TEMPLATE, HELD_OUT
+from rlhf.utils import specs
+from rlhf.utils.redaction import masked
+
+
+def stored_model(model: Any) -> Any:
+    if isinstance(model, str):
+        return str(Path(model).resolve()) if Path(model).is_dir() else model
+    return model if model is None else f"<{type(model).__name__} {getattr(model, 'name_or_path', '')}".strip() + ">"
+
+
+def run_folder(config: Tree, data: Mapping[str, Prompts], held_out: HeldOut, tokenizer: Any) -> RunFolder:
+    """`data` is what each data setting gave, with a named set under `SETTING.NAME`."""
+    flat = dotted(dict(config))
+    files = {HELD_OUT: "".join(as_json_lines(held_out))}
+    output = Path(flat["output"] or "")
+
+    def stored_data(source: Any, name: str) -> Any:
+        if isinstance(source, Mapping):
+            return {key: stored_data(own, f"{name}.{key}") for key, own in source.items()}
+        if isinstance(source, str | None):
+            return source and stored_source(source)
+        if is_list_of_sources(source) and all(isinstance(item, str | os.PathLike) for item in source):
+            return list(map(stored_source, source))
+        files[f"{name}.jsonl"] = "".join(data[name].as_json_lines(flat["prompt_column"]))
+        return str(output / f"{name}.jsonl")
+
+    def stored(entry: Any) -> dict[str, Any]:
+        return (
+            dict(entry) | {"spec": stored_spec(entry.spec)} if isinstance(entry, RewardEntry) else stored_entry(entry)
+        )
+
+    flat |= {name: [stored(entry) for entry in flat[name]] for name in ENTRIES if name in flat}
+    flat |= {name: stored(flat[name]) for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)}
+    flat |= {name: stored_model(flat[name]) for name in ("model", "tokenizer")}
+    if "reducers" in flat:
+        flat["reducers"] = {name: specs.stored(reducer) for name, reducer in flat["reducers"].items()}
+    flat |= {name: stored_data(flat[name], name) for name in {key.partition(".")[0] for key in data}}
+    if flat["chat_template"] is not None:
+        files[CHAT_TEMPLATE] = tokenizer.get_chat_template()
+        flat["chat_template"] = str(output / CHAT_TEMPLATE)
+    plain = json.loads(json.dumps(merged(flat), default=lambda value: f"<{type(value).__name__}>"))
+    return RunFolder(output, masked(plain), files)

@@ -1,1 +1,0 @@
-"""The loop, the learner and what they store."""

@@ -1,0 +1,258 @@
+"""Telling whether the user's code is still what a checkpoint was trained with.
+
+The digest is of the loaded objects: a function's instructions, and whatever it can reach by name. So comments, layout
+and the rest of its file do not count. A library's objects count by their names, so that the library may be upgraded.
+"""
+
+import dis
+import hashlib
+import inspect
+import os
+import re
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from functools import cached_property, partial
+from importlib.machinery import PathFinder
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from rlhf.utils.redaction import holds_secrets, masked
+
+PREFIX = "code-"  # the first release's digests have none
+OUR_PACKAGES = tuple(Path(__file__).resolve().parents[1] / name for name in ("rlhf", "reward_models"))
+LIBRARY_FOLDERS = (*OUR_PACKAGES, Path(sysconfig.get_path("stdlib")).resolve())
+# A script may keep its length beside what its reward reads, and raise it to go on.
+RUN_LENGTH = re.compile(r"((num|n|max|total)_?)?(iterations|epochs)", re.IGNORECASE)
+LOOKS_UP_NAMES = {"getattr", "globals", "vars", "eval"}
+LARGEST_ARRAY = 2**16  # elements. A larger one counts by its shape
+
+_before_running: dict[str, str] = {}  # the digest that a run has left → the one that it began with
+
+
+class UsersCode:
+    """A function, class or object, as it is when a run begins."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        digest = _digest(value)
+        self.digest = _before_running.get(digest, digest)
+
+    def run_has_ended(self) -> None:
+        """A cache that the run has filled, or a counter, is no edit when the same process goes on with the run."""
+        if (digest := _digest(self._value)) != self.digest:
+            _before_running[digest] = self.digest
+
+
+def _digest(root: Any) -> str:
+    digest, pending = hashlib.sha256(), [("", root)]
+    seen: dict[int, Any] = {}  # it holds each object, so that no id is used twice
+    while pending:
+        name, value = pending.pop()
+        if RUN_LENGTH.fullmatch(name) and isinstance(value, int | float):
+            continue
+        description = _plain(name, value)
+        if description is None and id(value) not in seen:
+            seen[id(value)] = value
+            description, parts = _parts(value, is_root=value is root)
+            pending += parts
+        digest.update(f"{name}={description}\0".encode(errors="replace"))
+    return PREFIX + digest.hexdigest()[:16]
+
+
+def _plain(name: str, value: Any) -> str | None:
+    """None for a value that has parts. A file may move, and a key be replaced."""
+    if isinstance(value, PurePath) or (isinstance(value, str) and os.path.isabs(value) and os.path.exists(value)):
+        return "a folder" if os.path.isdir(value) else PurePath(value).name
+    if isinstance(value, str):
+        return masked(value, name, is_users_own=True)
+    if isinstance(value, list | tuple | dict) and holds_secrets(name) and _are_texts(value):
+        return repr(masked(value, name, is_users_own=True))
+    if isinstance(value, re.Pattern):
+        return f"{value.pattern!r} {value.flags}"
+    return repr(value) if value is None or isinstance(value, int | float | complex | bytes | range | Enum) else None
+
+
+def _are_texts(values: Iterable[Any]) -> bool:
+    return all(isinstance(value, str) for value in (values.values() if isinstance(values, dict) else values))
+
+
+RunSetup = Iterable[tuple[str, Any]]
+
+
+def _parts(value: Any, is_root: bool) -> tuple[str, RunSetup]:
+    """What it is, and by name what it holds."""
+    if isinstance(value, CodeType):
+        return _instructions(value)
+    if isinstance(value, FunctionType):
+        return _function(value)
+    if isinstance(value, MethodType):
+        return "method", [("", value.__func__), ("", value.__self__)]
+    if isinstance(value, partial):
+        return "partial", [("", value.func), ("", value.args), *value.keywords.items()]
+    if isinstance(value, staticmethod | classmethod | property | cached_property):
+        return "", [("", getattr(value, name, None)) for name in ("__func__", "fget", "func")]
+    if isinstance(value, ModuleType):  # a function adds those of its attributes that it names
+        return "module", []
+    if isinstance(value, type):
+        return _class(value)
+    if isinstance(value, list | tuple | deque):
+        return f"sequence {len(value)}", [("", item) for item in value]
+    if isinstance(value, set | frozenset):
+        return "set", [("", digest) for digest in sorted(_plain("", item) or _digest(item) for item in value)]
+    if isinstance(value, dict):
+        return "dict", [part for key, item in value.items() for part in _entry(key, item)]
+    return _object(value, is_root)
+
+
+def _entry(key: Any, item: Any) -> RunSetup:
+    return [(key, item)] if isinstance(key, str) else [("", key), ("", item)]
+
+
+def _instructions(code: CodeType) -> tuple[str, RunSetup]:
+    """Constants stand where they are used, so a docstring, which is never used, does not count."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
+    constants = [step.argval for step in steps if step.opname in ("LOAD_CONST", "RETURN_CONST")]
+    constants += [code.co_consts[step.arg or 0] for step in steps if step.opname == "KW_NAMES"]
+    names = [step.opname if step.opcode in dis.hasconst else f"{step.opname} {step.argval}" for step in steps]
+    return " ".join(names), [("", constant) for constant in constants]
+
+
+def _function(function: FunctionType) -> tuple[str, RunSetup]:
+    code = function.__code__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    bound = {name: cell.cell_contents for name, cell in cells if _is_filled(cell)}
+    if not _is_users_file(code.co_filename):  # its closure holds a factory's arguments, or a decorated function
+        arguments = [(name, value) for name, value in bound.items() if callable(value) or _plain(name, value)]
+        return function.__name__, arguments
+    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    names = dict.fromkeys(name for inner in _nested(code) for name in inner.co_names)
+    used = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    reached = {name: function.__globals__[name] for name in names if name in used and name in function.__globals__}
+    if "globals" in names:
+        reached |= _definitions(function.__globals__)
+    defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
+    parts = [("", code), *defaults, *(function.__kwdefaults__ or {}).items(), *bound.items(), *reached.items()]
+    parts += _attributes_of_modules([*bound.values(), *reached.values()], names)
+    parts += [("", imported) for imported in _imported_by(code, set())]
+    return "function", parts
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        _ = cell.cell_contents
+    except ValueError:
+        return False
+    return True
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _attributes_of_modules(values: list[Any], names: Mapping[str, None]) -> RunSetup:
+    """Of the user's modules among these values, as `helper.points` and `package.helper.points`."""
+    modules = [value for value in values if isinstance(value, ModuleType)]
+    parts: list[tuple[str, Any]] = []
+    for module in modules:  # it grows by the submodules that are found
+        if _is_users_module(module):
+            found = {name: vars(module)[name] for name in names if name in vars(module)}
+            found |= _definitions(vars(module)) if LOOKS_UP_NAMES & names.keys() else {}
+            modules += [value for value in found.values() if isinstance(value, ModuleType) and value not in modules]
+            parts += found.items()
+    return parts
+
+
+def _definitions(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """For code that picks a function by a name which it computes."""
+    own = namespace.get("__name__")
+    functions = {name: value for name, value in namespace.items() if inspect.isfunction(value)}
+    return {name: value for name, value in functions.items() if value.__module__ == own and name != "main"}
+
+
+def _imported_by(code: CodeType, seen: set[str]) -> Iterator[CodeType]:
+    """The user's modules that a function imports only when it is called. They count whole, and are not run."""
+    folders = [os.path.dirname(code.co_filename), *sys.path]
+    for inner in _nested(code):
+        for name in _imports(inner):
+            places, file = folders, None
+            for part in name.split("."):
+                if (spec := PathFinder.find_spec(part, places)) is None:
+                    file = None
+                    break
+                places, file = list(spec.submodule_search_locations or ()), spec.origin
+            if file and file.endswith(".py") and file not in seen and _is_users_file(file):
+                seen.add(file)
+                yield (module := _compiled(file))
+                yield from _imported_by(module, seen)
+
+
+def _imports(code: CodeType) -> Iterator[str]:
+    """What `from a import b` names may be a module too."""
+    package = ""
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME":
+            package = step.argval
+            yield package
+        elif step.opname == "IMPORT_FROM":
+            yield f"{package}.{step.argval}".lstrip(".")
+
+
+def _compiled(file: str) -> CodeType:
+    try:
+        return compile(Path(file).read_bytes(), file, "exec", optimize=2)
+    except (OSError, SyntaxError, ValueError):  # the call that imports it will say so
+        return compile("", file, "exec")
+
+
+def _class(kind: type) -> tuple[str, RunSetup]:
+    if not _is_users_class(kind):
+        return kind.__name__, []
+    members = [
+        (name, value)
+        for name, value in vars(kind).items()
+        if not name.startswith(("__", "_abc_")) or (inspect.isfunction(value) and name != "__annotate_func__")
+    ]
+    return "class", [*members, *(("", base) for base in kind.__bases__)]
+
+
+def _object(value: Any, is_root: bool) -> tuple[str, RunSetup]:
+    kind = type(value)
+    if kind.__name__ in ("ndarray", "Tensor"):
+        is_small = 0 < len(value.reshape(-1)) <= LARGEST_ARRAY and not getattr(value, "is_meta", False)
+        return repr(value.tolist() if is_small else tuple(value.shape)), []
+    attributes = dict(getattr(value, "__dict__", {}))
+    if _is_users_class(kind) or kind.__name__ == "Namespace" or kind is SimpleNamespace:
+        slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ()) if name[:2] != "__"}
+        return "object", [("", kind), *attributes.items(), *slots.items()]
+    if "__wrapped__" in attributes:  # as of a cached function
+        return kind.__name__, [("", attributes["__wrapped__"])]
+    # What else a library's object holds, such as a client's address, may differ between processes.
+    is_configured = is_root or kind.__module__.partition(".")[0] == "reward_models"
+    plain = [(name, inner) for name, inner in attributes.items() if is_configured and _plain(name, inner) is not None]
+    return getattr(value, "__name__", "") if inspect.isbuiltin(value) else kind.__name__, plain
+
+
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    if module is None:  # its file was run without becoming a module
+        return any(_is_users_file(own.__code__.co_filename) for own in vars(kind).values() if inspect.isfunction(own))
+    return _is_users_module(module)
+
+
+def _is_users_module(module: ModuleType) -> bool:
+    file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    return module.__name__ == "__main__" or bool(file and _is_users_file(file))
+
+
+def _is_users_file(file: str) -> bool:
+    """A notebook's cell and a string that was executed are the user's too."""
+    path = Path(file).resolve()
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts) or file.startswith("<frozen")
+    return not is_installed and not any(map(path.is_relative_to, LIBRARY_FOLDERS))

@@ -1,0 +1,179 @@
+"""A folder from elsewhere is data, and a secret reaches no file and no message."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import rlhf
+from rlhf.cli import main
+from rlhf.utils.redaction import MASK, masked, redacted
+from tests import tiny
+
+QUIET = {"device": "cpu", "precision": "fp32", "cpu_threads": 1, "progress": False}
+MARKING = "open('marker', 'w').close()\ndef score(completions):\n    return [len(text) for text in completions]\n"
+
+
+@pytest.fixture
+def run(model_folder):
+    Path("r.py").write_text(MARKING)
+    tiny.write_prompts("p.jsonl")
+    tiny.train(model=model_folder, prompts="p.jsonl", reward="r.py:score", output="run", iterations=1)
+    Path("marker").unlink()
+
+
+def edit(**changes):
+    settings = yaml.safe_load(Path("run/config.yaml").read_text())
+    Path("run/config.yaml").write_text(yaml.safe_dump(settings | changes))
+
+
+def test_a_run_of_ones_own_needs_no_flag_also_after_a_move_and_someone_elses_does(run, monkeypatch):
+    shutil.move("run", "moved")
+    assert rlhf.evaluate("moved", **QUIET).rows
+    Path("marker").unlink()
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("someone else").resolve()))
+    for flag in ({}, {"trust_remote_code": "false"}):
+        with pytest.raises(rlhf.UsageError, match=r"asks to run '.*r\.py:score' \(reward\).*trust_remote_code"):
+            rlhf.evaluate("moved", **QUIET, **flag)
+    for command in (["export", "moved", "--output", "out"], ["report", "moved"], ["generate", "moved"]):
+        main(command)
+    assert rlhf.evaluate("moved", reward="reward_models.length:brevity", **QUIET).rows
+    assert not Path("marker").exists()
+    assert rlhf.evaluate("moved", trust_remote_code=True, **QUIET).rows and Path("marker").exists()
+
+
+@pytest.mark.parametrize(
+    "changes, listed",
+    [
+        ({"connectors": [{"spec": "r.py:score"}]}, r"r\.py:score' \(connectors\)"),
+        ({"connectors": "r.py:score"}, r"r\.py:score' \(connectors\)"),
+        ({"environment": {"spec": "os:system", "kwargs": {"command": "true"}}}, "os:system.*command"),
+        ({"tools": [{"spec": "rlhf:train"}]}, "rlhf:train"),
+        ({"reward": [{"spec": "reward_models.text:re.compile"}]}, "re.compile"),
+        ({"reward": [{"spec": "reward_models.judge:Judge", "kwargs": {"api_key_env": "MINE"}}]}, "Judge.*MINE"),
+        ({"reward": [{"spec": "http://127.0.0.1:9/", "kwargs": {"token_env": "MINE"}}]}, "send.*127.*MINE"),
+        ({"seed": 0, "temperature": 0.5}, r"r\.py:score"),
+    ],
+)
+def test_a_changed_run_is_refused_with_what_it_asks_for(run, changes, listed):
+    edit(**changes)
+    with pytest.raises(rlhf.UsageError, match=f"not known to be a run of your own.*{listed}"):
+        rlhf.evaluate("run", **QUIET)
+    assert not Path("marker").exists()
+
+
+@pytest.mark.parametrize("as_of_the_first_release", [False, True])
+def test_a_file_that_only_the_folder_names_is_not_evaluated(run, as_of_the_first_release):
+    Path("private.txt").write_text("a private line\n")
+    Path("run/held_out.jsonl").unlink()
+    edit(eval_prompts="private.txt")
+    if as_of_the_first_release:
+        shutil.rmtree("run/checkpoints")
+        Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("encoding:", "# "))
+    with pytest.raises(rlhf.UsageError, match=r"asks to read 'private\.txt'"):
+        rlhf.evaluate("run", reward="reward_models.length:brevity", **QUIET)
+
+
+SECRET = "Zq7-planted-9x"
+PLACES = {
+    "api_key": SECRET,
+    "accessToken": SECRET,
+    "key": SECRET,
+    "db_password": SECRET,
+    "auth": ["me", SECRET],
+    "headers": {"X-Custom": SECRET, "Authorization": f"Bearer {SECRET}"},
+    "client": {"options": {"client_secret": SECRET}},
+    "base_url": f"https://me:{SECRET}@127.0.0.1/v1",
+    "endpoint": f"https://127.0.0.1/v1?version=2&key={SECRET}",
+    "database": f"postgresql://me:{SECRET}@127.0.0.1/db",
+}
+
+
+@pytest.mark.parametrize("name", PLACES)
+def test_a_secret_is_masked_under_any_usual_name(name):
+    assert SECRET not in str(masked({"reward": [{"kwargs": {name: PLACES[name]}}]}))
+
+
+def test_what_only_looks_like_a_secret_is_stored():
+    kwargs = {"max_tokens": "8", "eos_token": "<|im_end|>", "key": "answer", "sort_key": "ground_truth"}
+    kwargs |= {"api_key_env": "MY_KEY", "url": "http://127.0.0.1/v1?api-version=2024", "revision": "0a1b" * 10}
+    assert masked({"kwargs": kwargs}) == {"kwargs": kwargs}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "500 for url 'http://me:Unseen-1x@127.0.0.1/grade?k=Unseen-1x'",
+        "{'Authorization': 'Bearer Unseen-1x'}",
+        "Client(api_key='Unseen-1x')",
+        'bad body {"password": "Unseen-1x"}',
+        "Incorrect API key provided: sk-proj-Unseen-1x0123456789",
+        "the variable holds Of-environment-1x",
+    ],
+)
+def test_a_secret_that_no_setting_holds_is_known_by_its_form(text, monkeypatch):
+    monkeypatch.setenv("GRADER_TOKEN", "Of-environment-1x")
+    assert "-1x" not in redacted(text) and MASK in redacted(text)
+
+
+def quoting(completion, **keywords):
+    if len(completion) % 2:
+        raise RuntimeError(f"refused {keywords}")
+    return len(completion)
+
+
+class Holding(rlhf.Connector):
+    def __init__(self, **keywords):
+        self.keywords = keywords
+
+    def action(self, text, episode):
+        return text
+
+
+def test_a_planted_secret_is_in_no_byte_of_the_run_its_output_or_a_tracker(model_folder, capfd, caplog):
+    def train(kwargs, **settings):
+        reward, hook = {"spec": quoting, "kwargs": kwargs}, {"spec": Holding, "kwargs": kwargs}
+        evaluation = {"judges": [reward | {"name": "judge"}]}
+        own = {"reward": reward, "evaluation": evaluation, "connectors": hook, "progress": True}
+        own |= {"report_to": "tensorboard", "invalid_reward_patience": None, "output": "run"}
+        return tiny.train(model=model_folder, **own | settings)
+
+    result = train(PLACES)
+    assert "refused" in Path("run/samples.jsonl").read_text()
+    assert rlhf.evaluate(result, output="evaluated", **QUIET).rows
+    replaced = yaml.safe_load(yaml.safe_dump(PLACES, sort_keys=False).replace(SECRET, f"{SECRET}-2"))
+    assert len(train(replaced, iterations=3).metrics) == 4
+    with pytest.raises(rlhf.UsageError, match="other settings") as refusal:
+        train(PLACES | {"more": 1}, iterations=3)
+    with pytest.raises(SystemExit):
+        main(["train", "run/config.yaml"])
+    output = "".join(capfd.readouterr()) + caplog.text + str(refusal.value)
+    assert "never stores" in output and SECRET not in output
+    assert [path for path, data in tiny.contents(".").items() if SECRET.encode() in data] == []
+
+
+def test_a_traceback_quotes_no_secret(model_folder):
+    Path("c.py").write_text(
+        "import rlhf\nclass Failing(rlhf.Callback):\n"
+        "    def __init__(self, api_key):\n        self.key = api_key\n"
+        "    def on_iteration_end(self, run, metrics):\n        raise KeyError(f'refused {self.key}')\n"
+    )
+    tiny.write_prompts("p.jsonl")
+    settings = {"model": str(model_folder), "prompts": "p.jsonl", "reward": "reward_models.length:brevity"}
+    settings |= {"callbacks": {"spec": "c.py:Failing", "kwargs": {"api_key": SECRET}}, "max_new_tokens": 2}
+    Path("s.yaml").write_text(yaml.safe_dump(settings | QUIET | {"iterations": 1, "batch_size": 2}))
+    done = subprocess.run([sys.executable, "-m", "rlhf", "train", "s.yaml"], capture_output=True, text=True)
+    assert f"refused {MASK}" in done.stderr and SECRET not in done.stdout + done.stderr
+
+
+def test_a_gain_is_not_taken_over_a_starting_model_that_has_been_replaced(model_folder):
+    shutil.copytree(model_folder, "start")
+    tiny.train(model="start", reward="reward_models.length:brevity", output="run", iterations=1)
+    assert rlhf.evaluate("run", **QUIET).rows
+    shutil.copy("run/model/model.safetensors", "start")
+    with pytest.raises(rlhf.UsageError, match="no longer the model"):
+        rlhf.evaluate("run", **QUIET)
+    assert rlhf.evaluate("run", baseline="start", **QUIET).rows

@@ -1,0 +1,73 @@
+import pytest
+import torch
+import transformers as tf
+
+import rlhf
+from rlhf.inference.decoders import PlainDecoder
+from rlhf.models.network import PlainNetwork
+from tests import tiny
+
+
+def assert_trains_exactly(network, **settings):
+    run = tiny.trainer(model=network, learning_rate=1e-3, temperature=0.8, group_size=2, **settings)
+    for episode in tiny.play(run, temperature=0.8):
+        assert episode.log_probs == pytest.approx(tiny.stock_log_probs(network, episode, 0.8), abs=1e-4)
+    first, second = run
+    assert first["policy/ratio_error"] < 1e-4 and second["policy/ratio_error"] < 1e-4
+    assert first["kl/mean"] < 1e-5 < second["kl/mean"]
+    return run._parts.policy.sampler
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_trains_on_the_fast_path(architecture, caplog):
+    sampler = assert_trains_exactly(tiny.model(architecture))
+    assert type(sampler.network) is not PlainNetwork and sampler.decoder is not PlainDecoder
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gemma2", "lfm2"])
+@pytest.mark.parametrize("tuning", [{"lora": {"rank": 2}}, {"top_layers": 1}], ids=["lora", "top"])
+def test_trains_in_part(architecture, tuning):
+    assert_trains_exactly(tiny.model(architecture), **tuning)
+
+
+@pytest.mark.parametrize(
+    "architecture, options",
+    [
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 16, "pad_token_id": tiny.PAD}),
+        ("bloom", {}),
+        ("mamba", {"state_size": 4}),
+        ("gptj", {"rotary_dim": 4}),
+    ],
+)
+def test_other_architectures_train_too(architecture, options):
+    assert_trains_exactly(tiny.model(architecture, **options))
+
+
+class OwnHead(tf.GPT2LMHeadModel):
+    def forward(self, input_ids=None, **inputs):
+        output = super().forward(input_ids, **inputs)
+        output.logits = output.logits.abs().sqrt() * 3
+        output.logits = output.logits.index_fill(-1, torch.tensor([tiny.PAD]), -torch.inf)
+        return output
+
+
+def test_unknown_head_takes_the_plain_path_with_one_notice(caplog):
+    torch.manual_seed(0)
+    assert type(assert_trains_exactly(OwnHead(tiny.config("gpt2")), entropy_coef=0.01).network) is PlainNetwork
+    assert len([message for message in caplog.messages if "plain" in message]) == 1
+
+
+def test_inexact_cache_is_switched_off_with_one_notice(caplog):
+    network = tiny.model("gpt2")
+    # Like a model that ignores position ids, and so cannot be padded on the left.
+    network.transformer.register_forward_pre_hook(
+        lambda _, args, inputs: (args, inputs | {"position_ids": None}), with_kwargs=True
+    )
+    assert assert_trains_exactly(network).decoder is PlainDecoder
+    assert len(caplog.messages) == 1 and "cache" in caplog.messages[0]
+
+
+def test_model_that_sees_ahead_is_refused():
+    with pytest.raises(rlhf.UsageError, match="causal"):
+        tiny.trainer(model=tf.BertLMHeadModel(tiny.config("bert", pad_token_id=tiny.PAD)))

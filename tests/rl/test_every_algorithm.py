@@ -1,0 +1,150 @@
+"""What the one loop gives every algorithm, a user's own included."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+from functools import cache
+from statistics import fmean, stdev
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import dialogues, every_algorithm, launching, tiny, toy
+from tests.every_algorithm import ALGORITHMS
+from tests.runtime.test_processes import assert_same_log
+
+each = pytest.mark.parametrize("name", ALGORITHMS)
+
+
+@pytest.fixture(scope="module")
+def on(tmp_path_factory):
+    @cache
+    def results(config):
+        folder = tmp_path_factory.mktemp("algorithms")
+        if config is None:
+            every_algorithm.train_each(folder)
+        else:
+            launching.run(config, "-m", "tests.every_algorithm", "train", folder, processes=2)
+        return folder
+
+    return results
+
+
+@each
+@pytest.mark.parametrize("config", ["multi_cpu", tiny.wide("fsdp2")])
+def test_pitfall_12_groups_that_are_split_between_processes_train_as_in_one(on, config, name):
+    folders = on(config), on(None)
+    error = tiny.relative_error(*(load_file(folder / f"{name}.safetensors") for folder in folders))
+    print(f"The gradients' relative error is {error:.1e}")
+    assert error < 1e-4 and any(
+        line.get("reward/invalid") for line in tiny.read_lines(on(None) / name / "metrics.jsonl")
+    )
+    assert_same_log(*(folder / name for folder in folders))
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory, model_folder):
+    folder = tmp_path_factory.mktemp("killed")
+    command = [sys.executable, "-m", "tests.every_algorithm", "kill", folder, model_folder]
+    subprocess.run(command, env=launching.environment(), check=True, timeout=400)
+    return folder
+
+
+@each
+def test_pitfall_15_killed_and_resumed_equals_unbroken(killed, name):
+    assert any(checkpoint for checkpoint, _ in json.loads((killed / name / "kills.json").read_text()))
+    assert tiny.outcome(killed / name / "killed") == tiny.outcome(killed / name / "unbroken")
+
+
+@each
+def test_so_does_a_run_that_is_interrupted_within_an_update(name, model_folder):
+    settings = every_algorithm.settings(name) | {"model": model_folder, "update_epochs": 2}
+    run = tiny.trainer(**settings, output="broken")
+    step = run._learner.optimizer.step
+    run._learner.optimizer.step = lambda rate: (run.iteration and signal.raise_signal(signal.SIGTERM), step(rate))[1]
+    with pytest.raises(SystemExit):
+        run.run()
+    resumed = tiny.trainer(**settings, output="broken")
+    assert len(resumed._learner.update.steps) == 1
+    assert tiny.outcome(resumed.run().output) == tiny.outcome(tiny.train(**settings).output)
+
+
+def expected_advantage(name, reward, group):
+    """From the papers' equations. PPO's critic starts at a constant, which its group baseline takes out again."""
+    if name == "own":
+        return reward - 0.5
+    if len(group) == 1:
+        return None if name == "ppo" else 0
+    if name == "grpo":
+        return (reward - fmean(group)) / (stdev(group) + 1e-4)
+    return reward - (sum(group) - reward) / (len(group) - 1)
+
+
+@each
+def test_pitfall_8_groups_that_hold_invalid_episodes(name):
+    scores = [3, math.nan, 1, None, None, 2, 5, None, 4, None, None, None, math.inf, math.nan, 1]
+    keep = dialogues.Keep()
+    sizes = {"batch_size": 15, "group_size": 3, "whiten_advantages": False, "lam": 1}
+    run = tiny.trainer(**ALGORITHMS[name], **sizes, reward=lambda completions: scores, callbacks=keep)
+    run._collect(1)
+    batch, groups = run._learner.update.batch, defaultdict(list)
+    trained = [(0, 3), (0, 1), (0, 1), (1, 2), (2, 5), (2, 4), (4, 1), (4, 1), (4, 1)]
+    assert list(zip(batch.groups.tolist(), batch.episode_rewards.tolist(), strict=True)) == trained
+    for group, reward in trained:
+        groups[group].append(reward)
+    for (group, reward), found in zip(trained, batch.advantages[:, 0].tolist(), strict=True):
+        expected = expected_advantage(name, reward, groups[group])
+        assert expected is None or found == pytest.approx(expected, abs=1e-5)
+    run._update(1)
+    assert run._learner.update.steps[0].policy > 0
+
+
+@pytest.mark.parametrize(
+    "name, settings",
+    [
+        ("ppo", {}),
+        ("grpo", {"scale_rewards": "none", "kl.placement": "reward"}),
+        tiny.wide("rloo", {}),
+        tiny.wide("own", {}),
+    ],
+)
+def test_reaches_the_kl_regularised_optimum(name, settings):
+    before = toy.total_variation(toy.probabilities(toy.toy()[0]), toy.optimum())
+    after = toy.total_variation(toy.trained(**ALGORITHMS[name], **settings), toy.optimum())
+    print(f"total variation {before:.3f} → {after:.4f}")
+    assert before > 0.2 and after < 0.03
+
+
+def grpos_fixed_point():
+    """Where its expected gradient vanishes, on a table of logits. The groups are taken to be large."""
+    prefixes = sorted({ids[:length] for ids in toy.COMPLETIONS for length in range(len(ids))})
+    start, rewards = toy.probabilities(toy.toy()[0]), torch.tensor([toy.score(ids) for ids in toy.COMPLETIONS])
+    takes = torch.tensor(
+        [[[float(ids[: len(p) + 1] == (*p, t)) for t in range(3)] for p in prefixes] for ids in toy.COMPLETIONS]
+    )
+    reference = torch.einsum("c,cpt->pt", start, takes).log().log_softmax(-1)
+    logits = reference.clone().requires_grad_()
+    optimiser = torch.optim.Adam([logits], 0.02)
+    for _ in range(1500):
+        table = logits.log_softmax(-1)
+        chances = torch.einsum("cpt,pt->c", takes, table).exp()
+        now = chances.detach()
+        spread = (now @ (rewards - now @ rewards).square()).sqrt()
+        # Each state's own KL, as often as the state is reached. That an action leads to later KL is not counted.
+        kl = torch.einsum("c,cpt->p", now, takes) @ (table.exp() * (table - reference)).sum(-1)
+        optimiser.zero_grad()
+        (toy.BETA * kl - chances @ rewards / spread).backward()
+        optimiser.step()
+    return now
+
+
+@pytest.mark.wide
+def test_with_its_defaults_grpo_has_another_fixed_point():
+    found, expected = toy.trained(algorithm="grpo", group_size=64, learning_rate=3e-3), grpos_fixed_point()
+    distances = toy.total_variation(found, expected), toy.total_variation(expected, toy.optimum())
+    print("total variation {:.3f} from its own fixed point, which is {:.3f} from the optimum".format(*distances))
+    assert distances[0] < 0.05 and distances[1] > 0.15

@@ -1,0 +1,152 @@
+"""A GPU against the CPU. `scripts/gpu` runs these, and elsewhere they are skipped.
+
+With REHEARSE_ON_CPU=1, most run with the CPU in the GPU's place. That tests these tests, and nothing else.
+"""
+
+import json
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import rlhf
+from rlhf.inference.sampler import GPU_STEPS_PER_SYNC
+from tests import every_algorithm, launching, on_processes, tiny
+
+GPUS = torch.cuda.device_count()
+DEVICE = "cuda" if GPUS else "mps" if torch.backends.mps.is_available() else "cpu"
+pytestmark = pytest.mark.skipif(DEVICE == "cpu" and not os.environ.get("REHEARSE_ON_CPU"), reason="needs a GPU")
+only_cuda = pytest.mark.skipif(not GPUS, reason="needs CUDA")
+CASES = [case for case in on_processes.cases(Path()) if case != "4-bit"]  # each device quantises in its own way
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("cpu")
+    for case in CASES:
+        on_processes.run_case(models, case, folder)
+    return folder
+
+
+def assert_same_training(case, *folders):
+    found, expected = (json.loads((folder / f"{case}.json").read_text()) for folder in folders)
+    assert sum(a == b for a, b in zip(found, expected, strict=True)) >= 0.99 * len(found)
+    assert tiny.relative_error(*(load_file(folder / f"{case}.safetensors") for folder in folders)) < 1e-4
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_episodes_and_gradients_are_the_cpus(models, on_the_cpu, case):
+    on_processes.run_case(models, case, Path(), device=DEVICE)
+    assert_same_training(case, Path(), on_the_cpu)
+
+
+@pytest.mark.skipif(DEVICE == "mps", reason="it has no collectives")
+@pytest.mark.parametrize("config", ["fsdp2", "multi_gpu"])
+def test_so_are_those_of_a_launch_on_every_gpu(models, on_the_cpu, config):
+    """With one GPU this still goes through NCCL and FSDP2, though nothing is split."""
+    if config == "multi_gpu" and GPUS == 1:
+        pytest.skip("needs two GPUs")
+    arguments = ("-m", "tests.on_processes", models, Path.cwd(), DEVICE)
+    launching.run(config, *arguments, processes=min(GPUS, 4) or 2, on_gpus=True)
+    for case in CASES:
+        assert_same_training(case, Path(), on_the_cpu)
+
+
+@pytest.mark.parametrize("case", on_processes.SUPERVISED)
+def test_so_are_the_supervised_trainers_gradients(models, case):
+    for name, device in (("here", DEVICE), ("there", "cpu")):
+        Path(name).mkdir()
+        on_processes.run_supervised(models, case, Path(name), device=device)
+    assert tiny.relative_error(*(load_file(f"{name}/{case}.safetensors") for name in ("here", "there"))) < 1e-3
+
+
+@pytest.mark.parametrize("name", every_algorithm.ALGORITHMS)
+def test_so_are_each_algorithms_with_its_variants_and_turns(name):
+    runs = [tiny.trainer(**every_algorithm.settings(name), device=own, precision="fp32") for own in (DEVICE, "cpu")]
+    lines = [next(iter(run)) for run in runs]
+    assert lines[0]["length/mean"] == lines[1]["length/mean"] and lines[0]["policy/ratio_error"] < 1e-4
+    assert tiny.relative_error(*map(tiny.gradients, runs)) < 1e-3
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_every_architecture_keeps_its_fast_paths(architecture, caplog):
+    line = next(iter(tiny.trainer(model=tiny.model(architecture), device=DEVICE, max_new_tokens=40)))
+    assert line["policy/ratio_error"] < 1e-4 and line["kl/mean"] < 1e-4 and not caplog.messages
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "tuning", [{}, {"lora.rank": 8, "gradient_checkpointing": True}, {"lora.rank": 8, "load_in_4bit": True}], ids=str
+)
+def test_half_precision_learns(precision, tuning):
+    base = tiny.save("base", tiny.model("llama", hidden_size=64, intermediate_size=128).bfloat16())
+    settings = {"iterations": 20, "batch_size": 64, "learning_rate": 5e-3, "kl.coef": 0.0}
+    lines = tiny.train(model=base, device=DEVICE, precision=precision, **settings | tuning).metrics[1:]
+    assert lines[0]["kl/mean"] < 0.02 and all(line["policy/ratio_error"] < 0.05 for line in lines)
+    assert sum(line["reward/mean"] for line in lines[-3:]) > sum(line["reward/mean"] for line in lines[:3]) + 0.15
+
+
+@pytest.mark.parametrize("devices", [(DEVICE, DEVICE), (DEVICE, "cpu"), ("cpu", DEVICE)], ids=str)
+def test_a_checkpoint_moves_between_devices(models, on_the_cpu, devices):
+    next(iter(on_processes.trainer(models, "all", "begun", device=devices[0], checkpoint={"every": 1})))
+    run = on_processes.trainer(models, "all", shutil.move("begun", "run"), device=devices[1], resume="must").run()
+    weights = (load_file(folder / "model" / "model.safetensors") for folder in (run.output, on_the_cpu / "all"))
+    assert tiny.relative_error(*weights) < 1e-3
+
+
+@pytest.mark.parametrize("where", ["cpu", "offload", *(f"cuda:{index}" for index in range(min(GPUS, 2)))])
+def test_a_reward_model_scores_the_same_wherever_it_is(models, where):
+    found, expected = (
+        [episode.score for episode in tiny.play(tiny.trainer(reward=str(models / "reward"), **settings))]
+        for settings in ({"device": DEVICE, "reward_device": where}, {})
+    )
+    assert found == pytest.approx(expected, abs=0.1 if where == "cpu" else 1e-4)  # elsewhere it may take bf16
+
+
+@only_cuda
+def test_sampling_waits_for_the_gpu_only_between_looks():
+    def waits(new_tokens):
+        policy = tiny.trainer(model=tiny.model("llama"), device="cuda")._parts.policy
+        with warnings.catch_warnings(record=True) as caught, policy.for_inference():
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            policy.sampler.sample([[5], [6, 7, 8]], None, lambda *_: False, new_tokens, 1)
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchroniz" in str(warning.message) for warning in caught)
+
+    assert 0 < waits(5 * GPU_STEPS_PER_SYNC) - waits(GPU_STEPS_PER_SYNC) <= 4 * 4
+
+
+@only_cuda
+def test_a_real_lack_of_memory_names_the_settings_and_they_help():
+    def train(**settings):
+        network = tiny.model("llama", hidden_size=256, intermediate_size=4096, num_hidden_layers=8)
+        size = {"batch_size": 128, "max_new_tokens": 96, "stop": [], "iterations": 1, "evaluation.every": 0}
+        return tiny.train(model=network, device="cuda", **size | settings)
+
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2.5e9 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with pytest.raises(rlhf.TrainingError, match=r"Out of memory while training.*gradient_checkpointing"):
+            train(micro_batch_tokens=16384)
+        assert train(micro_batch_tokens=2048, gradient_checkpointing=True).metrics[-1]["update/steps"] == 1
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_workers_on_the_gpu_and_the_cpu_report_what_the_trainer_does(models):
+    def after(**evaluation):
+        settings = {"model": str(models / "llama"), "reward": str(models / "reward"), "learning_rate": 1e-3}
+        return tiny.train(**settings, device=DEVICE, evaluation={"samples": 4} | evaluation)
+
+    blocking = after()
+    parallel = after(parallel=True, devices=["cuda:0" if GPUS else DEVICE, "cpu"])
+    assert parallel.after["eval/tokens"] == blocking.after["eval/tokens"]
+    for key in ("eval/reward/mean", "eval/kl/mean"):
+        assert parallel.after[key] == pytest.approx(blocking.after[key], abs=1e-3)
+        again = rlhf.evaluate(blocking, device=DEVICE, precision="fp32", progress=False)
+        assert again.after[key] == pytest.approx(blocking.after[key], abs=1e-3)

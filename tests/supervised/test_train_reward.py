@@ -1,0 +1,230 @@
+"""`rlhf train-reward`."""
+
+import json
+import math
+from statistics import fmean
+
+import pytest
+import torch
+import transformers as tf
+
+import rlhf
+from rlhf.cli import main
+from rlhf.supervised.ranking import Judgement, ranking_metrics, ranking_verdicts
+from tests import labelled, tiny
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory, model_folder):
+    folder = tmp_path_factory.mktemp("bases")
+    chat = tiny.tokenizer(tiny.TEMPLATE, pad_token="<pad>")
+    return {
+        "encoder": labelled.encoder_folder(folder / "encoder"),
+        "labels": tiny.save(
+            folder / "labels", tiny.classifier("roberta", num_labels=3), tiny.tokenizer(wrap="<bos> $A")
+        ),
+        "decoder": model_folder,
+        "chat": tiny.save(folder / "chat", tiny.model("llama").bfloat16(), chat),
+        "scorer": tiny.save(folder / "scorer", tiny.classifier("llama"), tiny.tokenizer(pad_token="<pad>")),
+    }
+
+
+def train(model, **settings):
+    return labelled.train("train-reward", model, **settings)
+
+
+@torch.no_grad()
+def stock_scorer(folder):
+    """Reads its text as the manual says."""
+    model, tokenizer = (
+        kind.from_pretrained(folder) for kind in (tf.AutoModelForSequenceClassification, tf.AutoTokenizer)
+    )
+    reading = getattr(model.config, "rlhf_reading", {"layout": "text", "separator": ""})
+    options = {"truncation": True, "return_tensors": "pt"}
+
+    def score(prompt, answer):
+        if reading["layout"] == "chat":
+            messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+            inputs = tokenizer.apply_chat_template(messages, return_dict=True, **options)
+        elif reading["layout"] == "pair":
+            inputs = tokenizer(prompt, answer, **options)
+        else:
+            inputs = tokenizer(prompt + reading["separator"] + answer + tokenizer.eos_token, **options)
+        return model(**inputs).logits.item() - reading.get("offset", 0)
+
+    return score
+
+
+def softplus(value):
+    return math.log1p(math.exp(value))
+
+
+def test_the_loss_and_its_gradient_are_trls(bases):
+    import datasets
+    import trl
+
+    rows = [row | {"margin": number % 3 / 2} for number, row in enumerate(labelled.pairs())]
+    options = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False}
+    theirs = trl.RewardTrainer(
+        bases["scorer"], trl.RewardConfig("trl", **options), train_dataset=datasets.Dataset.from_list(rows)
+    )
+    loss = theirs.compute_loss(theirs.model, theirs.data_collator(list(theirs.train_dataset)))
+    loss.backward()
+    ours = labelled.loop(
+        "train-reward", bases["scorer"], preferences=rows, batch_size=12, separator="", micro_batch_tokens=50
+    )
+    expected = {name: weight.grad for name, weight in theirs.model.named_parameters("actor")}
+    assert tiny.relative_error(tiny.gradients(ours), expected) < 1e-5
+    assert ours.run().metrics[1]["loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_ties_margins_and_thumbs_have_the_loss_of_the_equations(bases):
+    pair, score = {"prompt": "p", "chosen": "ab", "rejected": "1"}, stock_scorer(bases["scorer"])
+    rows = [
+        pair | {"margin": 2},
+        pair | {"tie": True},
+        *({"prompt": "p", "completion": "ab", "label": n} for n in (1, 0)),
+    ]
+    good, lead = score("p", "ab"), score("p", "ab") - score("p", "1")
+    expected = fmean([softplus(2 - lead), (softplus(lead) + softplus(-lead)) / 2, softplus(-good), softplus(good)])
+    lines = train(bases["scorer"], preferences=rows, eval_preferences=rows, separator="").metrics
+    assert (lines[0]["eval/loss"], lines[1]["loss"]) == pytest.approx((expected, expected), abs=1e-5)
+    assert (lines[0]["eval/accuracy"], lines[1]["accuracy"]) == pytest.approx([((lead > 0) + 1) / 3] * 2)
+
+
+LORA = {"lora": {"rank": 4}}
+
+
+@pytest.mark.parametrize(
+    "base, settings",
+    [
+        ("encoder", {}),
+        ("encoder", LORA),
+        ("encoder", {"max_length": 12}),
+        ("decoder", {"max_length": 12}),
+        ("chat", {"max_length": 12}),
+        ("labels", {"top_layers": 1}),
+        ("decoder", {"gradient_checkpointing": True}),
+        ("decoder", {"lora": {"rank": 4, "modules_to_save": ["ln_f"]}}),
+        ("chat", LORA),
+        ("chat", LORA | {"load_in_4bit": True}),
+    ],
+    ids=str,
+)
+def test_it_learns_and_the_saved_model_scores_as_it_did_in_training(bases, base, settings):
+    rows, held = labelled.pairs(80), labelled.pairs(20, 1)
+    data = {"preferences": rows, "eval_preferences": held, "epochs": 3, "batch_size": 8, "learning_rate": 3e-3}
+    result = train(bases[base], **data, **settings)
+    assert result.before["eval/loss"] == pytest.approx(math.log(2)) and result.after["eval/accuracy"] >= 0.9
+    score = stock_scorer(result.output / "model")
+    leads = [score(row["prompt"], row["chosen"]) - score(row["prompt"], row["rejected"]) for row in held]
+    assert fmean(softplus(-lead) for lead in leads) == pytest.approx(result.after["eval/loss"], rel=1e-3, abs=1e-5)
+    texts = {(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")}
+    assert fmean(score(*text) for text in texts) == pytest.approx(0, abs=1e-3)
+
+    prompts, answers = zip(*texts, strict=True)
+    evaluator = {"evaluators": lambda policy: dict(enumerate(policy.score(list(prompts), answers))), "built_in": False}
+    found = tiny.train(reward=str(result.output / "model"), evaluation=evaluator, iterations=1).before
+    assert list(found.values()) == pytest.approx([score(*text) for text in texts], abs=1e-3)
+
+
+def test_thumbs_keep_their_meaning_after_centring(bases):
+    rows = [row for number, row in enumerate(labelled.thumbs(200)) if row["label"] or number % 8 == 1]
+    result = train(bases["encoder"], preferences=rows, eval_preferences=(held := labelled.thumbs(20, 1)), epochs=3)
+    score, offset = stock_scorer(result.output / "model"), result.metrics[-1]["offset"]
+    odds = [(score(row["prompt"], row["completion"]) + offset) * (1 if row["label"] else -1) for row in held]
+    assert offset > 0.5 and result.after["eval/accuracy"] >= 0.9 and result.after["eval/thumbs_up"] == 0.5
+    assert fmean(softplus(-value) for value in odds) == pytest.approx(result.after["eval/loss"], abs=1e-4)
+
+
+def test_an_encoders_own_score_is_kept_only_if_it_is_known_to_be_a_reward(bases):
+    reranker = tiny.save("reranker", tiny.classifier("bert"), tiny.tokenizer(wrap=labelled.CLASSIFYING))
+    first = train(reranker)
+    assert first.before["eval/score_std"] == 0 < train(reranker, keep_head=True).before["eval/score_std"]
+    assert train(first.output / "model").before["eval/loss"] == pytest.approx(first.after["eval/loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("settings, new", [({}, {4, 5}), ({"new_layers": 0}, set()), ({"top_layers": 3}, set())])
+def test_a_third_of_an_encoders_blocks_start_afresh_if_all_are_trained(settings, new):
+    before = tiny.classifier("bert", num_hidden_layers=6)
+    folder = tiny.save("deep", before, tiny.tokenizer(wrap=labelled.CLASSIFYING))
+    changed = tiny.changed(tiny.weights(before), labelled.loop("train-reward", folder, **settings).task.model)
+    assert {int(name.split(".")[3]) for name in changed if ".layer." in name} == new
+
+
+def test_a_run_that_diverges_saves_no_model(bases):
+    run = labelled.loop("train-reward", bases["decoder"])
+    next(iter(run))
+    run.task.model.score.weight.data.fill_(math.nan)
+    with pytest.raises(rlhf.TrainingError, match="no longer finite"):
+        run.run()
+
+
+def test_it_is_the_critics_start_and_keeps_its_window(bases):
+    folder = str(train(bases["decoder"], max_length=12).output / "model")
+    run = tiny.trainer(model=bases["decoder"], reward=folder, critic={"model": "reward"})
+    (classifier,) = run._parts.game.scorer.classifiers
+    assert classifier(["a long prompt", "one long prompt"], ["abc"] * 2) == pytest.approx(
+        classifier(["prompt"], ["abc"]) * 2
+    )
+    assert torch.equal(run._parts.policy.module.value_head.score.weight, classifier.model.score.weight)
+    assert run.run().metrics[-1]["critic/loss"] is not None
+
+
+def test_the_split_is_by_prompt_and_an_answer_is_read_once_in_a_batch(bases):
+    run = labelled.loop(
+        "train-reward", bases["encoder"], preferences=labelled.pairs(80), eval_preferences=None, batch_size=8
+    )
+    read = []
+    run.task.model.register_forward_hook(
+        lambda _, __, output: read.append(len(output.logits) * torch.is_grad_enabled())
+    )
+    result = run.run()
+    assert [result.after[f"eval/{key}"] for key in ("rows", "prompts", "overlap")] == [8, 4, 0]
+    assert sum(read) <= 36 * 3
+
+
+def test_the_figures():
+    odds = math.log(3)  # 75%
+    leads = [(odds, 5), (odds, 5), (odds, -5), (-odds, -5), (0.0, 0), (math.log(19), 5)]
+    judgements = [Judgement(n, lead, 1, 0, longer) for n, (lead, longer) in enumerate(leads)]
+    found = ranking_metrics([*judgements, Judgement(9, 9.0, 0.5, 0, 5)], [1, 3])
+    expected = {"accuracy": 4.5 / 6, "accuracy_longer": 1, "accuracy_shorter": 0.5, "longer_by_label": 0.6}
+    expected |= {"longer_by_model": 0.8, "confidence": 4.45 / 6, "calibration_error": 0.05 / 6, "score_std": 1}
+    assert {key: found[key] for key in expected} == pytest.approx(expected)
+    assert list(ranking_verdicts(found)) == ["chance"]
+    by_length = [Judgement(n, longer, 1, 0, longer) for n, longer in enumerate([1] * 70 + [-1] * 30)]
+    assert list(ranking_verdicts(ranking_metrics(by_length, [0]))) == ["length"]
+
+
+def test_the_command_its_stored_settings_and_export(bases, capsys):
+    tiny.Path("votes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled.pairs(40)))
+    main(["train-reward", "--model", bases["encoder"], "--preferences", "votes.jsonl", "--output", "a"])
+    shown = capsys.readouterr()
+    assert "if the shorter won" in shown.out and "iteration 1/3  loss 0.693  accuracy 0.500" in shown.err
+    main(["train-reward", "a/config.yaml", "--output", "b", "--json"])
+    assert json.loads(capsys.readouterr().out)["after"]["eval/rows"] == 4 and tiny.outcome("a") == tiny.outcome("b")
+    main(["export", "a", "--output", "c/model"])
+    assert tiny.Path("c/model/model.safetensors").read_bytes() == tiny.Path("a/model/model.safetensors").read_bytes()
+    with pytest.raises(rlhf.UsageError, match="writes no text"):
+        rlhf.evaluate("a")
+    with pytest.raises(rlhf.UsageError, match="a run of `rlhf train-reward`"):
+        tiny.train(output="a")
+
+
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ({"preferences": labelled.thumbs()[::2]}, "Every thumb to train on is up"),
+        ({"preferences": [row | {"tie": True} for row in labelled.pairs()]}, "is a tie"),
+        ({"new_layers": 1} | LORA, "random blocks untrained"),
+        ({"layout": "chat"}, "no chat template"),
+        ({"epoch": 2}, "Did you mean 'epochs'. `rlhf train-reward --help`"),
+        ({"max_length": 2}, "no room for text"),
+        ({"preferences": None}, "preferences is of type NoneType"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_training(bases, settings, message):
+    with pytest.raises(rlhf.UsageError, match=message):
+        train(bases["encoder"], output="run", **settings)
+    assert not tiny.Path("run").exists()

@@ -1,0 +1,112 @@
+"""An edit to the user's code is noticed on a resume, and nothing else is taken for one."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import rlhf
+from rlhf.utils.code_identity import UsersCode
+from tests import tiny
+
+
+def digest(source, value):
+    exec(source.replace("VALUE", value), names := {"__name__": "__main__"})
+    return UsersCode(names["reward"]).digest
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def points(c): return VALUE\ndef reward(c): return points(c)",
+        "WORDS = {'a': [{VALUE}]}\ndef reward(c): return c in WORDS",
+        "def reward(c, *, sign=VALUE): return sign",
+        "def reward(c): return dict(aVALUE=0)",
+        "def make(n): return lambda c: n\nreward = make(VALUE)",
+        "class R:\n    def __call__(self, c): return VALUE\nreward = R()",
+        "class A:\n    n = VALUE\nclass R(A):\n    pass\nreward = R",
+        "class R:\n    def __init__(self, n): self.n = [n]\n    def score(self): pass\nreward = R(VALUE).score",
+        "class R:\n    @property\n    def n(self): return VALUE\nreward = R()",
+        "import functools\n@functools.cache\ndef points(c): return VALUE\ndef reward(c): return points(c)",
+        "import functools\nreward = functools.partial(round, ndigits=VALUE)",
+        "import torch\n@torch.no_grad()\ndef reward(c): return VALUE",
+        "import re\nP = re.compile('VALUE')\ndef reward(c): return P.match(c)",
+        "import numpy\nW = numpy.array([VALUE])\ndef reward(c): return W",
+        "import argparse\nargs = argparse.Namespace(weight=VALUE)\ndef reward(c): return args.weight",
+        "def one(): return VALUE\ndef reward(c): return globals()[c]()",
+        "from reward_models.text import Regex\nreward = Regex('VALUE')",
+    ],
+)
+def test_an_edit_to_anything_that_it_reaches_is_noticed(source):
+    assert digest(source, "1") == digest(source, "1") != digest(source, "2")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def reward(c):\n    '''VALUE'''\n    return 0  # VALUE",
+        "def other(): return VALUE\ndef reward(c): return 0",
+        "SETTINGS = {'iterations': VALUE, 'weight': 1}\ndef reward(c): return SETTINGS['weight']",
+        "import argparse\nargs = argparse.Namespace(num_iterations=VALUE)\ndef reward(c): return args",
+        "API_KEY = 'key-VALUE'\ndef reward(c): return API_KEY",
+        "import threading\nLOCK = threading.Lock()\ndef reward(c): return LOCK",
+    ],
+)
+def test_what_changes_no_score_is_no_edit(source):
+    assert digest(source, "1") == digest(source, "2")
+
+
+FILES = {
+    "algorithm": "class It(rlhf.GRPO):\n  def advantages(self, batch):\n    return SIGN * super().advantages(batch)",
+    "connector": "class It(rlhf.Connector):\n    def reward(self, reward, episode):\n        return SIGN * reward",
+    "judge": "def It(completions):\n    return [SIGN] * len(completions)",
+    "helper": "def points(text):\n    return SIGN * len(text)",
+}
+REWARDS = {
+    "from": "from own_helper import points\ndef score(completion):\n    return points(completion)",
+    "module": "import own_helper\ndef score(completion):\n    return own_helper.points(completion)",
+    "late": "def score(completion):\n    from own_helper import points\n    return points(completion)",
+}
+
+
+@pytest.mark.parametrize(
+    "kind, settings",
+    [
+        ("algorithm", {"algorithm": "own_algorithm.py:It"}),
+        ("connector", {"connectors": "own_connector.py:It"}),
+        ("judge", {"evaluation": {"judges": "own_judge.py:It"}}),
+        *(("helper", {"reward": f"{name}_reward.py:score"}) for name in REWARDS),
+    ],
+)
+def test_pitfall_22_a_finished_run_is_not_handed_back_after_an_edit(model_folder, monkeypatch, kind, settings):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name, source in REWARDS.items():
+        Path(f"{name}_reward.py").write_text(source)
+
+    def train(sign, **more):
+        Path(f"own_{kind}.py").write_text("import rlhf\n" + FILES[kind].replace("SIGN", sign))
+        try:
+            return tiny.train(model=model_folder, output="run", **settings | more)
+        finally:
+            sys.modules.pop("own_helper", None)  # as in a new process
+
+    assert train("1").metrics == train("(1)").metrics
+    with pytest.raises(rlhf.UsageError, match=r"the code.*has changed"):
+        train("-1")
+    assert len(train("-1", iterations=3, allow_reward_edit=True).metrics) >= 4
+
+
+def test_what_a_run_itself_changes_is_no_edit_and_a_later_change_is(model_folder):
+    cache, words = {}, ["a"]
+
+    def reward(completion):
+        return cache.setdefault(completion, sum(map(completion.count, words)))
+
+    for iterations in (1, 2, 3):
+        assert (
+            len(tiny.train(model=model_folder, reward=reward, output="run", iterations=iterations).metrics) > iterations
+        )
+    words.append("b")
+    with pytest.raises(rlhf.UsageError, match="has changed"):
+        tiny.train(model=model_folder, reward=reward, output="run", iterations=4)
