@@ -177,3 +177,22 @@ def test_a_gain_is_not_taken_over_a_starting_model_that_has_been_replaced(model_
     with pytest.raises(rlhf.UsageError, match="no longer the model"):
         rlhf.evaluate("run", **QUIET)
     assert rlhf.evaluate("run", baseline="start", **QUIET).rows
+
+
+class Quoting:
+    def __init__(self, api_key):
+        self.key = api_key
+
+    def reset(self):
+        return "Go."
+
+    def step(self, action):
+        return f"refused {self.key}", float(len(action)), False, False, {}
+
+
+def test_a_secret_in_an_environments_reply_reaches_no_tracker_checkpoint_or_terminal(model_folder, capfd):
+    game = {"environment": {"spec": Quoting, "kwargs": {"api_key": SECRET}}, "max_turns": 2, "max_new_tokens": 2}
+    result = tiny.train(model=model_folder, output="run", report_to="tensorboard", iterations=1, **game)
+    evaluated = rlhf.evaluate(result, output="evaluated", **QUIET | {"progress": True})
+    assert f"refused {MASK}" in str(evaluated.rows) and SECRET not in "".join(capfd.readouterr())
+    assert [path for path, data in tiny.contents(".").items() if SECRET.encode() in data] == []

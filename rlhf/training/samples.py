@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rlhf.episode import Episode, EpisodeId, Failure
 from rlhf.metrics.summary import finite, strict_json
+from rlhf.redaction import without_known_secrets
 from rlhf.training.cutting import LONGEST_NOTICE, cut, cut_messages
 
 LOGGED = {"train": 4, "eval": 32}  # the first so many valid episodes, and as many invalid ones
@@ -18,6 +19,7 @@ Sample = dict[str, Any]
 
 
 def sample_of(episode: Episode, limit: int = LONGEST_TEXT) -> Sample:
+    """A tool's reply may quote its key, and a sample also goes to trackers, checkpoints and the terminal."""
     prompt = episode.prompt
     sample: Sample = {
         "prompt": cut(prompt, limit) if isinstance(prompt, str) else cut_messages(prompt, limit),
@@ -33,7 +35,7 @@ def sample_of(episode: Episode, limit: int = LONGEST_TEXT) -> Sample:
         sample["parts"] = {cut(name, 200): finite(episode.parts[name]) for name in names[:MOST_PARTS]}
     if episode.judged:
         sample["judges"] = {name: None if isinstance(own, Failure) else own for name, own in episode.judged.items()}
-    return sample | {
+    return without_known_secrets(sample) | {
         "ending": episode.ending,
         "failure": episode.failure and cut(episode.failure.cause, LONGEST_NOTICE),
     }
@@ -63,7 +65,7 @@ def _by_token(episode: Episode, tokenizer: Any, advantages: Sequence[float]) -> 
         pieces += [(end, actions + n) for n, end in enumerate(ends)] if is_action else [(ends[-1], None)]
         actions += len(ends) * is_action
     texts = _texts(tokenizer, episode.tokens, first, [end for end, _ in pieces[:MOST_TOKENS]])
-    texts = [cut(text, LONGEST_TEXT // 8) for text in texts]
+    texts = [cut(text, LONGEST_TEXT // 8) for text in without_known_secrets(texts)]
     shown = sum(length <= LONGEST_TEXT for length in accumulate(map(len, texts)))
     if shown < len(pieces):
         texts[shown:] = [f"[… {len(episode.tokens) - pieces[shown - 1][0]:,} tokens cut …]"]
