@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -13,11 +13,14 @@ USERS_OWN = ("kwargs", "chat_template_kwargs")  # the settings whose names are n
 # A name with one of these words holds a secret, unless its last word says that it holds where the secret is.
 SECRET_WORDS = {"password", "passwd", "passphrase", "pwd", "pw", "secret", "secrets", "credential", "credentials"}
 SECRET_WORDS |= {"creds", "auth", "authorization", "bearer", "cookie", "cookies", "apikey", "dsn", "jwt", "webhook"}
+SECRET_WORDS |= {"apitoken", "accesskey", "accesstoken", "authtoken", "privatekey", "secretkey"}
 PLACE_WORDS = {"env", "var", "variable", "file", "path", "dir", "name", "type", "method", "sock", "column", "word"}
 KEY_WORDS = {"key", "keys", "token", "pass", "pat", "sig", "signature"}  # these also have harmless meanings
 ACCESS_WORDS = {"api", "access", "private", "session", "refresh", "subscription", "license", "hf", "openai"}
-HARMLESS_KEY = re.compile(r"[A-Za-z_ .]{0,16}|<[^<>]*>|\[[A-Z]*\]")  # a column's name, a word or a model's token
+# A column's name, a word, a model's token, a mark, or what is too short to be a key.
+HARMLESS_KEY = re.compile(r"[A-Za-z_ .]{0,16}|<[^<>]*>|\[[A-Z]*\]|\W*|.{0,5}")
 HARMLESS_HEADERS = ("accept", "content-type", "user-agent")
+HEADER_LINE = re.compile(r"[\w-]+: ?\S.*")
 
 KNOWN_FORMS = re.compile(
     r"\b(?:sk-[\w-]{16,}|hf_[A-Za-z]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[a-z]-[\w-]{16,}|AKIA[A-Z0-9]{16}\b"
@@ -28,9 +31,10 @@ URL = re.compile(r"\b([a-zA-Z][\w+]{0,30}://)(?:([^\s/]*)@)?([^\s?#'\"<>]*)(\?[^
 ASSIGNMENT = re.compile(
     r"""((?:api[_-]?key|(?:access|auth|api)[_-]?token|secret|password|passwd|authorization)
         ["']?\ ?(?:=|:\ ?(?=["'B]))\ ?["']?
-        (?:Bearer\ |Basic\ )? | \bBearer\ )([^\s"',;&<>)}]{6,})""",
+        (?:Bearer\ |Basic\ )? | \bBearer\ )(?!Bearer\ )([^\s"',;&<>)}]{6,})""",
     re.IGNORECASE | re.VERBOSE,
 )
+FLAG = re.compile(r"(?<![\w-])(--[\w-]+)([ =])([^\s-]\S*)")
 
 _known: set[str] = set()  # the secrets in the settings that this process has seen
 
@@ -74,7 +78,11 @@ def masked(value: Any, name: str = "", is_users_own: bool = False) -> Any:
 
         return {key: masked(inner, name_of(key), is_users_own) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [masked(item, name, is_users_own) for item in value]
+        names = _names_of_items(value, name)
+        return [masked(item, own, is_users_own) for item, own in zip(value, names, strict=True)]
+    if is_users_own and _is_numeric_secret(name, value):
+        _known.add(str(value))
+        return MASK
     if not isinstance(value, str) or not value:
         return value
     if is_users_own and _words(name)[-1:] == ["env"]:
@@ -83,7 +91,45 @@ def masked(value: Any, name: str = "", is_users_own: bool = False) -> Any:
         _known.update({value, value.split()[-1]} if value.strip() else ())
         return MASK
     value = URL.sub(lambda url: _masked_url(url, every_value=False), value)
-    return KNOWN_FORMS.sub(_remembered, value) if is_users_own else value
+    return _without_inner_secrets(value) if is_users_own else value
+
+
+def _names_of_items(items: Sequence[Any], name: str) -> Iterator[str]:
+    """A flag names the argument after it. Headers may be listed as lines, or as pairs."""
+    for place, item in enumerate(items):
+        before = items[place - 1] if place else None
+        is_header = "headers" in _words(name) and isinstance(item, str) and HEADER_LINE.fullmatch(item)
+        is_pair = "headers" in _words(name) and isinstance(item, list | tuple) and len(item) == 2
+        if is_header or is_pair:
+            yield "secret"
+        else:
+            yield before if isinstance(before, str) and re.fullmatch(r"--[\w-]+", before) else name
+
+
+def _is_numeric_secret(name: str, value: Any) -> bool:
+    """YAML reads a password of digits as a number."""
+    is_long_number = isinstance(value, int) and value >= 10 ** (SHORTEST - 1)
+    return is_long_number and _is_secret(name, "") and _words(name)[-1] in SECRET_WORDS | KEY_WORDS
+
+
+def _without_inner_secrets(text: str) -> str:
+    """Of a command line, a connection string or a header."""
+
+    def argument(found: re.Match[str]) -> str:
+        if not _is_secret(found[1], found[3]):
+            return found[0]
+        _known.update({found[3].strip("'\"")} - {MASK})
+        return found[1] + found[2] + MASK
+
+    def assigned(found: re.Match[str]) -> str:
+        is_prose = found[1].lower() == "bearer " and found[2].rstrip(".?!:").isalpha()  # as in "bearer tokens"
+        is_placeholder = found[2].startswith(("{", "$"))
+        if is_prose or is_placeholder:
+            return found[0]
+        _known.add(found[2])
+        return found[1] + MASK
+
+    return KNOWN_FORMS.sub(_remembered, ASSIGNMENT.sub(assigned, FLAG.sub(argument, text)))
 
 
 def is_masked(value: Any) -> bool:

@@ -89,6 +89,12 @@ PLACES = {
     "base_url": f"https://me:{SECRET}@127.0.0.1/v1",
     "endpoint": f"https://127.0.0.1/v1?version=2&key={SECRET}",
     "database": f"postgresql://me:{SECRET}@127.0.0.1/db",
+    "secretkey": SECRET,
+    "extra_headers": [f"X-Custom: {SECRET}", ["X-Other", SECRET]],
+    "header": f"Authorization: Bearer {SECRET}",
+    "connection": f"Server=db;Password={SECRET}",
+    "command": f"grade --api-key {SECRET}",
+    "arguments": ["--token", SECRET],
 }
 
 
@@ -97,9 +103,15 @@ def test_a_secret_is_masked_under_any_usual_name(name):
     assert SECRET not in str(masked({"reward": [{"kwargs": {name: PLACES[name]}}]}))
 
 
+def test_a_password_of_digits_is_masked():
+    assert masked({"kwargs": {"password": 91827364}}) == {"kwargs": {"password": MASK}}
+
+
 def test_what_only_looks_like_a_secret_is_stored():
     kwargs = {"max_tokens": "8", "eos_token": "<|im_end|>", "key": "answer", "sort_key": "ground_truth"}
     kwargs |= {"api_key_env": "MY_KEY", "url": "http://127.0.0.1/v1?api-version=2024", "revision": "0a1b" * 10}
+    kwargs |= {"stop_token": "###", "sep_token": "\n", "answer_key": "42", "pad_token": 151643, "auth_timeout": 600000}
+    kwargs |= {"headers": ["## Summary"], "rubric": "Does it explain bearer tokens?", "command": "sort --key name"}
     assert masked({"kwargs": kwargs}) == {"kwargs": kwargs}
 
 
