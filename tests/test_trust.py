@@ -77,6 +77,17 @@ def test_a_file_that_only_the_folder_names_is_not_evaluated(run, as_of_the_first
         rlhf.evaluate("run", reward="reward_models.length:brevity", **QUIET)
 
 
+def test_a_name_is_not_taken_for_a_file_of_the_run_when_the_command_is_given_inside_it(run, monkeypatch):
+    Path("private.txt").write_text("a private line\n")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("run/held_out.jsonl").unlink()
+    shutil.rmtree("run/checkpoints")
+    edit(eval_prompts="~/private.txt")
+    monkeypatch.chdir("run")
+    with pytest.raises(rlhf.UsageError, match=r"asks to read '~/private\.txt'"):
+        rlhf.evaluate(".", reward="reward_models.length:brevity", **QUIET)
+
+
 SECRET = "Zq7-planted-9x"
 PLACES = {
     "api_key": SECRET,

@@ -108,7 +108,10 @@ class Subject:
         where that `is_checked` against its fingerprint: whoever made the run had those rows already."""
         named = list(sources.values()) if isinstance(sources, Mapping) else as_list(sources)
         paths = [Path(str(name).partition("#")[0]) for name in named]
-        if self.is_trusted or all(path.resolve().is_relative_to(cast(Path, self.folder).resolve()) for path in paths):
+        folder = cast(Path, self.folder).resolve()
+        # From within the folder, `~/notes.txt`, a hub name and a URL would also resolve to a place inside it.
+        is_inside = all(path.is_absolute() and path.resolve().is_relative_to(folder) for path in paths)
+        if self.is_trusted or is_inside:
             return True
         is_local = all(
             path.is_file() or path.is_dir() or (has_magic(str(path)) and path.is_absolute()) for path in paths
