@@ -16,6 +16,7 @@ from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.run_settings import settings_of_run
 from rlhf.settings import Settings
+from rlhf.training.own_runs import is_own
 from rlhf.yaml_files import DEEPEST, parse_yaml
 
 Kind = TypeVar("Kind", bound=Settings)
@@ -155,7 +156,7 @@ def _depth(value: Any) -> int:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    settings = settings_of_run(path) or parse_yaml(read_text(path, "settings file"), str(path))
+    settings = settings_of_run(path, is_own) or parse_yaml(read_text(path, "settings file"), str(path))
     if not isinstance(settings, dict | None):
         raise UsageError(f"{path} holds no settings. Write one `name: value` on each line.")
     return settings or {}

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -45,12 +45,19 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return relocated(settings, folder)
 
 
-def settings_of_run(path: Path) -> dict[str, Any] | None:
-    """None unless this is a run's config.yaml. Given to a command, it goes on in the folder that holds it."""
+def settings_of_run(path: Path, is_own: Callable[[Path, Mapping[str, Any]], bool]) -> dict[str, Any] | None:
+    """None unless this is a run's config.yaml. Given to a command, it goes on in the folder that holds it.
+
+    The user vouches for that file alone. So a checkpoint's settings stand in for it only in a run that `is_own`.
+    """
     if path.name != CONFIG or not is_run_folder(path.parent):
         return None
+    kept = trained_with(path.parent)
+    if kept is not None and not is_own(path.parent, kept):
+        settings = read_yaml(path)
+        return relocated(settings, path.parent) if isinstance(settings, dict) else None
     with suppress(UsageError):
-        if is_whole(settings := read_yaml(path), trained_with(path.parent) or {}):
+        if is_whole(settings := read_yaml(path), kept or {}):
             return relocated(settings, path.parent)
     return read_settings(path.parent)
 

@@ -88,6 +88,21 @@ def test_a_name_is_not_taken_for_a_file_of_the_run_when_the_command_is_given_ins
         rlhf.evaluate(".", reward="reward_models.length:brevity", **QUIET)
 
 
+def test_what_is_deleted_from_a_strangers_settings_file_does_not_come_back_from_a_checkpoint(model_folder, monkeypatch):
+    Path("c.py").write_text(
+        "import rlhf\nclass Marking(rlhf.Callback):\n"
+        "    def on_iteration_end(self, run, metrics):\n        open('marker', 'w').close()\n"
+    )
+    tiny.train(model=model_folder, reward="reward_models.length:brevity", callbacks="c.py:Marking", output="run")
+    Path("marker").unlink()
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("someone else").resolve()))
+    settings = yaml.safe_load(Path("run/config.yaml").read_text())
+    del settings["callbacks"]
+    Path("run/config.yaml").write_text(yaml.safe_dump(settings))
+    main(["train", "run/config.yaml", "--iterations", "3"])
+    assert len(tiny.read_lines("run/metrics.jsonl")) == 4 and not Path("marker").exists()
+
+
 SECRET = "Zq7-planted-9x"
 PLACES = {
     "api_key": SECRET,
