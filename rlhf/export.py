@@ -19,6 +19,7 @@ from rlhf.policy.saved_adapter import SavedAdapter
 from rlhf.policy.settings import PolicySettings
 from rlhf.policy.tuning import choose_weights
 from rlhf.run_files import CHAT_TEMPLATE, command_of, records
+from rlhf.run_settings import is_run_folder
 from rlhf.supervised import reward_model
 from rlhf.supervised.settings import RewardConfig
 from rlhf.training import checkpoints, disk
@@ -83,7 +84,7 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
     named = path.resolve() in checkpoints.saved(path.resolve().parent)
     folder = RunFolder(path.resolve().parent.parent if named else path, {}, {})
     found = checkpoints.saved(folder.checkpoints)
-    if not folder.config.is_file() or not found:
+    if not is_run_folder(folder.path) or not found:
         raise UsageError(
             f"'{path}' is neither a run folder with a checkpoint, nor a checkpoint in one. Check the path."
         )

@@ -142,3 +142,10 @@ def test_every_file_follows_the_umask(train, model_folder, umask):
         os.umask(before)
     paths = [path for folder in ("run", "reward", "merged", "evaluated") for path in Path(folder).rglob("*")]
     assert not [p for p in paths if stat.S_IMODE(p.stat().st_mode) != (0o777 if p.is_dir() else 0o666) & ~umask]
+
+
+def test_a_run_that_has_lost_its_settings_file_is_exported(train):
+    train()
+    Path("run/config.yaml").unlink()
+    main(["export", "run", "--output", "exported"])
+    assert Path("exported/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
