@@ -149,3 +149,14 @@ def test_a_run_that_has_lost_its_settings_file_is_exported(train):
     Path("run/config.yaml").unlink()
     main(["export", "run", "--output", "exported"])
     assert Path("exported/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
+
+
+def test_a_users_file_under_the_name_of_the_kept_rows_is_not_lost(train):
+    train()
+    rows = Path("run/held_out.jsonl").read_text()
+    Path("run/held_out.jsonl").write_text("mine")
+    train(3)
+    assert Path("run/held_out.jsonl").read_text() == rows
+    assert [(path.name, path.read_text()) for path in Path("run").glob("damaged-*")] == [
+        ("damaged-held_out.jsonl", "mine")
+    ]

@@ -98,6 +98,9 @@ class RunFolder:
             for name in (name for name in LOGS if (self.path / name).exists()):
                 if name in self._damaged_logs or None in records(self.path / name):
                     shutil.copy(self.path / name, _place_aside(self.path / name))
+            for name, text in self.data_files.items():  # the user may have edited one, or given that name to their own
+                if _content(self.path / name) not in (None, text.encode()):
+                    shutil.copy(self.path / name, _place_aside(self.path / name))
         logs = {name: json_lines(self.read(name, last_iteration)) for name in LOGS}
         for name, text in (self._own_files() | logs).items():
             with disk.atomically(self.path / name) as draft:
