@@ -7,17 +7,21 @@ and the rest of its file do not count. A library's objects count by their names,
 import dis
 import hashlib
 import inspect
+import math
 import os
 import re
 import sys
 import sysconfig
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
 from enum import Enum
 from functools import cached_property, partial
 from importlib.machinery import PathFinder
+from numbers import Number
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from string import Template
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from rlhf.redaction import holds_secrets, masked
@@ -29,6 +33,9 @@ LIBRARY_FOLDERS = (*OUR_PACKAGES, Path(sysconfig.get_path("stdlib")).resolve())
 RUN_LENGTH = re.compile(r"((num|n|max|total)_?)?(iterations|epochs)", re.IGNORECASE)
 LOOKS_UP_NAMES = {"getattr", "globals", "vars", "eval"}
 LARGEST_ARRAY = 2**16  # elements. A larger one counts by its shape
+MOST_NESTED_SETS = 2  # each member is digested by itself, and may lead back to its set
+VIEWS: Any = (type({}.keys()), type({}.values()), type({}.items()))
+GAMES_SECRET = re.compile(r"[^\W\d_]{1,16}|\d{1,5}")  # a word or a number to guess is no key
 
 _before_running: dict[str, str] = {}  # the digest that a run has left → the one that it began with
 
@@ -47,7 +54,7 @@ class UsersCode:
             _before_running[digest] = self.digest
 
 
-def _digest(root: Any) -> str:
+def _digest(root: Any, sets_around: int = 0) -> str:
     digest, pending = hashlib.sha256(), [("", root)]
     seen: dict[int, Any] = {}  # it holds each object, so that no id is used twice
     while pending:
@@ -57,8 +64,9 @@ def _digest(root: Any) -> str:
         description = _plain(name, value)
         if description is None and id(value) not in seen:
             seen[id(value)] = value
-            description, parts = _parts(value, is_root=value is root)
+            description, parts = _parts(value, value is root, sets_around)
             pending += parts
+            pending += _beside_its_items(value)
         digest.update(f"{name}={description}\0".encode(errors="replace"))
     return PREFIX + digest.hexdigest()[:16]
 
@@ -68,12 +76,22 @@ def _plain(name: str, value: Any) -> str | None:
     if isinstance(value, PurePath) or (isinstance(value, str) and os.path.isabs(value) and os.path.exists(value)):
         return "a folder" if os.path.isdir(value) else PurePath(value).name
     if isinstance(value, str):
-        return masked(value, name, is_users_own=True)
+        return _without_keys(name, value)
     if isinstance(value, list | tuple | dict) and holds_secrets(name) and _are_texts(value):
-        return repr(masked(value, name, is_users_own=True))
+        return repr(_without_keys(name, value))
     if isinstance(value, re.Pattern):
         return f"{value.pattern!r} {value.flags}"
-    return repr(value) if value is None or isinstance(value, int | float | complex | bytes | range | Enum) else None
+    if isinstance(value, Enum):
+        return None if _is_users_class(type(value)) else repr(value)
+    if isinstance(value, Number | timedelta):
+        return str(value)
+    return repr(value) if value is None or isinstance(value, bytes | range) else None
+
+
+def _without_keys(name: str, value: Any) -> Any:
+    texts = [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value
+    is_of_a_game = "secret" in name.lower() and all(map(GAMES_SECRET.fullmatch, texts))
+    return value if is_of_a_game else masked(value, name, is_users_own=True)
 
 
 def _are_texts(values: Iterable[Any]) -> bool:
@@ -83,7 +101,7 @@ def _are_texts(values: Iterable[Any]) -> bool:
 Parts = Iterable[tuple[str, Any]]
 
 
-def _parts(value: Any, is_root: bool) -> tuple[str, Parts]:
+def _parts(value: Any, is_root: bool, sets_around: int) -> tuple[str, Parts]:
     """What it is, and by name what it holds."""
     if isinstance(value, CodeType):
         return _instructions(value)
@@ -99,13 +117,28 @@ def _parts(value: Any, is_root: bool) -> tuple[str, Parts]:
         return "module", []
     if isinstance(value, type):
         return _class(value)
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, list | tuple | deque) or type(value) in VIEWS:
         return f"sequence {len(value)}", [("", item) for item in value]
     if isinstance(value, set | frozenset):
-        return "set", [("", digest) for digest in sorted(_plain("", item) or _digest(item) for item in value)]
-    if isinstance(value, dict):
+        return "set", [("", digest) for digest in sorted(_member(item, sets_around + 1) for item in value)]
+    if isinstance(value, Template):
+        return "template", [("", value.template)]
+    if isinstance(value, dict | MappingProxyType):
         return "dict", [part for key, item in value.items() for part in _entry(key, item)]
     return _object(value, is_root)
+
+
+def _member(item: Any, sets_around: int) -> str:
+    return _plain("", item) or (_digest(item, sets_around) if sets_around <= MOST_NESTED_SETS else "")
+
+
+def _beside_its_items(value: Any) -> Parts:
+    """A collection may have a default, or be of the user's own class."""
+    if isinstance(value, defaultdict):
+        yield "", value.default_factory
+    if isinstance(value, list | tuple | dict | set | frozenset) and _is_users_class(type(value)):
+        yield "", type(value)
+        yield from getattr(value, "__dict__", {}).items()
 
 
 def _entry(key: Any, item: Any) -> Parts:
@@ -127,7 +160,7 @@ def _function(function: FunctionType) -> tuple[str, Parts]:
     bound = {name: cell.cell_contents for name, cell in cells if _is_filled(cell)}
     if not _is_users_file(code.co_filename):  # its closure holds a factory's arguments, or a decorated function
         arguments = [(name, value) for name, value in bound.items() if callable(value) or _plain(name, value)]
-        return function.__name__, arguments
+        return function.__name__, [*arguments, ("", getattr(function, "registry", None))]  # singledispatch's
     steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
     names = dict.fromkeys(name for inner in _nested(code) for name in inner.co_names)
     used = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -136,6 +169,7 @@ def _function(function: FunctionType) -> tuple[str, Parts]:
         reached |= _definitions(function.__globals__)
     defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
     parts = [("", code), *defaults, *(function.__kwdefaults__ or {}).items(), *bound.items(), *reached.items()]
+    parts += vars(function).items()
     parts += _attributes_of_modules([*bound.values(), *reached.values()], names)
     parts += [("", imported) for imported in _imported_by(code, set())]
     return "function", parts
@@ -225,8 +259,14 @@ def _class(kind: type) -> tuple[str, Parts]:
 def _object(value: Any, is_root: bool) -> tuple[str, Parts]:
     kind = type(value)
     if kind.__name__ in ("ndarray", "Tensor"):
-        is_small = 0 < len(value.reshape(-1)) <= LARGEST_ARRAY and not getattr(value, "is_meta", False)
-        return repr(value.tolist() if is_small else tuple(value.shape)), []
+        is_dense = str(getattr(value, "layout", "strided")).endswith("strided") and not getattr(value, "is_meta", False)
+        is_small = 0 < math.prod(value.shape) <= LARGEST_ARRAY
+        return repr(value.tolist() if is_small and is_dense else tuple(value.shape)), []
+    if kind.__name__ in ("Series", "DataFrame") and kind.__module__.startswith("pandas"):
+        return value.to_csv() if value.size <= LARGEST_ARRAY else repr(value.shape), []
+    if inspect.isbuiltin(value):  # as `PATTERN.search` or `TEXT.format`
+        is_of_data = isinstance(value.__self__, str | re.Pattern | dict | set | frozenset | list | tuple)
+        return value.__name__, [("", value.__self__)] if is_of_data else []
     attributes = dict(getattr(value, "__dict__", {}))
     if _is_users_class(kind) or kind.__name__ == "Namespace" or kind is SimpleNamespace:
         slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ()) if name[:2] != "__"}
@@ -236,7 +276,9 @@ def _object(value: Any, is_root: bool) -> tuple[str, Parts]:
     # What else a library's object holds, such as a client's address, may differ between processes.
     is_configured = is_root or kind.__module__.partition(".")[0] == "reward_models"
     plain = [(name, inner) for name, inner in attributes.items() if is_configured and _plain(name, inner) is not None]
-    return getattr(value, "__name__", "") if inspect.isbuiltin(value) else kind.__name__, plain
+    functions = [(name, inner) for name, inner in attributes.items() if inspect.isfunction(inner)]
+    wrapped = [(name, inner) for name, inner in functions if _is_users_file(inner.__code__.co_filename)]
+    return kind.__name__, [*plain, *wrapped]
 
 
 def _is_users_class(kind: type) -> bool:

@@ -35,6 +35,21 @@ def digest(source, value):
         "import argparse\nargs = argparse.Namespace(weight=VALUE)\ndef reward(c): return args.weight",
         "def one(): return VALUE\ndef reward(c): return globals()[c]()",
         "from reward_models.text import Regex\nreward = Regex('VALUE')",
+        "import string\nT = string.Template('VALUE $c')\ndef reward(c): return T.substitute(c=c)",
+        "import decimal\nW = decimal.Decimal('VALUE')\ndef reward(c): return W",
+        "import numpy\nW = numpy.float32(VALUE)\ndef reward(c): return W",
+        "import numpy\npoints = numpy.vectorize(lambda c: VALUE)\ndef reward(c): return points(c)",
+        "import pandas\nW = pandas.Series({'a': VALUE})\ndef reward(c): return W[c]",
+        "import re\nfind = re.compile('VALUE').search\ndef reward(c): return find(c)",
+        "import types\nW = types.MappingProxyType({'a': VALUE})\ndef reward(c): return W[c]",
+        "import collections\nW = collections.defaultdict(lambda: VALUE)\ndef reward(c): return W[c]",
+        "import typing\nclass R(typing.NamedTuple):\n    def score(self): return VALUE\nreward = R().score",
+        "import enum\nclass R(enum.Enum):\n    A = 1\n    def score(self): return VALUE\nreward = R.A.score",
+        "import functools\nreward = functools.singledispatch(lambda c: 0)\nreward.register(str, lambda c: VALUE)",
+        "def reward(c): return reward.weight\nreward.weight = VALUE",
+        "def one(c): return VALUE / len(ALL)\nALL = {one}\ndef reward(c): return sum(f(c) for f in ALL)",
+        "STOP_TOKEN = '#' * VALUE\ndef reward(c): return STOP_TOKEN in c",
+        "SECRET_WORDS = ['banana' + 's' * VALUE]\ndef reward(c): return c in SECRET_WORDS",
     ],
 )
 def test_an_edit_to_anything_that_it_reaches_is_noticed(source):
@@ -50,6 +65,7 @@ def test_an_edit_to_anything_that_it_reaches_is_noticed(source):
         "import argparse\nargs = argparse.Namespace(num_iterations=VALUE)\ndef reward(c): return args",
         "API_KEY = 'key-VALUE'\ndef reward(c): return API_KEY",
         "import threading\nLOCK = threading.Lock()\ndef reward(c): return LOCK",
+        "import torch\nW = torch.eye(2).to_sparse()\ndef reward(c): return W",
     ],
 )
 def test_what_changes_no_score_is_no_edit(source):
