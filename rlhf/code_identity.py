@@ -12,17 +12,21 @@ import os
 import re
 import sys
 import sysconfig
+import tempfile
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from enum import Enum
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib.machinery import PathFinder
 from numbers import Number
 from pathlib import Path, PurePath
 from string import Template
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+import psutil
 
 from rlhf.redaction import holds_secrets, masked
 
@@ -36,6 +40,9 @@ LARGEST_ARRAY = 2**16  # elements. A larger one counts by its shape
 MOST_NESTED_SETS = 2  # each member is digested by itself, and may lead back to its set
 VIEWS: Any = (type({}.keys()), type({}.values()), type({}.items()))
 GAMES_SECRET = re.compile(r"[^\W\d_]{1,16}|\d{1,5}")  # a word or a number to guess is no key
+TEMPORARY = re.compile(r"(.*)[a-z0-9_]{8}(\.\w+)?")  # as tempfile names a file, after its prefix
+TIME_STAMP = re.compile(r"(?<!\d)(?:(2\d{3}[-_]?\d\d[-_]?\d\d[-_T ]?\d\d[-_:]?\d\d)[-_:.\d]*|(\d{10})(?!\d)[.\d]*)")
+OF_A_TIMER = re.compile(r".*(start|beg[aiu]n|time|last).*|_?t0?", re.IGNORECASE)
 
 _before_running: dict[str, str] = {}  # the digest that a run has left → the one that it began with
 
@@ -73,10 +80,12 @@ def _digest(root: Any, sets_around: int = 0) -> str:
 
 def _plain(name: str, value: Any) -> str | None:
     """None for a value that has parts. A file may move, and a key be replaced."""
-    if isinstance(value, PurePath) or (isinstance(value, str) and os.path.isabs(value) and os.path.exists(value)):
-        return "a folder" if os.path.isdir(value) else PurePath(value).name
+    if _is_path(value):
+        return _without_time_stamps(_lasting_name(PurePath(value)))
     if isinstance(value, str):
-        return _without_keys(name, value)
+        return _without_keys(name, _without_time_stamps(value))
+    if isinstance(value, int | float) and _is_clock_reading(name, value):
+        return "now"
     if isinstance(value, list | tuple | dict) and holds_secrets(name) and _are_texts(value):
         return repr(_without_keys(name, value))
     if isinstance(value, re.Pattern):
@@ -86,6 +95,49 @@ def _plain(name: str, value: Any) -> str | None:
     if isinstance(value, Number | timedelta):
         return str(value)
     return repr(value) if value is None or isinstance(value, bytes | range) else None
+
+
+def _is_path(value: Any) -> bool:
+    """Whether it exists plays no part, since the run itself may make it."""
+    if isinstance(value, str) and os.path.isabs(value) and "\n" not in value:
+        parts = PurePath(value).parts
+        return len(parts) > 2 and os.path.isdir(PurePath(*parts[:2]))
+    return isinstance(value, PurePath)
+
+
+def _lasting_name(path: PurePath) -> str:
+    found = TEMPORARY.fullmatch(path.name)
+    is_temporary = found and (found[1] == tempfile.gettempprefix() or str(path.parent) == tempfile.gettempdir())
+    return "temporary" if is_temporary else path.name
+
+
+@cache
+def _process_began() -> float:
+    return psutil.Process().create_time() - 2  # the system rounds it
+
+
+def _is_clock_reading(name: str, number: float) -> bool:
+    """One that this process has taken, as a script does to log how long it has run."""
+    began, now = _process_began(), time.time()
+    if isinstance(number, float) and OF_A_TIMER.fullmatch(name) and round(number, 4) != number:
+        number = number if number >= began else number + now - time.monotonic()
+    return began <= number <= now
+
+
+def _without_time_stamps(text: str) -> str:
+    """Those that this process has made, as for the name of a log."""
+
+    def replaced(found: re.Match[str]) -> str:
+        if found[2]:
+            return "now" if _is_clock_reading("", int(found[2])) else found[0]
+        minute = re.sub(r"\D", "", found[1])
+        for zone in (time.localtime, time.gmtime):
+            first, last = (time.strftime("%Y%m%d%H%M", zone(moment)) for moment in (_process_began(), time.time()))
+            if first <= minute <= last:
+                return "now"
+        return found[0]
+
+    return TIME_STAMP.sub(replaced, text)
 
 
 def _without_keys(name: str, value: Any) -> Any:
@@ -168,11 +220,33 @@ def _function(function: FunctionType) -> tuple[str, Parts]:
     if "globals" in names:
         reached |= _definitions(function.__globals__)
     defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
-    parts = [("", code), *defaults, *(function.__kwdefaults__ or {}).items(), *bound.items(), *reached.items()]
+    parts = [("", code), *defaults, *(function.__kwdefaults__ or {}).items()]
+    parts += [part for name, value in (bound | reached).items() for part in _read_of(name, value, steps)]
     parts += vars(function).items()
     parts += _attributes_of_modules([*bound.values(), *reached.values()], names)
     parts += [("", imported) for imported in _imported_by(code, set())]
-    return "function", parts
+    return "function", [(name, value) for name, value in parts if not _is_folder_of(code, value)]
+
+
+def _read_of(name: str, value: Any, steps: list[dis.Instruction]) -> Parts:
+    """Of a script's settings, only the fields that it reads, as in `args.weight` and `SETTINGS["weight"]`."""
+    is_record = _is_users_class(type(value)) or type(value).__name__ in ("Namespace", "SimpleNamespace")
+    fields = value if type(value) is dict else getattr(value, "__dict__", {}) if is_record else {}
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    read = {}
+    for load, first, second in zip(steps, steps[1:], [*steps[2:], steps[-1]], strict=False):
+        if load.argval == name and load.opname.endswith(("_GLOBAL", "_NAME", "DEREF", "_GLOBALS")):
+            is_item = (first.opname, second.opname) == ("LOAD_CONST", "BINARY_SUBSCR")
+            is_field = is_item if type(value) is dict else first.opname == "LOAD_ATTR"
+            if not is_field or not isinstance(first.argval, str) or first.argval not in fields:
+                return [(name, value)]
+            read[first.argval] = fields[first.argval]
+    return read.items() if read and not holds_secrets(name) else [(name, value)]
+
+
+def _is_folder_of(code: CodeType, value: Any) -> bool:
+    """As `Path(__file__).parent` is. The project may move to a folder of another name."""
+    return _is_path(value) and PurePath(value) in Path(code.co_filename).resolve().parents
 
 
 def _is_filled(cell: Any) -> bool:

@@ -50,6 +50,11 @@ def digest(source, value):
         "def one(c): return VALUE / len(ALL)\nALL = {one}\ndef reward(c): return sum(f(c) for f in ALL)",
         "STOP_TOKEN = '#' * VALUE\ndef reward(c): return STOP_TOKEN in c",
         "SECRET_WORDS = ['banana' + 's' * VALUE]\ndef reward(c): return c in SECRET_WORDS",
+        "import pathlib\n(MODEL := pathlib.Path('vVALUE')).mkdir(exist_ok=True)\ndef reward(c): return MODEL",
+        "LOG = 'log-20240101-120VALUE'\ndef reward(c): return LOG",
+        "S = {'a': 1, 'b': VALUE}\ndef reward(c): return S['a'] + S[c]",
+        "import argparse\nargs = argparse.Namespace(a=1, b=VALUE)\ndef reward(c): return args.a + vars(args)[c]",
+        "class S:\n    def b(self): return VALUE\ns = S()\ns.a = 1\ndef reward(c): return s.a + s.b()",
     ],
 )
 def test_an_edit_to_anything_that_it_reaches_is_noticed(source):
@@ -66,10 +71,28 @@ def test_an_edit_to_anything_that_it_reaches_is_noticed(source):
         "API_KEY = 'key-VALUE'\ndef reward(c): return API_KEY",
         "import threading\nLOCK = threading.Lock()\ndef reward(c): return LOCK",
         "import torch\nW = torch.eye(2).to_sparse()\ndef reward(c): return W",
+        "import argparse\nargs = argparse.Namespace(steps=VALUE, weight=1)\ndef reward(c): return args.weight",
+        "class S:\n    pass\ns = S()\ns.steps, s.weight = VALUE, 1\nreward = (lambda s: lambda c: s.weight)(s)",
+        "SETTINGS = {'steps': VALUE, 'weight': 1}\ndef reward(c): return SETTINGS['weight']",
+        "import time\nT0 = time.time()\ndef reward(c): print(time.time() - T0)",
+        "import time\nSTARTED = time.perf_counter() // 1 + 0.123456 - VALUE\ndef reward(c): print(STARTED)",
+        "import time\nLOG = time.strftime('log-%Y%m%d-%H%M0VALUE.txt')\ndef reward(c): open(LOG)",
+        "import os, tempfile\nWORK = tempfile.mkdtemp(dir=os.getcwd())\ndef reward(c): return WORK",
+        "import os\nLOG = os.path.abspath('log')\nif VALUE > 1: open(LOG, 'w').close()\ndef reward(c): open(LOG)",
+        "import pathlib\nOUT = pathlib.Path('out')\nif VALUE > 1: OUT.mkdir()\ndef reward(c): return OUT",
     ],
 )
 def test_what_changes_no_score_is_no_edit(source):
     assert digest(source, "1") == digest(source, "2")
+
+
+def test_a_project_that_knows_its_own_folder_may_be_renamed():
+    def in_folder(name):
+        file = Path(name, "r.py").resolve()
+        exec(compile("def reward(c): return HERE", file, "exec"), names := {"HERE": file.parent})
+        return UsersCode(names["reward"]).digest
+
+    assert in_folder("project") == in_folder("renamed")
 
 
 FILES = {
