@@ -28,7 +28,7 @@ from typing import Any
 
 import psutil
 
-from rlhf.redaction import holds_secrets, masked
+from rlhf.redaction import holds_secrets, is_a_key, masked, without_given_secrets
 
 PREFIX = "code-"  # the first release's digests have none
 OUR_PACKAGES = tuple(Path(__file__).resolve().parents[1] / name for name in ("rlhf", "reward_models"))
@@ -143,7 +143,11 @@ def _without_time_stamps(text: str) -> str:
 def _without_keys(name: str, value: Any) -> Any:
     texts = [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value
     is_of_a_game = "secret" in name.lower() and all(map(GAMES_SECRET.fullmatch, texts))
-    return value if is_of_a_game else masked(value, name, is_users_own=True)
+    if is_of_a_game:
+        return value
+    if isinstance(value, str) and not holds_secrets(name) and not is_a_key(name, value):  # data, such as a digest
+        return without_given_secrets(masked(value, name))
+    return masked(value, name, is_users_own=True)
 
 
 def _are_texts(values: Iterable[Any]) -> bool:

@@ -62,9 +62,21 @@ def without_known_secrets(value: Any) -> Any:
     return cleaned(value) if secrets else value
 
 
+def without_given_secrets(text: str) -> str:
+    """Only those of the settings, since the environment differs from one start to the next."""
+    for secret in sorted((own for own in _known if len(own) >= SHORTEST and own in text), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
+
+
 def holds_secrets(name: str) -> bool:
     """Whether whatever stands under this name may be secret, as in a request's headers."""
     return bool({"headers", *SECRET_WORDS}.intersection(_words(name)))
+
+
+def is_a_key(name: str, text: str) -> bool:
+    """By its name, or by a form that nothing else has."""
+    return _is_secret(name, text) or bool(KNOWN_FORMS.match(text))
 
 
 def masked(value: Any, name: str = "", is_users_own: bool = False) -> Any:

@@ -50,6 +50,7 @@ def digest(source, value):
         "def one(c): return VALUE / len(ALL)\nALL = {one}\ndef reward(c): return sum(f(c) for f in ALL)",
         "STOP_TOKEN = '#' * VALUE\ndef reward(c): return STOP_TOKEN in c",
         "SECRET_WORDS = ['banana' + 's' * VALUE]\ndef reward(c): return c in SECRET_WORDS",
+        "DIGESTS = ['0a1b' * 8 + 'VALUE']\ndef reward(c): return c in DIGESTS",
         "import pathlib\n(MODEL := pathlib.Path('vVALUE')).mkdir(exist_ok=True)\ndef reward(c): return MODEL",
         "LOG = 'log-20240101-120VALUE'\ndef reward(c): return LOG",
         "S = {'a': 1, 'b': VALUE}\ndef reward(c): return S['a'] + S[c]",
