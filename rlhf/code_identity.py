@@ -361,7 +361,7 @@ def _object(value: Any, is_root: bool) -> tuple[str, Parts]:
 
 def _is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
-    if module is None:  # its file was run without becoming a module
+    if module is None or kind.__module__ == "builtins":  # its source was run without becoming a module
         return any(_is_users_file(own.__code__.co_filename) for own in vars(kind).values() if inspect.isfunction(own))
     return _is_users_module(module)
 
