@@ -177,7 +177,7 @@ def _is_secret(name: str, value: str) -> bool:
     words = _words(name)
     if not words or words[-1] in PLACE_WORDS or (words[-1] in ("pwd", "oldpwd") and os.path.isabs(value)):
         return False
-    if SECRET_WORDS.intersection(words):
+    if SECRET_WORDS.intersection(words) or (words in (["token"], ["pass"]) and re.fullmatch(r"\w{6,}", value)):
         return True
     return words[-1] in KEY_WORDS and bool(ACCESS_WORDS.intersection(words) or not HARMLESS_KEY.fullmatch(value))
 

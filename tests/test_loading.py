@@ -368,6 +368,9 @@ def test_a_chat_template_is_given_as_text_file_or_model_and_is_saved(monkeypatch
         assert tf.AutoTokenizer.from_pretrained(folder).chat_template == tiny.TEMPLATE
         assert tiny.END in tf.GenerationConfig.from_pretrained(folder).eos_token_id
     Path("../chat.jinja").write_text("Now: " + tiny.TEMPLATE)
+    export(run, Path("from its own copy"), None, False, {})
+    assert tf.AutoTokenizer.from_pretrained("from its own copy").chat_template == tiny.TEMPLATE
+    (run / "chat_template.jinja").write_text("Now: " + tiny.TEMPLATE)
     with pytest.raises(rlhf.UsageError, match="not the one that this run was trained with"):
         export(run, Path("again"), None, False, {})
 

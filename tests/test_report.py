@@ -91,11 +91,10 @@ def test_a_run_keeps_its_report_current(monkeypatch):
     assert rows == dict.fromkeys(["held", "out", "of training"], ["Before", "After iteration 3"])  # noqa: RUF024
 
 
-def test_a_report_or_card_that_fails_loses_no_model(caplog):
-    lines = iter(tiny.trainer(output="run"))
-    next(lines)
-    Path("run/config.yaml").unlink()
-    list(lines)
+def test_a_report_or_card_that_fails_loses_no_model(caplog, monkeypatch):
+    for writer in ("rlhf.report.html.write", "rlhf.report.card.write"):
+        monkeypatch.setattr(writer, lambda *_: 1 / 0)
+    tiny.train(output="run")
     assert Path("run/model/model.safetensors").exists()
     assert "report.html could not be written" in caplog.text and "has no card" in caplog.text
 

@@ -12,6 +12,7 @@ import rlhf
 from rlhf.cli import main
 from rlhf.supervised.ranking import Judgement, ranking_figures, ranking_verdicts
 from tests import labelled, tiny
+from tests.test_held_out import place
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +172,10 @@ def test_it_is_the_critics_start_and_keeps_its_window(bases):
     assert run.run().metrics[-1]["critic/loss"] is not None
 
 
+def held_out_rows(rows):
+    return sum(place(row["prompt"]) < 0.1 for row in rows)
+
+
 def test_the_split_is_by_prompt_and_an_answer_is_read_once_in_a_batch(bases):
     run = labelled.loop(
         "train-reward", bases["encoder"], preferences=labelled.pairs(80), eval_preferences=None, batch_size=8
@@ -180,8 +185,9 @@ def test_the_split_is_by_prompt_and_an_answer_is_read_once_in_a_batch(bases):
         lambda _, __, output: read.append(len(output.logits) * torch.is_grad_enabled())
     )
     result = run.run()
-    assert [result.after[f"eval/{key}"] for key in ("rows", "prompts", "overlap")] == [8, 4, 0]
-    assert sum(read) <= 36 * 3
+    held = held_out_rows(labelled.pairs(80))
+    assert [result.after[f"eval/{key}"] for key in ("rows", "prompts", "overlap")] == [held, held / 2, 0]
+    assert sum(read) <= math.ceil((80 - held) / 8) * 4 * 3  # a batch has four prompts, each with three answers
 
 
 def test_the_figures():
@@ -201,9 +207,11 @@ def test_the_command_its_stored_settings_and_export(bases, capsys):
     tiny.Path("votes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled.pairs(40)))
     main(["train-reward", "--model", bases["encoder"], "--preferences", "votes.jsonl", "--output", "a"])
     shown = capsys.readouterr()
-    assert "if the shorter won" in shown.out and "iteration 1/3  loss 0.693  accuracy 0.500" in shown.err
+    held = held_out_rows(labelled.pairs(40))
+    steps = math.ceil(2 * (40 - held) / 32)
+    assert "if the shorter won" in shown.out and f"iteration 1/{steps}  loss 0.693  accuracy 0.500" in shown.err
     main(["train-reward", "a/config.yaml", "--output", "b", "--json"])
-    assert json.loads(capsys.readouterr().out)["after"]["eval/rows"] == 4 and tiny.outcome("a") == tiny.outcome("b")
+    assert json.loads(capsys.readouterr().out)["after"]["eval/rows"] == held and tiny.outcome("a") == tiny.outcome("b")
     main(["export", "a", "--output", "c/model"])
     assert tiny.Path("c/model/model.safetensors").read_bytes() == tiny.Path("a/model/model.safetensors").read_bytes()
     with pytest.raises(rlhf.UsageError, match="writes no text"):

@@ -124,6 +124,10 @@ PLACES = {
 }
 
 
+def test_a_token_that_is_a_plain_word_is_masked_too():
+    assert masked({"kwargs": {"token": "opensesame"}}) == {"kwargs": {"token": "<secret>"}}
+
+
 @pytest.mark.parametrize("name", PLACES)
 def test_a_secret_is_masked_under_any_usual_name(name):
     assert SECRET not in str(masked({"reward": [{"kwargs": {name: PLACES[name]}}]}))

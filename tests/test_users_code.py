@@ -246,7 +246,9 @@ def test_a_timed_reward_keeps_its_rank_and_gpu(monkeypatch):
     Path("stand_in").mkdir()
     cuda = "import threading\nown = threading.local()\ndef set_device(index): own.index = index"
     Path("stand_in/cuda_stand_in.py").write_text(cuda)
-    Path("stand_in/torch.py").write_text("import cuda_stand_in as cuda")
+    Path("stand_in/torch.py").write_text(
+        "import cuda_stand_in as cuda\nfrom unittest.mock import Mock\nbackends = Mock()"
+    )
     monkeypatch.syspath_prepend("stand_in")
 
     def placed(completion):
