@@ -30,7 +30,8 @@ class Batch:
     truncated: Tensor  # [B] bool: whether the episode was cut off
     mask: Tensor  # [B, A] bool: True for an action, False for padding
     positions: Tensor  # [B, A] long: where each action stands in `tokens`
-    log_probs: Tensor  # [B, A] log π_old
+    sampled_log_probs: Tensor  # [B, A] log μ, of the engine that sampled
+    log_probs: Tensor  # [B, A] log π_old, of the learner at the start of the update
     reference_log_probs: Tensor  # [B, A] NaN if no reference has run
     rewards: Tensor  # [B, A]
     values: Tensor  # [B, A] of the state in which each action was taken. NaN if no critic has run
@@ -39,13 +40,13 @@ class Batch:
     returns: Tensor  # [B, A] the critic's targets
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> Self:
+    def of(cls, episodes: Sequence[Episode], rewards: Sequence[list[float]] = ()) -> Self:
+        """`rewards` has, for each episode, one for each action. By default they are zero."""
         positions = padded((episode.action_positions for episode in episodes), torch.long)
         zeros = torch.zeros(positions.shape)
 
-        def per_action(rows: Iterable[list[float]], missing: float = 0) -> Tensor:
-            table = padded(rows)
-            return table if table.numel() else zeros + missing
+        def per_action(rows: Sequence[Sequence[float]], missing: float = 0) -> Tensor:
+            return padded(rows) if any(rows) else zeros + missing
 
         return cls(
             tokens=padded((episode.tokens for episode in episodes), torch.long),
@@ -54,9 +55,10 @@ class Batch:
             truncated=torch.tensor([episode.truncated for episode in episodes]),
             mask=torch.arange(positions.shape[1]) < torch.tensor([[sum(e.is_action)] for e in episodes]),
             positions=positions,
-            log_probs=per_action(episode.log_probs for episode in episodes),
-            reference_log_probs=per_action((episode.reference_log_probs for episode in episodes), torch.nan),
-            rewards=per_action(episode.rewards for episode in episodes),
+            sampled_log_probs=per_action([episode.stats.sampled_log_probs for episode in episodes]),
+            log_probs=per_action([episode.stats.log_probs for episode in episodes]),
+            reference_log_probs=per_action([episode.stats.reference_log_probs for episode in episodes], torch.nan),
+            rewards=per_action(rewards),
             values=zeros + torch.nan,
             advantages=zeros,
             returns=zeros,
@@ -64,6 +66,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def actions(self) -> Tensor:
+        """[N]: the token id of each action, in reading order."""
+        return self.tokens.gather(1, self.positions)[self.mask]
 
     @property
     def episode_rewards(self) -> Tensor:

@@ -1,12 +1,10 @@
 """Environments, tools and scripted turns for the tests of several turns."""
 
 import random
-from contextlib import contextmanager
 
 import torch
 
 import rlhf
-from rlhf.inference.sampler import Turn
 from tests import tiny
 
 # In the manner of reasoning models, it rewrites every answer but the last.
@@ -82,24 +80,42 @@ def settings(template=tiny.TEMPLATE, architecture="llama", **overrides):
 
 def played(script=None, **overrides):
     """The first iteration's episodes and metrics. `script` is what the policy says in each turn."""
-    run = tiny.trainer(**settings(callbacks=(keep := Keep()), **overrides))
-    with scripted(run, script):
-        metrics = next(iter(run))
-    return keep.episodes, metrics
+    run = trainer(script, callbacks=(keep := Keep()), **overrides)
+    return keep.episodes, next(iter(run))
 
 
-@contextmanager
-def scripted(run, script):
-    sampler, turns = run._parts.policy.sampler, iter(script or ())
-
-    def say(contexts, *_, **__):
-        ids = run.tokenizer.encode(next(turns))
-        return [Turn(list(ids), [-5.0] * len(ids), [torch.zeros(len(ids), 32)]) for _ in contexts]
-
+def trainer(script=None, **overrides):
+    own = settings(**overrides)
     if script:
-        sampler.sample = say
-    yield
-    vars(sampler).pop("sample", None)
+        own["engine"] = ScriptedEngine(own["model"], own["tokenizer"], script)
+    return tiny.trainer(**own)
+
+
+class ScriptedEngine(rlhf.Engine):
+    """Each step answers all its requests with the script's next turn. `model` is the learner's own."""
+
+    def __init__(self, model, tokenizer, script):
+        self.model, self.tokenizer, self.turns, self.waiting = model, tokenizer, iter(script), {}
+
+    def submit(self, request):
+        self.waiting[request.id] = request
+
+    def abort(self, id):
+        self.waiting.pop(id, None)
+
+    def update_weights(self, weights, version):
+        self.version = version
+
+    @torch.no_grad()
+    def step(self):
+        ids, completions = self.tokenizer.encode(next(self.turns)), []
+        for id in list(self.waiting):
+            request = self.waiting.pop(id)
+            taken = ids[: request.max_tokens]
+            logits = tiny.logits(self.model, request.tokens + taken)[0, len(request.tokens) - 1 : -1]
+            log_probs = (logits / request.temperature).log_softmax(-1)[range(len(taken)), taken].tolist()
+            completions.append(rlhf.Completion(id, taken, log_probs, "length", self.version, self.version))
+        return completions
 
 
 def text_of(episode):

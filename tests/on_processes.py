@@ -70,8 +70,11 @@ def trainer(models, case, output, **overrides):
 
 def run_case(models, case, folder, **overrides):
     run, seen = trainer(models, case, folder / case, **overrides), []
-    observe = run._health.observe_episodes
-    run._health.observe_episodes = lambda episodes: (seen.append([e.tokens for e in episodes]), observe(episodes))
+    observe = run.session.health.observe_episodes
+    run.session.health.observe_episodes = lambda episodes: (
+        seen.append([e.tokens for e in episodes]),
+        observe(episodes),
+    )
     if case == "warm-up":
         next(iter(run))
     gradients = tiny.gradients(run)
@@ -120,7 +123,7 @@ def held_bytes(tensors):
 def measure_what_is_held(models, folder):
     """Between steps, and the gradients just before one."""
     run = trainer(models, "all, own critic", folder / "held", batch_size=12)
-    policy, optimizer, held = run._parts.policy, run._learner.optimizer, {}
+    policy, optimizer, held = run.policy, run.learner.optimizer, {}
     step, reductions = optimizer.step, []
 
     def measuring_step(rate):
@@ -133,13 +136,13 @@ def measure_what_is_held(models, folder):
             setattr(torch.distributed, name, lambda *a, call=original, **k: (reductions.append(1), call(*a, **k))[1])
     next(iter(run))
     held["reductions"] = len(reductions)
-    run._learner.passes.reduces_once = False
+    run.learner.accumulator.reduces_once = False
     next(iter(run))
     held["reductions in every pass"] = len(reductions) - held["reductions"]
-    reward = run._parts.game.scorer.classifiers[0].weights
+    reward = run.rollouts.spec.scorer.classifiers[0].weights
     held["weights"] = held_bytes(policy.module.parameters())
     held["optimiser"] = held_bytes(tensor for state in optimizer.adam.state.values() for tensor in state.values())
-    held["reference"] = held_bytes(place.values for place in policy.reference._in_blocks + policy.reference._others)
+    held["reference"] = held_bytes(place.values for place in run.rollouts.spec.reference.weights)
     held["reward model"] = held_bytes([*reward.model.parameters(), *(kept for _, kept in reward.offload._weights)])
     note(folder, "held", held)
 
@@ -147,14 +150,14 @@ def measure_what_is_held(models, folder):
 def faults(models, folder):
     run = trainer(models, "all", folder / "inf")
     weight = next(iter(run.model.parameters()))
-    step = run._learner.optimizer.step
+    step = run.learner.optimizer.step
 
     def poisoned_step(rate):
         if RANK == SIZE - 1 and run.iteration == 0:
             sharding.local(weight.grad).fill_(torch.inf)
         return step(rate)
 
-    run._learner.optimizer.step = poisoned_step
+    run.learner.optimizer.step = poisoned_step
     run.run()
     note(folder, "sharded", sharding.is_split(weight))
     mistakes = {
@@ -221,15 +224,15 @@ def signalled_within_an_update(models, folder):
     many_passes = {"micro_batch_tokens": 1, "batch_size": 12, "iterations": 2}
     for name in ("same trainer", "new trainer"):
         run, passes = trainer(models, "all", folder / name, **many_passes), []
-        loss = run._learner._loss
+        loss = run.learner.loss
 
         def signalling_loss(*arguments, run=run, loss=loss, passes=passes):
-            if (run.iteration, len(run._learner.update.steps)) == (1, 1) and RANK == SIZE - 1 and not passes:
+            if (run.iteration, len(run.learner.progress.steps)) == (1, 1) and RANK == SIZE - 1 and not passes:
                 passes.append(1)
                 signal.raise_signal(signal.SIGTERM)
             return loss(*arguments)
 
-        run._learner._loss = signalling_loss
+        run.learner.loss = signalling_loss
         try:
             run.run()
         except SystemExit as exit:

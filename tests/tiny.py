@@ -189,14 +189,36 @@ def logits(network, tokens=range(4, 24)):
 def play(run, prompts=None, temperature=1.0):
     """Finished episodes of a trainer's training prompts, given by row."""
     from rlhf.episode import EpisodeId
-    from rlhf.hooks.events import Audience, RunContext
-    from rlhf.metrics.stopwatch import Stopwatch
-    from rlhf.rollout.runner import rollout
+    from rlhf.hooks.events import CallbackSetup, EventDispatcher
+    from rlhf.rollout.runner import RolloutRunner
 
-    game = replace(run._parts.game, seed=0, temperature=temperature)
-    numbered = prompts if isinstance(prompts, dict) else dict(enumerate(prompts or range(len(game.env))))
-    episodes = [game.env.reset(row, id=EpisodeId(0, 1, number)) for number, row in numbered.items()]
-    return rollout(game, episodes, RunContext(Audience(), 1), Stopwatch()).episodes
+    spec = replace(run.rollouts.spec, seed=0, temperature=temperature)
+    numbered = prompts if isinstance(prompts, dict) else dict(enumerate(prompts or range(len(spec.env))))
+    episodes = [spec.env.reset(row, id=EpisodeId(0, 1, number)) for number, row in numbered.items()]
+    return RolloutRunner(spec, EventDispatcher(CallbackSetup(), 1)).run(episodes).episodes
+
+
+def next_batch(run):
+    """Runs one iteration, and returns its batch and its metrics."""
+    batches, begin = [], run.learner.begin
+    run.learner.begin = lambda batch: (batches.append(batch), begin(batch))
+    metrics = next(iter(run))
+    return batches[0], metrics
+
+
+def token_rewards(episodes, **settings):
+    """For each episode, what each action is trained on. None if the episode is left out."""
+    from rlhf.config.rewards import RewardSettings
+    from rlhf.rewards.shaping import assign_rewards
+
+    by_id = {id(episode): rewards for episode, rewards in assign_rewards(episodes, RewardSettings(**settings))}
+    return [by_id.get(id(episode)) for episode in episodes]
+
+
+def complete(engine, prompts, max_tokens, temperature=0):
+    for id, prompt in enumerate(prompts):
+        engine.submit(rlhf.Request(id, prompt, max_tokens, temperature))
+    return engine.step()
 
 
 @torch.no_grad()
@@ -223,7 +245,7 @@ def gradients(run):
     """Runs one iteration, and returns the gradients of its first step, summed over processes, before clipping."""
     from rlhf.runtime import sharding
 
-    optimizer, found = getattr(run, "_learner", run).optimizer, {}
+    optimizer, found = getattr(run, "learner", run).optimizer, {}
     clip = optimizer._multiply_gradients
 
     def record(*arguments):

@@ -37,3 +37,11 @@ class Algorithm(Hook):
             return loss
         # The actions share one term. Each has its own part of the gradient, and here gets its part of the value.
         return loss - loss.detach() * (1 - 1 / batch.mask.sum(1, keepdim=True))
+
+
+# The settings whose defaults are an algorithm's to choose.
+DECIDED = ("group_size", "kl.placement", "whiten_advantages", "loss_aggregation", "importance_sampling_level")
+
+
+def defaults_of(algorithm: Algorithm | type[Algorithm]) -> dict[str, Any]:
+    return {name: getattr(algorithm, name.replace(".", "_")) for name in DECIDED}

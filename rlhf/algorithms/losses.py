@@ -32,3 +32,8 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
     """Half the squared error, or that of the value held within `cliprange` of the old one if that is worse."""
     clipped = old_values + (values - old_values).clamp(-cliprange, cliprange)
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
+
+
+def sampling_correction(old_log_probs: Tensor, sampled_log_probs: Tensor) -> Tensor:
+    """min(π_old / μ, 2) for each token: truncated importance sampling, for an engine that rounds otherwise."""
+    return log_ratio(old_log_probs, sampled_log_probs).exp().clamp(max=2)

@@ -25,8 +25,8 @@ from rlhf.data.rows import Texts
 from rlhf.errors import TrainingError, UsageError, speaks
 from rlhf.metrics.console import escape_unencodable_output, print_result, printable, show_notices
 from rlhf.metrics.summary import strict_json
+from rlhf.redaction import redacted
 from rlhf.runtime.terminal import outlive_the_terminal
-from rlhf.utils.redaction import redacted
 
 PURPOSES = {
     "train": "Train a language model from a reward.",

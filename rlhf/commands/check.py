@@ -16,19 +16,21 @@ from rlhf.config.tree import Config
 from rlhf.data.report import report as data_report
 from rlhf.episode import Episode, EpisodeId
 from rlhf.errors import UsageError
-from rlhf.hooks.events import Audience, RunContext
+from rlhf.hooks.events import CallbackSetup, EventDispatcher
+from rlhf.inference.engine import Request
 from rlhf.metrics.console import show_notices
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.rewards.scorer import Scorer
-from rlhf.rl.experience import fresh_episodes
 from rlhf.rl.inputs import Inputs, read_inputs
 from rlhf.rl.learner import Learner
-from rlhf.rl.model_checks import check_after_loading, check_before_loading
-from rlhf.rl.setup import RunSetup, set_up
-from rlhf.rollout.runner import rollout
+from rlhf.rl.model_checks import check_before_loading
+from rlhf.rl.setup import Components, set_up
+from rlhf.rollout.rollouts import SynchronousRollouts, fresh_episodes
+from rlhf.rollout.runner import RolloutRunner
+from rlhf.rollout.sampling import Sampled
 from rlhf.runtime import hardware, memory
 from rlhf.runtime.processes import Runtime
-from rlhf.session.policy_keeper import refuse_another_run
+from rlhf.session.resume import refuse_another_run
 from rlhf.session.samples import sample_of
 from rlhf.storage import checkpoint_format
 from rlhf.utils.seeding import Stream
@@ -52,25 +54,34 @@ def check(config: Config, target: CheckSettings) -> Report:
         inputs = read_inputs(config)
         report = _on_paper(inputs, _layout(config, target, runtime))
         with runtime.loading():
-            parts = set_up(config, runtime, inputs)
-        if parts.crew:  # they have shown that they can start
-            parts.crew.close()
-        check_after_loading(parts)
-        if parts.checkpoint:
-            refuse_another_run(parts, checkpoint_format.load(parts.checkpoint))
+            parts = set_up(inputs, runtime)
+        if parts.evaluation_workers:  # they have shown that they can start
+            parts.evaluation_workers.close()
+        session = parts.session_setup
+        if session.checkpoint:
+            state = checkpoint_format.load(session.checkpoint)
+            refuse_another_run(session.folder, state, session.identity, session.iterations)
         fresh = [
             inputs.env.reset(row % len(inputs.env), id=EpisodeId(Stream.TRAINING, 0, row), group=row)
             for row in range(SHOWN)
         ]
-        played = rollout(parts.game, fresh, RunContext(Audience(config=config), 0), Stopwatch())
+        rollouts = SynchronousRollouts(parts.rollout_spec, CallbackSetup(config=config), parts.config)
+        rollouts.update_weights(0)
+        played = _runner(parts).run(fresh)
         report["samples"] = [sample_of(episode) for episode in played.episodes]
-        report["resumes_from"] = parts.checkpoint and str(parts.checkpoint)
+        report["resumes_from"] = session.checkpoint and str(session.checkpoint)
         if not (sampled := [episode for episode in played.episodes if any(episode.is_action)]):
             raise UsageError(f"No episode could begin: {report['samples'][0]['failure']}. Mend the environment.")
         if runtime.device.type != "cpu":  # a GPU loads each kernel at its first use
-            _seconds(parts, sampled)
-        report["seconds"] = _seconds(parts, sampled)
+            _seconds(parts, inputs, sampled)
+        report["seconds"] = _seconds(parts, inputs, sampled)
+        rollouts.close()
     return report
+
+
+def _runner(parts: Components) -> RolloutRunner:
+    """No callback is told of its episodes."""
+    return RolloutRunner(parts.rollout_spec, EventDispatcher(CallbackSetup(config=parts.config), 0))
 
 
 def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> Layout:
@@ -94,12 +105,12 @@ def _on_paper(inputs: Inputs, layout: Layout) -> Report:
     check_before_loading(inputs)
     env = inputs.env
     lengths = env.prompt_lengths()
-    needs = estimate(inputs.stage.config, inputs.stage.source, inputs.algorithm, lengths, layout)
+    needs = estimate(inputs.evaluation.config, inputs.evaluation.source, inputs.algorithm, lengths, layout)
     env.open(first := env.reset(0))
     return data_report(inputs.rows) | {
         "truncated": env.truncated,
         "training_prompts": len(env),
-        "held_out_prompts": sum(map(len, inputs.stage.plan.envs.values())),
+        "held_out_prompts": sum(map(len, inputs.evaluation.plan.envs.values())),
         "prompt_tokens": {"median": int(np.median(lengths)), "longest": max(lengths)},
         "rendered_prompt": env.tokenizer.decode(first.tokens),
         "stop_tokens": [env.tokenizer.decode([id]) for id in sorted(env.stop_ids)],
@@ -108,16 +119,16 @@ def _on_paper(inputs: Inputs, layout: Layout) -> Report:
     }
 
 
-def _seconds(parts: RunSetup, sampled: list[Episode]) -> dict[str, float]:
+def _seconds(parts: Components, inputs: Inputs, sampled: list[Episode]) -> dict[str, float]:
     """Each stage is timed on a slice of an iteration, and scaled to all of it."""
     config, policy, runtime = parts.config, parts.policy, parts.policy.runtime
-    batch = fresh_episodes(parts.game.env, 1, config)
+    batch = fresh_episodes(inputs.env, 1, config)
     new_tokens = [sum(episode.is_action) for episode in sampled]
     after_the_prompt = np.mean([len(episode.tokens) - episode.action_positions[0] for episode in sampled])
     tokens = (np.mean([len(episode.tokens) for episode in batch]) + after_the_prompt) * len(batch)
     budget = min(policy.micro_batch_tokens, TIMED_CPU_TOKENS if runtime.device.type == "cpu" else 2**62)
     copies = max(int(min(budget * runtime.size, tokens) // sum(len(episode.tokens) for episode in sampled)), 1)
-    limits = policy.network.vocabulary_size, parts.inputs.stage.source.context_length
+    limits = policy.network.vocabulary_size, inputs.evaluation.source.context_length
     some = [_grafted(*pair, *limits) for pair in zip(batch, sampled * copies, strict=False)]
     scale = tokens / sum(len(episode.tokens) for episode in some)
     share = partial(runtime.share, cost=lambda episode: len(episode.tokens), group=lambda episode: episode.group)
@@ -125,29 +136,39 @@ def _seconds(parts: RunSetup, sampled: list[Episode]) -> dict[str, float]:
     contexts = [episode.tokens for episode in share(batch)]
     stopwatch, steps = Stopwatch(), min(TIMED_STEPS, config.max_new_tokens)
 
-    with policy.for_inference(), memory.advice("sample"):
+    engine = parts.rollout_spec.engine
+
+    def sample(count: int) -> None:
+        for id, prompt in enumerate(contexts):
+            engine.submit(Request(id, prompt, count, temperature=0))
+        unfinished = len(contexts)
+        while unfinished:
+            unfinished -= len(engine.step())
+
+    with engine.awake(), memory.advice("sample"):
         for name, count in (("first", 1), ("several", steps)):
             with stopwatch.time(name):
-                runtime.gather(lambda: len(policy.sampler.sample(contexts, None, lambda *_: False, count, 1)))  # noqa: B023
-    scorer = cast(Scorer, parts.game.scorer)
-    with stopwatch.time("reward"), scorer.ready(), memory.advice("reward"):
-        runtime.gather(lambda: scorer.score(own))
-    width, with_reference = policy.module.actor.output_layer.weight.shape[-1], parts.game.with_reference
-    hidden_states = [torch.zeros(sum(episode.is_action), width, device=runtime.device) for episode in own]
-    with stopwatch.time("reference"), policy.comparing(with_reference), memory.advice("reference"):
-        runtime.gather(lambda: policy.compare_with_reference(own, hidden_states, config.temperature, with_reference))
-    learner = Learner(policy, Objective(parts.inputs.algorithm), config)
-    for episode in some:
-        episode.rewards = [0.0] * sum(episode.is_action)
+                runtime.gather(partial(sample, count))
+    runner = _runner(parts)
+    runner.score(cast(Scorer, parts.rollout_spec.scorer), own)
+    width = policy.network.output_layer.weight.shape[-1]
+    counts = [sum(episode.is_action) for episode in own]
+    runner.add_token_stats(
+        own, [Sampled([0.0] * n, set(), [torch.zeros(n, width, device=runtime.device)]) for n in counts]
+    )
+    learner = Learner(policy, Objective(inputs.algorithm), config)
     bare = Batch.of(some)
     bare = replace(bare, truncated=torch.zeros_like(bare.truncated), values=torch.zeros_like(bare.values))
     trained = learner.objective.with_advantages(bare)
-    with stopwatch.time("backward"):
-        learner.backward(trained, list(range(len(some))), 0, True)
-    with stopwatch.time("step"), memory.advice("update"):
-        learner.optimizer.step(0.0)
+    with learner.optimizer.fresh_gradients():
+        with stopwatch.time("backward"):
+            learner.backward(trained, list(range(len(some))), 0, True)
+        with stopwatch.time("step"), memory.advice("update"):
+            learner.optimizer.step(0.0)
 
-    timed = {key.removeprefix("time/"): seconds for key, seconds in stopwatch.metrics.items()}
+    timed = {
+        key.removeprefix("time/"): seconds for key, seconds in (stopwatch.metrics | runner.stopwatch.metrics).items()
+    }
     step = max(timed["several"] - timed["first"], 0) / max(steps - 1, 1)
     # Rows that end leave the batch, but the longest one sets the number of steps.
     sampling = timed["first"] + step * ((np.mean(new_tokens) + max(new_tokens)) / 2 - 1)
@@ -160,13 +181,13 @@ def _seconds(parts: RunSetup, sampled: list[Episode]) -> dict[str, float]:
     return {"iteration": float(iteration), "run": float(run)}
 
 
-def _evaluation_seconds(parts: RunSetup, per_episode: float, per_iteration: float, episode_tokens: Any) -> float:
+def _evaluation_seconds(parts: Components, per_episode: float, per_iteration: float, episode_tokens: Any) -> float:
     """Without judges and evaluators, and as if workers were as fast as the training processes."""
-    settings, envs = parts.config.evaluation, parts.inputs.stage.plan.envs
+    settings, envs = parts.config.evaluation, parts.evaluation_runner.specs
     if settings.duration == "auto":
         return per_iteration
     if settings.duration is None:
-        return per_episode * settings.samples * sum(map(len, envs.values()))
+        return per_episode * settings.samples * sum(len(spec.env) for spec in envs.values())
     return per_episode * len(envs) * settings.duration / (episode_tokens if settings.unit == "tokens" else 1)
 
 

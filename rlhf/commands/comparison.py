@@ -16,14 +16,18 @@ from rlhf.commands.model_lookup import ResolvedModel, find
 from rlhf.config.commands import MEASURING, SAMPLING, ComparisonSettings, comparison_fields
 from rlhf.config.env import TurnSettings
 from rlhf.config.tree import Config, dotted, explain, unknown_setting
+from rlhf.data.held_out import HeldOut
 from rlhf.data.prompts import ReadOptions
 from rlhf.env.encoding import PromptEncoder
 from rlhf.errors import UsageError
+from rlhf.evaluation.held_out import point_out_overlap, read_held_out
 from rlhf.evaluation.runner import EvaluationRunner
+from rlhf.evaluation.setup import EvaluationSetup, Hooks, read_options
 from rlhf.hooks import state
+from rlhf.inference.local_engine import LocalEngine
 from rlhf.metrics.console import show_notices
 from rlhf.models.policy import Policy
-from rlhf.rl.inputs import EvaluationSetup, HeldOut, Hooks, point_out_overlap, read_held_out, read_options
+from rlhf.models.reference import ModelReference
 from rlhf.runtime.processes import Runtime
 
 log = logging.getLogger(__name__)
@@ -33,8 +37,8 @@ COUNTS = ("evaluation.duration", "evaluation.unit", "evaluation.samples")  # eac
 
 class ComparedModel(NamedTuple):
     subject: ResolvedModel
-    stage: EvaluationSetup
-    player: EvaluationRunner
+    setup: EvaluationSetup
+    runner: EvaluationRunner
 
 
 @contextmanager
@@ -77,18 +81,18 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
             actors = {side: _actor(stages[side], runtime, stack) for side in subjects}
         if baseline is not None and is_auto and "load_in_4bit" not in settings:
             _refuse_another_start(subject, actors["before"])
+        references = {}
         if baseline is not None and command == "evaluate":
             if _share_their_tokens(stages["before"], stages["after"]):
-                actors["after"].baseline = actors["before"]
+                references["after"] = ModelReference(actors["before"].network)
             else:
                 log.warning("The baseline has other tokens or a shorter context, so there is no KL between the two.")
-        yield (
-            own,
-            {
-                side: ComparedModel(subjects[side], stages[side], stages[side].player(actors[side], *scorers))
-                for side in actors
-            },
-        )
+        sides = {}
+        for side, policy in actors.items():
+            engine = LocalEngine(policy, stages[side].config)
+            runner = stages[side].runner(policy, engine, references.get(side), *scorers)
+            sides[side] = ComparedModel(subjects[side], stages[side], runner)
+        yield own, sides
 
 
 def _refuse_another_start(subject: ResolvedModel, baseline: Policy) -> None:
@@ -176,9 +180,9 @@ def _is_no_run(subject: ResolvedModel) -> str:
     )
 
 
-def _actor(stage: EvaluationSetup, runtime: Runtime, stack: ExitStack) -> Policy:
+def _actor(setup: EvaluationSetup, runtime: Runtime, stack: ExitStack) -> Policy:
     """A user's own model goes back to its device, its mode, its layers and its dtypes afterwards."""
-    if isinstance(model := stage.source.given, nn.Module):
+    if isinstance(model := setup.source.given, nn.Module):
         stack.callback(nn.Module.to, model, next(model.parameters()).device)
         stack.callback(model.train, model.training)
         for module in model.modules():
@@ -189,7 +193,7 @@ def _actor(stage: EvaluationSetup, runtime: Runtime, stack: ExitStack) -> Policy
             if type(weight) is nn.Parameter and weight.dtype in {torch.bfloat16, torch.float16} - {runtime.dtype}:
                 stack.callback(_convert, weight, weight.dtype)
                 _convert(weight, torch.float32)
-    return Policy(stage.source, stage.config.micro_batch_tokens, runtime)
+    return Policy(setup.source, setup.config.micro_batch_tokens, runtime)
 
 
 def _convert(weight: nn.Parameter, dtype: torch.dtype) -> None:
@@ -205,7 +209,7 @@ def _share_their_tokens(baseline: EvaluationSetup, model: EvaluationSetup) -> bo
     )
 
 
-def _longest(stage: EvaluationSetup) -> int:
-    if stage.config.has_turns:
-        return stage.config.max_episode_tokens or 2**62
-    return max(max(env.prompt_lengths()) + env.max_new_tokens for env in stage.plan.envs.values())
+def _longest(setup: EvaluationSetup) -> int:
+    if setup.config.has_turns:
+        return setup.config.max_episode_tokens or 2**62
+    return max(max(env.prompt_lengths()) + env.max_new_tokens for env in setup.plan.envs.values())

@@ -12,7 +12,7 @@ from typing import Any
 from rlhf.commands.comparison import compared
 from rlhf.episode import Episode, Prompt
 from rlhf.evaluation import reward_hacking
-from rlhf.evaluation.pairing import Pairing, Scores, row_scores
+from rlhf.evaluation.pairing import Pairing, RowScores, row_scores
 from rlhf.evaluation.plan import Measurement
 from rlhf.metrics import console
 from rlhf.metrics.regressions import falls, without_prefix
@@ -49,15 +49,15 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
     """Measure a model, adapter, run folder or `Result` against its `baseline`. The settings are the command's flags."""
     with compared("evaluate", {"model": model} | settings) as (own, sides):
         found: dict[str, Measurement] = {}
-        for name, (subject, stage, player) in sides.items():
+        for name, (subject, setup, runner) in sides.items():
             log.info(f"Evaluating {subject.name}")
-            found[name] = stage.plan.measure_here(player, stage.hooks.evaluators, subject.noted("iteration", 0), None)
-        _, stage, player = sides["after"]
-        after, runtime, health = found["after"], player.game.actor.runtime, HealthMonitor(None, "")
+            found[name] = setup.plan.measure_here(runner, setup.hooks.evaluators, subject.noted("iteration", 0), None)
+        _, setup, runner = sides["after"]
+        after, runtime, health = found["after"], runner.spec.policy.runtime, HealthMonitor(None, "")
         baseline = row_scores(found["before"].trials, after.names) if "before" in found else {}
         lines: dict[str, Metrics] = {"before": {}}
         for name, measurement in found.items():
-            figures = measurement.metrics(baseline if name == "after" else {}, stage.config.evaluation)
+            figures = measurement.metrics(baseline if name == "after" else {}, setup.config.evaluation)
             lines[name] = {f"eval/{key}": value for key, value in figures.items()}
             if measurement.trials:
                 health.observe_evaluation(figures, [trial.episode for trial in measurement.trials])
@@ -68,7 +68,7 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
         rows = _rows(found, baseline)
         result = Evaluation(output, *names, lines["before"], lines["after"], fallen + health.unwritten, rows)
         runtime.on_main(lambda: _write(result))
-    if stage.config.progress and runtime.is_main:
+    if setup.config.progress and runtime.is_main:
         both = [row for row in result.rows if row.keys() >= found.keys()]
         pairs = [[row[name]["episodes"][0] for name in found] for row in both[:SHOWN]]
         closing = [f"Each prompt's result is in {output / 'results.jsonl'}"]
@@ -83,15 +83,15 @@ def generate(model: Any, **settings: Any) -> list[Row]:
     """For each of the first prompts, the completions `before` (if there is a baseline) and `after`."""
     rows: dict[tuple[str, int], Row] = {}
     with compared("generate", {"model": model} | settings) as (_, sides):
-        for side, (_, _, player) in sides.items():
-            for name, game in player.games.items():
-                for episode in player.play(0, name, range(len(game.env)), None).episodes:
+        for side, (_, _, runner) in sides.items():
+            for name, spec in runner.specs.items():
+                for episode in runner.roll_out(0, name, range(len(spec.env)), None).episodes:
                     row = rows.setdefault((name, episode.prompt_index), {"prompt": episode.prompt})
                     row[side] = console.transcript(sample_of(episode, limit=sys.maxsize))
     return list(rows.values())
 
 
-def _rows(found: Mapping[str, Measurement], baseline: Scores) -> list[Row]:
+def _rows(found: Mapping[str, Measurement], baseline: RowScores) -> list[Row]:
     rows: dict[str, Row] = {}
     for side, measurement in found.items():
         by_row = defaultdict(list)
@@ -117,7 +117,7 @@ def _as_given(prompt: Prompt) -> Row:
 
 
 def _details(episode: Episode) -> Row:
-    figures = {"tokens": sum(episode.is_action), "kl": sum(episode.kls) if episode.kls else None}
+    figures = {"tokens": sum(episode.is_action), "kl": sum(episode.stats.kls) if episode.stats.kls else None}
     return {"parts": {}, "judges": {}} | sample_of(episode, LONGEST_TEXT) | figures
 
 

@@ -14,19 +14,22 @@ from rlhf.config.model import PolicySettings
 from rlhf.config.supervised import RewardConfig
 from rlhf.config.tree import dotted, merged
 from rlhf.errors import UsageError
+from rlhf.metrics.selection import held_out_reward
 from rlhf.models import model_utils, quantisation, saving
 from rlhf.models.loading import ModelSource
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.models.trainable_weights import choose_weights
 from rlhf.optim.optimizer import fill_trained
-from rlhf.rl.setup import tokenizer_digest
+from rlhf.session.best_checkpoint import CheckpointScores
+from rlhf.session.fingerprints import tokenizer_digest
 from rlhf.session.model_folder import write_model
 from rlhf.session.resume import newest_whole
 from rlhf.session.run_folder import RunFolder
 from rlhf.storage import checkpoint_format, disk
-from rlhf.storage.best_checkpoint import CheckpointScores, reward_merit, stored_merits
 from rlhf.storage.checkpoint_format import Position
+from rlhf.storage.migrations import State
 from rlhf.storage.run_files import CHAT_TEMPLATE, command_of, records
+from rlhf.storage.run_settings import is_run_folder
 from rlhf.supervised import reward_model
 
 log = logging.getLogger(__name__)
@@ -73,7 +76,7 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
             save(model, Path(adapter))
             del model
             model = _merged(source, adapter)
-    connectors = state["hooks"]["connectors"][0] if "hooks" in state else "{}"
+    connectors = state["hooks"]["connectors"][0]
     write_model(output.resolve(), folder.path, iteration, connectors, partial(save, model))
     return checkpoint
 
@@ -82,7 +85,7 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
     named = path.resolve() in checkpoint_format.saved(path.resolve().parent)
     folder = RunFolder(path.resolve().parent.parent if named else path, {}, {})
     found = checkpoint_format.saved(folder.checkpoints)
-    if not folder.config.is_file() or not found:
+    if not is_run_folder(folder.path) or not found:
         raise UsageError(
             f"'{path}' is neither a run folder with a checkpoint, nor a checkpoint in one. Check the path."
         )
@@ -106,22 +109,22 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
 def _merits(folder: RunFolder, newest: Path) -> CheckpointScores:
     state = checkpoint_format.load(newest)
     merits = CheckpointScores()
-    merits.load_state_dict(stored_merits(state, folder.path, command_of(folder.stored_settings())))
+    merits.load_state_dict(state["scores"])
     if merits.lost:
         raise UsageError(
             f"Iteration {merits.lost[0]} of '{folder.path}' may be the best, but its line of metrics.jsonl was lost. "
             "Give --checkpoint an iteration. `rlhf evaluate RUN --checkpoint N` measures each."
         )
-    if pending := state.get("evaluation", {}).get("pending"):  # its result may have come in after the last save
+    if "evaluation" in state and (pending := state["evaluation"]["pending"]):  # its result may have come in since
         for line in records(folder.path / "metrics.jsonl"):
             if line and line["iteration"] == pending and "eval/reward/mean" in line:
-                merits.note(pending, reward_merit(line))
+                merits.note(pending, held_out_reward(line))
     return merits
 
 
-def _refuse_another_template(source: ModelSource, state: checkpoint_format.State, folder: RunFolder) -> None:
+def _refuse_another_template(source: ModelSource, state: State, folder: RunFolder) -> None:
     """The setting may name a file or a model, which may have changed since."""
-    stop_ids: Any = state.get("fingerprinted_stop_ids", state["stop_ids"])
+    stop_ids: Any = state["fingerprinted_stop_ids"]
     digests = {tokenizer_digest(source.tokenizer, stop_ids, chat) for chat in (True, False)}
     if digests.isdisjoint(state["fingerprints"].values()):
         raise UsageError(

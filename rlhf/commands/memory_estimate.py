@@ -22,12 +22,13 @@ from rlhf.models.fused_lora import is_linear
 from rlhf.models.loading import ModelSource, language_model_class, loaded_dtype
 from rlhf.models.log_probs import CHUNK_ELEMENTS
 from rlhf.models.placement import kept_dtype
-from rlhf.models.reference import Keeping
+from rlhf.models.reference import Storage
 from rlhf.models.trainable_weights import check_tuning, choose_weights, skeleton_with_adapter
 from rlhf.optim.gradient_accumulation import fits_whole_gradient
 from rlhf.rewards.checkpoint import reward_config
 from rlhf.rewards.specs import model_names
-from rlhf.rl.setup import critic_model, reference_keeping
+from rlhf.rl.algorithm_choice import reference_storage
+from rlhf.rl.setup import critic_model
 from rlhf.runtime import sharding
 from rlhf.runtime.memory import GB, pass_tokens
 
@@ -131,7 +132,7 @@ def estimate(
     config: Config, source: ModelSource, algorithm: Algorithm, prompt_lengths: Sequence[int], layout: Layout
 ) -> Estimate:
     """For the training process that has the most evaluation workers beside it."""
-    needs = _one_process(config, source, reference_keeping(config, algorithm), prompt_lengths, layout)
+    needs = _one_process(config, source, reference_storage(config, algorithm), prompt_lengths, layout)
     settings = config.evaluation
     if not (settings.every and settings.worker_count):
         return needs
@@ -165,7 +166,7 @@ def _worker(config: Config, source: ModelSource, prompt_lengths: Sequence[int], 
 
 
 def _one_process(
-    config: Config, source: ModelSource, keeping: Keeping, prompt_lengths: Sequence[int], layout: Layout
+    config: Config, source: ModelSource, storage: Storage | None, prompt_lengths: Sequence[int], layout: Layout
 ) -> Estimate:
     """For the worst case, in which every completion runs to `max_new_tokens`, in every turn."""
     config, prompt_lengths = _as_one_turn(config, source, prompt_lengths)
@@ -178,7 +179,7 @@ def _one_process(
     held = {
         "libraries": LIBRARIES[layout.device],
         "policy": (policy.frozen + policy.trained) / layout.parts + policy.quantised,
-        "reference": policy.reference / layout.parts * (keeping == "memory"),
+        "reference": policy.reference / layout.parts * (storage == "memory"),
         "critic": 0.0,
         "optimiser": 2 * trained / layout.parts,
         "reward models": reward_held,
@@ -209,7 +210,7 @@ def _one_process(
     # The first pass frees its activations as it makes the gradient. Any other finds the gradient there.
     in_update = one_pass + gradient if work.accumulates else max(one_pass, gradient)
     heads = head_copy * (1 + policy.head_is_trained)
-    loaded = policy.reference / layout.parts * (keeping == "disk")
+    loaded = policy.reference / layout.parts * (storage == "disk")
     stages = {
         "sample": for_inference + policy.copies + head_copy + waves,
         "reward": reward_stage + sampled,

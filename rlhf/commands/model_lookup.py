@@ -18,17 +18,17 @@ from rlhf.config.tree import ENTRIES, dotted
 from rlhf.data.held_out import HeldOut, hashes, hold_out, read_json_lines
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.errors import UsageError
+from rlhf.evaluation.held_out import HELD_OUT_PROMPTS, held_out_fingerprint, played_rows, read_held_out
 from rlhf.models.saved_adapter import SavedAdapter
-from rlhf.rl.inputs import HELD_OUT_PROMPTS, held_out_fingerprint, played_rows, read_held_out
-from rlhf.session import first_release, model_folder, own_runs
+from rlhf.redaction import is_masked
+from rlhf.session import first_release, model_folder
 from rlhf.session.result import Result
 from rlhf.session.run_folder import RunFolder
 from rlhf.session.stored_data import StoredData
 from rlhf.session.stored_settings import stored_model
-from rlhf.storage import checkpoint_format
+from rlhf.storage import checkpoint_format, own_runs
 from rlhf.storage.run_files import HELD_OUT, MODEL_NOTE, command_of, model_iteration, records
 from rlhf.storage.run_settings import checkpoint_states, is_run_folder
-from rlhf.utils.redaction import is_masked
 from rlhf.utils.specs import is_description
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,10 @@ class ResolvedModel:
         where that `is_checked` against its fingerprint: whoever made the run had those rows already."""
         named = list(sources.values()) if isinstance(sources, Mapping) else as_list(sources)
         paths = [Path(str(name).partition("#")[0]) for name in named]
-        if self.is_trusted or all(path.resolve().is_relative_to(cast(Path, self.folder).resolve()) for path in paths):
+        folder = cast(Path, self.folder).resolve()
+        # From within the folder, `~/notes.txt`, a hub name and a URL would also resolve to a place inside it.
+        is_inside = all(path.is_absolute() and path.resolve().is_relative_to(folder) for path in paths)
+        if self.is_trusted or is_inside:
             return True
         is_local = all(
             path.is_file() or path.is_dir() or (has_magic(str(path)) and path.is_absolute()) for path in paths

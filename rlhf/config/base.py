@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 from pydantic.fields import FieldInfo
@@ -13,6 +13,14 @@ def path_as_text(value: Any) -> Any:
 
 
 PathAsText = BeforeValidator(path_as_text)
+
+# A resume refuses a change to any setting whose type has neither of these marks.
+MAY_CHANGE = "may change on a resume"
+FINGERPRINTED = "a checkpoint compares its content, so its files may move"
+
+T = TypeVar("T")
+MayChange = Annotated[T, MAY_CHANGE]  # it changes the training by rounding at most, or only says where it stops
+DataSource = Annotated[Any, PathAsText, FINGERPRINTED]
 
 
 class Settings(BaseModel):
@@ -34,6 +42,11 @@ class Settings(BaseModel):
                 yield from ((f"{name}.{inner}", leaf) for inner, leaf in field.annotation.leaves())
             else:
                 yield name, field
+
+    @classmethod
+    def marked(cls, mark: str) -> set[str]:
+        """The dotted names of the settings that have this mark."""
+        return {name for name, field in cls.leaves() if mark in field.metadata}
 
 
 def as_list(value: Any) -> Any:

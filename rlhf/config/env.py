@@ -2,7 +2,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
 
-from rlhf.config.base import Settings, as_entry, as_list
+from rlhf.config.base import MayChange, Settings, as_entry, as_list
 from rlhf.config.hooks import HookEntries, HookEntry
 
 # Without `prompts`, an environment makes up its tasks from their seeds. These rows stand for them.
@@ -41,9 +41,9 @@ class TurnSettings(Settings):
     """With an environment or tools, an episode is truncated after this many turns of the policy."""
     max_episode_tokens: int | None = Field(default=None, gt=0)
     """And it is when another turn might take it past this many tokens in all. By default, the model's context."""
-    step_timeout: float | None = Field(default=None, gt=0)
+    step_timeout: MayChange[float | None] = Field(default=None, gt=0)
     """Seconds for one call of an environment or a tool, after which the episode is invalid."""
-    step_concurrency: int = Field(default=64, gt=0)
+    step_concurrency: MayChange[int] = Field(default=64, gt=0)
     """How many episodes of a process may be in such a call at once. With 1 and no time-out, there are no threads."""
 
     @property

@@ -2,7 +2,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rlhf.config.base import Settings, as_list
+from rlhf.config.base import MayChange, Settings, as_list
 from rlhf.config.hooks import HookEntries
 from rlhf.config.rewards import RewardEntries
 
@@ -16,7 +16,7 @@ def _count_or_auto(value: Any) -> Any:
 
 
 class EvaluationSettings(Settings):
-    every: int = Field(default=20, ge=0)
+    every: MayChange[int] = Field(default=20, ge=0)
     """Evaluate every N iterations, and before the first and after the last. 0: never."""
     duration: Annotated[int | Literal["auto"] | None, BeforeValidator(_count_or_auto)] = None
     """So many `unit`s of each held-out set, or `auto`: as long as a training step. By default, each prompt once."""
@@ -24,11 +24,11 @@ class EvaluationSettings(Settings):
     """What `duration` counts. Tokens are those of the completions."""
     samples: int = Field(default=1, gt=0)
     """Without a `duration`, play each prompt this many times."""
-    parallel: bool = False
+    parallel: MayChange[bool] = False
     """Evaluate in worker processes, while the training goes on."""
-    workers: int | None = Field(default=None, gt=0)
+    workers: MayChange[int | None] = Field(default=None, gt=0)
     """Worker processes. By default one for each of `devices`, else one if `parallel`, else none."""
-    devices: Names = Field(default_factory=list)
+    devices: MayChange[Names] = Field(default_factory=list)
     """The workers take these in turn, such as `["cuda:6", "cuda:7"]`. By default, the first training process's."""
     greedy: bool = False
     """Take the likeliest token instead of sampling."""
@@ -38,13 +38,13 @@ class EvaluationSettings(Settings):
     """By default, the training's."""
     judges: RewardEntries = Field(default_factory=list)
     """Rewards that are only measured, in the forms that `reward` takes."""
-    evaluators: HookEntries = Field(default_factory=list)
+    evaluators: MayChange[HookEntries] = Field(default_factory=list)
     """Functions that can generate and score, and return figures of their own."""
     built_in: bool = True
     """Play the held-out prompts. With false, only the `evaluators` run."""
-    by: Names = Field(default_factory=list)
+    by: MayChange[Names] = Field(default_factory=list)
     """Columns of the held-out data, for each of whose values the reward is reported apart."""
-    pass_score: float | None = None
+    pass_score: MayChange[float | None] = None
     """The score that passes, for pass@k. By default 1, and pass@k is then reported only for repeated prompts."""
 
     @property

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from rlhf.config.base import Settings, as_entries
+from rlhf.config.base import MayChange, Settings, as_entries
 
 
 class HookEntry(Settings):
@@ -22,10 +22,13 @@ def _by_name(value: Any) -> Any:
     return value or {}
 
 
-class HookSettings(Settings):
-    connectors: HookEntries = Field(default_factory=list)
-    """Steps that change each observation, action and reward, in this order."""
-    callbacks: HookEntries = Field(default_factory=list)
+class CallbackSettings(Settings):
+    callbacks: MayChange[HookEntries] = Field(default_factory=list)
     """Objects that are told of each event of the run, in this order."""
     reducers: Annotated[dict[str, Any], BeforeValidator(_by_name)] = Field(default_factory=dict)
     """Name → a function, class or spec. These add to the reducers of `run.log` and the timers, or replace them."""
+
+
+class HookSettings(CallbackSettings):
+    connectors: HookEntries = Field(default_factory=list)
+    """Steps that change each observation, action and reward, in this order."""

@@ -3,7 +3,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rlhf.config.base import PathAsText, Settings, path_as_text
+from rlhf.config.base import FINGERPRINTED, MayChange, PathAsText, Settings, path_as_text
 
 
 def is_template_text(value: str) -> bool:
@@ -47,22 +47,22 @@ class CriticSettings(Settings):
 
 
 class ModelSettings(Settings):
-    model: Annotated[Any, PathAsText]
+    model: Annotated[Any, PathAsText, FINGERPRINTED]
     """A hub name, a model folder, an adapter folder, or a loaded model (which is trained in place)."""
-    revision: str | None = Field(default=None, min_length=1)
+    revision: Annotated[str | None, FINGERPRINTED] = Field(default=None, min_length=1)
     """The branch, tag or commit of a `model` on the hub. By default, `main`."""
     tokenizer: Annotated[Any, PathAsText] = None
     """A name, a folder or a loaded tokenizer. By default, the model's."""
-    chat_template: Annotated[str | None, BeforeValidator(_with_absolute_path)] = None
+    chat_template: Annotated[str | None, BeforeValidator(_with_absolute_path), FINGERPRINTED] = None
     """In place of the tokenizer's: a .jinja file, a template's text, or the name or folder of a model that has one."""
-    trust_remote_code: bool = False
+    trust_remote_code: MayChange[bool] = False
     """Run code that comes with a model or reward model."""
     lora: LoraSettings = Field(default_factory=LoraSettings)
     top_layers: int | None = Field(default=None, gt=0)
     """Train only the top N blocks. With neither this nor `lora.rank`, everything is trained."""
     load_in_4bit: bool = False
     """Keep the frozen model under an adapter in 4 bits (NF4). It needs bitsandbytes."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: MayChange[bool] = False
     """Compute each block's activations again in the backward pass, instead of keeping them."""
 
     @model_validator(mode="after")
@@ -76,5 +76,5 @@ class PolicySettings(ModelSettings):
     critic: CriticSettings = Field(default_factory=CriticSettings)
     temperature: float = Field(default=1.0, gt=0)
     """Tokens are drawn from softmax(logits / temperature), and from nothing else."""
-    sampler_memory_gb: float | None = Field(default=None, gt=0)
+    sampler_memory_gb: MayChange[float | None] = Field(default=None, gt=0)
     """The most that a process's sampler takes, mainly for its cache. By default, a fifth of the device's memory."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from rlhf.config.base import Settings, as_entries
+from rlhf.config.base import FINGERPRINTED, MayChange, Settings, as_entries
 
 
 def _names_a_place(where: str) -> str:
@@ -26,9 +26,9 @@ class RewardEntry(Settings):
     """Keyword → the column of the data to pass under it, such as `{"solution": "answer"}`."""
     messages: bool | None = None
     """Whether prompts and completions are lists of messages. By default, if any prompt is a conversation."""
-    timeout: float | None = Field(default=None, gt=0)
+    timeout: MayChange[float | None] = Field(default=None, gt=0)
     """Seconds for one call, after which its episodes are tried again singly, and are invalid if that is too slow."""
-    concurrency: int | None = Field(default=None, gt=0)
+    concurrency: MayChange[int | None] = Field(default=None, gt=0)
     """Calls at once. A batch is split into as many. By default 1, or 16 single completions if async or remote."""
 
 
@@ -38,11 +38,11 @@ RewardEntries = Annotated[list[RewardEntry], BeforeValidator(as_entries)]
 class RewardSettings(Settings):
     reward: RewardEntries = Field(default_factory=list)
     """A callable, a spec of one, a reward model, a URL, or a list of those. It is required without `environment`."""
-    reward_device: Annotated[str, AfterValidator(_names_a_place)] = "auto"
+    reward_device: MayChange[Annotated[str, AfterValidator(_names_a_place)]] = "auto"
     """Where reward models run. `auto`: beside the policy. `offload`: there, a block at a time. Or `cpu`, `cuda:1`."""
-    on_invalid_reward: Literal["auto", "floor", "exclude", "raise"] = "auto"
+    on_invalid_reward: Annotated[Literal["auto", "floor", "exclude", "raise"], FINGERPRINTED] = "auto"
     """What an episode without a finite score gets. `auto`: the lowest score, unless it cannot be to blame."""
-    invalid_reward_patience: int | None = Field(default=3, gt=0)
+    invalid_reward_patience: MayChange[int | None] = Field(default=3, gt=0)
     """Stop after this many iterations in a row with over half of the episodes invalid. null: never."""
     missing_eos_penalty: float = Field(default=0.0, ge=0)
     """Taken from the score of a completion that reaches `max_new_tokens` without stopping."""

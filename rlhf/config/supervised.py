@@ -2,9 +2,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlhf.config.base import PathAsText, Settings
+from rlhf.config.base import FINGERPRINTED, DataSource, MayChange, PathAsText, Settings
 from rlhf.config.data import EncodingSettings
 from rlhf.config.env import FormatSettings, TemplateSettings
+from rlhf.config.hooks import CallbackSettings
 from rlhf.config.model import ModelSettings
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.training import FolderSettings, StepSettings
@@ -12,11 +13,13 @@ from rlhf.config.tree import Tree
 
 
 class HeldOutSettings(Settings):
-    every: int | None = Field(default=None, ge=0)
+    every: MayChange[int | None] = Field(default=None, ge=0)
     """Evaluate every N iterations, and before the first and after the last. By default after each epoch. 0: never."""
 
 
-class SupervisedConfig(RuntimeSettings, FolderSettings, StepSettings, EncodingSettings, ModelSettings, Tree):
+class SupervisedConfig(
+    RuntimeSettings, CallbackSettings, FolderSettings, StepSettings, EncodingSettings, ModelSettings, Tree
+):
     """An iteration is one optimiser step."""
 
     data_setting: ClassVar[str]
@@ -29,7 +32,7 @@ class SupervisedConfig(RuntimeSettings, FolderSettings, StepSettings, EncodingSe
     """The most tokens of a prompt with its answer. By default, the model's context."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order of the rows, and any new weights."""
-    epochs: float = Field(default=2, gt=0)
+    epochs: MayChange[float] = Field(default=2, gt=0)
     """Passes over the data. A fraction will do."""
     batch_size: int = Field(default=32, gt=0)
     """Rows in an optimiser step, over all processes together."""
@@ -43,20 +46,20 @@ class SupervisedConfig(RuntimeSettings, FolderSettings, StepSettings, EncodingSe
 class SftConfig(SupervisedConfig, FormatSettings):
     command, data_setting = "sft", "data"
 
-    data: Annotated[Any, PathAsText]
+    data: DataSource
     """Prompts with their answers, or conversations, from any source that `prompts` takes."""
-    eval_data: Annotated[Any, PathAsText] = None
+    eval_data: DataSource = None
     """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
 
 
 class RewardConfig(SupervisedConfig, TemplateSettings):
     command, data_setting = "train-reward", "preferences"
 
-    model: Annotated[Any, PathAsText]
+    model: Annotated[Any, PathAsText, FINGERPRINTED]
     """The hub name or folder of an encoder, a decoder or a reward model."""
-    preferences: Annotated[Any, PathAsText]
+    preferences: DataSource
     """Pairs, or answers with a thumb up or down, from any source that `prompts` takes."""
-    eval_preferences: Annotated[Any, PathAsText] = None
+    eval_preferences: DataSource = None
     """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
     label_column: str | None = None
     """The column that holds the thumb, if it has none of the usual names."""

@@ -2,46 +2,46 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlhf.config.base import PathAsText, Settings
+from rlhf.config.base import MayChange, PathAsText, Settings
 from rlhf.config.hooks import HookEntries
 
 
 class CheckpointSettings(Settings):
-    every: int = Field(default=50, ge=0)
+    every: MayChange[int] = Field(default=50, ge=0)
     """Save every N iterations, after the last, and at the best evaluation. 0: only when the run is stopped early."""
-    keep: int = Field(default=2, gt=0)
+    keep: MayChange[int] = Field(default=2, gt=0)
     """How many of the newest checkpoints to keep, besides the one with the best evaluation."""
 
 
 class StopSettings(Settings):
-    reward: float | None = None
+    reward: MayChange[float | None] = None
     """Stop when the held-out reward, with invalid episodes counted as the worst, is at least this."""
-    kl: float | None = Field(default=None, gt=0)
+    kl: MayChange[float | None] = Field(default=None, gt=0)
     """Stop when an iteration's `kl/mean` is at least this."""
-    tokens: int | None = Field(default=None, gt=0)
+    tokens: MayChange[int | None] = Field(default=None, gt=0)
     """Stop when the training has sampled this many tokens."""
-    seconds: float | None = Field(default=None, gt=0)
+    seconds: MayChange[float | None] = Field(default=None, gt=0)
     """Stop when the run has taken this long, over all its resumes."""
-    no_gain: int | None = Field(default=None, gt=0)
+    no_gain: MayChange[int | None] = Field(default=None, gt=0)
     """Stop after this many evaluations in a row that do not beat the best held-out reward."""
-    min_gain: float = Field(default=0.0, ge=0)
+    min_gain: MayChange[float] = Field(default=0.0, ge=0)
     """By how much an evaluation must beat it, for `no_gain`."""
 
 
 class FolderSettings(Settings):
-    output: Annotated[str | None, PathAsText] = None
+    output: MayChange[Annotated[str | None, PathAsText]] = None
     """The run folder. By default, a fresh one under `runs/`."""
-    resume: Literal["auto", "never", "must"] = "auto"
+    resume: MayChange[Literal["auto", "never", "must"]] = "auto"
     """Whether to continue the run in `output`. A run is never overwritten."""
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
-    report_to: HookEntries = Field(default_factory=list)
+    report_to: MayChange[HookEntries] = Field(default_factory=list)
     """Trackers that get the metrics too: `tensorboard`, `wandb`, `mlflow`, or one of Accelerate's `GeneralTracker`s."""
-    progress: bool = True
+    progress: MayChange[bool] = True
     """Show progress and the closing table. Warnings are always shown."""
 
 
 class RunSettings(FolderSettings):
-    allow_reward_edit: bool = False
+    allow_reward_edit: MayChange[bool] = False
     """Resume although your code, a reward model or `on_invalid_reward` has changed. Old scores are not compared."""
     stop_when: StopSettings = Field(default_factory=StopSettings)
 
@@ -60,7 +60,7 @@ class CheckSettings(Settings):
 
 
 class StepSettings(Settings):
-    micro_batch_tokens: int | None = Field(default=None, gt=0)
+    micro_batch_tokens: MayChange[int | None] = Field(default=None, gt=0)
     """The most tokens in one pass: by default 4096, or 768 on a CPU. It bounds memory, and never changes results."""
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate decays towards 0 at the end of the run."""
@@ -71,7 +71,7 @@ class StepSettings(Settings):
 class LearnerSettings(StepSettings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order of prompts, every sampled token, and a new adapter."""
-    iterations: int = Field(default=100, gt=0)
+    iterations: MayChange[int] = Field(default=100, gt=0)
     """Rounds of sampling and updating."""
     batch_size: int = Field(default=32, gt=0)
     """Episodes in an iteration, over all processes together."""

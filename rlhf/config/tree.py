@@ -9,6 +9,7 @@ from pydantic.fields import Field
 from rlhf.config.algorithm import AlgorithmSettings
 from rlhf.config.base import Settings, as_list
 from rlhf.config.data import DataSettings
+from rlhf.config.engine import EngineSettings
 from rlhf.config.env import NO_PROMPT, TASKS, EnvSettings, TurnSettings
 from rlhf.config.evaluation import EvaluationSettings
 from rlhf.config.hooks import HookEntry, HookSettings
@@ -17,7 +18,7 @@ from rlhf.config.rewards import RewardEntry, RewardSettings
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.training import LearnerSettings, RunSettings
 from rlhf.errors import UsageError, suggestion
-from rlhf.utils.redaction import MASK, is_masked, masked
+from rlhf.redaction import MASK, is_masked, masked
 from rlhf.utils.specs import is_description
 
 
@@ -63,6 +64,7 @@ class Config(
     EnvSettings,
     RewardSettings,
     DataSettings,
+    EngineSettings,
     PolicySettings,
     Tree,
 ):
@@ -100,7 +102,7 @@ ENTRIES: dict[str, type[BaseModel]] = {
     "evaluation.judges": RewardEntry,
     **dict.fromkeys(("evaluation.evaluators", "connectors", "callbacks", "report_to", "tools"), HookEntry),
 }
-LONE_ENTRIES = ("algorithm", "environment")
+LONE_ENTRIES = ("algorithm", "environment", "engine")
 BRANCHES = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}
 
 

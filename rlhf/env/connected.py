@@ -14,7 +14,7 @@ from rlhf.data.prompts import checked_content
 from rlhf.env.connectors import StripReasoning
 from rlhf.env.replies import reply_of
 from rlhf.env.text import TextEnv
-from rlhf.episode import Episode, EpisodeId, Failure, Observation, Prompt
+from rlhf.episode import Episode, EpisodeId, Failure, Observation, Prompt, Scores
 from rlhf.errors import UsageError
 from rlhf.hooks.interfaces import Connector, overrides
 from rlhf.metrics.summary import finite
@@ -109,6 +109,16 @@ class ConnectedEnv(TextEnv):
             episode.tokens = self._fitted(Prompt(episode.prompt, episode.columns, episode.origin))[0]
             episode.is_action = [False] * len(episode.tokens)
 
+    def with_completion(self, index: int, completion: str) -> Episode:
+        """An episode of row `index` with a completion that was not sampled, for a reward to score."""
+        episode = self.reset(index)
+        self.open(episode)
+        ids = self.tokenizer.encode(completion, add_special_tokens=False)
+        episode.completion = completion
+        episode.tokens = episode.tokens + ids
+        episode.is_action = episode.is_action + [True] * len(ids)
+        return episode
+
     def _take_action(self, episode: Episode) -> None:
         episode.turn_lengths.append(sum(episode.is_action) - sum(episode.turn_lengths))
         for connector in self.connectors:
@@ -145,20 +155,22 @@ def _observed(connector: Connector, observation: Observation, episode: Episode) 
         raise UsageError(f"{where}{fault.args[0]}: {fault.args[1]}") from None
 
 
-def shape_reward(connector: Connector, episode: Episode) -> None:
-    """A result that is not finite makes the episode invalid, as it would from a reward."""
-    if episode.reward is None:
-        return
-    result = connector.reward(episode.reward, episode)
+def shape_reward(connector: Connector, episode: Episode) -> Scores:
+    """The episode's scores after this connector. A result that is not finite makes the episode invalid."""
+    scores = episode.scores
+    if scores.reward is None:
+        return scores
+    result = connector.reward(scores.reward, episode)
     try:
         if result is None:
             raise TypeError
-        episode.reward = finite(result)
+        reward = finite(result)
     except TypeError:
         raise _wrong_result(connector, "reward", result, "a number") from None
-    if episode.reward is None or abs(episode.reward) > LARGEST_SCORE:
-        episode.score = episode.reward = None
-        episode.failure = Failure(f"the connector {type(connector).__name__} returned {result}")
+    if reward is None or abs(reward) > LARGEST_SCORE:
+        failure = Failure(f"the connector {type(connector).__name__} returned {result}")
+        return scores._replace(score=None, reward=None, failure=failure)
+    return scores._replace(reward=reward)
 
 
 def _wrong_result(connector: Connector, method: str, result: Any, wanted: str) -> UsageError:

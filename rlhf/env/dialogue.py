@@ -131,13 +131,13 @@ class DialogueEnv(ConnectedEnv):
         work = [partial(first_observation, e, seat.instance) for e, seat in zip(episodes, seats, strict=True)]
         for episode, first in zip(episodes, self._at_once(work), strict=True):
             if isinstance(first, Failure):
-                episode.failure, episode.ending = first, "failure"
+                episode.dialogue.failure, episode.ending = first, "failure"
                 continue
             if first is not None:
                 episode.observations[0] = checked_content(first, f"{episode.origin}, after the environment's reset")
             elif re.fullmatch(NO_PROMPT.format(r"\d+"), str(episode.prompt)):
                 raise UsageError("The environment's reset gave no observation, and there are no prompts. Give either.")
-            episode.opening = episode.prompt
+            episode.dialogue.opening = episode.prompt
             self.open(episode, is_planned=first is None)
 
     def _calls_in_turn(self, episode: Episode) -> list[ToolCall]:
@@ -149,7 +149,7 @@ class DialogueEnv(ConnectedEnv):
         message: Message = {"role": "assistant", "content": episode.completion}
         if calls and not any(call.fault for call in calls):
             message = call_message([(call.name, call.arguments) for call in calls], said)
-        episode.messages.append(message)
+        episode.dialogue.messages.append(message)
         return calls
 
     def _reaction(self, episode: Episode, calls: Sequence[ToolCall], seat: EpisodeResources) -> Step | Failure | None:
@@ -158,7 +158,7 @@ class DialogueEnv(ConnectedEnv):
             return None
         if not calls:
             return seat.instance.step(episode.completion) if seat.instance else Step(None, None, True, False, {})
-        episode.tool_calls += len(calls)
+        episode.dialogue.tool_calls += len(calls)
         if len(episode.turn_lengths) == self.max_turns:  # nobody would read the results
             return Step(None, None, False, True, {})
         results = []
@@ -173,7 +173,7 @@ class DialogueEnv(ConnectedEnv):
         try:
             result = lane.run(self._toolbox.bound(call))
         except BadCall as fault:
-            episode.tool_errors.append(ToolError(str(fault), is_crash=False))
+            episode.dialogue.tool_errors.append(ToolError(str(fault), is_crash=False))
         else:
             # Making text of a result runs the user's code too, if it is a generator or has a __str__.
             result = result if isinstance(result, Failure) else guarded(partial(as_text, result))
@@ -181,20 +181,22 @@ class DialogueEnv(ConnectedEnv):
                 return result
             if not isinstance(result, Raised) or _is_excused(result, call):
                 return Failure(f"the tool {call.name} {result.cause}", result.blameless)
-            episode.tool_errors.append(ToolError(f"{call.name} raised {as_text(result.error)}.", is_crash=True))
-        return f"Error: {episode.tool_errors[-1].text}"
+            episode.dialogue.tool_errors.append(
+                ToolError(f"{call.name} raised {as_text(result.error)}.", is_crash=True)
+            )
+        return f"Error: {episode.dialogue.tool_errors[-1].text}"
 
     def _take(self, episode: Episode, step: Step | Failure | None, budget: int | None) -> None:
         """Write the answer into the episode, and either end it or make it ready for the next turn."""
         if not isinstance(step, Step):
-            episode.failure, episode.ending = step, "failure" if step else "budget"
+            episode.dialogue.failure, episode.ending = step, "failure" if step else "budget"
             return self._observe_the_end(episode)
         actions, as_it_ended = sum(episode.turn_lengths), episode.ending
         cut_off: Ending = "length" if as_it_ended == "length" else "truncated"
         if step.reward is not None:
-            episode.credits[actions - 1] = step.reward
-            episode.parts[ENVIRONMENT] = episode.parts.get(ENVIRONMENT, 0) + step.reward
-        episode.parts |= {f"{ENVIRONMENT}/{key}": value for key, value in step.figures.items()}
+            episode.dialogue.step_rewards[actions - 1] = step.reward
+            episode.dialogue.parts[ENVIRONMENT] = episode.dialogue.parts.get(ENVIRONMENT, 0) + step.reward
+        episode.dialogue.parts |= {f"{ENVIRONMENT}/{key}": value for key, value in step.figures.items()}
         said = [] if step.reply is None else as_messages(step.reply)
         if step.terminated or step.truncated or len(episode.turn_lengths) == self.max_turns or step.reply is None:
             episode.ending = as_it_ended if step.terminated else cut_off
@@ -205,11 +207,11 @@ class DialogueEnv(ConnectedEnv):
             episode.observations.append(step.reply)
             self._observe(episode)
             if self._go_on(episode):
-                episode.messages += said
+                episode.dialogue.messages += said
                 return None
-            episode.ending = "failure" if episode.failure else cut_off
-        episode.is_unfinished = episode.truncated and not step.terminated
-        episode.last_reply = [message for message in said if message["content"]]
+            episode.ending = "failure" if episode.dialogue.failure else cut_off
+        episode.dialogue.is_unfinished = episode.truncated and not step.terminated
+        episode.dialogue.last_reply = [message for message in said if message["content"]]
         return self._observe_the_end(episode)
 
     def _go_on(self, episode: Episode) -> bool:
@@ -221,8 +223,10 @@ class DialogueEnv(ConnectedEnv):
         ids = self._replies.encode(reply, episode.tokens[-episode.turn_lengths[-1] :])
         if ids and max(ids) >= self._vocabulary_size:
             token = self.tokenizer.decode([max(ids)])
-            episode.failure = Failure(f"an observation has the token {token!r}, for which the model has no embedding")
-        if episode.failure:
+            episode.dialogue.failure = Failure(
+                f"an observation has the token {token!r}, for which the model has no embedding"
+            )
+        if episode.dialogue.failure:
             return False
         if len(ids) > room:
             return self._lacks_room(episode)
@@ -241,5 +245,7 @@ class DialogueEnv(ConnectedEnv):
         return False
 
     def _observe_the_end(self, episode: Episode) -> None:
-        episode.observations.append([*as_messages(episode.opening), *episode.messages, *episode.last_reply])
+        episode.observations.append(
+            [*as_messages(episode.dialogue.opening), *episode.dialogue.messages, *episode.dialogue.last_reply]
+        )
         self._observe(episode)

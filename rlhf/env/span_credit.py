@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from rlhf.chat.completions import DECODE_CONTEXT
 from rlhf.env.text import TextEnv
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Span
 
 log = logging.getLogger(__name__)
 
@@ -68,10 +68,14 @@ class _TurnText:
         return start + bisect_left(range(start + 1, end), True, key=is_complete)
 
 
-def credit_spans(env: TextEnv, episode: Episode) -> None:
-    """Each span's score goes to the action that completes its text. The ids are decoded, and never encoded again."""
-    if not episode.spans:
-        return
+def credit_spans(env: TextEnv, episode: Episode, spans: Sequence[Span]) -> dict[int, float]:
+    """Action → the environment's reward for it, plus the scores of the spans whose text it completes.
+
+    The ids are decoded, and never encoded again.
+    """
+    credits = dict(episode.dialogue.step_rewards)
+    if not spans:
+        return credits
     positions, actions = episode.action_positions, episode.actions
     starts = [0, *accumulate(episode.turn_lengths)]
     turns = []
@@ -82,7 +86,7 @@ def credit_spans(env: TextEnv, episode: Episode) -> None:
     raw, read = episode.raw_completion, episode.completion
     offset = _offset(raw, read)
     cursors: dict[str, tuple[int, int]] = {}  # for each reward, the turn and character at which its last step ended
-    for reward, place, score in episode.spans:
+    for reward, place, score in spans:
         if isinstance(place, int):
             found = None if offset is None else (len(turns) - 1, max(offset + place, 0))
         elif found := _next_occurrence(
@@ -94,7 +98,8 @@ def credit_spans(env: TextEnv, episode: Episode) -> None:
         else:
             turn, characters = found
             action = starts[turn] + turns[turn].action_at(characters)
-            episode.credits[action] = episode.credits.get(action, 0) + score
+            credits[action] = credits.get(action, 0) + score
+    return credits
 
 
 def _offset(raw: str, read: str) -> int | None:

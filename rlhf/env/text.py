@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlhf.chat.completions import DECODE_CONTEXT, CompletionDecoder
+from rlhf.chat.completions import CompletionDecoder
 from rlhf.chat.messages import as_messages
 from rlhf.chat.renderer import ROW_OPTIONS
 from rlhf.config.base import as_list
@@ -15,6 +15,7 @@ from rlhf.data.prompts import read_prompts
 from rlhf.env.encoding import PromptEncoder
 from rlhf.episode import Ending, Episode, EpisodeId, Observation, Prompt
 from rlhf.errors import UsageError
+from rlhf.inference.stop_strings import ends_with_stop_string
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +38,11 @@ class TextEnv:
         self.encoder = PromptEncoder(tokenizer, self._settings)
         syntax = self.encoder.renderer.syntax if self.chat or self._is_rendered() else None
         self._decoder = CompletionDecoder(self.encoder.markup, syntax, self._marks_of_connectors())
-        named_ids, self._stop_strings = self._stops(self._settings.stop)
+        named_ids, self.stop_strings = self._stops(self._settings.stop)
         end_of_turn = self.encoder.end_of_turn(self.prompts[0].content)
         self.stop_ids = named_ids | ({self.encoder.marker_id(end_of_turn)} if end_of_turn else set())
         # Any other stop follows from the template, which a run's fingerprint holds too.
         self.fingerprinted_stop_ids = named_ids | set(as_list(self.encoder.closing_id()))
-        # A token holds at least a byte of a stop string.
-        self._stop_window = max((len(text.encode()) for text in self._stop_strings), default=0) + DECODE_CONTEXT
         self._context_length = context_length
         self.truncated = self._check_all()
 
@@ -82,22 +81,18 @@ class TextEnv:
             if episode.ending is not None:
                 break
         text = self.text_after(prompt, turn[:-1] if episode.ending == "stop_token" else turn)
-        episode.raw_completion = text[: min((text.find(s) for s in self._stop_strings if s in text), default=None)]
+        episode.raw_completion = text[: min((text.find(s) for s in self.stop_strings if s in text), default=None)]
         last = as_messages(episode.observations[-1])[-1]
         prefill = last["content"] if last["role"] == "assistant" else ""
         episode.completion = self._decoder.completion(episode.raw_completion, prompt, prefill)
         return episode
 
     def ending(self, prompt: Sequence[int], turn: Sequence[int]) -> Ending | None:
-        """How the newest token of `turn` ends it, if it does. The sampler asks this after each token."""
+        """How the newest token of `turn` ends it, if it does."""
         if turn[-1] in self.stop_ids:
             return "stop_token"
-        if self._stop_strings:
-            recent = self.text_after(
-                [*prompt[-DECODE_CONTEXT:], *turn[: -self._stop_window]], turn[-self._stop_window :]
-            )
-            if any(text in recent for text in self._stop_strings):
-                return "stop_string"
+        if ends_with_stop_string(self._decoder, prompt, turn, self.stop_strings):
+            return "stop_string"
         return "length" if len(turn) >= self.max_new_tokens else None
 
     def text_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:

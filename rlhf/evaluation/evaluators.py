@@ -20,18 +20,18 @@ from rlhf.utils.specs import name_of
 class HeldOutPolicy:
     """The weights that are being evaluated. `prompts` take the forms that the setting takes."""
 
-    def __init__(self, player: EvaluationRunner, ask: Callable[..., Any], iteration: int, evaluator: int) -> None:
+    def __init__(self, runner: EvaluationRunner, ask: Callable[..., Any], iteration: int, evaluator: int) -> None:
         self.iteration = iteration
-        self._player = player
-        self._ask = Modes(player.game.actor.model).in_force()(ask)  # whatever the evaluator has changed by then
+        self._runner = runner
+        self._ask = Modes(runner.spec.policy.model).in_force()(ask)  # whatever the evaluator has changed by then
         self._next = EpisodeId(Stream.EVALUATORS, evaluator, 0)
 
     def held_out(self, name: str | None = None) -> list[dict[str, Any]]:
         """The rows of one held-out set, or of all. Each has `prompt` and its columns."""
-        games = self._player.games
-        if name is not None and name not in games:
-            raise UsageError(f"There is no held-out set '{name}'. Name one of {list(filter(None, games))}, or none.")
-        prompts = (prompt for key, game in games.items() if name in (None, key) for prompt in game.env.prompts)
+        specs = self._runner.specs
+        if name is not None and name not in specs:
+            raise UsageError(f"There is no held-out set '{name}'. Name one of {list(filter(None, specs))}, or none.")
+        prompts = (prompt for key, spec in specs.items() if name in (None, key) for prompt in spec.env.prompts)
         return [deepcopy({**prompt.columns, "prompt": prompt.content}) for prompt in prompts]
 
     def generate(
@@ -42,7 +42,7 @@ class HeldOutPolicy:
             raise UsageError("generate needs a temperature of at least 0, and max_new_tokens above 0.")
         rows, first = _rows(prompts, "generate"), self._next
         self._next = first._replace(number=first.number + len(rows))
-        temperature = self._player.game.temperature if temperature is None else temperature or None
+        temperature = self._runner.spec.temperature if temperature is None else temperature or None
         episodes = self._ask("generate", rows, first, temperature, max_new_tokens) if rows else []
         return [episode.completion for episode in episodes]
 
@@ -76,7 +76,7 @@ def load_evaluators(entries: Sequence[HookEntry]) -> list[Evaluator]:
 
 
 def run_evaluator(evaluator: Evaluator, policy: HeldOutPolicy) -> Metrics:
-    with isolated(policy._player.game.actor.model):
+    with isolated(policy._runner.spec.policy.model):
         result = evaluator(policy)
     try:
         return _flat(result)

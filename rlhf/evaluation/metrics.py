@@ -9,7 +9,7 @@ from typing import Any
 from rlhf.config.evaluation import EvaluationSettings
 from rlhf.episode import Prompt
 from rlhf.errors import UsageError, suggestion
-from rlhf.evaluation.pairing import Pairing, Scores
+from rlhf.evaluation.pairing import Pairing, RowScores
 from rlhf.evaluation.statistics import estimate, interval, pass_at, score_interval, share_interval
 from rlhf.evaluation.trials import Names, Trial
 from rlhf.metrics.regressions import PART, WEIGHT
@@ -20,7 +20,7 @@ LONGEST_LABEL = 80  # it stands in the key of each of its group's figures
 SHARES = ("text/truncated", "text/empty")
 
 
-def figures(trials: Sequence[Trial], names: Names, baseline: Scores, settings: EvaluationSettings) -> Metrics:
+def figures(trials: Sequence[Trial], names: Names, baseline: RowScores, settings: EvaluationSettings) -> Metrics:
     """Of all the sets together and, if they have names, of each."""
     pairings = [Pairing(trials, measure, baseline, names.parts.get(measure, 1) < 0) for measure in names.measures]
     line = _of_one_set(trials, names, pairings, settings)
@@ -54,7 +54,7 @@ def _of_one_set(
     for pairing in pairings:
         line |= _of_a_measure(trials, pairing)
     for name in names.judges:
-        line[f"judge/{name}/invalid"] = sum(not isinstance(e.judged.get(name, 0.0), float) for e in episodes)
+        line[f"judge/{name}/invalid"] = sum(not isinstance(e.scores.judges.get(name, 0.0), float) for e in episodes)
     line |= _pass_rates(trials, settings.pass_score)
     for column in settings.by:
         line |= _by_column(trials, column, pairings)

@@ -13,12 +13,12 @@ from rlhf.evaluation.trials import Names, Trial
 
 # A measure → a row's key → the mean of its valid scores.
 # `failed/MEASURE` → a row's key → the share of its episodes that count as the worst, unless that is 0.
-Scores = dict[str, dict[str, float]]
+RowScores = dict[str, dict[str, float]]
 FAILED = "failed/"
 
 
-def row_scores(trials: Sequence[Trial], names: Names) -> Scores:
-    scores: Scores = {}
+def row_scores(trials: Sequence[Trial], names: Names) -> RowScores:
+    scores: RowScores = {}
     for measure in names.measures:
         scores[measure], scores[FAILED + measure] = _by_row(trials, measure)
     return scores
@@ -39,7 +39,7 @@ def _by_row(trials: Sequence[Trial], measure: str) -> tuple[dict[str, float], di
 class Pairing:
     """For one measure. `now` and `then` hold the rows that have a valid score on either side."""
 
-    def __init__(self, trials: Sequence[Trial], measure: str, earlier: Scores, is_penalty: bool = False) -> None:
+    def __init__(self, trials: Sequence[Trial], measure: str, earlier: RowScores, is_penalty: bool = False) -> None:
         self.measure = measure
         self._trials = trials
         now, failed_now = _by_row(trials, measure)

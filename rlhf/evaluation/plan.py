@@ -10,7 +10,7 @@ from rlhf.config.evaluation import EvaluationSettings
 from rlhf.env.connected import ConnectedEnv
 from rlhf.evaluation.evaluators import Evaluator, HeldOutPolicy, run_evaluator
 from rlhf.evaluation.metrics import figures
-from rlhf.evaluation.pairing import Pairing, Scores
+from rlhf.evaluation.pairing import Pairing, RowScores
 from rlhf.evaluation.runner import EvaluationBatch, EvaluationRunner
 from rlhf.evaluation.trials import Names, Trial
 from rlhf.hooks.events import CallbackOutput
@@ -24,7 +24,9 @@ class Executor(Protocol):
     @property
     def names(self) -> Names: ...
 
-    def play(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> list[EvaluationBatch]: ...
+    def roll_out(
+        self, iteration: int, name: str, numbers: Sequence[int], budget: int | None
+    ) -> list[EvaluationBatch]: ...
 
     def run_evaluators(self, iteration: int, which: Sequence[int]) -> list[Metrics]: ...
 
@@ -33,30 +35,30 @@ class Executor(Protocol):
 class InProcessExecutor:
     """This process, and any others that `ask` reaches."""
 
-    player: EvaluationRunner
+    runner: EvaluationRunner
     evaluators: Sequence[Evaluator]
     ask: Callable[..., Any]
 
     @property
     def names(self) -> Names:
-        return self.player.names
+        return self.runner.names
 
-    def play(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> list[EvaluationBatch]:
-        return [self.ask("play", iteration, name, numbers, budget)]
+    def roll_out(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> list[EvaluationBatch]:
+        return [self.ask("roll_out", iteration, name, numbers, budget)]
 
     def run_evaluators(self, iteration: int, which: Sequence[int]) -> list[Metrics]:
-        return [run_evaluator(self.evaluators[i], HeldOutPolicy(self.player, self.ask, iteration, i)) for i in which]
+        return [run_evaluator(self.evaluators[i], HeldOutPolicy(self.runner, self.ask, iteration, i)) for i in which]
 
 
 @dataclass
 class Measurement:
     names: Names
     trials: list[Trial] = field(default_factory=list)
-    heard: list[CallbackOutput] = field(default_factory=list)
+    callback_outputs: list[CallbackOutput] = field(default_factory=list)
     custom: list[Metrics] = field(default_factory=list)  # from each evaluator
     seconds: float = 0.0
 
-    def metrics(self, baseline: Scores, settings: EvaluationSettings, anchor: Scores | None = None) -> Metrics:
+    def metrics(self, baseline: RowScores, settings: EvaluationSettings, anchor: RowScores | None = None) -> Metrics:
         """Without the prefix `eval/`. Where the baseline has no rewards, the merit is relative to `anchor`."""
         line = figures(self.trials, self.names, baseline, settings) if settings.built_in else {}
         if settings.built_in:
@@ -76,42 +78,42 @@ class EvaluationPlan:
 
     def measure_here(
         self,
-        player: EvaluationRunner,
+        runner: EvaluationRunner,
         evaluators: Sequence[Evaluator],
         iteration: int,
         has_time: Callable[[], bool] | None,
     ) -> Measurement:
         """Collective. Users' evaluators run on the main process alone, so they may do as they like."""
-        runtime = player.game.actor.runtime
+        runtime = runner.spec.policy.runtime
         return runtime.led(
-            lambda ask: self.measure(InProcessExecutor(player, evaluators, ask), iteration, has_time), player.do
+            lambda ask: self.measure(InProcessExecutor(runner, evaluators, ask), iteration, has_time), runner.call
         )
 
-    def measure(self, crew: Executor, iteration: int, has_time: Callable[[], bool] | None) -> Measurement:
+    def measure(self, executor: Executor, iteration: int, has_time: Callable[[], bool] | None) -> Measurement:
         """`has_time` is for the duration `auto`. Without it, that is each prompt once."""
-        settings, started, found = self.settings, time.perf_counter(), Measurement(crew.names)
-        found.custom = crew.run_evaluators(iteration, range(len(settings.evaluators)))
+        settings, started, found = self.settings, time.perf_counter(), Measurement(executor.names)
+        found.custom = executor.run_evaluators(iteration, range(len(settings.evaluators)))
 
-        def play(name: str, numbers: Sequence[int], budget: int | None = None) -> int:
+        def roll_out(name: str, numbers: Sequence[int], budget: int | None = None) -> int:
             """Returns the tokens that it took."""
-            shares, env = crew.play(iteration, name, sorted(numbers), budget), self.envs[name]
+            shares, env = executor.roll_out(iteration, name, sorted(numbers), budget), self.envs[name]
             episodes = [episode for share in shares for episode in share.episodes]
             found.trials += [Trial(name, env.prompts[e.prompt_index], e, env.has_environment) for e in episodes]
-            found.heard += [answer for share in shares for answer in share.heard]
+            found.callback_outputs += [answer for share in shares for answer in share.callback_outputs]
             return sum(sum(episode.is_action) for episode in episodes)
 
         if not settings.built_in:
             pass
         elif settings.duration == "auto" and has_time:
-            self._while_there_is_time(play, has_time)
+            self._while_there_is_time(roll_out, has_time)
         else:
             for name, env in self.envs.items():
                 if not isinstance(settings.duration, int):
-                    play(name, range(len(env) * settings.samples))
+                    roll_out(name, range(len(env) * settings.samples))
                 elif settings.unit == "episodes":
-                    play(name, self._numbers(name, 0, settings.duration))
+                    roll_out(name, self._numbers(name, 0, settings.duration))
                 else:
-                    self._for_tokens(play, name, settings.duration)
+                    self._for_tokens(roll_out, name, settings.duration)
         order = list(self.envs)
         found.trials.sort(key=lambda trial: (order.index(trial.held_out), trial.episode.id))
         found.seconds = time.perf_counter() - started
@@ -123,21 +125,21 @@ class EvaluationPlan:
         rows = generator(self.seed, Stream.HELD_OUT_ORDER).permutation(size)
         return [place // size * size + int(rows[place % size]) for place in range(start, start + count)]
 
-    def _for_tokens(self, play: Callable[..., int], name: str, left: int) -> None:
+    def _for_tokens(self, roll_out: Callable[..., int], name: str, left: int) -> None:
         """As many episodes at once as are sure to fit. When none is, one at a time, with what is left as its budget."""
         env, begun, barren = self.envs[name], 0, 0
         longest = env.max_new_tokens * env.max_turns
         while left and barren < len(env):  # an environment may fail before the first token, on every row
             count = max(left // longest, 1)
-            taken = play(name, self._numbers(name, begun, count), left if left < longest else None)
+            taken = roll_out(name, self._numbers(name, begun, count), left if left < longest else None)
             left, begun, barren = left - taken, begun + count, 0 if taken else barren + count
 
-    def _while_there_is_time(self, play: Callable[..., int], has_time: Callable[[], bool]) -> None:
+    def _while_there_is_time(self, roll_out: Callable[..., int], has_time: Callable[[], bool]) -> None:
         """In small rounds, since the training may have to wait for the last one."""
         begun, count = 0, max(self.batch_size // 4, 1) * max(self.settings.worker_count, 1)
         # A greedy episode would only repeat itself.
         limits = {name: len(env) if self.settings.greedy else sys.maxsize for name, env in self.envs.items()}
         while begun == 0 or (begun < max(limits.values()) and has_time()):
             for name in (name for name in limits if begun < limits[name]):
-                play(name, self._numbers(name, begun, min(count, limits[name] - begun)))
+                roll_out(name, self._numbers(name, begun, min(count, limits[name] - begun)))
             begun += count

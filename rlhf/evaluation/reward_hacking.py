@@ -3,49 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rlhf.evaluation.pairing import FAILED, Pairing, Scores, row_scores
+from rlhf.evaluation.pairing import FAILED, Pairing, RowScores, row_scores
 from rlhf.evaluation.statistics import interval
 from rlhf.evaluation.trials import Names, Trial
 from rlhf.metrics.changes import changed_after
-from rlhf.metrics.summary import Metrics, mean
+from rlhf.metrics.degradation import REMEDY
+from rlhf.metrics.summary import mean
 
-FEWEST_EPISODES = 8  # with fewer, chance moves a share as far as rot does
 FALSE_ALARMS = 0.05  # the chance, over a whole run, that a judge which stays level is said to fall
-# A figure, how far it must rise above its start, and what it is a share of.
-SYMPTOMS = (
-    ("text/repetition", 0.2, "of a completion's trigrams are repeats"),
-    ("text/empty", 0.3, "of the completions are empty"),
-    ("text/duplicates", 0.5, "of the completions are copies of another"),
-    ("text/truncated", 0.5, "of the completions reach max_new_tokens"),
-)
-TEXT_FIGURES = ("episodes", "text/distinct_2", *(key for key, _, _ in SYMPTOMS))
-REMEDY = "Read the completions. Then mend the reward, or raise kl.coef."
-SAMENESS = ("text/distinct_2", "text/duplicates")
-UNLESS_FIXED = "Read the completions. Unless the task's answers have a fixed form, mend the reward or raise kl.coef."
-
-
-def rot(first: Metrics, now: Metrics) -> dict[str, str]:
-    """By figure, a warning for each way in which the text has degraded since `first`."""
-    if min(first.get("episodes") or 0, now.get("episodes") or 0) < FEWEST_EPISODES:
-        return {}
-    symptoms = {
-        key: f"{late:.0%} {what}, against {early:.0%}"
-        for key, rise, what in SYMPTOMS
-        if (late := now[key] or 0) > (early := first[key] or 0) + rise
-    }
-    late, early = now["text/distinct_2"] or 1, first["text/distinct_2"] or 0
-    if (now["episodes"] or 0) > (first["episodes"] or 0):  # a larger sample is less distinct by itself
-        symptoms.pop("text/duplicates", None)
-    elif late < early / 2:
-        symptoms["text/distinct_2"] = f"{late:.0%} of the bigrams are distinct, against {early:.0%}"
-    return {
-        key: f"The text is degrading: {text} at the start ({key}). {UNLESS_FIXED if key in SAMENESS else REMEDY}"
-        for key, text in symptoms.items()
-    }
 
 
 def overoptimisation(
-    trials: Sequence[Trial], names: Names, earlier: Scores, since: str, look: int = 1
+    trials: Sequence[Trial], names: Names, earlier: RowScores, since: str, look: int = 1
 ) -> Iterator[tuple[str, str]]:
     """Each judge that has fallen by more than chance while the reward has risen, and a warning.
 
@@ -70,11 +39,13 @@ def overoptimisation(
 class History:
     """What a run's later evaluations are compared with."""
 
-    baseline: Scores = field(default_factory=dict)
-    peaks: dict[str, tuple[int, Scores]] = field(default_factory=dict)  # of each judge: the iteration, and its scores
+    baseline: RowScores = field(default_factory=dict)
+    peaks: dict[str, tuple[int, RowScores]] = field(
+        default_factory=dict
+    )  # of each judge: the iteration, and its scores
     count: int = 0
     # The rewards of the first evaluation that had any under today's reward. Later merits are made comparable by them.
-    anchor: Scores = field(default_factory=dict)
+    anchor: RowScores = field(default_factory=dict)
     changes: dict[str, int] = field(default_factory=dict)  # what a resume has changed → the last iteration before
 
     def change(self, what: str, after: int) -> None:
@@ -106,5 +77,5 @@ class History:
         return warnings
 
 
-def _only(scores: Scores, *measures: str) -> Scores:
+def _only(scores: RowScores, *measures: str) -> RowScores:
     return {key: scores[key] for measure in measures for key in (measure, FAILED + measure)}

@@ -1,184 +1,205 @@
-"""A run's evaluations: who does them, and what follows from each result."""
+"""When a run is evaluated, and by which processes. Results go to the session."""
 
-import json
 import logging
+import random
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
+import torch
 
 from rlhf.evaluation.plan import Measurement
-from rlhf.evaluation.reward_hacking import History
-from rlhf.hooks.loading import stored_entry
-from rlhf.metrics.changes import EPISODES, EVALUATORS, MARK, PASS_SCORE, REWARD
-from rlhf.metrics.summary import Metrics
-from rlhf.rl.setup import RunSetup
+from rlhf.evaluation.results import EvaluationResults
+from rlhf.evaluation.runner import EvaluationRunner
+from rlhf.evaluation.setup import EvaluationSetup
+from rlhf.evaluation.worker_process import EvaluationWorkers
+from rlhf.hooks import state
 from rlhf.runtime.worker import in_background
-from rlhf.session.callback_handler import CallbackHandler
-from rlhf.session.fingerprints import entry_digest
-from rlhf.session.health import HealthMonitor
-from rlhf.session.samples import Sample, samples_of
-from rlhf.storage.best_checkpoint import CheckpointScores, reward_merit
-from rlhf.utils import specs
-from rlhf.utils.code_identity import UsersCode
-from rlhf.utils.redaction import masked
+from rlhf.session.session import RunSession
+from rlhf.storage import checkpoint_format
 
 log = logging.getLogger(__name__)
 
-Findings = tuple[Metrics, list[Sample]]
-
 
 class EvaluationScheduler:
-    """Every method but `close` is collective. The workers have at most one evaluation at a time."""
+    """Every method but `close` is collective. Each does only what is due and not done, so a run may stop anywhere.
 
-    def __init__(self, parts: RunSetup, host: CallbackHandler, health: HealthMonitor) -> None:
-        self.parts, self.host, self.health, self.runtime = parts, host, health, parts.policy.runtime
-        self.settings, self.plan = parts.config.evaluation, parts.inputs.stage.plan
-        self.last = -1  # the last iteration whose evaluation is finished
-        self.pending: int | None = None  # the one that the workers are to evaluate, or are evaluating
-        self.merits = CheckpointScores()
-        self._history = History()
-        # A resume may change these freely, but what they measured before is then no longer comparable.
-        self._evaluators = self.runtime.on_main(self._evaluator_digests)
-        self._stored_evaluators: list[str] = []
-        self._stored_pass_score = self.settings.pass_score
-        self._result: Future[Measurement] | None = None
+    A blocking evaluation is part of its iteration. A parallel one reads a checkpoint while the training goes on, and
+    the workers have at most one at a time.
+    """
+
+    def __init__(
+        self,
+        setup: EvaluationSetup,
+        runner: EvaluationRunner,
+        workers: EvaluationWorkers | None,  # only the main process has them
+        results: EvaluationResults,
+        session: RunSession,
+    ) -> None:
+        self.setup = setup
+        self.runner = runner
+        self.workers = workers
+        self.results = results
+        self.session = session
+        self.settings = setup.config.evaluation
+        self.pending: int | None = None  # the iteration that the workers are to evaluate, or are evaluating
+        self._future: Future[Measurement] | None = None
         self._step_is_over = threading.Event()
 
-    def evaluate(self, iteration: int, step_seconds: float | None, snapshot: Path | None) -> Findings:
-        """While the training waits. `snapshot` is for workers, and `step_seconds` for the duration `auto`."""
-        host, deadline = self.host, time.monotonic() + (step_seconds or 0)
-        has_time = None if step_seconds is None else lambda: time.monotonic() < deadline
-        with host.undone_on_error():
-            host.fire("on_evaluation_start", iteration)
-            host.stop_if_asked()
-            if self.settings.worker_count:
-                self._hand_over(iteration, snapshot, has_time)
-                found = self._outcome(wait=True)
-            else:
-                evaluators = self.parts.inputs.stage.hooks.evaluators
-                with host.leaving_no_trace():
-                    found = self.plan.measure_here(self.parts.player, evaluators, iteration, has_time)
-            assert found is not None
-            return self._digest(iteration, found, None)
+    def after_update(self, iteration: int) -> None:
+        """Run the blocking evaluation of the iteration that is under way, if one is due."""
+        if not self.settings.parallel and self.session.is_due(self.settings.every, iteration):
+            self._evaluate_now(iteration)
 
-    def begin(self, iteration: int) -> None:
-        """Save a checkpoint after this, and give it to `resume`."""
-        self.host.fire("on_evaluation_start", iteration)
+    def between_iterations(self) -> None:
+        """Run a blocking evaluation that is missing, as that of the untrained model is. Or attend to a parallel one."""
+        if self.settings.parallel and self.settings.every:
+            self._attend_to_workers()
+            return
+        self._give_up("evaluation is no longer parallel")
+        if self._is_missing():
+            self._evaluate_now(self.session.iteration)
+
+    def _is_missing(self) -> bool:
+        iteration, steps = self.session.position
+        has_begun = iteration in (self.session.last_evaluation, self.pending)
+        return steps is None and self.session.is_due(self.settings.every, iteration) and not has_begun
+
+    def _evaluate_now(self, iteration: int) -> None:
+        session = self.session
+        uses_workers = self.settings.worker_count > 0
+        # The duration `auto` is as long as the iteration took. The first and the last evaluation take each prompt once.
+        seconds = None if session.is_last(iteration) else session.logger.metrics.get("time/iteration")
+        with session.checkpoints.temporary(iteration) if uses_workers and iteration else nullcontext() as snapshot:
+            deadline = time.monotonic() + (seconds or 0)
+            has_time = None if seconds is None else lambda: time.monotonic() < deadline
+            with session.callbacks.starting("on_evaluation_start", iteration):
+                if uses_workers:
+                    self._start_workers(iteration, snapshot, has_time)
+                    measurement = cast(Measurement, self._result_of_workers(wait=True))
+                else:
+                    with self._leaving_no_trace():
+                        evaluators = self.setup.hooks.evaluators
+                        measurement = self.setup.plan.measure_here(self.runner, evaluators, iteration, has_time)
+                record = self.results.record_of(iteration, measurement)
+        session.record_evaluation(iteration, record)
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """Rewards and connectors may keep state, and draw from the global generators. Training must not see that."""
+        device = self.session.runtime.device
+        connectors = self.setup.hooks.connectors
+        of_connectors = state.dump(connectors)
+        of_python = random.getstate()
+        of_numpy = np.random.get_state()
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                yield
+        finally:
+            state.restore(connectors, of_connectors)
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)
+
+    def _attend_to_workers(self) -> None:
+        session = self.session
+        was_running = self._future is not None
+        self._start_pending()  # a resumed run has one that is not running
+        if was_running or self._is_missing():
+            self._collect(wait=self._is_missing())  # the training waits, so that snapshots cannot pile up
+        if self._is_missing():
+            session.callbacks.fire("on_evaluation_start", session.iteration)
+            self._set_pending(session.iteration)
+            session.save()
+            self._start_pending()
+        if session.is_finished:
+            self._collect(wait=True)
+            session.save()
+
+    def _set_pending(self, iteration: int | None) -> None:
         self.pending = iteration
+        self.session.checkpoints.pin(iteration)
 
-    def resume(self, snapshot: Path | None, beside_a_step: bool) -> None:
-        """Set the workers to the pending evaluation, unless they are at it."""
-        if self.pending is not None and self._result is None:
-            over = self._step_is_over = threading.Event()
-            self._hand_over(self.pending, snapshot, (lambda: not over.is_set()) if beside_a_step else None)
+    def _start_pending(self) -> None:
+        if self.pending is not None and self._future is None:
+            step_is_over = self._step_is_over = threading.Event()
+            is_timed = self.pending > 0 and not self.session.is_finished
+            has_time = (lambda: not step_is_over.is_set()) if is_timed else None
+            self._start_workers(self.pending, self.session.checkpoints.pinned, has_time)
 
-    def collect(self, wait: bool) -> Findings | None:
-        """The pending evaluation's findings, if it is finished. Call it after each training step."""
-        if self.pending is None:
-            return None
+    def _collect(self, wait: bool) -> None:
+        """Record the pending evaluation, if it is finished."""
+        iteration = self.pending
+        if iteration is None:
+            return
         self._step_is_over.set()
         began = time.perf_counter()
-        if (found := self._outcome(wait)) is None:
+        if measurement := self._result_of_workers(wait):
+            waited = time.perf_counter() - began
+            record = self.results.record_of(iteration, measurement)
+            record.metrics["time/evaluation_wait"] = waited
+            self._set_pending(None)
+            self.session.record_evaluation(iteration, record)
+
+    def _give_up(self, why: str) -> None:
+        """Forget a pending evaluation. That of the weights at hand can be made again."""
+        if self.pending not in (None, self.session.iteration):
+            text = f"The evaluation of iteration {self.pending} is left out: {why}."
+            self.session.health.warn({f"lost {self.pending}": text})
+        self._set_pending(None)
+
+    def check_snapshot(self) -> None:
+        """On a resume, give up a pending evaluation whose checkpoint is damaged."""
+        snapshot = self.session.checkpoints.pinned
+        is_unchecked = snapshot is not None and snapshot != self.session.setup.checkpoint
+        if is_unchecked and (
+            damage := self.session.runtime.on_main(lambda: checkpoint_format.damage(cast(Path, snapshot)))
+        ):
+            self._give_up(f"its checkpoint is damaged ({damage})")
+
+    def _start_workers(self, iteration: int, snapshot: Path | None, has_time: Callable[[], bool] | None) -> None:
+        self._future = Future()
+        if self.workers:
+            pool = self.workers.workers()
+
+            def measure() -> Measurement:
+                pool.wait_until_ready()
+                pool.snapshot = snapshot
+                return self.setup.plan.measure(pool, iteration, has_time)
+
+            self._future = in_background(measure)
+
+    def _result_of_workers(self, wait: bool) -> Measurement | None:
+        future = self._future
+
+        def poll() -> tuple[Measurement, list[str]] | None:
+            if self.workers is None or future is None or not (wait or future.done()):
+                return None
+            return future.result(), self.workers.workers().notices
+
+        outcome = self.session.runtime.attempt(poll)[0]
+        if outcome is None:
             return None
-        findings, self.pending = self._digest(self.pending, found, time.perf_counter() - began), None
-        return findings
-
-    def give_up(self, iteration: int, why: str) -> None:
-        """Forget a pending evaluation. That of `iteration`, whose weights are at hand, can be made again."""
-        if self.pending not in (None, iteration):
-            self.health.warn(
-                {f"lost {self.pending}": f"The evaluation of iteration {self.pending} is left out: {why}."}
-            )
-        self.pending = None
-
-    def own_changes(self) -> list[str]:
-        """What differs from the loaded checkpoint in the evaluation's settings. One more evaluator changes nothing."""
-        changes = [PASS_SCORE] if self._stored_pass_score != self.settings.pass_score else []
-        if not set(self._stored_evaluators) <= set(self._evaluators):
-            changes += [EVALUATORS] if self.settings.built_in else [EVALUATORS, REWARD]
-        return changes
-
-    def note_changes(self, changes: Collection[str], done: int) -> None:
-        """From now on, compare none of these with an evaluation that has been made."""
-        for what in changes if self.last >= 0 else ():
-            self._history.change(what, min(self.last, done))  # that of an unfinished iteration is made again
-        if REWARD in changes or EPISODES in changes:
-            self.host.stopper.forget_the_reward()
-
-    def _evaluator_digests(self) -> list[str]:
-        entries = self.settings.evaluators
-        loaded = (specs.load(e.spec, "evaluator") if isinstance(e.spec, str) else e.spec for e in entries)
-        code = list(map(UsersCode, loaded))
-        self.parts.folder.on_close += [own.run_has_ended for own in code]
-        return [entry_digest(masked(stored_entry(e)), own.digest) for e, own in zip(entries, code, strict=True)]
-
-    @property
-    def is_at_work(self) -> bool:
-        return self._result is not None
+        measurement, notices = outcome
+        self.session.health.unwritten.extend(notices)
+        if self.workers:
+            self.workers.workers().notices.clear()
+        self._future = None
+        return measurement
 
     def close(self) -> None:
-        self._result = None
-        if self.parts.crew:
-            self.parts.crew.close()
-
-    def _hand_over(self, iteration: int, snapshot: Path | None, has_time: Callable[[], bool] | None) -> None:
-        self._result = Future()
-        if self.parts.crew:  # on the main process
-            workers = self.parts.crew.workers()
-
-            def direct() -> Measurement:
-                workers.wait_until_ready()
-                workers.snapshot = snapshot
-                return self.plan.measure(workers, iteration, has_time)
-
-            self._result = in_background(direct)
-
-    def _outcome(self, wait: bool) -> Measurement | None:
-        result, crew = self._result, self.parts.crew
-
-        def look() -> tuple[Measurement, list[str]] | None:
-            if crew is None or result is None or not (wait or result.done()):
-                return None
-            return result.result(), crew.workers().notices
-
-        if (outcome := self.runtime.attempt(look)[0]) is None:
-            return None
-        self.health.unwritten += outcome[1]
-        if crew:
-            crew.workers().notices.clear()
-        self._result = None
-        return outcome[0]
-
-    def _digest(self, iteration: int, found: Measurement, waited: float | None) -> Findings:
-        made: list[Metrics] = []  # in an attempt, since an evaluator's figures may be refused
-        history = self._history
-        self.runtime.attempt(lambda: made.append(found.metrics(history.baseline, self.settings, history.anchor)))
-        figures, episodes = made[0], [trial.episode for trial in found.trials]
-        if self.settings.built_in:
-            figures["overlap"] = self.parts.inputs.overlap
-            self.health.observe_evaluation(figures, episodes)
-            self.health.warn(self._history.add(iteration, found.trials, found.names))
-        figures |= {what + MARK: after for what, after in self._history.changes.items()}
-        self.host.hear(found.heard, evaluating=True)
-        line = {f"eval/{key}": value for key, value in figures.items()} | {"time/evaluation": found.seconds}
-        line |= {} if waited is None else {"time/evaluation_wait": waited}
-        line = self.host.finish_line("on_evaluation_end", iteration, line)
-        self.host.stopper.observe_evaluation(iteration, line)
-        self.merits.note(iteration, reward_merit(line))
-        self.last = iteration
-        by_set = ((name, [t.episode for t in found.trials if t.held_out == name]) for name in self.plan.envs)
-        tokenizer = self.parts.policy.tokenizer
-        return line, [sample for name, own in by_set for sample in samples_of(own, "eval", tokenizer, name)]
+        """End the workers. They start again if they are needed."""
+        self._future = None
+        if self.workers:
+            self.workers.close()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"last": self.last, "pending": self.pending, "scores": json.dumps(vars(self._history))}
-        return state | {"evaluators": self._evaluators, "pass_score": self.settings.pass_score}
+        return {"pending": self.pending} | self.results.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.last, self.pending = state["last"], state["pending"]
-        self._history = History(**json.loads(state["scores"]))
-        self._stored_evaluators = state.get("evaluators", [])
-        self._stored_pass_score = state.get("pass_score", self.settings.pass_score)
+        self._set_pending(state["pending"])
+        self.results.load_state_dict(state)

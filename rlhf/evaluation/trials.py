@@ -37,7 +37,7 @@ class Trial(NamedTuple):
         elif episode.ending == "failure":  # no judge was asked
             found = episode.failure
         else:
-            found = episode.judged.get(measure.removeprefix("judge/"))
+            found = episode.scores.judges.get(measure.removeprefix("judge/"))
         return None if found == NONE_APPLIES else found
 
     def score(self, measure: str) -> float | None:

@@ -31,8 +31,8 @@ class WorkerPool:
     def wait_until_ready(self) -> None:
         self.names = self._ready.result()
 
-    def play(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> list[EvaluationBatch]:
-        answers = self._each([("play", iteration, name, share, budget) for share in self._shares(numbers)])
+    def roll_out(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> list[EvaluationBatch]:
+        answers = self._each([("roll_out", iteration, name, share, budget) for share in self._shares(numbers)])
         return [played for answer in answers for played in answer]
 
     def run_evaluators(self, iteration: int, which: Sequence[int]) -> list[Metrics]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,17 +14,20 @@ import torch
 from rlhf.config.base import as_list
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config
+from rlhf.data.held_out import HeldOut
 from rlhf.episode import Prompt
 from rlhf.errors import UsageError, brief
 from rlhf.evaluation.plan import InProcessExecutor
+from rlhf.evaluation.setup import EvaluationSetup, Hooks
 from rlhf.evaluation.worker_pool import WorkerPool
 from rlhf.hooks import state
 from rlhf.hooks.events import EPISODE_EVENTS
 from rlhf.hooks.interfaces import overrides
+from rlhf.inference.local_engine import LocalEngine
 from rlhf.metrics.console import show_notices
+from rlhf.models.reference import InitialPolicy
 from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.optim.optimizer import fill_trained
-from rlhf.rl.inputs import EvaluationSetup, HeldOut, Hooks, Inputs
 from rlhf.runtime import gpu_affinity, hardware
 from rlhf.runtime.processes import Runtime
 from rlhf.storage import checkpoint_format
@@ -35,12 +39,13 @@ log = logging.getLogger(__name__)
 class EvaluationWorkers:
     """Make it before the model is changed. After `close`, `workers` starts them again."""
 
-    def __init__(self, inputs: Inputs, runtime: Runtime) -> None:
-        config, count = inputs.stage.config, inputs.stage.config.evaluation.worker_count
+    def __init__(self, setup: EvaluationSetup, training: Sequence[Prompt], runtime: Runtime) -> None:
+        config = setup.config
+        count = config.evaluation.worker_count
         named = [hardware.named_device(name, "evaluation.devices") for name in config.evaluation.devices]
         self._devices = [named[number % len(named)] if named else runtime.device for number in range(count)]
         self._threads = _threads(config, runtime, sum(device.type == "cpu" for device in self._devices))
-        self._brief = _brief(inputs)
+        self._brief = _brief(setup, training)
         self._workers: WorkerPool | None = None
         self.workers()
 
@@ -76,17 +81,17 @@ def _threads(config: Config, runtime: Runtime, on_cpus: int) -> int:
     return threads
 
 
-def _brief(inputs: Inputs) -> bytes:
+def _brief(setup: EvaluationSetup, training: Sequence[Prompt]) -> bytes:
     """Specs travel as text, and objects as copies."""
-    stage, config = inputs.stage, inputs.stage.config
-    pairs = zip(config.callbacks, stage.hooks.callbacks, strict=True)
+    config = setup.config
+    pairs = zip(config.callbacks, setup.hooks.callbacks, strict=True)
     listening = [entry for entry, callback in pairs if overrides(callback, *EPISODE_EVENTS)]
     unused: dict[str, Any] = {"prompts": [], "eval_prompts": None, "report_to": [], "critic": CriticSettings()}
-    unused["algorithm"] = "ppo"
+    unused |= {"algorithm": "ppo", "engine": "local"}
     own = config.model_copy(update=unused | {"callbacks": listening})
     # Whether rewards get messages depends on the training prompts too.
-    conversation = list(islice((prompt for prompt in inputs.env.prompts if not isinstance(prompt.content, str)), 1))
-    held_out = {name: env.prompts for name, env in stage.plan.envs.items()}
+    conversation = list(islice((prompt for prompt in training if not isinstance(prompt.content, str)), 1))
+    held_out = {name: env.prompts for name, env in setup.plan.envs.items()}
     try:
         return cloudpickle.dumps((own, held_out, conversation))
     except Exception as error:
@@ -124,19 +129,20 @@ class _Evaluating:
         if device.type == "cuda" and device.index:
             gpu_affinity.use_in_every_thread(device.index)
         with runtime.loading():
-            stage = EvaluationSetup(config, Hooks.of(config), held_out)
-            scorers = stage.scorers(conversation, runtime, with_judges=True)
-            self.policy = TrainablePolicy(
-                stage.source, config, config.seed, config.micro_batch_tokens, runtime, False, "memory"
-            )
-        player, self.hooks = stage.player(self.policy, *scorers), stage.hooks
-        self.crew = InProcessExecutor(player, self.hooks.evaluators, player.do)
+            setup = EvaluationSetup(config, Hooks.of(config), held_out)
+            scorers = setup.scorers(conversation, runtime, with_judges=True)
+            self.policy = TrainablePolicy(setup.source, config, runtime, has_critic=False)
+            reference = InitialPolicy(self.policy.network, runtime.dtype, "memory")
+            engine = LocalEngine(self.policy, config)
+        runner = setup.runner(self.policy, engine, reference, *scorers)
+        self.hooks = setup.hooks
+        self.executor = InProcessExecutor(runner, self.hooks.evaluators, runner.call)
         self.loaded: Path | None = None
 
     def __call__(self, snapshot: Path | None, method: str, *arguments: Any) -> Any:
         if snapshot and snapshot != self.loaded:
             self._load(snapshot)
-        found = getattr(self.crew, method)
+        found = getattr(self.executor, method)
         try:
             return found(*arguments) if arguments else found
         except AttributeError as error:

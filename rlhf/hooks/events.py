@@ -1,11 +1,9 @@
-"""Telling the callbacks of an event, and hearing what they log and ask for."""
+"""Calling one process's callbacks, and collecting what they log and ask for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlhf.hooks.interfaces import Callback
+from rlhf.hooks.interfaces import Callback, RunContext
 from rlhf.hooks.metrics_logger import Logged, MetricsLogger
 from rlhf.hooks.reducers import BUILT_IN, Table
 
@@ -13,52 +11,38 @@ EPISODE_EVENTS = ("on_episode_start", "on_episode_step", "on_episode_end")
 
 
 class CallbackOutput(NamedTuple):
-    """From one process's callbacks."""
-
     logged: Logged
-    stop: str | None
+    stop_reason: str | None
 
 
-@dataclass(frozen=True)
-class Audience:
-    """The callbacks, and what they may look at."""
+class CallbackSetup(NamedTuple):
+    """The callbacks, and the objects of the run that they may look at."""
 
     callbacks: Sequence[Callback] = ()
-    reducers: Table = field(default_factory=lambda: BUILT_IN)
+    reducers: Table = BUILT_IN
     config: Any = None
     model: Any = None
     tokenizer: Any = None
     rank: int = 0
 
 
-class RunContext:
-    """What a callback is given. It is good only until the callback returns."""
+class EventDispatcher:
+    """Sends the events of one iteration or evaluation to the callbacks."""
 
-    def __init__(self, audience: Audience, iteration: int, evaluating: bool = False, held_out: str = "") -> None:
-        self.iteration, self.evaluating = iteration, evaluating
-        self.held_out = held_out or None  # the name of the episode's set, if the sets have names
-        self.config, self.model, self.tokenizer = audience.config, audience.model, audience.tokenizer
-        self.rank = audience.rank
-        self._callbacks, self._logger = audience.callbacks, MetricsLogger(audience.reducers)
-        self._stop: str | None = None
+    def __init__(self, setup: CallbackSetup, iteration: int, evaluating: bool = False, held_out: str = "") -> None:
+        self._callbacks, reducers, config, model, tokenizer, rank = setup
+        self._logger = MetricsLogger(reducers)
+        self._stop_reason: str | None = None
+        self.run = RunContext(
+            iteration, evaluating, held_out or None, config, model, tokenizer, rank, self._logger.log, self._stop
+        )
 
-    @property
-    def output(self) -> Path:
-        return Path(self.config.output)
+    def fire(self, event: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, event)(self.run, *arguments)
 
-    def log(self, key: str, value: Any, reduce: str = "mean", *, window: int | None = None, **options: Any) -> None:
-        """Add a number, or several, to a figure of the next line. `options` go to the reducer."""
-        self._logger.log(key, value, reduce, window=window, **options)
+    def output(self) -> CallbackOutput:
+        return CallbackOutput(self._logger.logged(), self._stop_reason)
 
-    def stop(self, reason: str = "") -> None:
-        """Make the iteration that is under way the last."""
-        self._stop = self._stop or str(reason) or "a callback asked for it"
-
-
-def tell(run: RunContext, event: str, *arguments: Any) -> None:
-    for callback in run._callbacks:
-        getattr(callback, event)(run, *arguments)
-
-
-def heard(run: RunContext) -> CallbackOutput:
-    return CallbackOutput(run._logger.logged(), run._stop)
+    def _stop(self, reason: str = "") -> None:
+        self._stop_reason = self._stop_reason or str(reason) or "a callback asked for it"

@@ -1,13 +1,30 @@
 """The classes that a user extends. Each method does nothing until it is overridden."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlhf.episode import Episode, Observation
 
-if TYPE_CHECKING:
-    pass
+
+@dataclass
+class RunContext:
+    """What a callback gets as `run`. It is good only until the callback returns."""
+
+    iteration: int
+    evaluating: bool
+    held_out: str | None  # the name of the episode's set, if the held-out sets have names
+    config: Any
+    model: Any
+    tokenizer: Any
+    rank: int
+    log: Callable[..., None]  # log(key, value, reduce="mean", *, window=None, **options) adds to a metric
+    stop: Callable[..., None]  # stop(reason) makes the iteration that is under way the last
+
+    @property
+    def output(self) -> Path:
+        return Path(self.config.output)
 
 
 class Hook:
@@ -22,37 +39,37 @@ class Hook:
 class Callback(Hook):
     """Through `run` it can log figures and stop the training."""
 
-    def on_run_start(self, run: "RunContext") -> None:
+    def on_run_start(self, run: RunContext) -> None:
         """After any checkpoint has been loaded."""
 
-    def on_iteration_start(self, run: "RunContext") -> None:
+    def on_iteration_start(self, run: RunContext) -> None:
         """Before the sampling."""
 
-    def on_episode_start(self, run: "RunContext", episode: Episode) -> None:
+    def on_episode_start(self, run: RunContext, episode: Episode) -> None:
         """The prompt has been through the connectors."""
 
-    def on_episode_step(self, run: "RunContext", episode: Episode) -> None:
+    def on_episode_step(self, run: RunContext, episode: Episode) -> None:
         """After a turn. Its action and the observation that follows have been through the connectors."""
 
-    def on_episode_end(self, run: "RunContext", episode: Episode) -> None:
+    def on_episode_end(self, run: RunContext, episode: Episode) -> None:
         """The episode has been scored, and its reward has been through the connectors."""
 
-    def on_evaluation_start(self, run: "RunContext") -> None:
+    def on_evaluation_start(self, run: RunContext) -> None:
         """Before the held-out episodes."""
 
-    def on_evaluation_end(self, run: "RunContext", metrics: Mapping[str, float | None]) -> None:
+    def on_evaluation_end(self, run: RunContext, metrics: Mapping[str, float | None]) -> None:
         """`run.iteration` is the one whose weights were measured."""
 
-    def on_iteration_end(self, run: "RunContext", metrics: Mapping[str, float | None]) -> None:
+    def on_iteration_end(self, run: RunContext, metrics: Mapping[str, float | None]) -> None:
         """Before the iteration's line is written."""
 
-    def on_checkpoint_start(self, run: "RunContext") -> None:
+    def on_checkpoint_start(self, run: RunContext) -> None:
         """Before any state is read."""
 
-    def on_checkpoint_end(self, run: "RunContext", path: Path) -> None:
+    def on_checkpoint_end(self, run: RunContext, path: Path) -> None:
         """The checkpoint is whole."""
 
-    def on_run_end(self, run: "RunContext") -> None:
+    def on_run_end(self, run: RunContext) -> None:
         """The model has been saved."""
 
 

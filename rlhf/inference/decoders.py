@@ -118,6 +118,3 @@ class PlainDecoder:
     def _run(self) -> Tensor:
         rows = torch.arange(len(self.tokens), device=self.tokens.device)
         return self.network.hidden_states(self.tokens)[rows, self.lengths - 1]
-
-
-DECODERS: tuple[type[Decoder], ...] = (PackedDecoder, ReadyMaskDecoder, CachedDecoder, PlainDecoder)

@@ -1,7 +1,7 @@
-"""Token ids in, token ids out. Draws from softmax(logits / T) and nothing else."""
+"""The local engine's decoding loop. It draws from softmax(logits / T) and from nothing else."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import cast
@@ -12,26 +12,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.batch import by_side
+from rlhf.chat.completions import CompletionDecoder
 from rlhf.config.model import PolicySettings
 from rlhf.errors import UsageError
 from rlhf.inference.decoders import Decoder
+from rlhf.inference.engine import Completion, FinishReason, Request
 from rlhf.inference.inference_weights import InferenceWeights
 from rlhf.inference.memory_footprint import MemoryFootprint
 from rlhf.inference.multi_turn_cache import KVCache, ResumingDecoder
+from rlhf.inference.stop_strings import ends_with_stop_string
 from rlhf.models.log_probs import chosen, distribution
 from rlhf.models.network import Head, Network
 from rlhf.runtime.memory import GB
 
-# Reading tokens stalls a GPU, so it decodes this many between looks. What a row draws past its end is thrown away.
+# Reading tokens stalls a GPU, so it decodes this many between reads. What a row draws past its end is thrown away.
 GPU_STEPS_PER_SYNC = 16
 
 
 @dataclass
-class Turn:
+class _Row:
+    """A request, and what has been sampled for it so far."""
+
+    request: Request
+    kv_cache: KVCache | None  # it is used up, and filled again for the request's next turn
+    generator: np.random.Generator
+    finish_reason: FinishReason | None = None
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    hidden_states: list[Tensor] = field(default_factory=list)  # pieces [steps, H]; joined, a row for each token
-    distributions: list[Tensor] = field(default_factory=list)  # if they were kept, log-probs [V] for each token
+    hidden_states: list[Tensor] = field(default_factory=list)  # pieces [steps, H]
+    distributions: list[Tensor] = field(default_factory=list)  # if they are kept, log-probs [V] for each token
 
 
 def sampler_budget(settings: PolicySettings, device_bytes: int) -> int:
@@ -49,133 +58,138 @@ def refuse_crossing(switch: int, prompt_lengths: Iterable[int], new_tokens: int)
 
 
 class Sampler:
-    resumes = False  # whether it may keep an episode's cache between turns
-
     def __init__(
         self,
         network: Network,
         decoder: type[Decoder],
         footprint: MemoryFootprint,
         budget: int,
-        copies: InferenceWeights | None,
+        weights: InferenceWeights | None,
+        detokenizer: CompletionDecoder,
     ) -> None:
-        self.network, self.decoder, self.footprint, self.copies = network, decoder, footprint, copies
-        self.budget = budget - (copies.size if copies else 0)
+        self.network = network
+        self.decoder = decoder
+        self.footprint = footprint
+        self.weights = weights
+        self.detokenizer = detokenizer
+        self.budget = budget - (weights.size if weights else 0)
         self.steps_per_sync = 1 if network.device.type == "cpu" else GPU_STEPS_PER_SYNC
 
     @torch.no_grad()
-    def sample(
-        self,
-        contexts: Sequence[Sequence[int]],
-        generators: Sequence[np.random.Generator] | None,
-        ends: Callable[[Sequence[int], Sequence[int]], object],
-        max_tokens: int,
-        temperature: float,
-        kv_caches: Sequence[KVCache] | None = None,
-        keeps_distributions: bool = False,
-    ) -> list[Turn]:
-        """A turn for each context, until `ends(context, turn)` is true. Without generators, it is greedy.
+    def sample(self, requests: Sequence[Request], kv_caches: Mapping[int, KVCache], version: int) -> list[Completion]:
+        """Complete requests that have the same temperature and `max_tokens`.
 
-        Each of `kv_caches` is used up, and filled again for the turn to come, as far as half of the budget goes.
-        Distributions are kept only if all fit a quarter of it.
+        `kv_caches`, by request id, may take half of the budget. Distributions are kept only if all fit a quarter of it.
         """
-        head, kv_caches = (
-            self.network.head(bool(self.copies and self.copies.of_head)),
-            kv_caches if self.resumes else None,
-        )
-        kept = keeps_distributions * self.footprint.distributions(len(contexts) * max_tokens, self.budget)
+        rows = [_Row(request, kv_caches.get(request.id), request.generator()) for request in requests]
+        max_tokens = requests[0].max_tokens
         if switch := self.network.longrope_switch:
-            refuse_crossing(switch, map(len, contexts), max_tokens)
-        turns: dict[int, Turn] = {}
-        with self.copies.in_use() if self.copies else nullcontext():
-            for rows in self._waves([len(context) for context in contexts], max_tokens, kv_caches, self.budget - kept):
-                own = [contexts[row] for row in rows], None if generators is None else [generators[row] for row in rows]
-                own_pasts = kv_caches and [kv_caches[row] for row in rows]
-                room = (
-                    self.budget // 2 - sum(past.size for past in kv_caches or ()) + sum(p.size for p in own_pasts or ())
-                )
-                wave = self._sample_together(head, *own, ends, max_tokens, temperature, own_pasts, room, kept > 0)
-                turns.update(zip(rows, wave, strict=True))
-        return [turns[row] for row in range(len(contexts))]
+            refuse_crossing(switch, (len(request.tokens) for request in requests), max_tokens)
+        for_distributions = 0
+        if requests[0].wants_distributions:
+            for_distributions = self.footprint.distributions(len(requests) * max_tokens, self.budget)
+        budget = (self.budget - for_distributions) // (2 if kv_caches else 1)
+        head = self.network.head(bool(self.weights and self.weights.of_head))
+        with self.weights.in_use() if self.weights else nullcontext():
+            for wave in self._waves(rows, budget):
+                self._decode(head, wave, kv_caches, keeps_distributions=for_distributions > 0)
+        return [
+            Completion(
+                row.request.id,
+                row.tokens,
+                row.log_probs,
+                cast(FinishReason, row.finish_reason),
+                version,
+                version,
+                torch.cat(row.hidden_states),
+                row.distributions,
+            )
+            for row in rows
+        ]
 
-    def _waves(
-        self, lengths: Sequence[int], max_tokens: int, kv_caches: Sequence[KVCache] | None, budget: int
-    ) -> list[list[int]]:
-        """A row without a past would make the rest of its wave read everything again."""
-        waves: list[list[int]] = []
-        for remembers in (True, False):
-            alike = [row for row in range(len(lengths)) if bool(kv_caches and kv_caches[row].layers) == remembers]
-            for rows in by_side(lengths, alike, self.network.longrope_switch):
-                for wave in self.footprint.waves(
-                    [lengths[row] for row in rows], max_tokens, budget // 2 if kv_caches else budget
-                ):
-                    waves.append([rows[place] for place in wave])
+    def _waves(self, rows: Sequence[_Row], budget: int) -> list[list[_Row]]:
+        """Rows to sample together. One without a cache would make the rest of its wave prefill everything again."""
+        lengths = [len(row.request.tokens) for row in rows]
+        waves = []
+        for is_cached in (True, False):
+            alike = [index for index, row in enumerate(rows) if bool(row.kv_cache and row.kv_cache.tokens) == is_cached]
+            for side in by_side(lengths, alike, self.network.longrope_switch):
+                for wave in self.footprint.waves([lengths[i] for i in side], rows[0].request.max_tokens, budget):
+                    waves.append([rows[side[index]] for index in wave])
         return waves
 
-    def _sample_together(
-        self,
-        head: Head,
-        contexts: Sequence[Sequence[int]],
-        generators: Sequence[np.random.Generator] | None,
-        ends: Callable[[Sequence[int], Sequence[int]], object],
-        max_tokens: int,
-        temperature: float,
-        kv_caches: Sequence[KVCache] | None,
-        room: int,
-        keeps_distributions: bool,
-    ) -> list[Turn]:
-        """`room` is the bytes that the new pasts may take."""
-        device, width = self.network.device, max(map(len, contexts))
+    def _decode(
+        self, head: Head, live: list[_Row], kv_caches: Mapping[int, KVCache], keeps_distributions: bool
+    ) -> None:
+        """Sample one wave to its end. A finished row leaves the batch."""
+        max_tokens = live[0].request.max_tokens
+        temperature = live[0].request.temperature
+        width = max(len(row.request.tokens) for row in live)
         decoder = ResumingDecoder(self.network) if kv_caches else self.decoder(self.network)
-        hidden_states = _start_each_context_once(decoder, contexts, kv_caches)
-        turns = [Turn() for _ in contexts]
-        live = list(range(len(contexts)))
+        hidden_states = _prefill_each_prompt_once(decoder, live)
+        cache_room = self.budget // 2 - sum(cache.size for cache in kv_caches.values())
         tokens: Tensor | None = None
-        kept = torch.empty(0, len(live))
-        for drawn in range(0, max_tokens, self.steps_per_sync):
-            steps, records = min(self.steps_per_sync, max_tokens - drawn), []
-            noise = None if generators is None else self._noise([generators[row] for row in live], steps)
+        distributions = torch.empty(0, len(live))  # [steps, B, V], in one piece: many would leave gaps in a CPU's heap
+        for start in range(0, max_tokens, self.steps_per_sync):
+            steps = min(self.steps_per_sync, max_tokens - start)
+            noise = self._noise(live, steps) if temperature else None
+            records = []
             for step in range(steps):
                 if tokens is not None:
                     hidden_states = decoder.decode(tokens)
-                log_probs = distribution(head, hidden_states, temperature)
+                log_probs = distribution(head, hidden_states, temperature or 1)
                 tokens = log_probs.argmax(-1) if noise is None else draw(log_probs, noise[:, step])
                 records.append((tokens, chosen(log_probs, tokens), hidden_states))
-                if keeps_distributions:  # in one piece: many would leave gaps in a CPU's heap
-                    kept = kept if len(kept) else log_probs.new_empty(max_tokens, *log_probs.shape)
-                    kept[drawn + step, : len(live)] = log_probs
+                if keeps_distributions:
+                    if not len(distributions):
+                        distributions = log_probs.new_empty(max_tokens, *log_probs.shape)
+                    distributions[start + step, : len(live)] = log_probs
 
-            new_tokens, new_log_probs, new_features = (torch.stack(record, 1) for record in zip(*records, strict=True))
-            going = []
-            for place, (ids, logs) in enumerate(zip(new_tokens.tolist(), new_log_probs.tolist(), strict=True)):
-                turn, before = turns[live[place]], drawn
-                for token in ids:
-                    turn.tokens.append(token)
-                    if ends(contexts[live[place]], turn.tokens):
-                        break
-                else:
-                    going.append(place)
-                turn.log_probs += logs[: len(turn.tokens) - before]
-                turn.hidden_states.append(new_features[place, : len(turn.tokens) - before])
-                turn.distributions += kept[before : len(turn.tokens), place].unbind()
-            for place in sorted({*range(len(live))} - {*going}) if kv_caches else ():
-                row, known = live[place], len(contexts[live[place]])
-                past = cast(ResumingDecoder, decoder).past(place, width - known, known + len(turns[row].tokens) - 1)
-                if kv_caches and past.size <= room:
-                    kv_caches[row].layers, room = past.layers, room - past.size
-            if not going:
+            new_tokens, new_log_probs, new_states = (torch.stack(record, 1) for record in zip(*records, strict=True))
+            for index, (row, ids, logs) in enumerate(
+                zip(live, new_tokens.tolist(), new_log_probs.tolist(), strict=True)
+            ):
+                taken = self._extend(row, ids)
+                row.log_probs += logs[:taken]
+                row.hidden_states.append(new_states[index, :taken])
+                row.distributions += distributions[start : start + taken, index].unbind()
+                if row.finish_reason and row.kv_cache:
+                    prompt = row.request.tokens
+                    cache = cast(ResumingDecoder, decoder).kv_cache(
+                        index, width - len(prompt), prompt + row.tokens[:-1]
+                    )
+                    if cache.size <= cache_room:
+                        vars(row.kv_cache).update(vars(cache))
+                        cache_room -= cache.size
+            unfinished = [index for index, row in enumerate(live) if row.finish_reason is None]
+            if not unfinished:
                 break
-            if len(going) < len(live):
-                going = _with_fewest_moves(going)
-                rows = torch.tensor(going, device=device)
-                decoder.keep(rows)
-                tokens, live = new_tokens[rows, -1], [live[place] for place in going]
-        return turns
+            if len(unfinished) < len(live):
+                unfinished = _with_fewest_moves(unfinished)
+                indices = torch.tensor(unfinished, device=self.network.device)
+                decoder.keep(indices)
+                tokens = new_tokens[indices, -1]
+                live = [live[index] for index in unfinished]
 
-    def _noise(self, generators: Sequence[np.random.Generator], steps: int) -> Tensor:
+    def _extend(self, row: _Row, tokens: list[int]) -> int:
+        """Add the tokens up to and including the one that ends the row. Returns how many that is."""
+        request = row.request
+        for taken, token in enumerate(tokens, 1):
+            row.tokens.append(token)
+            if token in request.stop_ids:
+                row.finish_reason = "stop_token"
+            elif ends_with_stop_string(self.detokenizer, request.tokens, row.tokens, request.stop_strings):
+                row.finish_reason = "stop_string"
+            elif len(row.tokens) == request.max_tokens:
+                row.finish_reason = "length"
+            if row.finish_reason:
+                return taken
+        return len(tokens)
+
+    def _noise(self, rows: Sequence[_Row], steps: int) -> Tensor:
         """[B, steps, 2, ⌈√V⌉]. Drawn on the host, so that an episode is the same on every device."""
         side = math.isqrt(self.network.vocabulary_size - 1) + 1
-        noise = np.stack([generator.gumbel(size=(steps, 2, side)) for generator in generators])
+        noise = np.stack([row.generator.gumbel(size=(steps, 2, side)) for row in rows])
         return torch.from_numpy(noise).float().to(self.network.device)
 
 
@@ -185,23 +199,22 @@ def _with_fewest_moves(places: list[int]) -> list[int]:
     return [place if place in staying else next(last) for place in range(len(places))]
 
 
-def _start_each_context_once(
-    decoder: Decoder, contexts: Sequence[Sequence[int]], kv_caches: Sequence[KVCache] | None
-) -> Tensor:
-    places: dict[tuple[int, ...], int] = {}
-    rows = [places.setdefault(tuple(context), len(places)) for context in contexts]
-    if kv_caches:
-        hidden_states = cast(ResumingDecoder, decoder).prefill(
-            list(places), list(dict(zip(rows, kv_caches, strict=True)).values())
-        )
-        for past in kv_caches:
-            past.layers = []
+def _prefill_each_prompt_once(decoder: Decoder, rows: Sequence[_Row]) -> Tensor:
+    """→ [B, H]: the hidden state after each row's prompt."""
+    prompts: dict[tuple[int, ...], int] = {}
+    indices = [prompts.setdefault(tuple(row.request.tokens), len(prompts)) for row in rows]
+    if isinstance(decoder, ResumingDecoder):
+        caches = [row.kv_cache or KVCache() for row in rows]
+        hidden_states = decoder.prefill(list(prompts), list(dict(zip(indices, caches, strict=True)).values()))
+        for cache in caches:
+            cache.tokens = []
+            cache.layers = []
     else:
-        hidden_states = decoder.prefill(list(places))
+        hidden_states = decoder.prefill(list(prompts))
     hidden_states = hidden_states.clone()  # a view would keep every position's alive
-    if len(places) == len(contexts):
+    if len(prompts) == len(rows):
         return hidden_states
-    repeats = torch.tensor(rows, device=hidden_states.device)
+    repeats = torch.tensor(indices, device=hidden_states.device)
     decoder.keep(repeats)
     return hidden_states[repeats]
 

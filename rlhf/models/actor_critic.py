@@ -38,8 +38,9 @@ class ActorCritic(nn.Module):
             hidden_states, router_losses = self.actor.hidden_states_and_router_losses(
                 batch, self.gradient_checkpointing
             )
-            actions = batch.tokens.gather(1, batch.positions)[batch.mask]
-            log_probs, entropies = action_log_probs(self.actor, hidden_states, actions, self.temperature, with_entropy)
+            log_probs, entropies = action_log_probs(
+                self.actor, hidden_states, batch.actions, self.temperature, with_entropy
+            )
         if self.value_head is None:
             return Predictions(*map(batch.scatter, (log_probs, entropies, torch.zeros_like(log_probs), router_losses)))
         if self.critic is None:

@@ -53,7 +53,7 @@ class RunningMoments:
         return dict(vars(self.now))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.now = Moments(**copy.deepcopy(state))
+        self.now = Moments(state["count"], state["mean"].clone(), state["variance"].clone())
 
 
 class ValueHead(nn.Module):

@@ -1,83 +1,123 @@
-"""The reference model: the policy, with its trained weights as they were at step 0."""
+"""The reference seam: the model from which the KL is measured. It takes token ids, and gives their log-probs."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from rlhf.batch import Batch, micro_batches
 from rlhf.models import model_utils
+from rlhf.models.actor_critic import trained
+from rlhf.models.log_probs import chosen, distribution
+from rlhf.models.network import Head, Network
+from rlhf.models.weight_swapping import replacements_for, swapped_in
 from rlhf.runtime import sharding
 from rlhf.runtime.disk_offload import DiskOffload
 
-Keeping = Literal["memory", "disk", "nowhere"]  # for a reference that training needs, only evaluation, or nothing
+Storage = Literal["memory", "disk"]  # for a reference that training needs, and one that only evaluation does
 
 
-class Place(NamedTuple):
-    """By module and name, not by tensor: a tied weight has two places, and sharding replaces the tensors."""
+class ReferenceChunk(NamedTuple):
+    """Of n consecutive actions."""
 
-    slots: dict[str, Any]
-    name: str
-    values: Tensor
-
-
-def places(model: nn.Module, make: Callable[[Tensor], Tensor]) -> list[Place]:
-    """Other values for a model's trained weights."""
-    made = {weight: make(weight) for weight in model.parameters() if weight.requires_grad}
-    return [
-        Place(module._parameters, name, made[weight])
-        for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if weight in made
-    ]
+    log_probs: Tensor  # [n]
+    distributions: Tensor | None = None  # [n, V]. With them the KL is exact, and otherwise it is estimated
 
 
-@contextmanager
-def substituted(substitutes: list[Place]) -> Iterator[None]:
-    """Inside, the model computes with these values. Nothing is copied."""
-    originals = [slots[name] for slots, name, _ in substitutes]
-    try:
-        for slots, name, values in substitutes:
-            slots[name] = values
-        yield
-    finally:
-        for (slots, name, _), original in zip(substitutes, originals, strict=True):
-            slots[name] = original
+class Reference(ABC):
+    def loaded(self, policy_head: Head) -> AbstractContextManager[None]:
+        """Around any calls of `score`, and within the policy's `for_inference`. It may be collective on entry."""
+        return nullcontext()
+
+    def micro_batches(self, batch: Batch, budget: int, rows: range) -> list[list[int]]:
+        """Which of these rows to score together, within a budget of tokens."""
+        return micro_batches(batch.lengths.tolist(), budget, rows)
+
+    @abstractmethod
+    def score(self, batch: Batch, temperature: float, chunk_size: int) -> Iterator[ReferenceChunk]:
+        """The batch's actions in reading order, `chunk_size` at a time."""
 
 
-class Reference:
-    """Make it before the first update and before a checkpoint is loaded. It is sharded if the model is."""
+class ModelReference(Reference):
+    """Another model on the same device."""
 
-    def __init__(self, model: Any, compute: torch.dtype, keeping: Keeping = "memory") -> None:
-        in_blocks = {weight for weight in model_utils.weights_in_blocks(model) if sharding.is_split(weight)}
-        self._shelf = DiskOffload() if keeping == "disk" else None
+    _head: Head  # only while it is loaded, since it may hold a copy of the output layer
 
-        def copy(weight: Tensor) -> Tensor:
-            values = weight.detach().to(compute if weight in in_blocks else None, copy=True)
-            return self._shelf.put(values) if self._shelf else values
-
-        kept = [] if keeping == "nowhere" else places(model, copy)
-        self._in_blocks = [place for place in kept if place.slots[place.name] in in_blocks]
-        self._others = self._ready = [place for place in kept if place.slots[place.name] not in in_blocks]
+    def __init__(self, network: Network) -> None:
+        self.network = network
 
     @contextmanager
-    def loaded(self) -> Iterator[None]:
-        """Collective on entry, while the policy is gathered.
+    def loaded(self, policy_head: Head) -> Iterator[None]:
+        self._head = self._make_head(policy_head)
+        try:
+            yield
+        finally:
+            del self._head
 
-        A sharded policy's gathered blocks are mere copies, so the reference's take their place, and need no room of
-        their own. Until it is gathered again, only the policy's head is of use.
-        """
-        with self._shelf.loaded() if self._shelf else nullcontext():
-            for slots, name, values in self._in_blocks:
-                slots[name].detach().copy_(sharding.joined(values))
-            whole = {values: sharding.joined(values) for values in dict.fromkeys(own.values for own in self._others)}
-            self._ready = [place._replace(values=whole[place.values]) for place in self._others]
-            try:
-                yield
-            finally:
-                self._ready = self._others
+    def _make_head(self, policy_head: Head) -> Head:
+        return self.network.head()
 
     def active(self) -> AbstractContextManager[None]:
-        """Inside this, and `loaded`, the model is the reference."""
-        return substituted(self._ready)
+        """Around each use of the network."""
+        return nullcontext()
+
+    def micro_batches(self, batch: Batch, budget: int, rows: range) -> list[list[int]]:
+        return self.network.micro_batches(batch, budget, rows)
+
+    def score(self, batch: Batch, temperature: float, chunk_size: int) -> Iterator[ReferenceChunk]:
+        with self.active():
+            hidden_states = self.network.action_hidden_states(batch)
+        for states, actions in zip(hidden_states.split(chunk_size), batch.actions.split(chunk_size), strict=True):
+            with self.active():
+                log_probs = distribution(self._head, states, temperature)
+            yield ReferenceChunk(chosen(log_probs, actions), log_probs)
+
+
+class InitialPolicy(ModelReference):
+    """The policy at step 0: its own network, with the trained weights swapped for a copy of their first values.
+
+    Make it before the first update and before a checkpoint is loaded. It is sharded if the policy is.
+    """
+
+    def __init__(self, network: Network, compute: torch.dtype, storage: Storage) -> None:
+        super().__init__(network)
+        sharded = {weight for weight in model_utils.weights_in_blocks(network.model) if sharding.is_split(weight)}
+        self._offload = DiskOffload() if storage == "disk" else None
+
+        def copy(weight: Tensor) -> Tensor:
+            values = weight.detach().to(compute if weight in sharded else None, copy=True)
+            return self._offload.put(values) if self._offload else values
+
+        self.weights = replacements_for(network.model, copy)
+        self._in_blocks = [item for item in self.weights if item.parameters[item.name] in sharded]
+        self._others = [item for item in self.weights if item.parameters[item.name] not in sharded]
+        self._gathered = self._others
+
+    @contextmanager
+    def loaded(self, policy_head: Head) -> Iterator[None]:
+        """A sharded policy's gathered blocks are mere copies, so the reference's overwrite them and need no room.
+
+        Until the policy is gathered again, only its head is of use.
+        """
+        with self._offload.loaded() if self._offload else nullcontext():
+            for parameters, name, values in self._in_blocks:
+                parameters[name].detach().copy_(sharding.joined(values))
+            whole = {values: sharding.joined(values) for values in dict.fromkeys(item.values for item in self._others)}
+            self._gathered = [item._replace(values=whole[item.values]) for item in self._others]
+            try:
+                with super().loaded(policy_head):
+                    yield
+            finally:
+                self._gathered = self._others
+
+    def _make_head(self, policy_head: Head) -> Head:
+        if not trained(self.network.output_layer):
+            return policy_head
+        with self.active():
+            return self.network.head()
+
+    def active(self) -> AbstractContextManager[None]:
+        return swapped_in(self._gathered)

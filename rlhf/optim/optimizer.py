@@ -1,8 +1,8 @@
 """Gradients → new weights: reduction, clipping, the schedule and Adam."""
 
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -32,10 +32,10 @@ def lr_factor(decay: str, warmup: int, done: int, total: int) -> float:
     return decays[decay]
 
 
-def fill_trained(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows]) -> None:
-    """A checkpoint of a mixture may have no adapter on its experts. That one then stays new, and so adds nothing."""
-    if name in stored or not re.search(r"(experts|(in|out)put_linear)\.(.*\.)?lora_[AB]\.", name):
-        sharding.fill(weight, stored[name])
+def fill_trained(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows | None]) -> None:
+    """Copy a checkpoint's values into the weight. It has None for one that is to stay new."""
+    if (rows := stored[name]) is not None:
+        sharding.fill(weight, rows)
 
 
 class Optimizer:
@@ -70,12 +70,17 @@ class Optimizer:
                 if group["part"] == "policy":
                     group["lr"] = policy_rate or 0.0
             self.adam.step()
-        self.discard_gradients()
         self._adapt_loss_scale(finite)
         return Norms(None if policy_rate is None else norms[1], norms[0]) if finite else None
 
-    def discard_gradients(self) -> None:
+    @contextmanager
+    def fresh_gradients(self) -> Iterator[None]:
+        """Around a step's backward passes and the step. A model that the user has loaded may come with gradients."""
         self.adam.zero_grad()
+        try:
+            yield
+        finally:
+            self.adam.zero_grad()
 
     @staticmethod
     def _multiply_gradients(weights: list[nn.Parameter], factor: float) -> None:
@@ -91,9 +96,7 @@ class Optimizer:
         """By name, so that any number of processes can load them."""
         return {
             "weights": dict(self.weights),
-            "adam": {
-                name: self.adam.state[weight] for name, weight in self.weights.items() if weight in self.adam.state
-            },
+            "adam": {name: self.adam.state.get(weight) for name, weight in self.weights.items()},  # None until its step
             "loss_scale": self.loss_scale if self.scales_loss else None,
             "steps_since_overflow": self.steps_since_overflow,
         }
@@ -102,11 +105,11 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, weight in self.weights.items():
             fill_trained(weight, name, state["weights"])
-            if saved := state["adam"].get(name):
+            if saved := state["adam"][name]:
                 moments = {
                     key: sharding.fill(torch.empty_like(weight), saved[key]) for key in ("exp_avg", "exp_avg_sq")
                 }
                 self.adam.state[weight] = moments | {"step": saved["step"].to(weight.device, copy=True)}
-        if self.scales_loss and state["loss_scale"]:
+        if state["loss_scale"] and self.scales_loss:
             self.loss_scale = state["loss_scale"]
         self.steps_since_overflow = state["steps_since_overflow"]

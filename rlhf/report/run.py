@@ -13,9 +13,9 @@ from rlhf.episode import ENVIRONMENT
 from rlhf.errors import UsageError, brief
 from rlhf.metrics.changes import MARK, changed_after, changes_in
 from rlhf.metrics.regressions import PART, WEIGHT, without_prefix
+from rlhf.redaction import masked
 from rlhf.storage.run_files import CONFIG, LOGS, Record, command_of, model_iteration, records, without_keywords
 from rlhf.storage.run_settings import read_settings, trained_with
-from rlhf.utils.redaction import masked
 from rlhf.utils.yaml_files import read_yaml
 
 FINGERPRINTS = "fingerprints.json"

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from rlhf.config.rewards import RewardEntry, RewardSettings
-from rlhf.episode import ENVIRONMENT, Episode, Failure, Prompt, Span
+from rlhf.episode import ENVIRONMENT, Episode, Failure, Prompt, Scores, Span
 from rlhf.errors import UsageError
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.conventions import BUILT_IN_KEYWORDS, Case, Signature, TrainerState
@@ -175,34 +175,39 @@ class Scorer:
             weighted_scores.append(WeightedScore(total, parts, spans))
         return weighted_scores
 
-    def judge(self, episodes: Sequence[Episode], state: TrainerState) -> None:
-        """Each reward by itself, with no effect on the episode's score."""
-        episodes = [episode for episode in episodes if episode.ending != "failure"]
-        for episode, outcomes in zip(episodes, self._outcomes(self._cases(episodes), state), strict=True):
-            pairs = zip(self.names, outcomes, strict=True)
-            episode.judged = {name: outcome.score for name, outcome in pairs if outcome.score is not None}
+    def judge(self, episodes: Sequence[Episode], state: TrainerState) -> list[dict[str, float | Failure]]:
+        """For each episode, each reward's score by itself. Its environment must not have failed."""
+        return [
+            {name: outcome.score for name, outcome in zip(self.names, row, strict=True) if outcome.score is not None}
+            for row in self._outcomes(self._cases(episodes), state)
+        ]
 
-    def score(self, episodes: Sequence[Episode], state: TrainerState = TrainerState()) -> None:  # noqa: B008
-        """Give each episode a score or a failure. What its environment has paid is part of the score."""
-        sound = [episode for episode in episodes if episode.ending != "failure"]
-        weighted_scores = iter(self.weighted_scores(self._cases(sound), state))
+    def score(self, episodes: Sequence[Episode], state: TrainerState = TrainerState()) -> list[Scores]:  # noqa: B008
+        """For each episode, a score or a failure. What its environment has paid is part of the score."""
+        sound = [episode for episode in episodes if not episode.dialogue.failure]
+        weighted = iter(self.weighted_scores(self._cases(sound), state))
+        results = []
         for episode in episodes:
-            failed = episode.ending == "failure"
-            score, parts, spans = (
-                WeightedScore(cast(Failure, episode.failure), {}, []) if failed else next(weighted_scores)
-            )
-            if ENVIRONMENT in episode.parts and (score == NONE_APPLIES or not isinstance(score, Failure)):
-                score = episode.parts[ENVIRONMENT] + (0 if isinstance(score, Failure) else score)
-            elif score == NONE_APPLIES and episode.is_unfinished:
-                score = STALLED
-            episode.parts = ({} if failed else episode.parts) | parts
-            if not isinstance(score, Failure):
-                episode.score, episode.spans = score, spans
-                episode.reward = score - self._missing_eos_penalty * (episode.ending == "length")
-            elif self.raises:
+            failure = episode.dialogue.failure
+            scores = Scores(failure=failure) if failure else self._with_environment(episode, next(weighted))
+            if scores.failure and self.raises:
                 raise UsageError(
                     f"{episode.origin}: no valid reward for the completion {episode.completion!r:.200}: "
-                    f"{score.cause}. Mend that, or set on_invalid_reward to 'auto'."
+                    f"{scores.failure.cause}. Fix that, or set on_invalid_reward to 'auto'."
                 )
-            else:
-                episode.failure = score
+            results.append(scores)
+        return results
+
+    def _with_environment(self, episode: Episode, weighted: WeightedScore) -> Scores:
+        score = weighted.score
+        parts = episode.dialogue.parts | weighted.parts
+        paid = episode.dialogue.parts.get(ENVIRONMENT)
+        if score == NONE_APPLIES and paid is not None:
+            score = 0
+        elif score == NONE_APPLIES and episode.dialogue.is_unfinished:
+            score = STALLED
+        if isinstance(score, Failure):
+            return Scores(failure=score, parts=parts)
+        score += paid or 0.0
+        penalty = self._missing_eos_penalty if episode.ending == "length" else 0
+        return Scores(score, parts=parts, reward=score - penalty, spans=weighted.spans)

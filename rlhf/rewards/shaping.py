@@ -1,41 +1,49 @@
-"""Episodes' rewards → a reward for each action."""
+"""From each episode's reward to a reward for each of its actions."""
 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from rlhf.config.rewards import RewardSettings
 from rlhf.episode import Episode
 
 
-def assign_rewards(episodes: Sequence[Episode], settings: RewardSettings) -> list[Episode]:
-    """Fill in `rewards`, and return the episodes to train on. Give it the whole batch.
+class RewardedEpisode(NamedTuple):
+    """An episode that is fit to train on."""
+
+    episode: Episode
+    rewards: list[float]  # one for each action, before the KL penalty
+
+
+def assign_rewards(episodes: Sequence[Episode], settings: RewardSettings) -> list[RewardedEpisode]:
+    """Those of a whole batch's episodes that can be trained on.
 
     An invalid episode gets the lowest reward that a valid one got. If it were left out, breaking the grader would be
     a free way out of a bad score, and the policy would learn to.
     """
     floor = min((episode.reward for episode in episodes if episode.reward is not None), default=None)
-    kept = []
+    mode = settings.on_invalid_reward
+    rewarded = []
     for episode in episodes:
-        if (reward := episode.reward) is None:
+        reward = episode.reward
+        if reward is None:
             blameless = episode.failure is not None and episode.failure.blameless
-            mode = settings.on_invalid_reward
             if floor is None or mode == "exclude" or (mode == "auto" and blameless) or not any(episode.is_action):
                 continue
             reward = floor
         # The last action gets the rest, so the sum is the episode's reward whatever has been done to that.
-        earlier = [episode.credits.get(action, 0.0) for action in range(sum(episode.is_action) - 1)]
-        episode.rewards = [*earlier, reward - math.fsum(earlier)]
-        kept.append(episode)
-    return kept
+        earlier = [episode.scores.credits.get(action, 0.0) for action in range(sum(episode.is_action) - 1)]
+        rewarded.append(RewardedEpisode(episode, [*earlier, reward - math.fsum(earlier)]))
+    return rewarded
 
 
-def by_group(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    """A group's episodes must stand together."""
-    return [list(group) for _, group in groupby(episodes, lambda episode: episode.group)]
+def by_group(rewarded: Iterable[RewardedEpisode]) -> list[list[RewardedEpisode]]:
+    """Split the episodes into their groups. A group's episodes must stand together."""
+    return [list(group) for _, group in groupby(rewarded, lambda item: item.episode.group)]
 
 
-def is_flat(group: Sequence[Episode]) -> bool:
+def is_flat(group: Sequence[RewardedEpisode]) -> bool:
     """Whether its episodes were all paid the same, so that none can be preferred."""
-    first, *others = (math.fsum(episode.rewards) for episode in group)
+    first, *others = (math.fsum(item.rewards) for item in group)
     return all(math.isclose(first, other, abs_tol=1e-12) for other in others)

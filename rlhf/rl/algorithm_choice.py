@@ -3,20 +3,15 @@
 import logging
 from typing import Any
 
-from rlhf.algorithms.algorithm import Algorithm
+from rlhf.algorithms.algorithm import DECIDED, Algorithm, defaults_of
 from rlhf.algorithms.ppo_grpo_rloo import BY_NAME, GRPO, RLOO
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config, dotted, merged
 from rlhf.errors import UsageError
 from rlhf.hooks.loading import make_all
+from rlhf.models.reference import Storage
 
 log = logging.getLogger(__name__)
-
-DECIDED = ("group_size", "kl.placement", "whiten_advantages", "loss_aggregation", "importance_sampling_level")
-
-
-def defaults_of(algorithm: Algorithm | type[Algorithm]) -> dict[str, Any]:
-    return {name: getattr(algorithm, name.replace(".", "_")) for name in DECIDED}
 
 
 def chosen(config: Config) -> tuple[Algorithm, Config]:
@@ -45,6 +40,13 @@ def chosen(config: Config) -> tuple[Algorithm, Config]:
 
 def trains_with_reference(config: Config, algorithm: Algorithm) -> bool:
     return config.kl.coef > 0 or config.stop_when.kl is not None or algorithm.needs_reference
+
+
+def reference_storage(config: Config, algorithm: Algorithm) -> Storage | None:
+    """Where the training processes keep the reference's weights, if they need them."""
+    if trains_with_reference(config, algorithm):
+        return "memory"
+    return "disk" if config.evaluation.every and not config.evaluation.worker_count else None
 
 
 def _point_out_idle_settings(algorithm: Algorithm, flat: dict[str, Any]) -> None:

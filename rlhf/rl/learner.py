@@ -1,7 +1,10 @@
-"""A batch with advantages → optimiser steps. Every process holds the whole batch, and computes a share of it."""
+"""The update: from a batch with advantages to optimiser steps.
+
+Every process holds the whole batch, and computes a share of each minibatch's gradient.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import islice
 from typing import Any, cast
 
@@ -9,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.kl import estimated_kl
-from rlhf.algorithms.losses import clipped_value_loss, importance_ratio, log_ratio
+from rlhf.algorithms.kl import KLController, estimated_kl
+from rlhf.algorithms.losses import clipped_value_loss, importance_ratio, log_ratio, sampling_correction
 from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.statistics import explained_variance, masked_sum
 from rlhf.batch import Batch, balanced_shares, grouped_shares
@@ -19,6 +22,7 @@ from rlhf.metrics.summary import Metrics, mean
 from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.optim.gradient_accumulation import GradientAccumulator
 from rlhf.optim.optimizer import Norms, Optimizer, lr_factor
+from rlhf.runtime import memory
 from rlhf.utils.seeding import Stream, generator
 
 MEANS = ("policy/loss", "policy/approx_kl", "policy/clip_fraction", "critic/loss")
@@ -26,74 +30,100 @@ MEASURED = (*MEANS, "policy/ratio_error")
 
 
 @dataclass
-class Update:
+class UpdateProgress:
     """An iteration's update, as far as it has got. A checkpoint holds it, so a run can stop between any two steps."""
 
     batch: Batch | None  # None if no episode is fit to train on
-    measured: list[list[float]] = field(default_factory=list)  # for each minibatch, the figures in MEASURED
-    steps: list[Norms | None] = field(default_factory=list)  # None for a skipped one
+    measured: list[list[float]] = field(default_factory=list)  # for each minibatch, the metrics in MEASURED
+    steps: list[Norms | None] = field(default_factory=list)  # the gradient norms of each. None if it was skipped
 
     @property
     def stopped_early(self) -> bool:
         return len(self.measured) > len(self.steps)
 
+    @property
+    def moved_the_policy(self) -> bool:
+        return any(norms and norms.policy for norms in self.steps)
+
 
 class Learner:
-    """`begin`, then `take_steps` until it returns, then `finish`."""
+    """In each iteration, call `begin`, then `update`, then `end`."""
 
     def __init__(self, policy: TrainablePolicy, objective: Objective, config: Config) -> None:
-        self.module, self.runtime, self.objective, self.config = policy.module, policy.runtime, objective, config
+        self.module = policy.module
+        self.runtime = policy.runtime
+        self.objective = objective
+        self.config = config
         self.optimizer = Optimizer(self.module, config.max_grad_norm, self.runtime, config.critic.learning_rate or 0)
-        self.passes = GradientAccumulator(self.module, self.optimizer)
-        self.policy_steps, self.has_moved = 0, False
-        self.update: Update | None = None
+        self.accumulator = GradientAccumulator(self.module, self.optimizer)
+        self.kl_controller = KLController(config.kl)
+        self.policy_steps = 0
+        self.has_moved = False
+        self.progress: UpdateProgress | None = None
+
+    @property
+    def kl_coef(self) -> float:
+        """Until the policy moves it is 0, as the log-ratio is mere rounding that whitening or Adam would blow up."""
+        has_moved = self.has_moved or (self.progress is not None and self.progress.moved_the_policy)
+        return self.kl_controller.coef if has_moved else 0
+
+    def steps_done(self) -> int | None:
+        return len(self.progress.steps) if self.progress else None
 
     def begin(self, batch: Batch | None) -> None:
-        self.update = Update(batch)
+        self.progress = UpdateProgress(batch)
 
-    def kl_price(self, kl_coef: float) -> float:
-        """Until the policy moves, its log-ratio is mere rounding, which whitening or Adam would blow up."""
-        steps = self.update.steps if self.update else []
-        return kl_coef if self.has_moved or any(norms and norms.policy for norms in steps) else 0
+    def update(self, iteration: int) -> Metrics:
+        """Collective: take the optimiser steps that remain, and return the metrics of all of them."""
+        progress = cast(UpdateProgress, self.progress)
+        learning_rate = self._policy_learning_rate(iteration)
+        if progress.batch is not None and not progress.stopped_early:
+            with memory.advice("update"):
+                self._take_steps(progress, progress.batch, iteration, learning_rate)
+        return self._metrics(progress, learning_rate)
 
-    def take_steps(self, iteration: int, kl_coef: float) -> None:
-        """Collective: those that remain."""
-        update, rate, limit = cast(Update, self.update), self._policy_rate(iteration), self.config.kl.early_stop
-        if update.batch is None or update.stopped_early:
-            return
-        for rows in islice(self._minibatches(update.batch, iteration), len(update.steps), None):
-            try:
-                self.optimizer.discard_gradients()  # a loaded model may come with some
-                figures = self.backward(update.batch, rows, self.kl_price(kl_coef), rate is not None)
-                update.measured.append(figures)
-                if update.steps and limit is not None and figures[MEASURED.index("policy/approx_kl")] > limit:
+    def _take_steps(self, progress: UpdateProgress, batch: Batch, iteration: int, learning_rate: float | None) -> None:
+        limit = self.config.kl.early_stop
+        for rows in islice(self._minibatches(batch, iteration), len(progress.steps), None):
+            with self.optimizer.fresh_gradients():
+                measured = self.backward(batch, rows, self.kl_coef, train_actor=learning_rate is not None)
+                progress.measured.append(measured)
+                if progress.steps and limit is not None and measured[MEASURED.index("policy/approx_kl")] > limit:
                     break
-                update.steps.append(self.optimizer.step(rate))
-            finally:
-                self.optimizer.discard_gradients()
+                progress.steps.append(self.optimizer.step(learning_rate))
 
-    def finish(self, iteration: int) -> Metrics:
-        update, rate, self.update = cast(Update, self.update), self._policy_rate(iteration), None
-        batch, taken = update.batch, [norms for norms in update.steps if norms is not None]
-        measured = [dict(zip(MEASURED, figures, strict=True)) for figures in update.measured]
-        self.policy_steps += len(taken) if rate is not None else 0
-        self.has_moved |= any(norms.policy for norms in taken)
+    def end(self, kl: float | None) -> None:
+        """Drop the batch. `kl` is its episodes' mean KL from the reference, to which the coefficient adapts."""
+        progress = cast(UpdateProgress, self.progress)
+        self.progress = None
+        self.policy_steps += sum(norms is not None and norms.policy is not None for norms in progress.steps)
+        if progress.moved_the_policy:  # otherwise it could not answer the coefficient's last change
+            self.has_moved = True
+            if kl is not None:
+                self.kl_controller.update(kl, self.config.batch_size)
+
+    def _metrics(self, progress: UpdateProgress, learning_rate: float | None) -> Metrics:
+        batch = progress.batch
+        taken = [norms for norms in progress.steps if norms is not None]
+        measured = [dict(zip(MEASURED, row, strict=True)) for row in progress.measured]
         metrics: Metrics = {
-            **{key: mean(figures[key] for figures in measured) for key in MEANS},
+            "kl/coef": self.kl_controller.coef,
+            **{key: mean(row[key] for row in measured) for key in MEANS},
             "policy/ratio_error": measured[0]["policy/ratio_error"] if measured else None,
             "policy/grad_norm": mean(norms.policy for norms in taken if norms.policy is not None),
-            "policy/learning_rate": rate or 0.0,
+            "policy/learning_rate": learning_rate or 0.0,
             "critic/grad_norm": mean(norms.critic for norms in taken),
             "critic/explained_variance": explained_variance(batch.values, batch.returns, batch.mask) if batch else None,
             "update/steps": len(taken),
-            "update/skipped": len(update.steps) - len(taken),
+            "update/skipped": len(progress.steps) - len(taken),
         }
         has_critic = self.module.value_head is not None
         return {key: value for key, value in metrics.items() if has_critic or not key.startswith("critic/")}
 
-    def _policy_rate(self, iteration: int) -> float | None:
-        """None during the critic's warm-up."""
-        config, waited = self.config, self.config.critic.warmup
+    def _policy_learning_rate(self, iteration: int) -> float | None:
+        """None during the critic's warm-up, when the policy is not trained."""
+        config = self.config
+        waited = config.critic.warmup
         if iteration <= waited:
             return None
         return cast(float, config.learning_rate) * lr_factor(
@@ -104,66 +134,69 @@ class Learner:
         for epoch in range(self.config.update_epochs):
             order = generator(self.config.seed, Stream.MINIBATCHES, iteration, epoch).permutation(len(batch))
             parts = (rows.tolist() for rows in np.array_split(order, self.config.minibatches))
-            yield from (rows for rows in parts if self._trained(batch, rows))
+            yield from (rows for rows in parts if self._unmasked(batch, rows))
 
-    def _trained(self, batch: Batch, rows: list[int]) -> list[int]:
+    def _unmasked(self, batch: Batch, rows: list[int]) -> list[int]:
         return [row for row in rows if not (self.config.mask_truncated_completions and batch.truncated[row])]
 
-    def _shares(self, batch: Batch, rows: list[int]) -> list[list[int]]:
-        """Each process's rows. Only a packed pass gains from a group that stays together."""
-        if all(trunk.packs for trunk in (self.module.actor, self.module.critic) if trunk is not None):
+    def _rows_by_rank(self, batch: Batch, rows: list[int]) -> list[list[int]]:
+        """Only a packed pass gains from a group that stays on one process."""
+        if all(backbone.packs for backbone in (self.module.actor, self.module.critic) if backbone is not None):
             return grouped_shares(batch.whole_tokens(), batch.groups.tolist(), rows, self.runtime.size)
         return balanced_shares(batch.lengths.tolist(), rows, self.runtime.size)
 
     def backward(self, batch: Batch, rows: list[int], kl_coef: float, train_actor: bool) -> list[float]:
         """Collective: add this process's part of the minibatch's gradient. Returns each mean in MEASURED."""
-        runtime = self.runtime
-        trained = self._trained(batch, rows)
-        actions = int(batch.mask[trained].sum())  # of all processes: an action weighs the same, wherever it runs
-        budget = runtime.pass_tokens(self.config.micro_batch_tokens)
-        plans = [self.module.micro_batches(batch, budget, share) for share in self._shares(batch, trained)]
+        unmasked = self._unmasked(batch, rows)
+        actions = int(batch.mask[unmasked].sum())  # of all processes: an action weighs the same, wherever it runs
+        budget = self.runtime.pass_tokens(self.config.micro_batch_tokens)
+        plans = [self.module.micro_batches(batch, budget, share) for share in self._rows_by_rank(batch, unmasked)]
 
-        def loss(own: list[int]) -> tuple[Tensor, Tensor]:
-            part = batch.select(own, runtime.device)
-            return self._loss(part, kl_coef, train_actor, actions * self.objective.weights(part, len(rows), actions))
+        def micro_batch_loss(micro_batch: list[int]) -> tuple[Tensor, Tensor]:
+            part = batch.select(micro_batch, self.runtime.device)
+            return self.loss(part, kl_coef, train_actor, actions * self.objective.weights(part, len(rows), actions))
 
-        return self.passes.backward(plans, loss, actions)
+        return self.accumulator.backward(plans, micro_batch_loss, actions)
 
-    def _loss(
+    def loss(
         self, batch: Batch, kl_coef: float, train_actor: bool, weights: Tensor | float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The loss and each figure in MEASURED, summed over the actions. `weights` [B, 1] are for the algorithm's."""
-        config, head, (low, high) = self.config, self.module.value_head, self.config.clip_ranges
+        """The loss and each metric in MEASURED, summed over the actions. `weights` [B, 1] are for the algorithm's."""
+        config = self.config
+        head = self.module.value_head
         with self.runtime.autocast():
             log_probs, entropies, values, router_losses = self.module(batch, train_actor, config.entropy_coef > 0)
+        weights = weights * sampling_correction(batch.log_probs, batch.sampled_log_probs)
         policy_loss = weights * self.objective.loss(log_probs, batch, kl_coef) - config.entropy_coef * entropies
         value_loss = torch.zeros_like(values)
         if head is not None:
             now, before, targets = (tensor / head.scale for tensor in (values, batch.values, batch.returns))
             value_loss = clipped_value_loss(now, before, targets, config.critic.cliprange)
         with torch.no_grad():
-            level, drift = cast(str, config.importance_sampling_level), log_ratio(log_probs, batch.log_probs)
-            ratio = importance_ratio(log_probs, batch.log_probs, batch.mask, level)
+            low, high = config.clip_ranges
+            ratio = importance_ratio(
+                log_probs, batch.log_probs, batch.mask, cast(str, config.importance_sampling_level)
+            )
             clipped = ((ratio < 1 - low) | (ratio > 1 + high)).float()
-            figures = (policy_loss, estimated_kl(batch.log_probs, log_probs), clipped, value_loss, drift.abs())
-            sums = torch.stack([masked_sum(figure, batch.mask) for figure in figures])
+            ratio_error = log_ratio(log_probs, batch.sampled_log_probs).abs()  # before the first step, π is π_old
+            measured = (policy_loss, estimated_kl(batch.log_probs, log_probs), clipped, value_loss, ratio_error)
+            sums = torch.stack([masked_sum(metric, batch.mask) for metric in measured])
         return masked_sum(policy_loss + value_loss + router_losses, batch.mask), sums
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"policy_steps": self.policy_steps, "has_moved": self.has_moved, "update": None}
-        if update := self.update:
+        if progress := self.progress:
             state["update"] = {
-                "batch": update.batch and vars(update.batch.copy()),
-                "measured": torch.tensor(update.measured, dtype=torch.float64),  # JSON has no NaN
-                "steps": update.steps,
+                "batch": progress.batch and vars(progress.batch.copy()),
+                "measured": torch.tensor(progress.measured, dtype=torch.float64),  # JSON has no NaN
+                "steps": progress.steps,
             }
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.policy_steps, self.has_moved = state["policy_steps"], state["has_moved"]
-        if update := state["update"]:
-            if batch := update["batch"]:
-                # A checkpoint without `truncated` is of a run that never read it.
-                batch = Batch(**{"truncated": torch.zeros(len(batch["tokens"]), dtype=torch.bool)} | batch).copy()
+        self.policy_steps = state["policy_steps"]
+        self.has_moved = state["has_moved"]
+        if (update := state["update"]) is not None:
+            batch = update["batch"] and Batch(*(update["batch"][item.name].clone() for item in fields(Batch)))
             steps = [norms and Norms(*norms) for norms in update["steps"]]
-            self.update = Update(batch, update["measured"].tolist(), steps)
+            self.progress = UpdateProgress(batch, update["measured"].tolist(), steps)

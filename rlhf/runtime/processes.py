@@ -127,9 +127,20 @@ class Runtime:
             raise error
         return results
 
-    def stop_if_asked(self) -> None:
-        """Collective: raise on every process if one has had a signal."""
-        self.attempt(lambda: None)
+    def attempt_locally(self, work: Callable[[], Item]) -> Item:
+        """Collective: `attempt`, but each process keeps its own result, which is not sent to the others."""
+        results: list[Item] = []
+        self.attempt(lambda: results.append(work()))
+        return results[0]
+
+    def stop_if_asked(self, error: BaseException | None = None) -> None:
+        """Collective: raise on every process if one has had a signal, or gives an error."""
+
+        def raise_it() -> None:
+            if error:
+                raise error
+
+        self.attempt(raise_it)
 
     @staticmethod
     def stopped_cleanly(error: BaseException) -> bool:

@@ -4,11 +4,11 @@ import logging
 import time
 from typing import Any
 
-from rlhf.config.training import RunSettings
+from rlhf.config.training import StopSettings
 from rlhf.errors import UsageError
+from rlhf.metrics.selection import held_out_reward
 from rlhf.metrics.summary import Metrics
 from rlhf.runtime.processes import Runtime
-from rlhf.storage.best_checkpoint import reward_merit
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,9 @@ def _refuse_without_a_reward() -> None:
 class EarlyStopping:
     """Every process must show it the same figures."""
 
-    def __init__(self, settings: RunSettings, iterations: int, runtime: Runtime) -> None:
-        self.limits, self.runtime = settings.stop_when, runtime
+    def __init__(self, limits: StopSettings, iterations: int, runtime: Runtime) -> None:
+        self.limits = limits
+        self.runtime = runtime
         self.reason: str | None = None
         self.tokens = 0
         self._terms = self.limits.model_dump(exclude_none=True) | {"iterations": iterations}
@@ -36,8 +37,13 @@ class EarlyStopping:
     def stop(self, reason: str | None) -> None:
         self.reason = self.reason or reason
 
+    def count_tokens(self, sampled: int) -> int:
+        """Returns how many the training has sampled in all."""
+        self.tokens += sampled
+        return self.tokens
+
     def observe_training(self, metrics: Metrics) -> None:
-        """Collective. It may be shown the same iteration twice."""
+        """Collective: check the limits after an iteration's update. It may be shown the same iteration twice."""
         limits, kl = self.limits, metrics["kl/mean"] or 0
         if limits.kl is not None and kl >= limits.kl:
             self.stop(f"the KL is {kl:.3g} nats, and stop_when.kl is {limits.kl:g}")
@@ -47,7 +53,7 @@ class EarlyStopping:
             self.stop(f"the run has taken {seconds:.0f} s, and stop_when.seconds is {limits.seconds:g}")
 
     def observe_evaluation(self, iteration: int, metrics: Metrics) -> None:
-        limits, reward = self.limits, reward_merit(metrics)
+        limits, reward = self.limits, held_out_reward(metrics)
         if "eval/reward/mean" not in metrics:
             if iteration == 0 and (limits.reward is not None or limits.no_gain):
                 self.runtime.gather(_refuse_without_a_reward)

@@ -7,9 +7,9 @@ from typing import Any
 
 from rlhf.episode import Episode, Failure
 from rlhf.errors import TrainingError
-from rlhf.evaluation.reward_hacking import FEWEST_EPISODES, TEXT_FIGURES, rot
+from rlhf.metrics.degradation import FEWEST_EPISODES, TEXT_FIGURES, rot
 from rlhf.metrics.summary import Metrics
-from rlhf.rewards.shaping import is_flat
+from rlhf.rewards.shaping import RewardedEpisode, is_flat
 from rlhf.session.truncation import LONGEST_NOTICE, cut
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,9 @@ class HealthMonitor:
         self._causes: set[str] = set()
 
     def report_failures(self, episodes: Sequence[Episode]) -> None:
-        failures = (found for episode in episodes for found in episode.judged.values() if isinstance(found, Failure))
+        failures = (
+            found for episode in episodes for found in episode.scores.judges.values() if isinstance(found, Failure)
+        )
         of_judges = (f"the judge {cut(failure.cause, LONGEST_NOTICE)}" for failure in failures)
         for cause, count in (_causes(episodes) + Counter(of_judges)).most_common():
             if cause not in self._causes and len(self._causes) < MOST_CAUSES_SHOWN:
@@ -47,7 +49,9 @@ class HealthMonitor:
     def observe_episodes(self, episodes: Sequence[Episode]) -> None:
         """Of a training iteration."""
         self.report_failures(episodes)
-        if crash := next((error for episode in episodes for error in episode.tool_errors if error.is_crash), None):
+        if crash := next(
+            (error for episode in episodes for error in episode.dialogue.tool_errors if error.is_crash), None
+        ):
             self.warn({"tool": f"A tool failed, and the policy was shown this: {crash.text} tools/errors counts such."})
         scores = [episode.score for episode in episodes if episode.score is not None]
         self.constant_streak = self.constant_streak + 1 if len(scores) > 1 and len(set(scores)) == 1 else 0
@@ -60,7 +64,7 @@ class HealthMonitor:
         self.invalid_streak = self.invalid_streak + 1 if 2 * len(scores) < len(episodes) else 0
         self.usual_cause = _causes(episodes).most_common(1)[0][0] if self.invalid_streak else ""
 
-    def observe_groups(self, groups: Sequence[Sequence[Episode]], learns_only_within_them: bool) -> None:
+    def observe_groups(self, groups: Sequence[Sequence[RewardedEpisode]], learns_only_within_them: bool) -> None:
         """Of the episodes that an iteration trains on."""
         is_idle = learns_only_within_them and any(len(group) > 1 for group in groups) and all(map(is_flat, groups))
         self.flat_streak = self.flat_streak + 1 if is_idle and not self.constant_streak else 0
@@ -120,8 +124,8 @@ class HealthMonitor:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.invalid_streak, self.constant_streak = state["invalid_streak"], state["constant_streak"]
-        self.usual_cause, self.flat_streak = state["usual_cause"], state.get("flat_streak", 0)
-        said, self.unwritten, self._first_text, self._rot_streaks = state.get("warnings", [[], [], {}, {}])
+        self.usual_cause, self.flat_streak = state["usual_cause"], state["flat_streak"]
+        said, self.unwritten, self._first_text, self._rot_streaks = state["warnings"]
         self._said = set(said)
 
 

@@ -7,67 +7,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlhf.algorithms.algorithm import defaults_of
 from rlhf.algorithms.ppo_grpo_rloo import PPO
-from rlhf.config.base import as_list
+from rlhf.config.base import FINGERPRINTED, MAY_CHANGE, as_list
 from rlhf.config.rewards import RewardEntry
 from rlhf.config.tree import Config, Tree, dotted
 from rlhf.errors import UsageError
+from rlhf.redaction import masked
 from rlhf.rewards.specs import is_url
-from rlhf.rl.algorithm_choice import defaults_of
+from rlhf.session.fingerprints import RunIdentity
+from rlhf.session.reward_edits import edited, may_mend_a_reward
 from rlhf.session.run_folder import DAMAGED, LOCK, RunFolder
 from rlhf.storage import checkpoint_format, disk
 from rlhf.storage.checkpoint_format import Position
+from rlhf.storage.migrations import State
 from rlhf.storage.run_files import command_of, model_iteration
 from rlhf.storage.run_settings import is_run_folder, trained_with
-from rlhf.utils.redaction import masked
 
 log = logging.getLogger(__name__)
-
-# These change the training by rounding at most, or only say where it stops.
-FREE_SETTINGS = (
-    "output",
-    "resume",
-    "progress",
-    "iterations",
-    "epochs",
-    "device",
-    "reward_device",
-    "precision",
-    "cpu_threads",
-    "micro_batch_tokens",
-    "gradient_checkpointing",
-    "sampler_memory_gb",
-    "invalid_reward_patience",
-    "allow_reward_edit",
-    "trust_remote_code",
-    "encoding",  # the rows that it gives are compared
-    "checkpoint.",
-    "evaluation.every",
-    "evaluation.parallel",
-    "evaluation.workers",
-    "evaluation.devices",
-    "evaluation.evaluators",
-    "evaluation.by",
-    "evaluation.pass_score",
-    "stop_when.",
-    "step_timeout",
-    "step_concurrency",
-    "callbacks",
-    "report_to",
-)
-# A checkpoint knows these by their content, so files may move.
-FINGERPRINTED = (
-    "model",
-    "revision",
-    "chat_template",
-    "prompts",
-    "eval_prompts",
-    "on_invalid_reward",
-    "data",
-    "eval_data",
-    "preferences",
-    "eval_preferences",
-)
 
 
 def checkpoint_to_resume(folder: RunFolder, config: Tree) -> Path | None:
@@ -89,6 +46,30 @@ def checkpoint_to_resume(folder: RunFolder, config: Tree) -> Path | None:
     whole = newest_whole(found, "There is none before it. Restore a copy, or train to another output.")
     folder.damaged = found[found.index(whole) + 1 :]
     return whole
+
+
+def refuse_another_run(folder: RunFolder, state: State, identity: RunIdentity, iterations: int) -> None:
+    """Raise unless a run of this identity and length may go on from this checkpoint's state."""
+    position = Position.of_state(state)
+    if position.iteration + (position.steps is not None) > iterations:
+        more = "" if position.steps is None else " and a part of the next"
+        setting = "epochs" if "epochs" in folder.settings else "iterations"
+        raise UsageError(
+            f"'{folder.path}' has done {position.iteration} iterations{more}. Raise {setting}, or change output."
+        )
+    for name, fingerprint in identity.fingerprints.items():
+        if state["fingerprints"][name] != fingerprint:
+            hint = " A loaded model is trained in place, so load it afresh." if name == "weights" else ""
+            raise UsageError(
+                f"'{folder.path}' holds a run that started from other {name}. "
+                f"Choose another output or, to resume, give the same as then.{hint}"
+            )
+    for name in edited(state["reward_fingerprints"], identity.reward_fingerprints):
+        if not folder.settings["allow_reward_edit"] and not (state["reward_failed"] and may_mend_a_reward(name)):
+            raise UsageError(
+                f"'{folder.path}' holds a run with another reward: {name} has changed. "
+                "Choose another output, undo the change, or set allow_reward_edit to go on with it."
+            )
 
 
 def newest_whole(found: list[Path], otherwise: str) -> Path:
@@ -120,11 +101,11 @@ def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool, tree: type[T
     if (command := command_of(settings)) != command_of(folder.settings):
         raise UsageError(f"'{folder.path}' holds a run of `rlhf {command}`. Choose another output.")
     stored = _comparable(settings, has_checkpoint, tree)
-    free = FREE_SETTINGS + FINGERPRINTED if has_checkpoint else (*FREE_SETTINGS, "on_invalid_reward")
+    free = tree.marked(MAY_CHANGE) | (tree.marked(FINGERPRINTED) if has_checkpoint else {"on_invalid_reward"})
     changes = [
         f"{name} was {stored.get(name)!r} and is now {value!r}"
         for name, value in _comparable(folder.settings, has_checkpoint, tree).items()
-        if stored.get(name) != value and not any(name == f or (f[-1] == "." and name.startswith(f)) for f in free)
+        if stored.get(name) != value and name not in free
     ]
     for name, text in () if has_checkpoint else folder.data_files.items():
         if (folder.path / name).exists() and (folder.path / name).read_bytes() != text.encode():
@@ -154,7 +135,7 @@ def _comparable(settings: Mapping[str, Any], has_checkpoint: bool, tree: type[Tr
         flat |= {
             f"reward[{index}].{key}": value
             for key, value in (entry_defaults | entry).items()
-            if key not in ("timeout", "concurrency")
+            if key not in RewardEntry.marked(MAY_CHANGE)
         }
     for name in ("critic.model", *(f"reward[{index}].spec" for index in range(len(entries)))):
         if has_checkpoint and Path(flat[name]).is_absolute():  # it knows the content of that file or folder

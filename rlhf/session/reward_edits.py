@@ -7,9 +7,9 @@ from rlhf.metrics.changes import EPISODES, EVALUATORS, JUDGES, REWARD
 from rlhf.metrics.regressions import PART
 
 
-def edited(stored: Mapping[str, str], fingerprints: Mapping[str, str]) -> list[str]:
+def edited(stored: Mapping[str, str | None], fingerprints: Mapping[str, str]) -> list[str]:
     """The names of the reward fingerprints that differ from a checkpoint's."""
-    return [name for name, fingerprint in fingerprints.items() if stored.get(name, fingerprint) != fingerprint]
+    return [name for name, fingerprint in fingerprints.items() if stored[name] not in (None, fingerprint)]
 
 
 def may_mend_a_reward(name: str) -> bool:

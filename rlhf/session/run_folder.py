@@ -16,12 +16,12 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rlhf.errors import TrainingError, UsageError
-from rlhf.session import model_folder, own_runs
+from rlhf.redaction import without_known_secrets
+from rlhf.session import model_folder
 from rlhf.session.model_folder import write_model
-from rlhf.storage import checkpoint_format, disk
+from rlhf.storage import checkpoint_format, disk, own_runs
 from rlhf.storage.run_files import CONFIG, LOGS, model_iteration, records
-from rlhf.storage.run_settings import is_whole, read_settings
-from rlhf.utils.redaction import without_known_secrets
+from rlhf.storage.run_settings import is_whole, read_settings, trained_with
 from rlhf.utils.yaml_files import read_yaml
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,9 @@ class RunFolder:
             for name in (name for name in LOGS if (self.path / name).exists()):
                 if name in self._damaged_logs or None in records(self.path / name):
                     shutil.copy(self.path / name, _place_aside(self.path / name))
+            for name, text in self.data_files.items():  # the user may have edited one, or given that name to their own
+                if _content(self.path / name) not in (None, text.encode()):
+                    shutil.copy(self.path / name, _place_aside(self.path / name))
         logs = {name: json_lines(self.read(name, last_iteration)) for name in LOGS}
         for name, text in (self._own_files() | logs).items():
             with disk.atomically(self.path / name) as draft:
@@ -139,7 +142,7 @@ class RunFolder:
 
     def _has_its_settings(self) -> bool:
         try:
-            return is_whole(read_yaml(self.config), self.settings)
+            return is_whole(read_yaml(self.config), trained_with(self.path) or {})
         except UsageError:
             return False
 
@@ -178,7 +181,7 @@ class RunFolder:
         """Without any damaged line."""
         kept = []
         for record in filter(None, records(self.path / name)):
-            of_evaluation = record["split"] == "eval" if "split" in record else "episodes" not in record
+            of_evaluation = record["split"] == "eval" if "split" in record else "time/iteration" not in record
             if record["iteration"] <= min(last_iteration, self.last_evaluation if of_evaluation else math.inf):
                 kept.append(record)
         return kept

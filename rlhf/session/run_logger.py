@@ -4,12 +4,12 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf.metrics.console import transcript
-from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.metrics.summary import Metrics, without_nan
 from rlhf.runtime.processes import Runtime
+from rlhf.runtime.trackers import Tracker
 from rlhf.session.health import HealthMonitor
 from rlhf.session.report_writer import ReportWriter
 from rlhf.session.run_folder import RunFolder
@@ -21,30 +21,38 @@ log = logging.getLogger(__name__)
 SHOWN = 4
 
 
-class RunLogger:
-    """Gathers an iteration's figures, and writes them as one line. Writing and reading are collective."""
+class Record(NamedTuple):
+    """What a stage adds to the logs."""
 
-    def __init__(
-        self, folder: RunFolder, health: HealthMonitor, sinks: Sequence[BackgroundTracker], runtime: Runtime
-    ) -> None:
-        self.folder, self.health, self.sinks, self.runtime = folder, health, sinks, runtime
+    metrics: Metrics
+    samples: Sequence[Sample] = ()
+
+
+class RunLogger:
+    """Gathers an iteration's metrics, and writes them as one line. Writing and reading are collective."""
+
+    def __init__(self, folder: RunFolder, health: HealthMonitor, trackers: Sequence[Tracker], runtime: Runtime) -> None:
+        self.folder = folder
+        self.health = health
+        self.runtime = runtime
+        self.trackers = [BackgroundTracker(tracker, folder) for tracker in trackers]
         self.last_written = -1
         self.metrics: Metrics = {}  # of the line to come
         self._samples: list[Sample] = []
-        self._reporter = ReportWriter(folder.path)
-        self._damage: list[str] = []  # what a resume has found, and opening the folder mends
+        self._report = ReportWriter(folder.path)
+        self._damage: list[str] = []  # what a resume has found, and opening the folder repairs
 
-    def add(self, metrics: Metrics, samples: list[Sample]) -> None:
-        self.metrics |= metrics
-        self._samples += samples
+    def add(self, record: Record) -> None:
+        self.metrics |= record.metrics
+        self._samples += record.samples
 
-    def write_iteration(self, iteration: int) -> Metrics:
-        """Write what has been added, and return the line."""
-        line = self.write(iteration, self.metrics, self._samples)
+    def write_iteration(self, iteration: int, metrics: Metrics) -> Metrics:
+        """Write these metrics, which replace those that were added, and the samples. Returns the line."""
+        line = self.write(iteration, metrics, self._samples)
         self.metrics, self._samples = {}, []
         return line
 
-    def write(self, iteration: int, metrics: Metrics, samples: list[Sample]) -> Metrics:
+    def write(self, iteration: int, metrics: Metrics, samples: Sequence[Sample]) -> Metrics:
         line, stamp = without_nan({"iteration": iteration} | metrics), {"iteration": iteration}
         split = {"split": "train" if "time/iteration" in line else "eval"}
 
@@ -53,11 +61,11 @@ class RunLogger:
             self.folder.append("samples.jsonl", (stamp | sample for sample in samples))
             self.folder.append("warnings.jsonl", (stamp | split | {"text": text} for text in self.health.unwritten))
             self.folder.append("metrics.jsonl", [line])
-            for sink in self.sinks:
-                sink.send(
+            for tracker in self.trackers:
+                tracker.send(
                     line, [sample | {"completion": transcript(sample)} for sample in samples], self.last_written + 1
                 )
-            self._reporter.refresh()
+            self._report.refresh()
 
         self.runtime.on_main(append)
         if self.last_written < 0 and not self.runtime.on_one_machine:
@@ -73,24 +81,24 @@ class RunLogger:
                 self.folder.open(self.last_written)
             self._damage = []
             if self.folder.is_open:
-                self._reporter.write("stopped")
-            for sink in self.sinks:
-                sink.close()
+                self._report.write("stopped")
+            for tracker in self.trackers:
+                tracker.close()
         finally:
             self.folder.close()
 
-    def add_times(self, stopwatch: Stopwatch) -> None:
+    def add_seconds(self, keys: Sequence[str], seconds: float) -> None:
         """An iteration that was stopped and resumed took the sum of its parts."""
-        self.metrics |= {key: (self.metrics.get(key) or 0) + seconds for key, seconds in stopwatch.metrics.items()}
+        self.metrics |= {key: (self.metrics.get(key) or 0) + seconds for key in keys}
 
     def state_dict(self) -> dict[str, Any]:
         # As text, since a user's message may hold any key, also one that the checkpoint's format gives a meaning.
-        state = {"metrics": without_nan(self.metrics), "samples": json.dumps(self._samples, default=str)}
-        return state | {"settings": json.dumps(self.folder.settings), "log_marks": self.folder.log_marks}
+        samples = json.dumps(self._samples, default=str)
+        return {"metrics": without_nan(self.metrics), "samples": samples, "log_marks": self.folder.log_marks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.metrics, self._samples = state["metrics"], json.loads(state["samples"])
-        self.folder.log_marks = state.get("log_marks", {})
+        self.folder.log_marks = state["log_marks"]
         self._damage = self.folder.damage(self.folder.log_marks) if self.runtime.is_main else []
         for notice in self._damage:
             log.warning(notice)

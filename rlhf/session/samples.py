@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rlhf.episode import Episode, EpisodeId, Failure
 from rlhf.metrics.summary import finite, strict_json
+from rlhf.redaction import without_known_secrets
 from rlhf.session.truncation import LONGEST_NOTICE, cut, cut_messages
 
 LOGGED = {"train": 4, "eval": 32}  # the first so many valid episodes, and as many invalid ones
@@ -18,6 +19,7 @@ Sample = dict[str, Any]
 
 
 def sample_of(episode: Episode, limit: int = LONGEST_TEXT) -> Sample:
+    """A tool's reply may quote its key, and a sample also goes to trackers, checkpoints and the terminal."""
     prompt = episode.prompt
     sample: Sample = {
         "prompt": cut(prompt, limit) if isinstance(prompt, str) else cut_messages(prompt, limit),
@@ -26,14 +28,16 @@ def sample_of(episode: Episode, limit: int = LONGEST_TEXT) -> Sample:
     if episode.raw_completion != episode.completion:
         sample["raw_completion"] = cut(episode.raw_completion, limit)
     if episode.messages:
-        sample["messages"] = strict_json(cut_messages(episode.messages + episode.last_reply, limit))
+        sample["messages"] = strict_json(cut_messages(episode.messages + episode.dialogue.last_reply, limit))
     sample["reward"] = episode.score
     if episode.parts:
         names = sorted(episode.parts, key=lambda name: "/" in name)  # each reward's score before its other figures
         sample["parts"] = {cut(name, 200): finite(episode.parts[name]) for name in names[:MOST_PARTS]}
-    if episode.judged:
-        sample["judges"] = {name: None if isinstance(own, Failure) else own for name, own in episode.judged.items()}
-    return sample | {
+    if episode.scores.judges:
+        sample["judges"] = {
+            name: None if isinstance(own, Failure) else own for name, own in episode.scores.judges.items()
+        }
+    return without_known_secrets(sample) | {
         "ending": episode.ending,
         "failure": episode.failure and cut(episode.failure.cause, LONGEST_NOTICE),
     }
@@ -63,12 +67,12 @@ def _by_token(episode: Episode, tokenizer: Any, advantages: Sequence[float]) -> 
         pieces += [(end, actions + n) for n, end in enumerate(ends)] if is_action else [(ends[-1], None)]
         actions += len(ends) * is_action
     texts = _texts(tokenizer, episode.tokens, first, [end for end, _ in pieces[:MOST_TOKENS]])
-    texts = [cut(text, LONGEST_TEXT // 8) for text in texts]
+    texts = [cut(text, LONGEST_TEXT // 8) for text in without_known_secrets(texts)]
     shown = sum(length <= LONGEST_TEXT for length in accumulate(map(len, texts)))
     if shown < len(pieces):
         texts[shown:] = [f"[… {len(episode.tokens) - pieces[shown - 1][0]:,} tokens cut …]"]
         pieces[shown:] = [(len(episode.tokens), None)]
-    figures = {"token_kls": episode.kls, "token_advantages": advantages}
+    figures = {"token_kls": episode.stats.kls, "token_advantages": advantages}
     return {"tokens": texts} | {
         key: [None if action is None else finite(float(f"{own[action]:.3g}")) for _, action in pieces]
         for key, own in figures.items()

@@ -13,11 +13,11 @@ from rlhf.data.held_out import HeldOut, as_json_lines
 from rlhf.data.prompts import Prompts
 from rlhf.data.sources import is_list_of_sources, stored_source
 from rlhf.hooks.loading import stored_entry
+from rlhf.redaction import masked
 from rlhf.rewards.specs import stored_spec
 from rlhf.session.run_folder import RunFolder
 from rlhf.storage.run_files import CHAT_TEMPLATE, HELD_OUT
 from rlhf.utils import specs
-from rlhf.utils.redaction import masked
 
 
 def stored_model(model: Any) -> Any:

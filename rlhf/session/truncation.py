@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf.episode import Message
-from rlhf.utils.redaction import without_known_secrets
+from rlhf.redaction import without_known_secrets
 
 LONGEST_NOTICE = 2_000  # characters of a warning, or of a failure's cause
 MOST_MESSAGES = 64

@@ -13,10 +13,9 @@ from rlhf.errors import TrainingError, UsageError, brief
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.storage import disk
+from rlhf.storage.migrations import FORMAT_VERSION, State, StrictState, migrate
 
-FORMAT_VERSION = 1
 STATE, CHECKSUMS = "state.json", "checksums.json"
-State = dict[str, Any]  # nested dicts of tensors and JSON values
 
 
 class Stateful(Protocol):
@@ -37,6 +36,10 @@ class Position(NamedTuple):
     @staticmethod
     def of(path: Path) -> "Position":
         return Position(*map(int, re.findall(r"\d+", path.name)))
+
+    @staticmethod
+    def of_state(state: State) -> "Position":
+        return Position(state["position"]["iteration"], state["position"]["steps"])
 
 
 def saved(folder: Path) -> list[Path]:
@@ -117,7 +120,7 @@ def damage(path: Path) -> str | None:
 
 
 def load(path: Path) -> State:
-    """Ask for its `damage` first."""
+    """Its state, in today's format. Ask for its `damage` first."""
     if not path.is_dir():
         raise UsageError(f"The checkpoint {path} is not to be seen from every machine. {disk.MUST_BE_SHARED}")
     text = (path / STATE).read_bytes()
@@ -126,6 +129,7 @@ def load(path: Path) -> State:
     def with_tensors(value: dict[str, Any]) -> Any:
         if "$pieces" in value:
             return [tensors[value["$pieces"]] for tensors in files]
-        return files[0][value["$tensor"]] if "$tensor" in value else value
+        return files[0][value["$tensor"]] if "$tensor" in value else StrictState(value, path)
 
-    return json.loads(text, object_hook=with_tensors)["state"]
+    document = json.loads(text, object_hook=with_tensors)
+    return migrate(document["state"], document["format_version"], path)

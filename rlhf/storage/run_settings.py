@@ -2,13 +2,14 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from rlhf.errors import UsageError
+from rlhf.storage.migrations import migrate
 from rlhf.storage.run_files import CHAT_TEMPLATE, CONFIG, LOGS, command_of
 from rlhf.utils.yaml_files import read_yaml
 
@@ -45,12 +46,19 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return relocated(settings, folder)
 
 
-def settings_of_run(path: Path) -> dict[str, Any] | None:
-    """None unless this is a run's config.yaml. Given to a command, it goes on in the folder that holds it."""
+def settings_of_run(path: Path, is_own: Callable[[Path, Mapping[str, Any]], bool]) -> dict[str, Any] | None:
+    """None unless this is a run's config.yaml. Given to a command, it goes on in the folder that holds it.
+
+    The user vouches for that file alone. So a checkpoint's settings stand in for it only in a run that `is_own`.
+    """
     if path.name != CONFIG or not is_run_folder(path.parent):
         return None
+    kept = trained_with(path.parent)
+    if kept is not None and not is_own(path.parent, kept):
+        settings = read_yaml(path)
+        return relocated(settings, path.parent) if isinstance(settings, dict) else None
     with suppress(UsageError):
-        if is_whole(settings := read_yaml(path), trained_with(path.parent) or {}):
+        if is_whole(settings := read_yaml(path), kept or {}):
             return relocated(settings, path.parent)
     return read_settings(path.parent)
 
@@ -59,7 +67,7 @@ def trained_with(folder: Path) -> dict[str, Any] | None:
     """The settings in its newest checkpoint. The first release's have none."""
     for state in checkpoint_states(folder):
         with suppress(KeyError, TypeError, ValueError):
-            if _are_settings(settings := json.loads(state["journal"]["settings"])):
+            if _are_settings(settings := json.loads(state["settings"])):
                 return relocated(settings, folder)
     return None
 
@@ -67,8 +75,10 @@ def trained_with(folder: Path) -> dict[str, Any] | None:
 def checkpoint_states(folder: Path) -> Iterator[Mapping[str, Any]]:
     """Newest first, without their tensors. One that cannot be read is passed over."""
     for path in sorted(folder.glob("checkpoints/iteration-*/state.json"), reverse=True):
-        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-            yield dict(json.loads(path.read_bytes())["state"])
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            document = json.loads(path.read_bytes())
+            state = {key: value for key, value in dict(document["state"]).items() if key != "learner"}
+            yield migrate(state, document["format_version"], path.parent)
 
 
 def relocated(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """Settings → the parts of a supervised run."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf.config.supervised import RewardConfig, SftConfig, SupervisedConfig
 from rlhf.config.tree import dotted
@@ -12,13 +11,18 @@ from rlhf.data.held_out import hashes, hold_out, without_equal_rows
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.errors import UsageError
+from rlhf.evaluation.held_out import point_out_overlap
+from rlhf.hooks import reducers
+from rlhf.hooks.events import CallbackSetup
+from rlhf.hooks.interfaces import Callback
+from rlhf.hooks.loading import make_all
 from rlhf.metrics.console import show_notices
-from rlhf.rl.inputs import point_out_overlap
-from rlhf.rl.setup import of_this_launch, require_the_same_everywhere, tokenizer_digest
 from rlhf.runtime.processes import Runtime
-from rlhf.runtime.trackers import Tracker, tracker
+from rlhf.runtime.trackers import tracker
+from rlhf.session.fingerprints import RunIdentity, tokenizer_digest
+from rlhf.session.launch import of_this_launch, require_the_same_everywhere
 from rlhf.session.resume import checkpoint_to_resume
-from rlhf.session.run_folder import RunFolder
+from rlhf.session.session import SessionSetup
 from rlhf.session.stored_data import StoredData
 from rlhf.session.stored_settings import run_folder
 from rlhf.supervised.preferences import Preferences
@@ -28,16 +32,12 @@ from rlhf.supervised.task import Task
 HELD_OUT_ROWS = "held-out rows"  # the name of their fingerprint
 
 
-@dataclass(frozen=True)
-class SupervisedSetup:
+class SupervisedSetup(NamedTuple):
     task: Task  # its `config` has every default resolved
     examples: list[Any]
     held_out: list[Any]
     overlap: int  # held-out rows whose prompt is also trained on
-    trackers: list[Tracker]
-    folder: RunFolder
-    checkpoint: Path | None  # the one to resume from
-    fingerprints: dict[str, str]
+    session_setup: SessionSetup
 
 
 def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
@@ -47,6 +47,8 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     has_one_prompt = len(data) == 1 and training is data[config.data_setting]  # `hold_out` has said so
     overlap = point_out_overlap(training, {"": held_out}, config.evaluation.every != 0 and not has_one_prompt)
     trackers = [tracker(entry) for entry in config.report_to]
+    callbacks = make_all(config.callbacks, Callback)
+    reducer_table = reducers.table(config.reducers)
     config = config.model_copy(update=of_this_launch(config, runtime))
     assert isinstance(config, RewardConfig | SftConfig)
     task = Preferences(config, runtime) if isinstance(config, RewardConfig) else Sft(config, runtime)
@@ -56,14 +58,23 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     with stored.explaining_misrenderings():
         if isinstance(task, Sft):
             stored.refuse_if_misrendered(task.encoder, [training, held_out], Labels(config.answer_column).answer)
-        examples = task.prepare(training, held_out)
+        examples, held_out_examples = task.prepare(training, held_out)
     rate = config.learning_rate or task.default_learning_rate()
     task.config = task.config.model_copy(update={"learning_rate": rate})
     folder = run_folder(task.config, data, {"": held_out}, task.tokenizer)
     fingerprints["weights"] = task.fingerprint
     require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
-    return SupervisedSetup(task, *examples, overlap, trackers, folder, checkpoint, fingerprints)
+    session_setup = SessionSetup(
+        task.config,
+        math.ceil(round(config.epochs * len(examples) / min(config.batch_size, len(examples)), 6)),
+        folder,
+        checkpoint,
+        RunIdentity(fingerprints, {}, list(task.stop_ids), list(task.fingerprinted_stop_ids)),
+        trackers,
+        CallbackSetup(callbacks, reducer_table, task.config, task.model, task.tokenizer, runtime.rank),
+    )
+    return SupervisedSetup(task, examples, held_out_examples, overlap, session_setup)
 
 
 def read_data(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:

@@ -23,9 +23,9 @@ from rlhf.models.loading import ModelSource
 from rlhf.models.log_probs import action_log_probs
 from rlhf.models.lora import refuse_bypassed_entries
 from rlhf.models.network import Network, fuse_activations
-from rlhf.models.parity_checks import fastest_exact
+from rlhf.models.parity_checks import probe_tokens, verified_network
 from rlhf.models.placement import place
-from rlhf.models.policy import checked_network, probe
+from rlhf.models.policy import checked_network
 from rlhf.models.router_loss import RouterLoss
 from rlhf.models.trainable_weights import check_tuning, choose_weights
 from rlhf.runtime import sharding
@@ -47,8 +47,7 @@ class SftModel(nn.Module):
         if batch is None:
             return None
         hidden_states, router_losses = self.actor.hidden_states_and_router_losses(batch, self.gradient_checkpointing)
-        actions = batch.tokens.gather(1, batch.positions)[batch.mask]
-        return -action_log_probs(self.actor, hidden_states, actions, 1, False)[0], router_losses
+        return -action_log_probs(self.actor, hidden_states, batch.actions, 1, False)[0], router_losses
 
 
 class Sft(Task):
@@ -94,9 +93,9 @@ class Sft(Task):
         if runtime.sharded:
             sharding.shard_root(self.module, nn.Module(), runtime)
         with sharding.gathered(self.module, self.module.actor), torch.no_grad(), runtime.autocast(), pretrained.quiet():
-            self.module.actor, _ = fastest_exact(model, probe(source))
-            network = self.module.actor
-            network.router_loss = RouterLoss.of(network.model, probe(source))
+            probe = probe_tokens(source)
+            network = self.module.actor = verified_network(model, probe)
+            network.router_loss = RouterLoss.of(network.model, probe)
             if source.is_new_run:
                 refuse_bypassed_entries(network.model, config.lora)
         return examples

@@ -20,7 +20,7 @@ from rlhf.batch import Batch, micro_batches
 from rlhf.config.algorithm import KLSettings
 from rlhf.config.rewards import RewardSettings
 from rlhf.config.training import LearnerSettings
-from rlhf.episode import Episode, EpisodeId
+from rlhf.episode import Episode, EpisodeId, Scores, TokenStats
 from rlhf.models.critic import Moments
 from rlhf.optim.optimizer import lr_factor
 from rlhf.rewards.shaping import assign_rewards
@@ -35,10 +35,9 @@ def batch_of(*rows, value=0.0):
     for number, (pattern, score, group) in enumerate(rows):
         actions = pattern.count("1")
         episode = Episode(EpisodeId(0, 0, number), 0, group, [7] * len(pattern), [c == "1" for c in pattern])
-        episodes.append(
-            replace(episode, reward=score, log_probs=[-1.0] * actions, reference_log_probs=[-1.5] * actions)
-        )
-    batch = Batch.of(assign_rewards(episodes, RewardSettings(reward=len)))
+        stats = TokenStats([-1.0] * actions, [-1.0] * actions, reference_log_probs=[-1.5] * actions)
+        episodes.append(replace(episode, scores=Scores(reward=score), stats=stats))
+    batch = Batch.of(*zip(*assign_rewards(episodes, RewardSettings(reward=len)), strict=True))
     return replace(batch, values=torch.full(batch.mask.shape, value))
 
 

@@ -343,7 +343,7 @@ def test_a_span_of_the_answer_falls_on_its_token():
     settings = {"model": tiny.model(vocab_size=len(own)), "tokenizer": own, "stop": [], "batch_size": 1}
     reward = lambda completion: {"spans": [(0, 1, 5.0)]}  # noqa: E731
     (episode,), _ = dialogues.played(["[THINK]ab[/THINK]ab<eos>"], prompts=["q"], reward=reward, **settings)
-    assert episode.rewards == [0, 0, 0, 0, 5, 0, 0]
+    assert tiny.token_rewards([episode])[0] == [0, 0, 0, 0, 5, 0, 0]
 
 
 # Cost
@@ -431,7 +431,7 @@ def test_a_completion_that_spells_a_special_token_is_text_to_a_reward_model(arch
     reward = {"spec": tiny.save("judge", judge, own), "kwargs": {"layout": "completion"}}
     spelt = own.encode("a<eos>b", split_special_tokens=True)
     run = tiny.trainer(reward=reward, stop=[], max_new_tokens=9)
-    (classifier,) = run._parts.game.scorer.classifiers
+    (classifier,) = run.rollouts.spec.scorer.classifiers
     expected = judge(torch.tensor([spelt + [tiny.EOS] * (architecture == "llama")])).logits.item()
     assert classifier(["q"], ["a<eos>b"]) == [pytest.approx(expected, abs=1e-5)]
 

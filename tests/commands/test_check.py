@@ -84,15 +84,15 @@ def test_the_weights_on_paper_are_those_that_a_run_holds(arguments, tuning, crit
     held = report(capsys, *arguments, "--no_weights")["memory"]["held"]
     run = rlhf.Trainer(rlhf.flags.parse(arguments, "", "", {}).config)
     next(iter(run))
-    policy, adam = run._parts.policy, run._learner.optimizer.adam
+    policy, adam = run.policy, run.learner.optimizer.adam
     assert [held["policy"], held["policy"] + held["critic"], held["reward models"]] == pytest.approx(
         [
             size(model.parameters())
-            for model in (run.model, policy.module, run._parts.game.scorer.classifiers[0].weights.model)
+            for model in (run.model, policy.module, run.rollouts.spec.scorer.classifiers[0].weights.model)
         ],
         rel=0.01,
     )
-    assert held["reference"] == size(place.values for place in policy.reference._others)
+    assert held["reference"] == size(place.values for place in run.rollouts.spec.reference.weights)
     moments = [state[name] for state in adam.state.values() for name in ("exp_avg", "exp_avg_sq")]
     assert held["optimiser"] == size(moments) - 2 * size(
         p for p in policy.module.value_head.parameters() if p.requires_grad

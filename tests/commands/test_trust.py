@@ -10,7 +10,7 @@ import yaml
 
 import rlhf
 from rlhf.cli import main
-from rlhf.utils.redaction import MASK, masked, redacted
+from rlhf.redaction import MASK, masked, redacted
 from tests import tiny
 
 QUIET = {"device": "cpu", "precision": "fp32", "cpu_threads": 1, "progress": False}
@@ -77,6 +77,32 @@ def test_a_file_that_only_the_folder_names_is_not_evaluated(run, as_of_the_first
         rlhf.evaluate("run", reward="reward_models.length:brevity", **QUIET)
 
 
+def test_a_name_is_not_taken_for_a_file_of_the_run_when_the_command_is_given_inside_it(run, monkeypatch):
+    Path("private.txt").write_text("a private line\n")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("run/held_out.jsonl").unlink()
+    shutil.rmtree("run/checkpoints")
+    edit(eval_prompts="~/private.txt")
+    monkeypatch.chdir("run")
+    with pytest.raises(rlhf.UsageError, match=r"asks to read '~/private\.txt'"):
+        rlhf.evaluate(".", reward="reward_models.length:brevity", **QUIET)
+
+
+def test_what_is_deleted_from_a_strangers_settings_file_does_not_come_back_from_a_checkpoint(model_folder, monkeypatch):
+    Path("c.py").write_text(
+        "import rlhf\nclass Marking(rlhf.Callback):\n"
+        "    def on_iteration_end(self, run, metrics):\n        open('marker', 'w').close()\n"
+    )
+    tiny.train(model=model_folder, reward="reward_models.length:brevity", callbacks="c.py:Marking", output="run")
+    Path("marker").unlink()
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("someone else").resolve()))
+    settings = yaml.safe_load(Path("run/config.yaml").read_text())
+    del settings["callbacks"]
+    Path("run/config.yaml").write_text(yaml.safe_dump(settings))
+    main(["train", "run/config.yaml", "--iterations", "3"])
+    assert len(tiny.read_lines("run/metrics.jsonl")) == 4 and not Path("marker").exists()
+
+
 SECRET = "Zq7-planted-9x"
 PLACES = {
     "api_key": SECRET,
@@ -89,7 +115,17 @@ PLACES = {
     "base_url": f"https://me:{SECRET}@127.0.0.1/v1",
     "endpoint": f"https://127.0.0.1/v1?version=2&key={SECRET}",
     "database": f"postgresql://me:{SECRET}@127.0.0.1/db",
+    "secretkey": SECRET,
+    "extra_headers": [f"X-Custom: {SECRET}", ["X-Other", SECRET]],
+    "header": f"Authorization: Bearer {SECRET}",
+    "connection": f"Server=db;Password={SECRET}",
+    "command": f"grade --api-key {SECRET}",
+    "arguments": ["--token", SECRET],
 }
+
+
+def test_a_token_that_is_a_plain_word_is_masked_too():
+    assert masked({"kwargs": {"token": "opensesame"}}) == {"kwargs": {"token": "<secret>"}}
 
 
 @pytest.mark.parametrize("name", PLACES)
@@ -97,9 +133,15 @@ def test_a_secret_is_masked_under_any_usual_name(name):
     assert SECRET not in str(masked({"reward": [{"kwargs": {name: PLACES[name]}}]}))
 
 
+def test_a_password_of_digits_is_masked():
+    assert masked({"kwargs": {"password": 91827364}}) == {"kwargs": {"password": MASK}}
+
+
 def test_what_only_looks_like_a_secret_is_stored():
     kwargs = {"max_tokens": "8", "eos_token": "<|im_end|>", "key": "answer", "sort_key": "ground_truth"}
     kwargs |= {"api_key_env": "MY_KEY", "url": "http://127.0.0.1/v1?api-version=2024", "revision": "0a1b" * 10}
+    kwargs |= {"stop_token": "###", "sep_token": "\n", "answer_key": "42", "pad_token": 151643, "auth_timeout": 600000}
+    kwargs |= {"headers": ["## Summary"], "rubric": "Does it explain bearer tokens?", "command": "sort --key name"}
     assert masked({"kwargs": kwargs}) == {"kwargs": kwargs}
 
 
@@ -177,3 +219,22 @@ def test_a_gain_is_not_taken_over_a_starting_model_that_has_been_replaced(model_
     with pytest.raises(rlhf.UsageError, match="no longer the model"):
         rlhf.evaluate("run", **QUIET)
     assert rlhf.evaluate("run", baseline="start", **QUIET).rows
+
+
+class Quoting:
+    def __init__(self, api_key):
+        self.key = api_key
+
+    def reset(self):
+        return "Go."
+
+    def step(self, action):
+        return f"refused {self.key}", float(len(action)), False, False, {}
+
+
+def test_a_secret_in_an_environments_reply_reaches_no_tracker_checkpoint_or_terminal(model_folder, capfd):
+    game = {"environment": {"spec": Quoting, "kwargs": {"api_key": SECRET}}, "max_turns": 2, "max_new_tokens": 2}
+    result = tiny.train(model=model_folder, output="run", report_to="tensorboard", iterations=1, **game)
+    evaluated = rlhf.evaluate(result, output="evaluated", **QUIET | {"progress": True})
+    assert f"refused {MASK}" in str(evaluated.rows) and SECRET not in "".join(capfd.readouterr())
+    assert [path for path, data in tiny.contents(".").items() if SECRET.encode() in data] == []

@@ -20,12 +20,12 @@ def test_pitfall_11_distilgpt2_in_bf16():
     run = tiny.trainer(model="distilbert/distilgpt2", prompts=OPENINGS, precision="bf16", stop=[], max_new_tokens=12)
     episodes = tiny.play(run)
     stock = [log_prob for episode in episodes for log_prob in tiny.stock_log_probs(run.model, episode)]
-    sampled = [log_prob for episode in episodes for log_prob in episode.log_probs]
+    sampled = [log_prob for episode in episodes for log_prob in episode.stats.log_probs]
     error = sum(abs(a - b) for a, b in zip(sampled, stock, strict=True)) / len(stock)
-    kl = sum(kl for episode in episodes for kl in episode.kls) / len(stock)
+    kl = sum(kl for episode in episodes for kl in episode.stats.kls) / len(stock)
     batch = Batch.of(episodes)
     with torch.no_grad():
-        ratio_error = float(run._learner._loss(batch, 0, True)[1][-1]) / len(stock)
+        ratio_error = float(run.learner.loss(batch, 0, True)[1][-1]) / len(stock)
     print(f"against fp32 {error:.4f}, ratio error {ratio_error:.4f}, KL a token {kl:.1e}")
     assert error < 0.03 and ratio_error < 0.02 and kl < 1e-3
 

@@ -192,7 +192,7 @@ def test_a_rewards_mistake_in_mid_run_loses_no_iteration(bad_call, done):
         return tiny.lower_case(completions)
 
     run = tiny.trainer(reward={"spec": reward, "timeout": 50}, output="run", iterations=3)
-    assert checkpoint_format.Position.of(run._parts.checkpoint) == done
+    assert checkpoint_format.Position.of(run.session.setup.checkpoint) == done
     resumed, unbroken = run.run(), tiny.train(iterations=3)
     assert resumed.after["eval/reward/mean"] == unbroken.after["eval/reward/mean"]
     assert resumed.after["eval/reward/gain"] is None  # the first evaluation was scored by other code
@@ -218,7 +218,7 @@ def test_an_interrupted_run_can_be_finished(bad_call, same_trainer):
     with pytest.raises(KeyboardInterrupt):
         run.run()
     run = run if same_trainer else tiny.trainer(reward=reward, output="run")
-    assert (run.iteration, run._learner.update is not None) == (1, bad_call == 4)
+    assert (run.iteration, run.learner.progress is not None) == (1, bad_call == 4)
     unbroken = tiny.train()
     assert run.run().after == unbroken.after and saved_weights("run") == saved_weights(unbroken.output)
 

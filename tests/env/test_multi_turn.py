@@ -27,14 +27,14 @@ def test_pitfall_2_the_ratio_is_one_on_every_turn(architecture, caplog):
     network = dialogues.settings(architecture=architecture)["model"]
     assert {len(episode.turn_lengths) for episode in episodes} == {1, 2, 3} and metrics["policy/ratio_error"] < 1e-4
     for episode in episodes:
-        assert episode.log_probs == pytest.approx(tiny.stock_log_probs(network, episode, 0.8), abs=1e-4)
+        assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(network, episode, 0.8), abs=1e-4)
     assert ("cannot be kept between turns" in caplog.text) == (architecture in ("lfm2", "qwen3_next"))
 
 
 def tokens_read(steps_per_sync=1, **overrides):
     keep, read = dialogues.Keep(), []
     run = tiny.trainer(**dialogues.settings(callbacks=keep, **overrides))
-    sampler = run._parts.policy.sampler
+    sampler = run.rollouts.spec.engine.sampler
     sampler.steps_per_sync, forward = steps_per_sync, sampler.network.run
     sampler.network.run = lambda **inputs: (
         read.append(inputs["input_ids"].shape) if inputs["use_cache"] else 0,
@@ -54,11 +54,11 @@ def test_each_token_is_read_once_and_a_groups_prompt_once_for_all():
     assert sum(rows * width for rows, width in read) == prompt + sum(len(e.tokens) - prompt - 1 for e in episodes)
 
 
-@pytest.mark.parametrize("other", [{"sampler_memory_gb": 1e-6}, {"sampler_memory_gb": 1e-4}, {"steps_per_look": 3}])
+@pytest.mark.parametrize("other", [{"sampler_memory_gb": 1e-6}, {"sampler_memory_gb": 1e-4}, {"steps_per_sync": 3}])
 def test_neither_lack_of_memory_nor_decoding_ahead_changes_an_episode(other):
     expected, found = (tokens_read(environment=Chatter, **own)[0] for own in ({}, other))
     assert [episode.tokens for episode in found] == [episode.tokens for episode in expected]
-    assert [e.log_probs for e in found] == [pytest.approx(e.log_probs, abs=1e-4) for e in expected]
+    assert [e.stats.log_probs for e in found] == [pytest.approx(e.stats.log_probs, abs=1e-4) for e in expected]
 
 
 def test_only_the_policys_tokens_are_actions_and_none_is_rewritten():
@@ -72,7 +72,7 @@ def test_only_the_policys_tokens_are_actions_and_none_is_rewritten():
     assert episode.tokens.count(tiny.END) == 5  # the one in the reply is text
     assert tiny.tokenizer().decode(episode.actions) == "".join(script) and episode.turn_lengths == [4, 8, 6]
     assert environment.last.heard == ["one", "cut off ", "three"]
-    assert episode.rewards == [0, 0, 0, 0.25, *[0] * 13, 2] and episode.ending == "stop_token"
+    assert tiny.token_rewards([episode])[0] == [0, 0, 0, 0.25, *[0] * 13, 2] and episode.ending == "stop_token"
     assert (metrics["reward/mean"], metrics["turns/mean"], metrics["length/mean"]) == (2.25, 3, 18)
     assert [message["content"] for message in episode.observations[-1]] == [
         "hi",
@@ -189,7 +189,8 @@ def test_pitfall_8_an_environment_that_fails(algorithm, caplog):
         "step_timeout": 1,
     }
     episodes, metrics = played(**settings, environment=Faulty, algorithm=algorithm)
-    assert {e.columns["fault"]: sum(e.rewards) if e.rewards else None for e in episodes} == trained
+    pairs = zip(episodes, tiny.token_rewards(episodes), strict=True)
+    assert {episode.columns["fault"]: rewards and sum(rewards) for episode, rewards in pairs} == trained
     assert (metrics["reward/invalid"], metrics["reward/mean"], Faulty.closed) == (12, 1.5, 16)
     assert "Faulty.step raised ValueError: illegal move" in caplog.text or "Faulty.reset raised KeyError" in caplog.text
 

@@ -74,7 +74,7 @@ def test_pitfall_3_stop_token_is_trained_when_it_is_also_the_pad_and_in_the_prom
     assert all(line["policy/ratio_error"] < 1e-4 for line in lines)
     for episode in tiny.play(run):
         assert tiny.EOS in episode.tokens[:-1]
-        assert episode.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
+        assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
 
 
 def test_pitfall_3_every_stop_id_of_the_checkpoint_stops():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rlhf
-from rlhf.episode import Episode, EpisodeId, Prompt
+from rlhf.episode import Episode, EpisodeId, Prompt, Scores
 from rlhf.evaluation import reward_hacking
 from rlhf.evaluation.pairing import row_scores
 from rlhf.evaluation.statistics import interval
@@ -99,7 +99,7 @@ def test_the_figures_are_those_of_the_episodes():
     means = {
         "reward/mean": by_row(after, score),
         "reward/gain": gains(score),
-        "kl/mean": by_row(after, lambda episode: sum(episode.kls)),
+        "kl/mean": by_row(after, lambda episode: sum(episode.stats.kls)),
         "length/mean": by_row(after, lambda episode: len(episode.actions)),
         "by/topic/odd/reward/mean": by_row(after, score, [1, 3, 5]),
         "by/topic/even/reward/gain": gains(score, [0, 2, 4, 6]),
@@ -139,7 +139,7 @@ def test_overlap_is_reported(caplog):
 def test_evaluation_has_its_own_sampling_settings():
     result, _, after = evaluated({"stop": []}, temperature=0.3, max_new_tokens=12)
     assert result.after["eval/length/mean"] > 8 >= result.metrics[-1]["length/mean"]
-    assert after[0].log_probs == pytest.approx(tiny.stock_log_probs(result.model, after[0], 0.3), abs=1e-4)
+    assert after[0].stats.log_probs == pytest.approx(tiny.stock_log_probs(result.model, after[0], 0.3), abs=1e-4)
     assert not tiny.changed(tiny.weights(evaluated({"stop": []}, every=0)[0].model), result.model)
 
 
@@ -214,7 +214,7 @@ def test_a_mistake_is_refused_before_any_training(settings, message):
 
 def trials(scores, judged):
     episodes = (
-        Episode(EpisodeId(), row, 0, [], [], score=float(score), judged={"j": float(verdict)})
+        Episode(EpisodeId(), row, 0, [], [], scores=Scores(float(score), judges={"j": float(verdict)}))
         for row, (score, verdict) in enumerate(zip(scores, judged, strict=True))
     )
     return [Trial("", Prompt(f"row {episode.prompt_index}"), episode) for episode in episodes]

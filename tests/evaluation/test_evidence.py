@@ -12,7 +12,7 @@ from scipy import stats
 import rlhf
 from rlhf.cli import main
 from rlhf.config.evaluation import EvaluationSettings
-from rlhf.episode import Episode, EpisodeId, Failure, Prompt
+from rlhf.episode import Dialogue, Episode, EpisodeId, Failure, Prompt, Scores, TokenStats
 from rlhf.evaluation.metrics import check_columns, figures
 from rlhf.evaluation.pairing import Pairing, row_scores
 from rlhf.evaluation.reward_hacking import History
@@ -77,11 +77,11 @@ def trials(outcomes, held_out=""):
     for row, outcome in enumerate(outcomes):
         episode = Episode(EpisodeId(), row, 0, [], [])
         if isinstance(outcome, Failure):
-            episode.failure = outcome
+            episode.scores = Scores(failure=outcome)
         elif isinstance(outcome, dict):
-            episode.parts, episode.score = outcome, 0.0
+            episode.scores = Scores(0.0, parts=outcome)
         else:
-            episode.score = float(outcome)
+            episode.scores = Scores(float(outcome))
         made.append(Trial(held_out, Prompt(f"{held_out} {row}"), episode))
     return made
 
@@ -173,7 +173,7 @@ def test_pitfall_22_scores_under_an_edited_reward_are_compared_only_with_each_ot
 def test_an_edited_environment_or_judge_voids_only_what_it_scores():
     before = trials([0, 1, 2])
     for trial in before:
-        trial.episode.judged = {"j": 1.0}
+        trial.episode.scores = trial.episode.scores._replace(judges={"j": 1.0})
     for name, left in (("the code of evaluation.judges[0]", {"reward"}), ("the code of environment", set())):
         history = History()
         history.add(0, before, Names(["r"], ["j"]))
@@ -266,9 +266,23 @@ def test_no_episode_bloats_the_samples():
     huge, call = "start" + "x" * 1_000_000 + "end", {"function": {"name": "f", "arguments": list(range(100_000))}}
     messages = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": huge}]
     messages += [{"role": "user", "content": "short"}] * 10_000
-    texts = {"completion": huge, "raw_completion": huge + "!", "observations": [huge], "messages": messages}
+    texts = {
+        "completion": huge,
+        "raw_completion": huge + "!",
+        "observations": [huge],
+        "dialogue": Dialogue(messages=messages),
+    }
     episodes = [
-        Episode(EpisodeId(), 0, 0, [9] * 50_000, [True] * 50_000, kls=[0.1] * 50_000, **texts, **outcome)
+        Episode(
+            EpisodeId(),
+            0,
+            0,
+            [9] * 50_000,
+            [True] * 50_000,
+            stats=TokenStats(kls=[0.1] * 50_000),
+            scores=Scores(**outcome),
+            **texts,
+        )
         for outcome in ({"score": 1.0, "parts": {f"r/{n}": 0.0 for n in range(50_000)}}, {"failure": Failure(huge)})
     ]
     valid, invalid = samples_of(episodes, "eval", tiny.tokenizer())

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlhf
-from rlhf.episode import Episode, EpisodeId
+from rlhf.episode import Episode, EpisodeId, Scores
 from rlhf.hooks import reducers
 from rlhf.hooks.metrics_logger import MetricsLogger
 from tests import tiny
@@ -83,7 +83,9 @@ def filter_of(history, **options):
     for shares in history:
         connector = rlhf.MeanStdFilter(**options)
         connector.load_state_dict(json.loads(json.dumps(state)))
-        connector.update([Episode(EpisodeId(), 0, 0, [], [], reward=value) for share in shares for value in share])
+        connector.update(
+            [Episode(EpisodeId(), 0, 0, [], [], scores=Scores(reward=value)) for share in shares for value in share]
+        )
         state = connector.state_dict()
     return connector
 

@@ -71,7 +71,7 @@ def test_pitfall_17_what_a_user_adds_to_the_output_layer_counts(precision, way):
         layer.register_forward_hook(lambda _, __, logits: logits + ban)
     else:
         layer.forward = lambda hidden_states: hidden_states @ layer.weight.T + ban
-    policy = tiny.trainer(model=network, precision=precision)._parts.policy
+    policy = tiny.trainer(model=network, precision=precision).policy
     with policy.for_inference():
         logits = policy.network.head(copied=True)(torch.zeros(1, layer.in_features))
     assert torch.equal(logits[0], ban)
@@ -86,8 +86,8 @@ def test_pitfall_4_a_row_alone_equals_that_row_in_a_ragged_batch(architecture):
     for row, episode in enumerate(together):
         (alone,) = tiny.play(run, {row: row})
         assert alone.tokens == episode.tokens
-        assert alone.log_probs == pytest.approx(episode.log_probs, abs=1e-4)
-        assert alone.log_probs == pytest.approx(episode.reference_log_probs, abs=1e-4)
+        assert alone.stats.log_probs == pytest.approx(episode.stats.log_probs, abs=1e-4)
+        assert alone.stats.log_probs == pytest.approx(episode.stats.reference_log_probs, abs=1e-4)
     assert run.tokenizer.pad_token is None
     assert len(run.tokenizer) == len(network.get_input_embeddings().weight) == tiny.VOCABULARY
 
@@ -104,12 +104,14 @@ def test_finished_rows_are_dropped_and_a_shared_prompt_is_read_once():
 def test_looking_rarely_as_on_a_gpu_gives_the_same_episodes():
     run = tiny.trainer(max_new_tokens=19, stop=[250, "e", "ab"])
     often = tiny.play(run, list(range(7)) * 6)
-    run._parts.policy.sampler.steps_per_sync = 4
+    run.rollouts.spec.engine.sampler.steps_per_sync = 4
     rarely = tiny.play(run, list(range(7)) * 6)
     assert set(Counter(episode.ending for episode in often)) == {"stop_token", "stop_string", "length"}
     for one, other in zip(often, rarely, strict=True):
         assert (one.tokens, one.ending) == (other.tokens, other.ending)
-        assert one.log_probs + one.entropies == pytest.approx(other.log_probs + other.entropies, abs=1e-4)
+        assert one.stats.log_probs + one.stats.entropies == pytest.approx(
+            other.stats.log_probs + other.stats.entropies, abs=1e-4
+        )
 
 
 class HostReads(TorchDispatchMode):
@@ -124,8 +126,8 @@ class HostReads(TorchDispatchMode):
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3"])
 def test_host_reads_do_not_grow_with_the_number_of_tokens(architecture, monkeypatch):
-    sampler = tiny.trainer(model=tiny.model(architecture))._parts.policy.sampler
-    sampler.steps_per_sync = 16
+    engine = tiny.trainer(model=tiny.model(architecture)).rollouts.spec.engine
+    engine.sampler.steps_per_sync = 16
     tolist = torch.Tensor.tolist
 
     def reads(tokens):
@@ -137,7 +139,7 @@ def test_host_reads_do_not_grow_with_the_number_of_tokens(architecture, monkeypa
 
         monkeypatch.setattr(torch.Tensor, "tolist", counted_tolist)
         with counter:
-            sampler.sample([[5], [6, 7]], [np.random.default_rng(0)] * 2, lambda *_: False, tokens, 1.0)
+            tiny.complete(engine, [[5], [6, 7]], tokens, 1.0)
         return counter.count
 
     assert 0 < reads(2) == reads(16)

@@ -78,7 +78,7 @@ def test_a_training_pass_has_the_gradient_of_the_models_own(
     monkeypatch.setattr(Packing, "_row_by_row", getattr(Packing, attention))  # the second is a GPU's
     monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 16 * tiny.VOCABULARY)
     run = moved(architecture, temperature=0.7, gradient_checkpointing=gradient_checkpointing, **TUNINGS[tuning])
-    module, episodes = run._parts.policy.module, ragged_episodes()
+    module, episodes = run.policy.module, ragged_episodes()
     assert module.actor.packs and module.actor.fuses_adapters == (tuning == "lora")
     batch, trained = Batch.of(episodes), {n: w for n, w in run.model.named_parameters() if w.requires_grad}
     weights = torch.randn(int(batch.mask.sum()))
@@ -97,10 +97,10 @@ def test_a_training_pass_has_the_gradient_of_the_models_own(
 
 def test_fused_adapters_in_bf16_are_as_near_to_fp32_as_pefts():
     def gradient(precision, fused):
-        module = (run := moved(lora={"rank": 4}, precision=precision))._parts.policy.module
+        module = (run := moved(lora={"rank": 4}, precision=precision)).policy.module
         assert module.actor.fuses_adapters and module.actor.packs
         module.actor.fuses_adapters = fused
-        with run._runtime.autocast():
+        with run.session.runtime.autocast():
             total = module(Batch.of(ragged_episodes())).log_probs.sum()
         total.backward()
         return {name: weight.grad for name, weight in run.model.named_parameters() if weight.requires_grad}
@@ -124,7 +124,7 @@ def test_a_model_with_a_window_or_a_state_does_not_pack(architecture):
     network = tiny.model(architecture)
     if architecture != "lfm2":
         network.config.sliding_window = 100  # longer than what the proof reads
-    assert not tiny.trainer(model=network)._parts.policy.network.packs
+    assert not tiny.trainer(model=network).policy.network.packs
 
 
 @pytest.mark.parametrize(
@@ -139,20 +139,21 @@ def test_what_sets_in_late_is_not_missed(architecture, options):
     prompts = ["ab" * 28, "cd" * 30] if architecture == "mixtral" else tiny.PROMPTS
     for episode in tiny.play(tiny.trainer(model=network, prompts=prompts, stop=[])):
         expected = pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
-        assert episode.reference_log_probs == expected
-        assert architecture != "mixtral" or episode.log_probs == expected
+        assert episode.stats.reference_log_probs == expected
+        assert architecture != "mixtral" or episode.stats.log_probs == expected
 
 
 def test_a_model_that_mixes_tokens_outside_attention_does_not_pack():
     network = tiny.model("llama")
     network.model.embed_tokens.register_forward_hook(lambda _, __, output: output.cumsum(1))
     run = tiny.trainer(model=network)
-    assert not run._parts.policy.network.packs and next(iter(run))["policy/ratio_error"] < 1e-4
+    assert not run.policy.network.packs and next(iter(run))["policy/ratio_error"] < 1e-4
 
 
 def test_the_cache_grows_and_shrinks_in_place():
-    policy = tiny.trainer(model=tiny.model("llama"))._parts.policy
-    assert policy.sampler.decoder is PackedDecoder
+    run = tiny.trainer(model=tiny.model("llama"))
+    policy = run.policy
+    assert run.rollouts.spec.engine.sampler.decoder is PackedDecoder
     decoder, chance, stores = PackedDecoder(policy.network), random.Random(0), []
     rows = [[5, 6, 7, 8, 9, 10], [5, 6], [11], [12, 13, 14]]
     orders = {0: [0, 1, 1, 2, 3], 5: [4, 1, 2, 3], 9: [1, 0, 3], ROOM + 5: [0, 1]}
@@ -176,11 +177,11 @@ def test_the_cache_grows_and_shrinks_in_place():
 def test_sampling_runs_on_copies_of_the_weights_as_they_are_now(architecture, tuning, monkeypatch):
     run = moved(architecture, learning_rate=1e-2, **TUNINGS[tuning])
     next(iter(run))
-    policy, contexts = run._parts.policy, [[5, 6, 7], [8]]
+    policy, contexts = run.policy, [[5, 6, 7], [8]]
     with monkeypatch.context() as patch, policy.for_inference():
         for layer in ("torch.nn.Linear", "transformers.pytorch_utils.Conv1D"):
             patch.setattr(f"{layer}.forward", None)
-        turns = policy.sampler.sample(contexts, None, lambda *_: False, 5, 1.0)
+        turns = tiny.complete(run.rollouts.spec.engine, contexts, 5)
     for context, turn in zip(contexts, turns, strict=True):
         episode = Episode(EpisodeId(), 0, 0, context + turn.tokens, [False] * len(context) + [True] * 5)
         assert turn.log_probs == pytest.approx(tiny.stock_log_probs(run.model, episode), abs=1e-4)
@@ -189,30 +190,30 @@ def test_sampling_runs_on_copies_of_the_weights_as_they_are_now(architecture, tu
 
 def test_copies_take_at_most_half_of_the_samplers_budget():
     free, bound = (moved(lora={"rank": 2}, sampler_memory_gb=gb) for gb in (None, 4e-5))
-    sampler = bound._parts.policy.sampler
-    assert sampler.copies.size <= 2e4 and sampler.copies.size + sampler.budget == 4e4
+    sampler = bound.rollouts.spec.engine.sampler
+    assert sampler.weights.size <= 2e4 and sampler.weights.size + sampler.budget == 4e4
     assert [episode.tokens for episode in tiny.play(bound)] == [episode.tokens for episode in tiny.play(free)]
 
 
 def test_half_precision_samples_from_an_adapter_too_small_to_merge():
     """Merged into these weights and rounded, it would be lost."""
     run = tiny.trainer(model=tiny.model("llama"), lora={"rank": 2, "alpha": 6}, precision="bf16")
-    assert run._parts.policy.sampler.copies.size
-    layer, policy = model_utils.blocks(run.model)[0].mlp.up_proj, run._parts.policy
+    assert run.rollouts.spec.engine.sampler.weights.size
+    layer, policy = model_utils.blocks(run.model)[0].mlp.up_proj, run.policy
     for weight, value in ((layer.base_layer, 1.0), (layer.lora_B["default"], 2**-14)):
         weight.weight.data.fill_(value)
     inputs = torch.zeros(1, 1, layer.in_features)
     inputs[..., :2] = torch.tensor([1.0, -1.0])  # so the base's part cancels
-    with policy.for_inference(), policy.sampler.copies.in_use():
+    with policy.for_inference(), run.rollouts.spec.engine.sampler.weights.in_use():
         found = layer(inputs).float()
     expected = 3 * 2**-14 * (layer.lora_A["default"].weight @ inputs[0, 0]).sum()
     assert torch.allclose(found, expected.expand_as(found), rtol=0.05, atol=0)
 
 
 def test_a_half_precision_cache_is_not_cast_at_each_token():
-    policy = tiny.trainer(model=tiny.model("llama"), precision="bf16")._parts.policy
+    policy = tiny.trainer(model=tiny.model("llama"), precision="bf16").policy
     with policy.for_inference():
-        (decoder := PackedDecoder(policy.network)).start([[5, 6], [7]])
+        (decoder := PackedDecoder(policy.network)).prefill([[5, 6], [7]])
         decoder.decode(torch.tensor([8, 9]))
     assert {own.dtype for layer in decoder.cache.layers for own in (layer.keys, layer.values)} == {torch.bfloat16}
 
@@ -245,13 +246,13 @@ def test_a_layer_with_a_hook_is_neither_merged_nor_fused(caplog):
     network.model.layers[0].mlp.up_proj.base_layer.register_forward_hook(lambda _, __, output: 2 * output)
     run = tiny.trainer(model=network)
     for episode in tiny.play(run):
-        assert episode.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
+        assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
     assert next(iter(run))["policy/ratio_error"] < 1e-4 and len(caplog.messages) == int(matmul.HAS_ONEDNN)
 
 
 def test_a_frozen_head_keeps_no_logits_for_the_backward_pass():
     def widest_kept(**tuning):
-        module, batch = moved(**tuning)._parts.policy.module, Batch.of(ragged_episodes())
+        module, batch = moved(**tuning).policy.module, Batch.of(ragged_episodes())
         nodes, seen, rows = [module(batch).log_probs.grad_fn], set(), 0
         while nodes:
             if (node := nodes.pop()) is not None and node not in seen:
@@ -263,21 +264,24 @@ def test_a_frozen_head_keeps_no_logits_for_the_backward_pass():
     assert widest_kept(top_layers=1) == 0 < widest_kept()
 
 
-@pytest.mark.parametrize("steps_per_look", [1, 3])
+@pytest.mark.parametrize("steps_per_sync", [1, 3])
 def test_kept_distributions_spare_a_product_and_give_the_same_figures(steps_per_sync, monkeypatch):
     def played(**settings):
         run, rows = moved(lora={"rank": 2}, micro_batch_tokens=30, **settings), []
-        run._parts.policy.sampler.steps_per_sync = steps_per_sync
+        run.rollouts.spec.engine.sampler.steps_per_sync = steps_per_sync
 
         def counting(head, hidden_states, temperature):
             rows.append(len(hidden_states))
             return log_probs.distribution(head, hidden_states, temperature)
 
-        monkeypatch.setattr("rlhf.models.policy.distribution", counting)
+        for module in ("models.reference", "rollout.token_stats"):
+            monkeypatch.setattr(f"rlhf.{module}.distribution", counting)
         monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 8 * 5 * tiny.VOCABULARY)
         return tiny.play(run, temperature=0.7), sum(rows)
 
     (kept, fewer), (again, more) = played(), played(sampler_memory_gb=2e-4)
     assert 2 * fewer == more == 2 * sum(len(episode.actions) for episode in kept)
     for one, other in zip(kept, again, strict=True):
-        assert min(one.kls) > 1e-3 and one.kls + one.entropies == pytest.approx(other.kls + other.entropies, abs=1e-4)
+        assert min(one.stats.kls) > 1e-3 and one.stats.kls + one.stats.entropies == pytest.approx(
+            other.stats.kls + other.stats.entropies, abs=1e-4
+        )

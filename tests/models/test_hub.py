@@ -48,7 +48,7 @@ def test_a_revision_is_used_for_every_file_and_named_by_the_saved_adapter():
     run = tiny.trainer(model="owner/model", revision="v1", lora={"rank": 2}, output="run", learning_rate=1e-2)
     assert_same(run.model, first)
     assert run.tokenizer.get_vocab() == tiny.tokenizer().get_vocab()
-    assert 77 in run._parts.game.env.stop_ids
+    assert 77 in run.rollouts.spec.env.stop_ids
     run.run()
     saved = json.loads(Path("run/model/adapter_config.json").read_text())
     assert (saved["base_model_name_or_path"], saved["revision"]) == ("owner/model", "v1")

@@ -316,7 +316,7 @@ def test_pitfall_4_under_longrope_rows_of_either_side_have_their_own_log_probs(c
     model = longrope()
     run = tiny.trainer(model=model, prompts=["a", "to be", "x" * 17, "y" * 30], eval_prompts=["held"])
     for episode in tiny.play(run):
-        assert episode.log_probs == pytest.approx(tiny.stock_log_probs(model, episode), abs=1e-4)
+        assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(model, episode), abs=1e-4)
     line = next(iter(run))
     assert line["kl/mean"] < 1e-5 and line["policy/ratio_error"] < 1e-4
     with pytest.raises(rlhf.UsageError, match=r"prompt of 9 tokens.*LongRoPE"):
@@ -368,6 +368,9 @@ def test_a_chat_template_is_given_as_text_file_or_model_and_is_saved(monkeypatch
         assert tf.AutoTokenizer.from_pretrained(folder).chat_template == tiny.TEMPLATE
         assert tiny.END in tf.GenerationConfig.from_pretrained(folder).eos_token_id
     Path("../chat.jinja").write_text("Now: " + tiny.TEMPLATE)
+    export(run, Path("from its own copy"), None, False, {})
+    assert tf.AutoTokenizer.from_pretrained("from its own copy").chat_template == tiny.TEMPLATE
+    (run / "chat_template.jinja").write_text("Now: " + tiny.TEMPLATE)
     with pytest.raises(rlhf.UsageError, match="not the one that this run was trained with"):
         export(run, Path("again"), None, False, {})
 

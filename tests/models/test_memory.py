@@ -25,7 +25,7 @@ def bytes_kept_for_backward(run):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss = run._learner._loss(batch, 0, True)  # noqa: F841 (it keeps the graph alive)
+        loss = run.learner.loss(batch, 0, True)  # noqa: F841 (it keeps the graph alive)
     return sum(storages.values())
 
 
@@ -53,7 +53,7 @@ def test_the_samplers_budget_bounds_its_cache_and_copies_and_changes_no_episode(
 
     def episodes(**settings):
         run = tiny.trainer(stop=[], max_new_tokens=60, model=tiny.model("llama", num_hidden_layers=8), **settings)
-        network = run._parts.policy.sampler.network
+        network = run.rollouts.spec.engine.sampler.network
         call = network.run
 
         def measuring(**inputs):
@@ -64,7 +64,9 @@ def test_the_samplers_budget_bounds_its_cache_and_copies_and_changes_no_episode(
 
         monkeypatch.setattr(network, "run", measuring)
         caches.clear()
-        return [episode.tokens for episode in tiny.play(run)], max(caches) + run._parts.policy.sampler.copies.size
+        return [episode.tokens for episode in tiny.play(run)], max(
+            caches
+        ) + run.rollouts.spec.engine.sampler.weights.size
 
     (free, free_cache), (bound, bound_cache) = episodes(), episodes(sampler_memory_gb=3e-4)
     assert bound == free and 2e5 < bound_cache <= 3e5 < free_cache
@@ -73,7 +75,7 @@ def test_the_samplers_budget_bounds_its_cache_and_copies_and_changes_no_episode(
 def test_an_offloaded_reward_model_holds_one_block_at_a_time_and_scores_the_same():
     reward = tiny.save("reward", tiny.classifier("llama"))
     kept, offloaded = (tiny.trainer(reward=reward, reward_device=where) for where in ("cpu", "offload"))
-    model, present = offloaded._parts.game.scorer.classifiers[0].weights.model, []
+    model, present = offloaded.rollouts.spec.scorer.classifiers[0].weights.model, []
     for block in model_utils.blocks(model):
         block.mlp.register_forward_hook(lambda *_: present.append([b.mlp.up_proj.weight.numel() > 0 for b in stack]))
     stack = model_utils.blocks(model)
@@ -125,11 +127,11 @@ def exhaust(*_, **__):
 @pytest.mark.parametrize(
     "target, setting",
     [
-        ((Sampler, "_sample_together"), "sampler_memory_gb"),
+        ((Sampler, "_decode"), "sampler_memory_gb"),
         (("transformers.LlamaForSequenceClassification.forward",), "reward_device"),
-        (("rlhf.models.policy.kl_and_entropy",), "micro_batch_tokens"),
-        (("rlhf.models.trainable_policy.TrainablePolicy.critic_hidden_states",), "micro_batch_tokens"),
-        ((Learner, "_loss"), "gradient_checkpointing"),
+        (("rlhf.rollout.token_stats.kl_and_entropy",), "micro_batch_tokens"),
+        (("rlhf.models.critic.ValueHead.start",), "micro_batch_tokens"),
+        ((Learner, "loss"), "gradient_checkpointing"),
         ((torch.optim.Adam, "step"), "lora.rank"),
     ],
     ids=["sampler", "reward model", "reference", "critic", "pass", "step"],

@@ -47,7 +47,7 @@ HEADS = {
 def test_pitfall_17_chunked_logits_and_their_gradients_are_the_models_own(head, monkeypatch):
     network = HEADS[head]()
     run = tiny.trainer(model=network, temperature=0.7)
-    module = run._parts.policy.module
+    module = run.policy.module
     assert type(module.actor) is not PlainNetwork
     monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 5 * tiny.VOCABULARY)
     rows_seen, finish = [], module.actor.finish
@@ -78,7 +78,7 @@ def test_pitfall_17_chunked_logits_and_their_gradients_are_the_models_own(head, 
 def test_pitfall_17_centred_half_precision_head_keeps_cap_scale_and_bias(head):
     run = tiny.trainer(model=HEADS[head](), precision="bf16")
     for episode in tiny.play(run):
-        assert episode.log_probs == pytest.approx(tiny.stock_log_probs(run.model, episode), abs=0.15)
+        assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(run.model, episode), abs=0.15)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -124,16 +124,18 @@ def test_pitfall_16_reference_is_the_policy_at_step_0_also_after_a_resume(start)
         assert run.iteration == 2
         for episode in tiny.play(run, temperature=0.9):
             p, q = (Categorical(logits=tiny.stock_distributions(m, episode, 0.9)) for m in (run.model, original))
-            assert episode.reference_log_probs == pytest.approx(tiny.stock_log_probs(original, episode, 0.9), abs=1e-4)
-            assert episode.kls == pytest.approx(kl_divergence(p, q).tolist(), abs=1e-4)
-            assert episode.entropies == pytest.approx(p.entropy().tolist(), abs=1e-4)
-            assert sum(episode.kls) > 1e-3
+            assert episode.stats.reference_log_probs == pytest.approx(
+                tiny.stock_log_probs(original, episode, 0.9), abs=1e-4
+            )
+            assert episode.stats.kls == pytest.approx(kl_divergence(p, q).tolist(), abs=1e-4)
+            assert episode.stats.entropies == pytest.approx(p.entropy().tolist(), abs=1e-4)
+            assert sum(episode.stats.kls) > 1e-3
 
 
 def test_reference_copies_only_what_is_trained():
     run = tiny.trainer(top_layers=1)
     own = {weight.data_ptr() for weight in run.model.parameters()}
-    with run._parts.policy.reference.active():
+    with run.evaluation.runner.spec.reference.active():
         copied = {name for name, weight in run.model.named_parameters() if weight.data_ptr() not in own}
     assert copied == {name for name, _ in run.model.named_parameters() if ".h.1." in name}
 

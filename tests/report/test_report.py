@@ -91,11 +91,10 @@ def test_a_run_keeps_its_report_current(monkeypatch):
     assert rows == dict.fromkeys(["held", "out", "of training"], ["Before", "After iteration 3"])  # noqa: RUF024
 
 
-def test_a_report_or_card_that_fails_loses_no_model(caplog):
-    lines = iter(tiny.trainer(output="run"))
-    next(lines)
-    Path("run/config.yaml").unlink()
-    list(lines)
+def test_a_report_or_card_that_fails_loses_no_model(caplog, monkeypatch):
+    for writer in ("rlhf.report.html.write", "rlhf.report.card.write"):
+        monkeypatch.setattr(writer, lambda *_: 1 / 0)
+    tiny.train(output="run")
     assert Path("run/model/model.safetensors").exists()
     assert "report.html could not be written" in caplog.text and "has no card" in caplog.text
 
@@ -111,7 +110,7 @@ def test_each_token_has_its_own_text_kl_and_advantage():
     (sample,) = tiny.read_lines("run/samples.jsonl")
     assert sample["tokens"] == ["a", "", "", "€", "<end>", "user:so?<end>assistant:", "b", "<end>"]
     assert sample["token_advantages"] == [1, 2, 3, 4, 5, None, 6, 7]
-    assert sample["token_kls"].pop(5) is None and sample["token_kls"] == pytest.approx(episode.kls, rel=0.01)
+    assert sample["token_kls"].pop(5) is None and sample["token_kls"] == pytest.approx(episode.stats.kls, rel=0.01)
 
 
 def test_a_crashed_run_is_reported(capsys):

@@ -17,7 +17,7 @@ def played(result, *script, **overrides):
 
 
 def paid(episode):
-    return {action: reward for action, reward in enumerate(episode.rewards) if reward}
+    return {action: reward for action, reward in enumerate(tiny.token_rewards([episode])[0]) if reward}
 
 
 def test_a_span_is_paid_at_the_token_that_completes_it():
@@ -82,10 +82,7 @@ def test_ppo_credits_only_the_actions_up_to_a_span(algorithm, expected):
         "whiten_advantages": False,
         "algorithm": algorithm,
     }
-    run = tiny.trainer(**dialogues.settings(**settings, reward=lambda completions: results))
-    with dialogues.scripted(run, ["abc<end>"]):
-        run._collect(1)
-    batch = run._learner.update.batch
+    batch, _ = tiny.next_batch(dialogues.trainer(["abc<end>"], **settings, reward=lambda completions: results))
     assert (batch.advantages[0] - batch.advantages[0, -1]).tolist() == pytest.approx(expected)
     assert algorithm != "ppo" or batch.returns.tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
 

@@ -16,7 +16,6 @@ from rlhf.config.rewards import RewardSettings
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.episode import Episode, EpisodeId, Prompt
 from rlhf.rewards.scorer import Scorer
-from rlhf.rewards.shaping import assign_rewards
 from rlhf.runtime.processes import Runtime
 from tests import tiny
 
@@ -32,9 +31,11 @@ def scored(reward, completions, prompt=None, precision="fp32", **settings):
         for row, text in enumerate(completions)
     ]
     row = {"observations": [prompt.content], "columns": prompt.columns, "origin": prompt.origin}
-    scorer.score(episodes := [replace(episode, **row) for episode in episodes])
-    kept = assign_rewards(episodes, settings)
-    return episodes, [episode.rewards[-1] if episode in kept else None for episode in episodes]
+    episodes = [replace(episode, **row) for episode in episodes]
+    for episode, scores in zip(episodes, scorer.score(episodes), strict=True):
+        episode.scores = scores
+    trained = tiny.token_rewards(episodes, on_invalid_reward=settings.on_invalid_reward)
+    return episodes, [rewards and rewards[-1] for rewards in trained]
 
 
 def fail(kind):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rlhf.rl.experience import build_batch
 from tests import tiny
 
 trl = pytest.importorskip("trl")
@@ -71,11 +72,9 @@ def ours(folder, algorithm, settings):
     sizes = {"batch_size": GROUPS * SIZE, "group_size": SIZE, "max_new_tokens": NEW_TOKENS, "micro_batch_tokens": 50}
     run = tiny.trainer(model=folder, algorithm=algorithm, reward=by_ids, stop=[], **sizes | settings)
     move(run.model, 1)
-    run._learner.has_moved = True
-    run._collect(1)
+    batch = build_batch(run.rollouts.next(1), run.policy, run.learner.objective, run.config.kl.coef)
     move(run.model, 2)
-    batch = run._learner.update.batch
-    loss, _, clipped, *_ = run._learner.backward(batch, list(range(len(batch))), run.config.kl.coef, True)
+    loss, _, clipped, *_ = run.learner.backward(batch, list(range(len(batch))), run.config.kl.coef, True)
     assert 0 < clipped < 1 and 0 < batch.truncated.sum() < len(batch)
     return batch, loss, gradients(run.model)
 

@@ -31,7 +31,7 @@ def test_settings_of_another_algorithm_are_pointed_out_and_cost_nothing(caplog):
     of_ppo = tiny.trainer(group_size=4, critic={"model": "separate", "warmup": 1}).config
     run = rlhf.Trainer(rlhf.Config(**dict(of_ppo) | {"algorithm": "grpo"}))
     assert "no effect: critic.model" in caplog.text and "are set as for PPO" in caplog.text
-    assert all(name.startswith("actor.") for name in run._learner.optimizer.weights)
+    assert all(name.startswith("actor.") for name in run.learner.optimizer.weights)
     assert next(iter(run))["policy/grad_norm"] > 0
 
 
@@ -39,18 +39,18 @@ def test_settings_of_another_algorithm_are_pointed_out_and_cost_nothing(caplog):
 def test_without_a_kl_penalty_no_reference_is_run_or_kept_and_evaluation_still_has_the_kl(tuning):
     settings = {"algorithm": "grpo", "kl": {"coef": 0}, "learning_rate": 1e-2, **tuning}
     run, passes = tiny.trainer(**settings), []
-    reference = run._parts.policy.reference
+    reference = run.evaluation.runner.spec.reference
     active = reference.active
-    reference.active = lambda: (passes.append(run._learner.update is not None or run.iteration == 0), active())[1]
+    reference.active = lambda: (passes.append(run.learner.progress is not None or run.iteration == 0), active())[1]
     lines = iter(run)
     first = next(lines)
     assert first["kl/mean"] is None and first["policy/entropy"] > 1
     passes.clear()
-    run._collect(2)
-    assert not passes and not sum(place.values.untyped_storage().nbytes() for place in reference._others)
+    run.rollouts.next(2)
+    assert not passes and not sum(place.values.untyped_storage().nbytes() for place in reference.weights)
     with_reference = tiny.train(**settings, stop_when={"kl": 1e9}).metrics[-1]
     assert next(lines)["eval/kl/mean"] == with_reference["eval/kl/mean"] > 0.01 and with_reference["kl/mean"] > 0
-    assert not tiny.trainer(**settings, evaluation={"every": 0})._parts.policy.reference._others
+    assert not tiny.trainer(**settings, evaluation={"every": 0}).evaluation.runner.spec.reference
 
 
 def test_with_nothing_to_learn_the_kl_term_does_not_move_the_weights():
@@ -67,8 +67,7 @@ def varies_on_long_prompts(prompts, completion_ids):
 def test_resampling_fills_the_batch_with_groups_that_differ(algorithm):
     keep, sizes = dialogues.Keep(), {"batch_size": 12, "group_size": 3, "resample_rounds": 30}
     run = tiny.trainer(algorithm=algorithm, **sizes, reward=varies_on_long_prompts, callbacks=keep)
-    run._collect(1)
-    batch, metrics = run._learner.update.batch, run._journal.metrics
+    batch, metrics = tiny.next_batch(run)
     assert batch.episode_rewards.tolist() == [e.score for e in keep.episodes if len(e.prompt) > 9] and len(batch) == 12
     assert metrics["episodes"] == len({episode.id for episode in keep.episodes}) > 12
     assert metrics["reward/flat_groups"] == pytest.approx(1 - 12 / metrics["episodes"])

@@ -64,12 +64,12 @@ def test_pitfall_15_killed_and_resumed_equals_unbroken(killed, name):
 def test_so_does_a_run_that_is_interrupted_within_an_update(name, model_folder):
     settings = every_algorithm.settings(name) | {"model": model_folder, "update_epochs": 2}
     run = tiny.trainer(**settings, output="broken")
-    step = run._learner.optimizer.step
-    run._learner.optimizer.step = lambda rate: (run.iteration and signal.raise_signal(signal.SIGTERM), step(rate))[1]
+    step = run.learner.optimizer.step
+    run.learner.optimizer.step = lambda rate: (run.iteration and signal.raise_signal(signal.SIGTERM), step(rate))[1]
     with pytest.raises(SystemExit):
         run.run()
     resumed = tiny.trainer(**settings, output="broken")
-    assert len(resumed._learner.update.steps) == 1
+    assert len(resumed.learner.progress.steps) == 1
     assert tiny.outcome(resumed.run().output) == tiny.outcome(tiny.train(**settings).output)
 
 
@@ -89,9 +89,10 @@ def test_pitfall_8_groups_that_hold_invalid_episodes(name):
     scores = [3, math.nan, 1, None, None, 2, 5, None, 4, None, None, None, math.inf, math.nan, 1]
     keep = dialogues.Keep()
     sizes = {"batch_size": 15, "group_size": 3, "whiten_advantages": False, "lam": 1}
-    run = tiny.trainer(**ALGORITHMS[name], **sizes, reward=lambda completions: scores, callbacks=keep)
-    run._collect(1)
-    batch, groups = run._learner.update.batch, defaultdict(list)
+    run = tiny.trainer(
+        **ALGORITHMS[name], **sizes, reward=lambda completions: scores, callbacks=keep, evaluation={"every": 0}
+    )
+    (batch, metrics), groups = tiny.next_batch(run), defaultdict(list)
     trained = [(0, 3), (0, 1), (0, 1), (1, 2), (2, 5), (2, 4), (4, 1), (4, 1), (4, 1)]
     assert list(zip(batch.groups.tolist(), batch.episode_rewards.tolist(), strict=True)) == trained
     for group, reward in trained:
@@ -99,8 +100,7 @@ def test_pitfall_8_groups_that_hold_invalid_episodes(name):
     for (group, reward), found in zip(trained, batch.advantages[:, 0].tolist(), strict=True):
         expected = expected_advantage(name, reward, groups[group])
         assert expected is None or found == pytest.approx(expected, abs=1e-5)
-    run._update(1)
-    assert run._learner.update.steps[0].policy > 0
+    assert metrics["policy/grad_norm"] > 0
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def test_gradient_equals_a_plain_implementation():
     plain = copy.deepcopy(network)
     run = tiny.trainer(model=network, temperature=0.8, entropy_coef=0.3, lam=1, micro_batch_tokens=30)
     played = []
-    run._health.observe_episodes = played.append
+    run.session.health.observe_episodes = played.append
     found = {name.removeprefix("actor.model."): g for name, g in tiny.gradients(run).items() if "actor" in name}
 
     episodes = played[0]
@@ -35,7 +35,7 @@ def test_gradient_equals_a_plain_implementation():
 def test_pitfall_12_micro_batch_size_changes_no_gradient(critic):
     def gradients(tokens):
         run = tiny.trainer(batch_size=12, minibatches=2, micro_batch_tokens=tokens, critic={"model": critic})
-        torch.nn.init.normal_(run._parts.policy.module.value_head.weight)  # so that the critic's trunk has a gradient
+        torch.nn.init.normal_(run.policy.module.value_head.weight)  # so that the critic's trunk has a gradient
         return tiny.gradients(run)
 
     whole = gradients(10_000)
@@ -47,7 +47,7 @@ def test_pitfall_12_micro_batch_size_changes_no_gradient(critic):
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
 def test_pitfall_10_a_non_finite_step_changes_nothing_and_is_counted(where, poison, caplog):
     run = tiny.trainer(iterations=3)
-    optimizer, iterations = run._learner.optimizer, iter(run)
+    optimizer, iterations = run.learner.optimizer, iter(run)
     next(iterations)
     before = copy.deepcopy(optimizer.state_dict())
     with optimizer.weights[where].register_hook(lambda gradient: gradient * poison):
@@ -61,7 +61,7 @@ def test_pitfall_10_a_non_finite_step_changes_nothing_and_is_counted(where, pois
 
 def test_pitfall_10_policy_and_critic_are_clipped_apart():
     run = tiny.trainer(max_grad_norm=1e-3)
-    optimizer, norms = run._learner.optimizer, []
+    optimizer, norms = run.learner.optimizer, []
     optimizer.adam.register_step_pre_hook(
         lambda *_: norms.extend(
             torch.cat([w.grad.flatten() for w in part]).norm().item() for part in (optimizer.policy, optimizer.critic)
@@ -73,9 +73,9 @@ def test_pitfall_10_policy_and_critic_are_clipped_apart():
 
 def test_fp16_overflow_lowers_the_loss_scale_until_steps_are_taken():
     run = tiny.trainer(precision="fp16", iterations=3, minibatches=4)
-    run._learner.optimizer.loss_scale = 2.0**20
+    run.learner.optimizer.loss_scale = 2.0**20
     skipped = sum(line["update/skipped"] for line in run)
-    assert 0 < skipped < 6 and run._learner.optimizer.loss_scale == 2.0**20 / 4**skipped
+    assert 0 < skipped < 6 and run.learner.optimizer.loss_scale == 2.0**20 / 4**skipped
 
 
 def test_steps_are_epochs_times_minibatches_and_early_stop_ends_them():
@@ -91,7 +91,7 @@ def test_first_step_moves_each_weight_by_the_scheduled_rate():
     next(iter(run))
     moved = max((weight - before[name]).abs().max().item() for name, weight in run.model.named_parameters())
     assert moved == pytest.approx(1e-2 / 4, rel=1e-3)
-    assert run._parts.policy.module.value_head.weight.abs().max().item() == pytest.approx(0.3, rel=1e-3)
+    assert run.policy.module.value_head.weight.abs().max().item() == pytest.approx(0.3, rel=1e-3)
 
 
 @CRITICS
@@ -118,7 +118,7 @@ def test_critic_warm_up_learns_values_and_leaves_the_policy_alone(critic):
 def test_vf_coef_scales_the_value_gradient_in_a_shared_trunk_only():
     def value_gradients(vf_coef):
         run = tiny.trainer(critic={"vf_coef": vf_coef})
-        module = run._parts.policy.module
+        module = run.policy.module
         torch.nn.init.ones_(module.value_head.weight)
         module(Batch.of(tiny.play(run))).values.sum().backward()
         return run.model.transformer.ln_f.weight.grad, module.value_head.weight.grad
@@ -132,7 +132,7 @@ def test_vf_coef_scales_the_value_gradient_in_a_shared_trunk_only():
 def test_critic_from_the_reward_model_starts_at_its_scores(tuning):
     scorer = tiny.classifier("llama")
     run = tiny.trainer(reward=tiny.save("scorer", scorer), critic={"model": "reward"}, iterations=3, **tuning)
-    module, (episode,) = run._parts.policy.module, tiny.play(run, [3])
+    module, (episode,) = run.policy.module, tiny.play(run, [3])
     expected = [scorer(torch.tensor([episode.tokens[:end]])).logits.item() for end in episode.action_positions]
     assert module(Batch.of([episode])).values[0].tolist() == pytest.approx(expected, abs=1e-4)
     before = tiny.weights(module.critic)
@@ -160,8 +160,8 @@ def test_padding_that_holds_garbage_changes_no_loss():
     garbage = {name: getattr(clean, name).masked_fill(~clean.mask, torch.nan) for name in names}
 
     def gradient(batch):
-        loss, _ = run._learner._loss(batch, 0.1, True)
-        return torch.autograd.grad(loss, list(run._learner.optimizer.weights.values()))
+        loss, _ = run.learner.loss(batch, 0.1, True)
+        return torch.autograd.grad(loss, list(run.learner.optimizer.weights.values()))
 
     dirty = replace(clean, tokens=clean.tokens.masked_fill(padding, 77), **garbage)
     torch.testing.assert_close(gradient(dirty), gradient(clean))

@@ -110,11 +110,11 @@ def test_a_reward_model_scores_the_same_wherever_it_is(models, where):
 @only_cuda
 def test_sampling_waits_for_the_gpu_only_between_looks():
     def waits(new_tokens):
-        policy = tiny.trainer(model=tiny.model("llama"), device="cuda")._parts.policy
-        with warnings.catch_warnings(record=True) as caught, policy.for_inference():
+        engine = tiny.trainer(model=tiny.model("llama"), device="cuda").rollouts.spec.engine
+        with warnings.catch_warnings(record=True) as caught, engine.awake():
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
-            policy.sampler.sample([[5], [6, 7, 8]], None, lambda *_: False, new_tokens, 1)
+            tiny.complete(engine, [[5], [6, 7, 8]], new_tokens)
             torch.cuda.set_sync_debug_mode("default")
         return sum("synchroniz" in str(warning.message) for warning in caught)
 

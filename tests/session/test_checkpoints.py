@@ -121,8 +121,8 @@ def test_a_full_disk_stops_the_run_with_the_last_checkpoint_intact(written):
 
 def test_a_full_disk_at_the_very_end_costs_no_training():
     run = tiny.trainer(output="run", **EVERY_ITERATION)
-    save_model = run._folder.save_model
-    run._folder.save_model = no_file_beyond(50_000)(save_model)
+    save_model = run.session.folder.save_model
+    run.session.folder.save_model = no_file_beyond(50_000)(save_model)
     with pytest.raises(rlhf.TrainingError, match="the disk is full"):
         run.run()
     assert not Path("run/model").exists()
@@ -232,7 +232,7 @@ def test_a_change_inside_a_models_folder_is_noticed(settings, folder, change, me
 
 def test_a_run_that_goes_on_in_fp16_scales_its_loss():
     stop_after(1)
-    assert tiny.trainer(output="run", precision="fp16", **EVERY_ITERATION)._learner.optimizer.loss_scale == 1024
+    assert tiny.trainer(output="run", precision="fp16", **EVERY_ITERATION).learner.optimizer.loss_scale == 1024
 
 
 def test_a_reward_model_is_known_by_its_weights():

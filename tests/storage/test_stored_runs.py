@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import rlhf
 from rlhf.cli import main
-from rlhf.storage.checkpoint_format import FORMAT_VERSION
+from rlhf.storage.migrations import FORMAT_VERSION
 from tests import tiny
 
 STORED = tiny.ROOT / "tests" / "stored"
@@ -38,15 +38,15 @@ def test_todays_format_has_stored_runs():
 def test_v1_is_restored_whole(v1):
     tensors, run = tensors_of_the_stopped_run(), rlhf.Trainer(rlhf.Config(**stored_settings("stopped")))
     state = json.loads(Path("stopped/checkpoints/iteration-00000002-step-000001/state.json").read_text())["state"]
-    optimizer = run._learner.optimizer
+    optimizer = run.learner.optimizer
     assert len(optimizer.weights) == sum(name.startswith("/optimizer/weights/") for name in tensors)
     for name, weight in optimizer.weights.items():
         assert torch.equal(weight, tensors[f"/optimizer/weights/{name}"])
         for key in ("exp_avg", "exp_avg_sq", "step"):
             assert torch.equal(optimizer.adam.state[weight][key], tensors[f"/optimizer/adam/{name}/{key}"])
-    assert run._kl.coef == state["kl"]["coef"] != run.config.kl.coef
-    assert torch.equal(run._learner.update.batch.advantages, tensors["/learner/update/batch/advantages"])
-    assert (run.iteration, len(run._learner.update.steps)) == (2, 1)
+    assert run.learner.kl_controller.coef == state["kl"]["coef"] != run.config.kl.coef
+    assert torch.equal(run.learner.progress.batch.advantages, tensors["/learner/update/batch/advantages"])
+    assert (run.iteration, len(run.learner.progress.steps)) == (2, 1)
 
 
 def stored_settings(run):

@@ -30,14 +30,14 @@ COMMON = {
 
 def stop_within_an_update():
     run = rlhf.Trainer(rlhf.Config(**COMMON, output="stopped", iterations=4, critic={"model": "separate"}))
-    step = run._learner.optimizer.step
+    step = run.learner.optimizer.step
 
     def signalling_step(rate):
         if run.iteration == 2:
             signal.raise_signal(signal.SIGTERM)
         return step(rate)
 
-    run._learner.optimizer.step = signalling_step
+    run.learner.optimizer.step = signalling_step
     with suppress(SystemExit):
         run.run()
 

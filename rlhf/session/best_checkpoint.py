@@ -1,34 +1,16 @@
-"""Which checkpoint is the best. Each one holds the merits of those before it, so the logs are not needed for that."""
+"""Which checkpoint is the best. Each one holds the scores of those before it, so the logs are not needed for that."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlhf.metrics.regressions import is_mostly_invalid, without_prefix
-from rlhf.storage import checkpoint_format
-from rlhf.storage.checkpoint_format import Position, State
-from rlhf.storage.run_files import records
-
-
-def reward_merit(line: Mapping[str, Any]) -> float | None:
-    """An evaluation's held-out reward, as it is compared with another's."""
-    if "eval/reward/merit" in line:
-        return line["eval/reward/merit"]
-    return None if is_mostly_invalid(without_prefix(line)) else line.get("eval/reward/mean")
-
-
-def merit(line: Mapping[str, Any], command: str) -> float | None:
-    """By which one evaluation is better than another."""
-    if command == "train":
-        return reward_merit(line)
-    return None if (loss := line.get("eval/loss")) is None else -loss
+from rlhf.storage.checkpoint_format import Position
 
 
 @dataclass
 class CheckpointScores:
     by_iteration: dict[int, float] = field(default_factory=dict)  # all under the same reward
-    # Iterations whose checkpoints are never deleted: the best under an earlier reward, and any whose merit is lost.
+    # Iterations whose checkpoints are never deleted: the best under an earlier reward, and any whose score is lost.
     former: list[int] = field(default_factory=list)
     lost: list[int] = field(default_factory=list)
 
@@ -36,6 +18,9 @@ class CheckpointScores:
         self.by_iteration.pop(iteration, None)
         if iteration and value is not None:  # the untrained model has no checkpoint
             self.by_iteration[iteration] = value
+
+    def is_best(self, iteration: int) -> bool:
+        return iteration == max(self.by_iteration, key=self.by_iteration.__getitem__, default=None)
 
     def best(self, found: list[Path]) -> Path | None:
         """Of equals, the earliest."""
@@ -65,21 +50,6 @@ class CheckpointScores:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.by_iteration = dict(state["by_iteration"])
         self.former, self.lost = state["former"], state["lost"]
-
-
-def stored_merits(state: State, run: Path, command: str) -> dict[str, Any]:
-    """The state of `CheckpointScores` at this checkpoint. One without the entry `merits` has them only in its run's log."""
-    if "merits" in state:
-        return state["merits"]
-    merits, logged, done = CheckpointScores(), set(), state["position"]["iteration"]
-    for line in records(run / "metrics.jsonl"):
-        if line and line["iteration"] <= done:
-            logged.add(line["iteration"])
-            if (value := merit(line, command)) is not None:
-                merits.note(line["iteration"], value)
-    saved = _between_iterations(checkpoint_format.saved(run / "checkpoints"))
-    merits.lost = [iteration for iteration in saved if iteration <= done and iteration not in logged]
-    return merits.state_dict()
 
 
 def _between_iterations(found: list[Path]) -> dict[int, Path]:

@@ -1,0 +1,50 @@
+"""The held-out sets of a run or a command: reading them, and their overlap with the training prompts."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rlhf.data.held_out import MOST_HELD_OUT, HeldOut, each_once, overlap
+from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
+from rlhf.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_PROMPTS = "held-out prompts"  # the name of their fingerprint
+# These begin the keys of an evaluation.
+TAKEN_NAMES = ("reward", "kl", "length", "turns", "tools", "text", "policy", "judge", "by")
+
+
+def read_held_out(source: Any, column: str | None, setting: str, options: ReadOptions) -> HeldOut:
+    if not isinstance(source, Mapping):
+        return {"": read_prompts(source, column, setting, held_out=True, options=options)}
+    for name in source or [""]:
+        if not isinstance(name, str) or not re.fullmatch(r"[\w-]{1,64}", name) or name in (*TAKEN_NAMES, "prompt"):
+            raise UsageError(
+                f"{setting} maps names to held-out sets, and {name!r:.70} cannot be one. Use letters, digits, - and _, "
+                f"and none of prompt, {', '.join(TAKEN_NAMES)}."
+            )
+    return {
+        name: read_prompts(rows, column, f"{setting}.{name}", held_out=True, options=options)
+        for name, rows in source.items()
+    }
+
+
+def played_rows(training: Prompts, held_out: Prompts, by_columns: bool) -> Prompts:
+    """Of what `hold_out` gave, each prompt once. The copies of a lone prompt are all that an evaluation has."""
+    return held_out[:MOST_HELD_OUT] if held_out is training else each_once(held_out, by_columns)
+
+
+def held_out_fingerprint(held_out: HeldOut) -> str:
+    return " ".join(f"{name} {prompts.digest()}".strip() for name, prompts in held_out.items())
+
+
+def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True, by_columns: bool = False) -> int:
+    shared = overlap(training, held_out, by_columns)
+    if shared and says_so:
+        log.warning(
+            f"{len(shared)} of {sum(map(len, held_out.values()))} held-out prompts are also trained on, so the "
+            f"evaluation may flatter the model. The first is {shared[0].origin}."
+        )
+    return len(shared)

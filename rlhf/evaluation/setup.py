@@ -1,0 +1,121 @@
+"""From settings to what an evaluation runs on. Training, its workers and `rlhf evaluate` all set it up here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from rlhf.config.env import EnvSettings
+from rlhf.config.rewards import RewardEntry
+from rlhf.config.tree import Config, settings_with_keywords
+from rlhf.data.held_out import HeldOut
+from rlhf.data.prompts import ReadOptions
+from rlhf.data.shapes import fields_of
+from rlhf.env.connected import ConnectedEnv
+from rlhf.env.connectors import PromptTemplate
+from rlhf.env.dialogue import DialogueEnv
+from rlhf.episode import Prompt
+from rlhf.errors import UsageError
+from rlhf.evaluation.evaluators import Evaluator, load_evaluators
+from rlhf.evaluation.metrics import check_columns
+from rlhf.evaluation.plan import EvaluationPlan
+from rlhf.evaluation.runner import EvaluationRunner
+from rlhf.hooks import reducers
+from rlhf.hooks.events import CallbackSetup
+from rlhf.hooks.interfaces import Callback, Connector
+from rlhf.hooks.loading import make_all
+from rlhf.inference.engine import Engine
+from rlhf.models.loading import ModelSource
+from rlhf.models.policy import Policy
+from rlhf.models.reference import Reference
+from rlhf.redaction import masked
+from rlhf.rewards.scorer import Scorer
+from rlhf.rollout.spec import RolloutSpec
+from rlhf.runtime.processes import Runtime
+
+
+@dataclass(frozen=True)
+class Hooks:
+    callbacks: list[Callback]
+    connectors: list[Connector]
+    evaluators: list[Evaluator]
+    reducers: reducers.Table
+
+    @staticmethod
+    def of(config: Config) -> "Hooks":
+        return Hooks(
+            make_all(config.callbacks, Callback),
+            make_all(config.connectors, Connector),
+            load_evaluators(config.evaluation.evaluators),
+            reducers.table(config.reducers),
+        )
+
+
+def read_options(config: Config, hooks: Hooks) -> ReadOptions:
+    templates = [connector.template for connector in hooks.connectors if isinstance(connector, PromptTemplate)]
+    return ReadOptions(
+        encoding=config.encoding,
+        continues_final_message=bool(config.chat_template_kwargs.get("continue_final_message")),
+        shown_columns=tuple(name for template in templates for name in fields_of(template)),
+        has_environment=config.environment is not None,
+    )
+
+
+class EvaluationSetup:
+    """A model's files, the hooks and the held-out sets: all that an evaluation needs but the weights."""
+
+    def __init__(self, config: Config, hooks: Hooks, held_out: HeldOut, trains: bool = True) -> None:
+        masked(settings_with_keywords(dict(config)))  # an evaluation worker has yet to learn of the secrets
+        self.config, self.hooks, self.source = config, hooks, ModelSource(config, trains)
+        known, evaluation = self.source.vocabulary_size, config.evaluation
+        if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < known]:
+            raise UsageError(f"stop has the token id {outside[0]}, which the model does not have. Remove it.")
+        self._stops = [*config.stop, *self.source.stop_ids()]
+        self._new_tokens = evaluation.max_new_tokens or config.max_new_tokens
+        if evaluation.unit == "tokens" and isinstance(count := evaluation.duration, int) and count < self._new_tokens:
+            raise UsageError(
+                f"evaluation.duration is {count} tokens, in which no episode is sure to end. "
+                f"Raise it to at least max_new_tokens ({self._new_tokens})."
+            )
+        check_columns(held_out, evaluation)
+        envs = {name: self.env(prompts) for name, prompts in held_out.items()}
+        self.plan = EvaluationPlan(envs, evaluation, config.seed, config.batch_size)
+
+    def env(
+        self, prompts: Sequence[Prompt], max_new_tokens: int | None = None, with_environment: bool = True
+    ) -> ConnectedEnv:
+        source = self.source
+        turns = self.config if with_environment else self.config.model_copy(update={"environment": None})
+        kind = partial(DialogueEnv, turns=turns) if turns.has_turns else ConnectedEnv
+        options = {name: getattr(self.config, name) for name in EnvSettings.model_fields}
+        options |= {"stop": self._stops, "max_new_tokens": max_new_tokens or self._new_tokens}
+        options["context_length"] = source.context_length
+        return kind(source.tokenizer, prompts, self.hooks.connectors, source.vocabulary_size, **options)
+
+    def scorers(self, training: Sequence[Prompt], runtime: Runtime, with_judges: bool) -> tuple[Scorer, Scorer | None]:
+        """The reward, and any judges."""
+        config, envs = self.config, list(self.plan.envs.values())
+
+        def scorer(entries: list[RewardEntry], data_sets: list[Sequence[Prompt]]) -> Scorer:
+            settings = config.model_copy(update={"reward": entries})
+            options = (envs[0].chat, runtime.pass_tokens(config.micro_batch_tokens), config.trust_remote_code, runtime)
+            made = Scorer(settings, *options, self.source.tokenizer.decode, config.system_prompt)
+            made.adapt_to(data_sets)
+            return made
+
+        held_out: list[Sequence[Prompt]] = [env.prompts for env in envs]
+        reward, judges = scorer(config.reward, [*filter(None, [training]), *held_out]), config.evaluation.judges
+        return reward, scorer(judges, held_out) if judges and with_judges else None
+
+    def runner(
+        self, policy: Policy, engine: Engine, reference: Reference | None, scorer: Scorer | None, judges: Scorer | None
+    ) -> EvaluationRunner:
+        config = self.config
+        temperature = None if config.evaluation.greedy else config.evaluation.temperature or config.temperature
+        specs = {
+            name: RolloutSpec(env, policy, engine, reference, config.seed, temperature, scorer, judges)
+            for name, env in self.plan.envs.items()
+        }
+        callbacks = CallbackSetup(
+            self.hooks.callbacks, self.hooks.reducers, config, policy.model, policy.tokenizer, policy.runtime.rank
+        )
+        return EvaluationRunner(specs, partial(self.env, with_environment=False), callbacks, config.batch_size)

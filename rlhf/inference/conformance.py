@@ -1,0 +1,130 @@
+"""The conformance suite, which every engine must pass. Its expected values come from the model's own forward pass."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.errors import UsageError
+from rlhf.inference.engine import Completion, Engine, PolicyWeights, Request
+
+TEXT = "The engine reads these plain words, and then goes on with them."
+MOST_DEVIATIONS = 4  # standard deviations. A sound engine exceeds this about once in 15,000 checks
+
+
+@torch.no_grad()
+def check_engine(engine: Engine, model: Any, tokenizer: Any, tolerance: float = 1e-3) -> None:
+    """Raise UsageError at the first rule that the engine breaks.
+
+    `model` stands in for the learner: the engine's model, loaded in fp32, perhaps with a peft adapter. Its weights are
+    changed, and put back at the end. `tolerance` is for the mean error of a completion's log-probs.
+    """
+    suite = _Suite(engine, model.eval(), tokenizer, tolerance)
+    trained = {weight: weight.clone() for weight in model.parameters() if weight.requires_grad}
+    noise = torch.Generator().manual_seed(0)
+    try:
+        suite.update_weights()
+        with engine.awake():
+            suite.check_sampling()
+            suite.check_stopping()
+            suite.check_queue()
+            request = replace(suite.requests[0], may_continue=True)
+            for turn in range(3):
+                if turn == 2:  # the last turn must not use the KV cache of the old weights
+                    for weight in trained:
+                        weight += 0.05 * torch.randn(weight.shape, generator=noise).to(weight)
+                    suite.update_weights()
+                (completion,) = suite.complete(request)
+                request = replace(request, tokens=request.tokens + completion.tokens)
+    finally:
+        for weight, values in trained.items():
+            weight.copy_(values)
+        suite.update_weights()
+
+
+def _require(holds: Any, rule: str) -> None:
+    if not holds:
+        raise UsageError(f"The engine breaks this rule: {rule}.")
+
+
+class _Suite:
+    def __init__(self, engine: Engine, model: Any, tokenizer: Any, tolerance: float) -> None:
+        self.engine = engine
+        self.model = model
+        self.tokenizer = tokenizer
+        self.tolerance = tolerance
+        self.version = 0
+        ids = tokenizer.encode(TEXT)
+        self.requests = [Request(id, ids[: 1 + id % 8], 12, 0.7, (id,)) for id in range(48)]
+
+    def update_weights(self) -> None:
+        self.version += 1
+        self.engine.update_weights(PolicyWeights(self.model), self.version)
+
+    def expected(self, request: Request, completion: Completion) -> Tensor:
+        """[tokens, V]: the log-probs from which each token should have been drawn."""
+        tokens = torch.tensor([request.tokens + completion.tokens], device=self.model.device)
+        logits = self.model(input_ids=tokens).logits[0, len(request.tokens) - 1 : -1].float().cpu()
+        return (logits / (request.temperature or 1)).log_softmax(-1)
+
+    def complete(self, *requests: Request) -> list[Completion]:
+        """Their completions, each checked by itself."""
+        for request in requests:
+            self.engine.submit(request)
+        ended: list[Completion] = []
+        while len(ended) < len(requests):
+            ended += self.engine.step()
+        by_id = {completion.id: completion for completion in ended}
+        _require(by_id.keys() == {request.id for request in requests}, "only a request that was not aborted completes")
+        for request in requests:
+            completion = by_id[request.id]
+            count = len(completion.tokens)
+            _require(0 < count == len(completion.log_probs) <= request.max_tokens, "max_tokens is the limit")
+            _require(
+                completion.first_version == completion.last_version == self.version, "a completion has its version"
+            )
+            expected = self.expected(request, completion)[range(count), completion.tokens]
+            error = (torch.tensor(completion.log_probs) - expected).abs().mean()
+            _require(
+                error < self.tolerance, f"log-probs are of softmax(logits / T) with the newest weights ({error=:.2g})"
+            )
+        return [by_id[request.id] for request in requests]
+
+    def check_sampling(self) -> None:
+        # A hidden top-k or top-p leaves the log-probs right, but makes the tokens likelier than chance would.
+        requests = [replace(request, temperature=1.5) for request in self.requests]
+        completions = self.complete(*requests)
+        log_probs = torch.cat(list(map(self.expected, requests, completions))).clamp(min=-1e4)
+        means = (log_probs.exp() * log_probs).sum(-1, keepdim=True)
+        spread = (log_probs.exp() * (log_probs - means).square()).sum().sqrt()
+        excess = sum(sum(completion.log_probs) for completion in completions) - means.sum()
+        _require(excess.abs() < MOST_DEVIATIONS * spread, "tokens are drawn from the whole of softmax(logits / T)")
+        _require(completions[0].tokens != completions[8].tokens, "another seed gives another completion")
+        _require(self.complete(requests[3])[0].tokens == completions[3].tokens, "a seed fixes it, in any batch")
+        greedy = replace(requests[7], temperature=0)
+        (completion,) = self.complete(greedy)
+        expected = self.expected(greedy, completion)
+        shortfall = expected.amax(-1) - torch.tensor(completion.log_probs)
+        _require(shortfall.mean() < self.tolerance, "a temperature of 0 is greedy")
+
+    def check_stopping(self) -> None:
+        completions = self.complete(*self.requests[:16])
+        _require({(len(c.tokens), c.finish_reason) for c in completions} == {(12, "length")}, "only a given stop stops")
+        for request, completion in zip(self.requests, completions, strict=False):
+            stop = completion.tokens[5]
+            tokens = completion.tokens[: completion.tokens.index(stop) + 1]
+            (stopped,) = self.complete(replace(request, stop_ids=frozenset([stop])))
+            _require(
+                (stopped.tokens, stopped.finish_reason) == (tokens, "stop_token"), "a stop id ends it, and is kept"
+            )
+            text = self.tokenizer.decode([stop], skip_special_tokens=True).strip()
+            if text.isascii() and text.isalnum():
+                (stopped,) = self.complete(replace(request, stop_strings=[text]))
+                has_stopped = stopped.finish_reason == "stop_string" and len(stopped.tokens) <= len(tokens)
+                _require(has_stopped and text in self.tokenizer.decode(stopped.tokens), "a stop string ends it")
+
+    def check_queue(self) -> None:
+        self.engine.submit(self.requests[0])
+        self.engine.abort(0)
+        self.complete(self.requests[1], replace(self.requests[2], max_tokens=3, temperature=1.0))

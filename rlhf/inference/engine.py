@@ -1,0 +1,99 @@
+"""The engine seam: what the trainer asks of anything that samples. docs/engines.md is its manual.
+
+An engine knows nothing of episodes, rewards or processes. `check_engine` tests an implementation.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from rlhf.models import model_utils
+from rlhf.runtime import sharding
+
+FinishReason = Literal["stop_token", "stop_string", "length"]
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int  # unique among the unfinished requests
+    tokens: list[int]  # the prompt
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy, and its log-probs are those of temperature 1
+    seed_key: tuple[int, ...] = (0,)  # the numbers that fix its randomness
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: Sequence[str] = ()
+    # An engine may ignore these two hints.
+    may_continue: bool = False  # the next request with this id may begin with these tokens, so keep their KV cache
+    wants_distributions: bool = False
+
+    @property
+    def seed(self) -> int:
+        """`seed_key` as one number below 2**63."""
+        return int(self.generator().integers(2**63))
+
+    def generator(self) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed_key[0], spawn_key=self.seed_key[1:]))
+
+
+@dataclass(frozen=True)
+class Completion:
+    id: int  # its request's
+    tokens: list[int]  # the stop token included
+    log_probs: list[float]  # of each, under softmax(logits / T)
+    finish_reason: FinishReason
+    first_version: int  # of the weights that sampled its first token
+    last_version: int
+    # An engine that `shares_weights` spares the learner a pass with the first, and the output layer with the second.
+    hidden_states: Tensor | None = None  # [tokens, H]: what the output layer read for each token
+    distributions: Sequence[Tensor] = ()  # the log-probs [V] from which each token was drawn
+
+
+class PolicyWeights(Iterator[tuple[str, Tensor]]):
+    """The policy's trained weights, by their names in `named_parameters`. Frozen weights never change.
+
+    A sharded weight is gathered only when its turn comes. Copy each tensor, since the learner goes on changing it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        # With an adapter, the names are those of `peft.get_peft_model(base, adapter_config)`.
+        self.adapter_config = model_utils.adapter_config(model) if model_utils.has_adapter(model) else None
+        self._trained = (item for item in model.named_parameters() if item[1].requires_grad)
+
+    def __next__(self) -> tuple[str, Tensor]:
+        name, weight = next(self._trained)
+        return name, sharding.joined(weight.detach())
+
+
+class Engine(ABC):
+    """Samples completions. Each training process has its own, and calls it from one thread."""
+
+    # Whether it samples with the learner's own module. Then its log-probs are π_old's, and it gives hidden states.
+    shares_weights = False
+
+    @abstractmethod
+    def submit(self, request: Request) -> None:
+        """Take a request, also while others are under way."""
+
+    @abstractmethod
+    def step(self) -> list[Completion]:
+        """Do some work, or wait a moment for it. Returns the completions that have ended since the last call."""
+
+    @abstractmethod
+    def abort(self, id: int) -> None:
+        """Drop a request, so that it gets no completion. It may have ended already."""
+
+    @abstractmethod
+    def update_weights(self, weights: PolicyWeights, version: int) -> None:
+        """Sample with these weights from now on, and forget any KV cache of the old ones."""
+
+    def awake(self) -> AbstractContextManager[object]:
+        """Around each rollout. An engine on the learner's device gives its memory back at the end."""
+        return nullcontext()
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, when the training is finished or the trainer is dropped."""

@@ -1,0 +1,238 @@
+"""A run from its start to its saved model: the run folder, logging, checkpoints, signals and callbacks.
+
+A trainer writes its loop as a generator, and gives it to `RunSession.drive`. Every method is collective.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from rlhf.config.training import FolderSettings, StopSettings
+from rlhf.errors import UsageError
+from rlhf.hooks.events import CallbackSetup
+from rlhf.hooks.interfaces import Hook
+from rlhf.metrics import console
+from rlhf.metrics.selection import selection_score
+from rlhf.metrics.summary import Metrics
+from rlhf.runtime import interrupts
+from rlhf.runtime.processes import Runtime
+from rlhf.runtime.trackers import Tracker
+from rlhf.session.callback_handler import CallbackHandler
+from rlhf.session.checkpoint_manager import CheckpointManager
+from rlhf.session.early_stopping import EarlyStopping
+from rlhf.session.fingerprints import RunIdentity, write_fingerprints
+from rlhf.session.health import HealthMonitor, RewardFailing
+from rlhf.session.result import Result, result_of
+from rlhf.session.resume import refuse_another_run
+from rlhf.session.run_folder import RunFolder
+from rlhf.session.run_logger import Record, RunLogger
+from rlhf.session.tracking import reporting_status
+from rlhf.storage import checkpoint_format
+from rlhf.storage.checkpoint_format import Position
+from rlhf.storage.migrations import State
+from rlhf.storage.run_files import command_of
+
+log = logging.getLogger(__name__)
+
+Loop = Generator[Metrics, None, None]  # it yields each iteration's line
+
+
+class SessionSetup(NamedTuple):
+    config: FolderSettings  # with every default resolved
+    iterations: int
+    folder: RunFolder
+    checkpoint: Path | None  # the one to resume from
+    identity: RunIdentity
+    trackers: Sequence[Tracker]
+    callbacks: CallbackSetup
+    connectors: Sequence[Hook] = ()
+    algorithms: Sequence[Hook] = ()
+    stop_when: StopSettings = StopSettings()
+    invalid_reward_patience: int | None = None
+
+
+class RunSession:
+    def __init__(self, setup: SessionSetup, runtime: Runtime, steps_done: Callable[[], int | None]) -> None:
+        """`steps_done` tells how far the next iteration's update has got. It is None until that has begun."""
+        self.setup = setup
+        self.runtime = runtime
+        self.folder = setup.folder
+        self.iteration = 0  # how many are done
+        self.last_evaluation = -1  # the last iteration whose evaluation has been recorded
+        self.health = HealthMonitor(setup.invalid_reward_patience, runtime.precision)
+        self.logger = RunLogger(setup.folder, self.health, setup.trackers, runtime)
+        self.stopping = EarlyStopping(setup.stop_when, setup.iterations, runtime)
+        self.callbacks = CallbackHandler(setup.callbacks, setup.connectors, setup.algorithms, self.stopping, runtime)
+        self.checkpoints = CheckpointManager(setup.folder, setup.identity, setup.config.checkpoint.keep, runtime)
+        self.checkpoints.register(health=self.health, logger=self.logger, hooks=self.callbacks, stopping=self.stopping)
+        self._steps_done = steps_done
+        self._show: Callable[[Metrics], None] = lambda _: None
+        self._saved: tuple[object, bool] | None = None  # what the newest checkpoint holds
+        self._has_started = False
+        self._has_ended = False
+        self._has_fingerprints = False
+
+    @property
+    def position(self) -> Position:
+        return Position(self.iteration, self._steps_done())
+
+    @property
+    def is_finished(self) -> bool:
+        return self._steps_done() is None and self.is_last(self.iteration)
+
+    def is_last(self, iteration: int) -> bool:
+        return iteration == self.setup.iterations or (iteration > 0 and self.stopping.reason is not None)
+
+    def is_due(self, every: int, iteration: int) -> bool:
+        return every > 0 and (iteration % every == 0 or self.is_last(iteration))
+
+    def resume(self) -> State | None:
+        """Load the checkpoint, if there is one, into the registered components. Returns its state."""
+        if self.setup.checkpoint is None:
+            return None
+        state = checkpoint_format.load(self.setup.checkpoint)
+        refuse_another_run(self.folder, state, self.setup.identity, self.setup.iterations)
+        self.checkpoints.load(state)
+        done, steps = position = Position.of_state(state)
+        self.iteration = self.logger.last_written = done
+        self.last_evaluation = self.folder.last_evaluation = state["last_evaluation"]
+        self._saved = self._contents(position), state["reward_failed"]
+        where = f"after iteration {done}" if steps is None else f"within iteration {done + 1}"
+        log.info(f"Resuming {where}" + (": the training is finished." if steps is None and self.is_last(done) else "."))
+        return state
+
+    def run(self, loop: Loop) -> Result:
+        """Drive the loop to its end."""
+        with interrupts.caught():
+            for _ in self.drive(loop):
+                pass
+        stopped = self.stopping.reason if self.iteration < self.setup.iterations else None
+        callbacks = self.setup.callbacks
+        return result_of(self.setup.config, self.logger, callbacks.model, callbacks.tokenizer, stopped)
+
+    def drive(self, loop: Loop) -> Iterator[Metrics]:
+        """Yield what the loop yields. The caller's own code runs in between, and there a signal acts as usual."""
+        is_visible = self.setup.config.progress and self.runtime.is_main
+        with (
+            closing(self.logger),
+            reporting_status(self.logger.trackers, lambda: self._has_ended),
+            closing(loop),
+            console.progress(self.iteration, self.setup.iterations, is_visible) as self._show,
+        ):
+            while True:
+                with self._saving_on_stop(loop):
+                    self._start()
+                    line = next(loop, None)
+                    if self.is_finished:  # the model is saved before the last line, at which the caller may leave
+                        next(loop, None)
+                    self.callbacks.stop_if_asked()
+                if line is None:
+                    return
+                yield line
+
+    @contextmanager
+    def _saving_on_stop(self, loop: Loop) -> Iterator[None]:
+        """Save a checkpoint when a signal or an error stops the run, if every process has come to the same point."""
+        with interrupts.caught(), self.runtime.together():
+            try:
+                yield
+            except BaseException as error:
+                vars(error)["rlhf_run"] = self.folder.path  # the command line says how to go on
+                loop.close()  # it may hold workers, whose memory and cores are better spent on saving
+                if self.runtime.stopped_cleanly(error) and self.position != Position(0):
+                    self._save(reward_failed=isinstance(error, UsageError | RewardFailing))
+                    log.warning(f"Stopped, and saved {self.checkpoints.path(self.position)}")
+                raise
+
+    def _start(self) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self.callbacks.fire("on_run_start", self.iteration)
+            self.callbacks.stop_if_asked()
+
+    def iterations(self) -> Iterator[int]:
+        """The numbers of those that remain. The first of a run is 1."""
+        while not self.is_finished:
+            yield self.iteration + 1
+
+    @contextmanager
+    def timed(self, *stages: str) -> Iterator[None]:
+        """Add the seconds to the iteration's, and to those of any of its stages."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.logger.add_seconds([f"time/{name}" for name in ("iteration", *stages)], time.perf_counter() - start)
+
+    def record(self, record: Record) -> None:
+        """Add to the line of the iteration that is under way."""
+        self.logger.add(record)
+
+    def record_evaluation(self, iteration: int, record: Record) -> None:
+        """That of the iteration under way joins its line. Any other gets a line of its own."""
+        line = self.callbacks.finish_line("on_evaluation_end", iteration, record.metrics)
+        self.stopping.observe_evaluation(iteration, line)
+        self.checkpoints.scores.note(iteration, selection_score(line, command_of(self.folder.settings) != "train"))
+        self.last_evaluation = iteration
+        if iteration > self.iteration:
+            self.record(Record(line, record.samples))
+        else:
+            self._show(self.logger.write(iteration, line, record.samples))
+
+    def finish_iteration(self) -> Metrics:
+        """Count the iteration as done, and write its line."""
+        self.iteration += 1
+        failing = self.health.observe_update(self.logger.metrics)
+        line = self.callbacks.finish_line("on_iteration_end", self.iteration, self.logger.metrics)
+        line = self.logger.write_iteration(self.iteration, line)
+        self._show(line)
+        if failing:
+            raise RewardFailing(f"{failing} Fix that, and resume with output '{self.folder.path}'.")
+        if not self._has_fingerprints:
+            self.runtime.on_main(lambda: write_fingerprints(self.folder, self.setup.identity))
+            self._has_fingerprints = True
+        return line
+
+    def save_if_due(self) -> None:
+        """Every `checkpoint.every` iterations, after the last, and at the best evaluation so far."""
+        every = self.setup.config.checkpoint.every
+        if self.is_due(every, self.iteration) or (every and self.checkpoints.scores.is_best(self.iteration)):
+            self.save()
+
+    def save(self) -> None:
+        """Nothing is saved of the untrained model, or of an update that a resumed run has yet to finish."""
+        if self.iteration and self._steps_done() is None:
+            self._save(reward_failed=False)
+
+    def _save(self, reward_failed: bool) -> None:
+        """A run whose reward has failed may be resumed with a changed one."""
+        position = self.position
+        if self._saved in ((self._contents(position), reward_failed), (self._contents(position), True)):
+            return
+        self.callbacks.fire("on_checkpoint_start", self.iteration)
+        self.checkpoints.save(position, {"reward_failed": reward_failed, "last_evaluation": self.last_evaluation})
+        self._saved = self._contents(position), reward_failed
+        self.callbacks.fire("on_checkpoint_end", self.iteration, self.checkpoints.path(position))
+
+    def _contents(self, position: Position) -> object:
+        """What tells two checkpoints apart. An evaluation or a stop may come with no training in between."""
+        return position, self.last_evaluation, self.checkpoints.pinned, self.stopping.reason
+
+    def save_model(self, make_writer: Callable[[], Callable[[Path], None]]) -> None:
+        """End the run. It does only what is missing, so a run that was stopped at its very end can be finished later.
+
+        `make_writer` gathers the weights, and gives the function with which the main process writes them.
+        """
+        self.checkpoints.prune(self.iteration)
+        if self.runtime.on_main(self.folder.model_iteration) != self.iteration:
+            write = make_writer()
+            self.runtime.on_main(
+                lambda: self.folder.save_model(self.iteration, self.callbacks.connectors_state(), write)
+            )
+        self.callbacks.stop_if_asked()
+        if not self._has_ended:
+            self._has_ended = True
+            self.callbacks.fire("on_run_end", self.iteration)
