@@ -1,1 +1,1 @@
-"""Files and in-memory data sets → prompts."""
+"""Reads prompts, demonstrations and preferences from files, hub data sets and tables in memory."""

@@ -1,22 +1,37 @@
-"""What one cell of a row holds, once a spreadsheet, pandas or Arrow has had it."""
+"""Reads the value of one cell, undoing what a spreadsheet, pandas or Arrow has done to it."""
 
 import ast
 import json
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlhf.data.files import LONGEST_ROW
 
+YES = ("true", "1", "yes")
+NO = ("false", "0", "no")
+
 
 class BadContent(Exception):
-    """The caller knows where it stands. `args` are any place within it, and what is wrong."""
+    """A row's content is invalid. The caller knows which row it is, and turns this into a `UsageError`.
+
+    `args` are the location within the row, such as ", field 'prompt'" or "", and then the problem.
+    """
+
+
+def read_field(name: str, read: Callable[[Any], Any], value: Any) -> Any:
+    """Returns `read(value)`, and adds the field's name to the location of any `BadContent`."""
+    try:
+        return read(value)
+    except BadContent as error:
+        where, problem = error.args
+        raise BadContent(f", field '{name}'{where}", problem) from None
 
 
 class ErrorCell(str):
-    """One that a spreadsheet marks as an error, such as `#N/A`. The same letters may also be typed as text."""
+    """A cell that a spreadsheet marks as an error, such as `#N/A`, unlike the same characters typed as text."""
 
 
 def is_empty(value: Any) -> bool:
@@ -33,15 +48,16 @@ def is_empty(value: Any) -> bool:
 
 
 def word_of(value: Any) -> str | None:
-    """As a spreadsheet, JSON or a form may have it. None for an empty cell."""
+    """The cell as a lower-case word, so that `TRUE` equals `True` and `1.0` equals `"1"`. None if it is empty."""
     if isinstance(value, float):
         value = None if math.isnan(value) else f"{value:g}"
-    word = "" if value is None else re.sub(r"_|(?<=\w)-", " ", str(value).lower()).strip().removesuffix(".0")
-    return word or None
+    if value is None:
+        return None
+    return re.sub(r"_|(?<=\w)-", " ", str(value).lower()).strip().removesuffix(".0") or None
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a text spells, in JSON or as pandas writes one to a CSV file. Anything else stays."""
+    """Parses a text that holds a list or an object, as JSON or as pandas writes one to CSV. Other texts stay."""
     if not isinstance(value, str):
         return plain(value)
     if not re.match(r"\s*[\[{]", value) or len(value) > LONGEST_ROW:
@@ -58,7 +74,7 @@ def parsed(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """With lists for tuples and NumPy's arrays, and Python's numbers for NumPy's."""
+    """Converts tuples and NumPy arrays to lists, and NumPy numbers to Python's, at any depth."""
     if isinstance(value, dict):
         return {key: plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -67,7 +83,7 @@ def plain(value: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column the keys of all the others, as nulls."""
+    """Removes null keys at any depth. Arrow gives each object in a column the keys of all the others, as nulls."""
     if isinstance(value, Mapping):
         return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

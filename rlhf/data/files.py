@@ -1,4 +1,4 @@
-"""A user's file → text."""
+"""Opens a user's file and decodes its text, with error messages that say what to fix."""
 
 import gzip
 import io
@@ -17,26 +17,28 @@ LONGEST_ROW = 2**22  # characters
 
 
 def missing(path: Path, role: str) -> UsageError:
-    hint = suggestion(path.name, (sibling.name for sibling in (path.parent.iterdir() if path.parent.is_dir() else ())))
+    """The error for a file that does not exist. `role` is what messages call the file, such as "data file"."""
+    siblings = path.parent.iterdir() if path.parent.is_dir() else ()
+    hint = suggestion(path.name, (sibling.name for sibling in siblings))
     return UsageError(f"The {role} '{path}' does not exist.{hint} Check the path; we are in {Path.cwd()}.")
 
 
 @contextmanager
-def opened(path: Path, role: str) -> Iterator[IO[bytes]]:
-    """Its bytes, unpacked if it is a gzip file."""
+def opened(path: Path, role: str = "data file") -> Iterator[IO[bytes]]:
+    """Opens the file for reading bytes, and decompresses it if it is a gzip file."""
     try:
         with path.open("rb") as file:
-            is_packed = file.peek(2).startswith(b"\x1f\x8b")
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_packed else file
+            is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
     except FileNotFoundError:
         raise missing(path, role) from None
     except (OSError, EOFError, zlib.error) as error:
-        why = getattr(error, "strerror", None) or brief(error)
-        raise UsageError(f"Cannot read the {role} '{path}': {why}. Give a whole, readable file.") from None
+        reason = getattr(error, "strerror", None) or brief(error)
+        raise UsageError(f"Cannot read the {role} '{path}': {reason}. Give a whole, readable file.") from None
 
 
 def read_text(path: Path, role: str) -> str:
-    """Of settings, and of a run's own files. The setting `encoding` is not for these."""
+    """Reads a settings file, or one of a run's own files. These are UTF-8 whatever the setting `encoding` says."""
     try:
         with opened(path, role) as file:
             return io.TextIOWrapper(file, UTF_8).read()
@@ -45,17 +47,19 @@ def read_text(path: Path, role: str) -> str:
 
 
 def lines(path: Path, encoding: str, longest: int = LONGEST_ROW) -> Iterator[str]:
-    """Every kind of line ending reads as a newline.
+    """Yields the file's lines. Every kind of line ending reads as a newline.
 
-    A Markdown fence around them all, as a chat assistant writes it, reads as empty lines.
+    A Markdown code fence around the whole file, as a chat assistant writes one, reads as empty lines.
     """
-    is_fenced, number = False, 0
+    is_fenced = False
+    number = 0
     try:
-        with opened(path, "data file") as file:
-            for number, line in enumerate(iter(partial(io.TextIOWrapper(file, encoding).readline, longest + 1), ""), 1):
+        with opened(path) as file:
+            read_line = partial(io.TextIOWrapper(file, encoding).readline, longest + 1)
+            for number, line in enumerate(iter(read_line, ""), 1):
                 if len(line) > longest:
                     raise too_long(f"{path}, line {number}", longest)
-                line = line.lstrip("\ufeff")  # joined files keep their marks
+                line = line.lstrip("\ufeff")  # concatenated files each keep their byte order mark
                 if number == 1:
                     if "\0" in line:
                         raise _not_text(f"{path}, line 1", encoding)
@@ -66,7 +70,7 @@ def lines(path: Path, encoding: str, longest: int = LONGEST_ROW) -> Iterator[str
 
 
 def _line_of(error: UnicodeError) -> int:
-    """Within the bytes that were being decoded."""
+    """The line of the error, counted within the chunk of bytes that was being decoded."""
     return 1 + (error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0)
 
 

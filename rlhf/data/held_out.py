@@ -1,4 +1,7 @@
-"""Which prompts are held out. A prompt's own text decides, so that data may grow, and go through several commands."""
+"""Splits prompts into a training set and a held-out set.
+
+A hash of the prompt's text decides, so that the split still holds when the data grows or goes through several commands.
+"""
 
 import hashlib
 import heapq
@@ -18,18 +21,21 @@ log = logging.getLogger(__name__)
 MOST_HELD_OUT = 256
 LOWEST_TENTH = 2**64 // 10
 
-HeldOut = Mapping[str, Prompts]  # by name, which is empty for a lone set
+HeldOut = Mapping[str, Prompts]  # the held-out sets by name. A single set has the name ""
 
 
 def text_hash(content: Observation) -> int:
-    """Below 2⁶⁴. It ignores letter case and spacing, and a lone message is its text. Held-out sets depend on it."""
+    """A 64-bit hash that ignores letter case, spacing and roles. Stored held-out sets depend on its values."""
     text = content if isinstance(content, str) else "\0".join(message["content"] for message in content)
-    plain = "".join(unicodedata.normalize("NFC", text.casefold()).split())
-    return int.from_bytes(hashlib.sha256(plain.encode(errors="replace")).digest()[:8])
+    normalised = "".join(unicodedata.normalize("NFC", text.casefold()).split())
+    return int.from_bytes(hashlib.sha256(normalised.encode(errors="replace")).digest()[:8])
 
 
 def hashes(prompts: Prompts, by_columns: bool = False) -> Sequence[int]:
-    """With an environment, rows are copies only `by_columns`: one prompt may go with many secrets."""
+    """The hash of each row.
+
+    `by_columns` includes the columns, since an environment may pose many tasks with one prompt.
+    """
     return array("Q", map(_task_hash, prompts) if by_columns else map(text_hash, prompts.contents()))
 
 
@@ -39,30 +45,31 @@ def _task_hash(prompt: Prompt) -> int:
 
 
 def hold_out(prompts: Prompts, by_columns: bool = False, left_out: Iterable[int] = ()) -> tuple[Prompts, Prompts]:
-    """Training and held-out rows. Copies of one prompt stay on one side.
+    """Returns the training rows and the held-out rows. Copies of one prompt stay on one side.
 
     More data can only lower the highest hash that is held out, so what could be trained on once is never held out.
     `left_out` are the hashes of the source's other prompts, which this command cannot use and another may.
     """
-    of_rows = hashes(prompts, by_columns)
-    distinct = set(of_rows)
+    row_hashes = hashes(prompts, by_columns)
+    distinct = set(row_hashes)
     if len(distinct) == 1:
         log.warning("There is only one distinct prompt, so none is held out: evaluation uses the training prompt.")
         return prompts, prompts
     lowest = heapq.nsmallest(MOST_HELD_OUT, distinct.union(left_out))
-    held = distinct.intersection(value for value in lowest if value < LOWEST_TENTH) or {min(distinct)}
-    if held == distinct:
-        held.remove(max(held))
-    training = prompts.only(row for row, value in enumerate(of_rows) if value not in held)
-    return training, prompts.only(row for row, value in enumerate(of_rows) if value in held)
+    held_hashes = distinct.intersection(value for value in lowest if value < LOWEST_TENTH) or {min(distinct)}
+    if held_hashes == distinct:
+        held_hashes.remove(max(held_hashes))
+    training = prompts.only(row for row, value in enumerate(row_hashes) if value not in held_hashes)
+    return training, prompts.only(row for row, value in enumerate(row_hashes) if value in held_hashes)
 
 
 def each_once(held_out: Prompts, by_columns: bool = False) -> Prompts:
-    """The first row of each prompt. Some sets repeat every problem a hundred times, to make their epochs long."""
+    """Keeps the first row of each prompt. Some sets repeat every problem a hundred times, to lengthen their epochs."""
     return _first_rows(held_out, hashes(held_out, by_columns))
 
 
 def without_equal_rows(held_out: Prompts) -> Prompts:
+    """Keeps the first of the rows that have the same prompt and the same columns."""
     return _first_rows(held_out, map(task_of, held_out))
 
 
@@ -75,23 +82,23 @@ def _first_rows(prompts: Prompts, keys: Iterable[object]) -> Prompts:
 
 def overlap(training: Prompts, held_out: HeldOut, by_columns: bool = False) -> list[Prompt]:
     """The held-out prompts that are also trained on, whatever their letter case and spacing."""
-    pairs = [pair for own in held_out.values() for pair in zip(hashes(own, by_columns), own, strict=True)]
+    pairs = [pair for prompts in held_out.values() for pair in zip(hashes(prompts, by_columns), prompts, strict=True)]
     shared = {value for value, _ in pairs}.intersection(hashes(training, by_columns))
     return [prompt for value, prompt in pairs if value in shared]
 
 
 def as_json_lines(held_out: HeldOut) -> Iterator[str]:
-    """Each row as it was read, so that reading it back involves none of the rules for users' files."""
+    """Writes each row as it was read, so that reading it back involves none of the rules for users' files."""
     for name, prompts in held_out.items():
         for row in prompts:
             yield json.dumps({"set": name, "prompt": row.content, "columns": row.columns}, default=str) + "\n"
 
 
 def read_json_lines(path: Path) -> dict[str, Prompts]:
-    """Raises a ValueError, KeyError or TypeError if the file is damaged."""
+    """Reads what `as_json_lines` wrote. Raises a ValueError, KeyError or TypeError if the file is damaged."""
     sets: dict[str, Prompts] = {}
-    place = f"{path}, line {{}}"
+    origin_format = f"{path}, line {{}}"
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         row = json.loads(line)
-        sets.setdefault(row["set"], Prompts(Reading())).add(row["prompt"], dict(row["columns"]), place, number)
+        sets.setdefault(row["set"], Prompts(Reading())).add(row["prompt"], dict(row["columns"]), origin_format, number)
     return sets

@@ -1,9 +1,9 @@
-"""Other trainers' marks for a turn that is not to be trained → `weight: 0`."""
+"""Converts other trainers' marks for a turn that is left out of the loss to `weight: 0`."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from rlhf.data.cells import BadContent, is_empty, parsed, word_of
+from rlhf.data.cells import NO, BadContent, is_empty, parsed, word_of
+from rlhf.data.rows import Row
 from rlhf.episode import Message
 from rlhf.utils.columns import column_value, columns_among
 
@@ -14,18 +14,20 @@ TRAINED_IF = (
 # or one of these is true.
 SKIPPED_IF = ("masked", "mask")
 BY_SPAN = ("train_detail", "training_detail")  # Axolotl's, for parts of a turn
-OF_A_ROW = ("mask", "message_loss_mask")
-NO = ("false", "0", "no")
+OF_A_ROW = ("mask", "message_loss_mask")  # these are columns, and not keys of a message
 
 
-def is_switched_off(fields: Mapping[str, Any]) -> bool:
-    """Of a message, a part of one, or a whole row."""
+def is_switched_off(fields: Row) -> bool:
+    """Whether a message, or a part of one, is marked as left out of the loss."""
     says_no = any(word_of(fields[key]) in NO for key in TRAINED_IF if key in fields)
     return says_no or any(word_of(fields[key]) == "true" for key in SKIPPED_IF if key in fields)
 
 
-def weighted(messages: list[Message], row: Mapping[str, Any]) -> list[Message]:
-    """`messages` are a row's conversation, which may have lost a few at its end."""
+def weighted(messages: list[Message], row: Row) -> list[Message]:
+    """Gives `weight: 0` to each answer that is left out of the loss.
+
+    `messages` are the row's conversation, which may have lost a few messages at its end.
+    """
     has_marks = any(len(message) > 2 for message in messages) or columns_among(OF_A_ROW, tuple(row))
     if not messages or not has_marks:
         return messages
@@ -36,20 +38,22 @@ def weighted(messages: list[Message], row: Mapping[str, Any]) -> list[Message]:
         mask = [1] * len(messages)
     elif not isinstance(mask, list) or len(mask) < len(messages):
         raise BadContent(", field 'message_loss_mask'", "give a 0 or 1 for each message, or remove it.")
-    return [
-        message | {"weight": 0}
-        if message["role"] == "assistant"
-        and message.get("weight") != 0
-        and (skips_all or word_of(kept) in NO or is_skipped(message, number))
-        else message
-        for number, (message, kept) in enumerate(zip(messages, mask, strict=False), 1)
-    ]
+    result = []
+    for number, (message, flag) in enumerate(zip(messages, mask, strict=False), 1):
+        has_weight = message["role"] == "assistant" and message.get("weight") != 0
+        if has_weight and (skips_all or word_of(flag) in NO or is_skipped(message, number)):
+            message = message | {"weight": 0}
+        result.append(message)
+    return result
 
 
-def is_skipped(message: Mapping[str, Any], number: int) -> bool:
+def is_skipped(message: Row, number: int) -> bool:
+    """Whether the message or all of its spans are left out of the loss. `number` names the message in an error."""
     for key in BY_SPAN:
         spans = parsed(message.get(key))
-        skipped = {is_switched_off(s) for s in spans if isinstance(s, Mapping)} if isinstance(spans, list) else set()
+        if not isinstance(spans, list):
+            continue
+        skipped = {is_switched_off(span) for span in spans if isinstance(span, Mapping)}
         if len(skipped) > 1:
             raise BadContent(
                 f", message {number}",

@@ -1,4 +1,4 @@
-"""The passages and choices beside a prompt: their texts, and whether the prompt has them already."""
+"""Extracts the texts of the passages and choices beside a prompt, and checks whether the prompt has them already."""
 
 import re
 from collections.abc import Mapping
@@ -9,11 +9,11 @@ from rlhf.data.conversations import text_of
 from rlhf.utils.columns import columns_among
 
 # The keys of a record that hold a passage. Its others may be labels, which the model must not see.
-TEXT = (
+TEXT_KEYS = (
     *("text", "texts", "content", "contents", "page_content", "body", "passage", "passages", "passage_text"),
     *("context", "contexts", "paragraph", "paragraphs", "paragraph_text", "sentences", "snippet"),
 )
-BEGINNING = 100  # characters. A question may quote fewer of its passage
+PREFIX_LENGTH = 100  # characters. A prompt with this much of a passage has the passage; a mere quotation is shorter
 
 
 class Passage(NamedTuple):
@@ -24,14 +24,15 @@ class Passage(NamedTuple):
         return f"{self.title}\n\n{self.text}" if self.title else self.text
 
 
-def spaced(text: str) -> str:
-    """With single spaces, for comparing."""
+def single_spaced(text: str) -> str:
+    """Collapses white space, so that texts can be compared."""
     return " ".join(text.split())
 
 
 def strings_in(value: Any) -> list[str]:
-    """At any depth, except the roles of messages."""
-    if isinstance(value := plain(value), Mapping):
+    """Every text in the value, at any depth, except the roles of messages."""
+    value = plain(value)
+    if isinstance(value, Mapping):
         value = [inner for key, inner in value.items() if key not in ("role", "from")]
     if isinstance(value, list):
         return [text for item in value for text in strings_in(item)]
@@ -39,31 +40,34 @@ def strings_in(value: Any) -> list[str]:
 
 
 def holds_all(prompt: str, value: Any) -> bool:
-    shown = spaced(prompt)
-    return all(spaced(text) in shown for text in strings_in(value))
+    """Whether the prompt contains every text in the value."""
+    prompt_text = single_spaced(prompt)
+    return all(single_spaced(text) in prompt_text for text in strings_in(value))
 
 
 def unseen_passages(value: Any, prompt: str) -> list[str]:
-    """A prompt that has the beginning of a passage was made from it, and cut to length."""
+    """The passages that the prompt lacks. A prompt that has the beginning of one was made from it, and truncated."""
     if holds_all(prompt, value):
         return []
-    shown = spaced(prompt)
+    prompt_text = single_spaced(prompt)
+    # A passage that was cut very short is the prompt's last part, as in "Sum up: One two".
     *lead, last_part = re.split(r":\s|\n", prompt.strip())
-    ending = spaced(last_part).rstrip(".… ") if lead else ""
+    ending = single_spaced(last_part).rstrip(".… ") if lead else ""
 
     def is_shown(text: str) -> bool:
-        return text[:BEGINNING] in shown or (" " in ending and text.startswith(ending))
+        return text[:PREFIX_LENGTH] in prompt_text or (" " in ending and text.startswith(ending))
 
-    return [str(passage) for passage in _passages(plain(value)) if not is_shown(spaced(passage.text))]
+    return [str(passage) for passage in _passages(plain(value)) if not is_shown(single_spaced(passage.text))]
 
 
 def _passages(value: Any) -> list[Passage]:
-    """Of a text, a record such as `{"title": …, "text": …}`, a list of those, or a record of lists."""
+    """The passages in a text, a record such as `{"title": …, "text": …}`, a list of those, or a record of lists."""
     if isinstance(value, list):
         return [passage for item in value for passage in _passages(item)]
     if not isinstance(value, Mapping) or not strings_in(value):
         return [Passage(text) for text in strings_in(value)]
-    if not (keys := columns_among(TEXT, tuple(value))):
+    keys = columns_among(TEXT_KEYS, tuple(value))
+    if not keys:
         raise BadContent(
             "",
             f"none of {list(value)!r:.200} is known to hold a passage. Call that key 'text', or set prompt_column to "
@@ -72,7 +76,8 @@ def _passages(value: Any) -> list[Passage]:
     titles = next((value[key] for key in columns_among(("title", "titles"), tuple(value))), None)
     texts = value[keys[0]]
     if not (isinstance(titles, list) and isinstance(texts, list) and len(titles) == len(texts)):
-        titles, texts = [titles], [texts]
+        titles = [titles]
+        texts = [texts]
     separator = " " if keys[0] == "sentences" else "\n\n"
     passages = []
     for title, parts in zip(titles, texts, strict=True):
@@ -82,7 +87,7 @@ def _passages(value: Any) -> list[Passage]:
 
 
 def lacks_choices(prompt: str, choices: Any) -> bool:
-    """They are a list, a record with `text` as ARC's is, or a mapping from their letters."""
+    """Whether the prompt lacks a choice. They are a list, a record with `text` as in ARC, or a mapping from letters."""
     if isinstance(choices, Mapping) and "text" in choices:
         return lacks_choices(prompt, choices["text"])
     if isinstance(choices, Mapping) and all(len(str(key)) == 1 for key in choices):

@@ -1,10 +1,10 @@
-"""How a source of prompts was read, for `rlhf check`."""
+"""Summarises how a source of prompts was read, for `rlhf check`."""
 
 from typing import Any
 
 from rlhf.data.prompts import Prompts
 
-SHOWN = 3
+ROWS_SHOWN = 3
 
 
 def report(prompts: Prompts) -> dict[str, Any]:
@@ -15,7 +15,7 @@ def report(prompts: Prompts) -> dict[str, Any]:
         "prompt_from": reading.shape or "each row itself",
         "conversations": sum(not isinstance(content, str) for content in prompts.contents()),
         "columns": list(prompts[0].columns),
-        "dropped": dict(+reading.dropped),
+        "dropped": dict(+reading.dropped),  # the plus removes counts of zero
         "changed": dict(reading.changed),
-        "first_rows": [{"prompt": prompt.content, "columns": prompt.columns} for prompt in prompts[:SHOWN]],
+        "first_rows": [{"prompt": prompt.content, "columns": prompt.columns} for prompt in prompts[:ROWS_SHOWN]],
     }

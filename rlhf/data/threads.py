@@ -1,21 +1,21 @@
-"""A row for each message → a row for each conversation: OpenAssistant's trees, and the exports of chat systems."""
+"""Joins rows that each hold one message into conversations: OpenAssistant's trees, and chat systems' exports."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, combinations
+from itertools import combinations
 from typing import Any, NamedTuple
 
+from rlhf.chat.messages import REASONING_KEYS
 from rlhf.data import marks, times
-from rlhf.data.cells import is_empty, word_of
-from rlhf.data.conversations import REASONING, ROLES
-from rlhf.data.rows import Reading, Rows, origin
+from rlhf.data.cells import NO, YES, is_empty, word_of
+from rlhf.data.conversations import ROLES
+from rlhf.data.rows import Reading, Row, Rows, origin
 from rlhf.episode import Message
 from rlhf.errors import UsageError
 from rlhf.utils.columns import column_value, columns_among, plain_name
 
-Row = Mapping[str, Any]
 Numbered = tuple[int, Row]
 
 # The usual names of the columns. Of each kind, the first that a row has is taken.
@@ -49,18 +49,19 @@ TIMES = (
 ANSWER = ("completion", "response", "output", "answer", "solution", "reply")
 PUBLIC = ("public", "is_public", "ispublic")
 PRIVATE = ("private", "is_private", "isprivate", "internal", "is_internal", "isinternal")
-OF_A_MESSAGE = ("tool_calls", "tool_call_id", "function_call", *REASONING, *marks.TRAINED_IF, *marks.SKIPPED_IF)
+MESSAGE_KEYS = ("tool_calls", "tool_call_id", "function_call", *REASONING_KEYS, *marks.TRAINED_IF, *marks.SKIPPED_IF)
 
-SPEAKERS = {role.replace("_", " "): role for role in ("user", "assistant", "system", "developer", "tool", *ROLES)}
-SPEAKERS |= {word: ROLES.get(role, role) for word, role in SPEAKERS.items()}
+# The role for each word that the role column may hold, as `word_of` spells it.
+SPEAKERS = {role: role for role in ("user", "assistant", "system", "developer", "tool")}
+SPEAKERS |= {name.replace("_", " "): role for name, role in ROLES.items()}
 SPEAKERS |= dict.fromkeys(("customer", "client", "visitor", "end user", "contact", "requester", "caller"), "user")
 SPEAKERS |= dict.fromkeys(("agent", "support", "operator", "admin", "staff", "chatbot", "support agent"), "assistant")
 SPEAKERS |= {"inbound": "user", "incoming": "user", "true": "user"}  # as the columns `direction` and `inbound` say it
 SPEAKERS |= {"outbound": "assistant", "outgoing": "assistant", "false": "assistant"}
 
 
-class Layout(NamedTuple):
-    """The columns of a row that is one message."""
+class MessageColumns(NamedTuple):
+    """The names of the columns in a table that has one message in each row."""
 
     role: str
     text: str
@@ -70,12 +71,14 @@ class Layout(NamedTuple):
 
 
 @dataclass(eq=False)
-class Turn:
+class MessageNode:
+    """One message in the tree of its conversation."""
+
     number: int  # of its row
-    row: Row  # without the columns of the message itself
+    row: dict[str, Any]  # without the columns of the message itself
     message: Message
-    parent: "Turn | None" = None
-    replies: list["Turn"] = field(default_factory=list)
+    parent: "MessageNode | None" = None
+    replies: list["MessageNode"] = field(default_factory=list)
 
     @property
     def is_answer(self) -> bool:
@@ -83,42 +86,49 @@ class Turn:
 
     @property
     def rank(self) -> float | None:
-        """Among the replies to its parent. The lowest is the best."""
+        """Its rank among the replies to its parent, if it has one. The lowest is the best."""
         with suppress(ValueError):
             return float(word_of(column_value(self.row, "rank")) or "")
         return None
 
-    def path(self) -> list["Turn"]:
-        """From the start of its conversation to itself."""
+    def path(self) -> list["MessageNode"]:
+        """The nodes from the start of the conversation to this one."""
         path = [self]
         while path[-1].parent:
             path.append(path[-1].parent)
         return path[::-1]
 
     def messages(self) -> list[Message]:
-        return [turn.message for turn in self.path()]
+        return [node.message for node in self.path()]
 
 
-def layout_of(columns: Iterable[str], text_column: str | None = None) -> Layout | None:
-    """None unless these could be the columns of one message."""
+def find_message_columns(columns: Iterable[str], text_column: str | None = None) -> MessageColumns | None:
+    """Matches the columns by their names. None unless they include a role and a text."""
     names = {plain_name(column): column for column in columns}
 
     def first(kind: Sequence[str]) -> str | None:
         return next((names[name] for name in kind if name in names), None)
 
-    role, text = first(ROLE), first([plain_name(text_column)] if text_column else TEXT)
-    return Layout(role, text, first(ID), first(PARENT), first(CONVERSATION)) if role and text else None
+    role = first(ROLE)
+    text = first([plain_name(text_column)] if text_column else TEXT)
+    return MessageColumns(role, text, first(ID), first(PARENT), first(CONVERSATION)) if role and text else None
 
 
-def message_columns(rows: Sequence[Any], layout: Layout) -> Layout | None:
-    """The layout of a whole file, or None for an ordinary table, such as one of speeches or of posts."""
+def confirm_message_columns(rows: Sequence[Any], layout: MessageColumns) -> MessageColumns | None:
+    """Checks the first row's layout against the whole file, and finds what links the messages.
+
+    Returns None for an ordinary table, such as one of speeches or of posts.
+    """
     if not all(isinstance(row, Mapping) for row in rows) or any(_has_its_answer(row, layout) for row in rows):
         return None
-    speakers = {SPEAKERS.get(word_of(row.get(layout.role)) or "") for row in rows}
+    speakers = {_role(row, layout) for row in rows}
     if speakers in ({"user"}, {None}):
         return None
-    parent = next((found for row in rows if (found := layout_of(row, layout.text)) and found.parent), layout)
-    layout = layout._replace(parent=parent.parent)  # a first message may lack that key
+    for row in rows:  # a conversation's first message may lack the parent's key
+        columns = find_message_columns(row, layout.text)
+        if columns and columns.parent:
+            layout = layout._replace(parent=columns.parent)
+            break
     if layout.id and any(not is_empty(row.get(layout.parent or "")) for row in rows):
         return layout
     sizes = Counter(word_of(row.get(layout.conversation or "")) for row in rows)
@@ -127,8 +137,12 @@ def message_columns(rows: Sequence[Any], layout: Layout) -> Layout | None:
     return layout._replace(parent=None, conversation=None) if {"user", "assistant"} <= speakers else None
 
 
-def _has_its_answer(row: Row, layout: Layout) -> bool:
-    """A column called `reply` may also hold a flag or a message's number."""
+def _role(row: Row, layout: MessageColumns) -> str | None:
+    return SPEAKERS.get(word_of(row.get(layout.role)) or "")
+
+
+def _has_its_answer(row: Row, layout: MessageColumns) -> bool:
+    """Whether the row has an answer beside its text. A column called `reply` may also hold a flag or an id."""
     cells = (row[name] for name in columns_among(ANSWER, tuple(row)) if name != layout.text)
     words = (word_of(cell) for cell in cells if not is_empty(cell))
     return any(word and word not in ("true", "false") and not word.isdigit() for word in words)
@@ -136,170 +150,210 @@ def _has_its_answer(row: Row, layout: Layout) -> bool:
 
 def as_conversations(
     rows: Rows,
-    layout: Layout,
+    layout: MessageColumns,
     column: str | None,
     reading: Reading,
-    make: Callable[[list[Turn], Reading], Iterable[Numbered]],
+    make_rows: Callable[[list[MessageNode], Reading], Iterable[Numbered]],
 ) -> Rows:
-    """Rows that turn out to be no messages stay as they are. `make` gives rows with `messages`, from all the turns."""
+    """Links the messages, and lets `make_rows` turn them into rows with a column `messages`.
+
+    Rows that turn out not to be messages stay as they are.
+    """
     numbered = list(rows.numbered)
-    if (found := message_columns([row for _, row in numbered], layout)) is None:
+    columns = confirm_message_columns([row for _, row in numbered], layout)
+    if columns is None:
         return rows._replace(numbered=numbered)
-    if not (found.parent or found.conversation):
+    if not (columns.parent or columns.conversation):
         raise UsageError(
-            f"{origin(rows.place, numbered[0][0])}: each row is one message, with its '{found.role}', but nothing "
-            "says which belong together. Add a column 'conversation_id'."
+            f"{origin(rows.origin_format, numbered[0][0])}: each row is one message, with its '{columns.role}', "
+            "but nothing says which belong together. Add a column 'conversation_id'."
         )
-    turns = [_turn(number, row, found, rows.place) for number, row in _without_notes(numbered, found, reading)]
-    turns = (_trees if found.parent else _chains)(turns, found, rows.place, reading)
-    reading.changed["held one message each, and were joined into conversations"] += len(turns)
+    nodes = [
+        _make_node(number, row, columns, rows.origin_format)
+        for number, row in _without_notes(numbered, columns, reading)
+    ]
+    link = _link_by_parent if columns.parent else _link_in_order
+    nodes = link(nodes, columns, rows.origin_format, reading)
+    reading.changed["held one message each, and were joined into conversations"] += len(nodes)
     name = column or "messages"
-    made = sorted(make(turns, reading), key=lambda numbered: numbered[0])
+    joined = sorted(make_rows(nodes, reading), key=lambda numbered: numbered[0])
     return rows._replace(
-        numbered=[(number, {name if key == "messages" else key: row[key] for key in row}) for number, row in made]
+        numbered=[(number, {name if key == "messages" else key: row[key] for key in row}) for number, row in joined]
     )
 
 
-def _without_notes(numbered: list[Numbered], layout: Layout, reading: Reading) -> list[Numbered]:
-    """Staff write private notes to each other. A conversation that is private throughout is only a direct one."""
+def _without_notes(numbered: list[Numbered], layout: MessageColumns, reading: Reading) -> list[Numbered]:
+    """Drops the private notes that staff write to each other.
+
+    A wholly private conversation is a direct one, and stays.
+    """
 
     def is_private(row: Row) -> bool:
-        return any(word_of(row[name]) in ("false", "0", "no") for name in columns_among(PUBLIC, tuple(row))) or any(
-            word_of(row[name]) in ("true", "1", "yes") for name in columns_among(PRIVATE, tuple(row))
-        )
+        if any(word_of(row[name]) in NO for name in columns_among(PUBLIC, tuple(row))):
+            return True
+        return any(word_of(row[name]) in YES for name in columns_among(PRIVATE, tuple(row)))
 
     def conversation(row: Row) -> str | None:
         return word_of(row.get(layout.conversation or ""))
 
-    public = {conversation(row) for _, row in numbered if not is_private(row)}
-    kept = [(number, row) for number, row in numbered if not (is_private(row) and conversation(row) in public)]
-    reading.dropped["a private note"] += len(numbered) - len(kept)
-    return kept
+    public_conversations = {conversation(row) for _, row in numbered if not is_private(row)}
+    remaining = [
+        (number, row) for number, row in numbered if not (is_private(row) and conversation(row) in public_conversations)
+    ]
+    reading.dropped["a private note"] += len(numbered) - len(remaining)
+    return remaining
 
 
-def _turn(number: int, row: Row, layout: Layout, place: str) -> Turn:
-    if (role := SPEAKERS.get(word_of(row.get(layout.role)) or "")) is None:
+def _make_node(number: int, row: Row, layout: MessageColumns, origin_format: str) -> MessageNode:
+    role = _role(row, layout)
+    if role is None:
         raise UsageError(
-            f"{origin(place, number)}, field '{layout.role}': each row is one message, and "
+            f"{origin(origin_format, number)}, field '{layout.role}': each row is one message, and "
             f"{row.get(layout.role)!r:.40} is no known role. Use user, assistant, system or tool. To take each row as "
             f'a prompt of its own, set prompt_column to "{{{layout.text}}}".'
         )
     text = row.get(layout.text)
-    message = {"role": role, "content": "" if is_empty(text) else str(text) if isinstance(text, int | float) else text}
-    message |= {key: row[key] for key in OF_A_MESSAGE if not is_empty(row.get(key))}
-    rest = {key: value for key, value in row.items() if key not in (layout.role, layout.text, *OF_A_MESSAGE)}
-    return Turn(number, rest, message)
+    if is_empty(text):
+        text = ""
+    elif isinstance(text, int | float):
+        text = str(text)
+    message = {"role": role, "content": text}
+    message |= {key: row[key] for key in MESSAGE_KEYS if not is_empty(row.get(key))}
+    rest = {key: value for key, value in row.items() if key not in (layout.role, layout.text, *MESSAGE_KEYS)}
+    return MessageNode(number, rest, message)
 
 
-def _trees(turns: list[Turn], layout: Layout, place: str, reading: Reading) -> list[Turn]:
-    """Those that a first message leads to, each after its parent."""
+def _link_by_parent(
+    nodes: list[MessageNode], layout: MessageColumns, origin_format: str, reading: Reading
+) -> list[MessageNode]:
+    """Links each message to its parent. Returns those that can be reached from a first message, parents first."""
 
-    def key(turn: Turn, column: str | None) -> tuple[str, str] | None:
-        """Messages may be numbered within their conversation. pandas makes floats of a column with gaps."""
-        id = turn.row.get(column or "")
-        return None if is_empty(id) else (str(turn.row.get(layout.conversation or "")), str(id).removesuffix(".0"))
+    def key(node: MessageNode, column: str | None) -> tuple[str, str] | None:
+        """An id that is unique in the file.
 
-    by_id: dict[object, Turn] = {}
-    for turn in turns:
-        if by_id.setdefault(key(turn, layout.id) or turn, turn) is not turn:
-            raise UsageError(f"{origin(place, turn.number)}: an earlier row has this '{layout.id}'. Remove one.")
-    kept = []
-    for turn in filter(_is_live, turns):
-        if (parent := key(turn, layout.parent)) is None or (parent not in by_id and parent[1] in ("null", "0", "-1")):
-            kept.append(turn)
+        Ids may restart in each conversation, and pandas may have made them floats.
+        """
+        id = node.row.get(column or "")
+        return None if is_empty(id) else (str(node.row.get(layout.conversation or "")), str(id).removesuffix(".0"))
+
+    by_id: dict[object, MessageNode] = {}
+    for node in nodes:
+        if by_id.setdefault(key(node, layout.id) or node, node) is not node:
+            raise UsageError(
+                f"{origin(origin_format, node.number)}: an earlier row has this '{layout.id}'. Remove one."
+            )
+    reached = []
+    for node in filter(_is_usable, nodes):
+        parent = key(node, layout.parent)
+        if parent is None or (parent not in by_id and parent[1] in ("null", "0", "-1")):
+            reached.append(node)
         elif parent in by_id:
-            turn.parent = by_id[parent]
-            turn.parent.replies.append(turn)
-    for turn in kept:  # it grows as we go
-        kept.extend(turn.replies)
-    reading.dropped["an empty or deleted message, or a reply to one or to none in the file"] += len(turns) - len(kept)
-    return kept
+            node.parent = by_id[parent]
+            node.parent.replies.append(node)
+    for node in reached:  # breadth first: the list grows during the loop
+        reached.extend(node.replies)
+    reading.dropped["an empty or deleted message, or a reply to one or to none in the file"] += len(nodes) - len(
+        reached
+    )
+    return reached
 
 
-def _is_live(turn: Turn) -> bool:
-    says_something = turn.message["content"] or "tool_calls" in turn.message or "function_call" in turn.message
-    is_deleted = word_of(column_value(turn.row, "deleted")) in ("true", "1")
-    return (bool(says_something) or turn.message["role"] == "tool") and not is_deleted
+def _is_usable(node: MessageNode) -> bool:
+    has_content = node.message["content"] or "tool_calls" in node.message or "function_call" in node.message
+    is_deleted = word_of(column_value(node.row, "deleted")) in ("true", "1")
+    return (bool(has_content) or node.message["role"] == "tool") and not is_deleted
 
 
-def _chains(turns: list[Turn], layout: Layout, place: str, reading: Reading) -> list[Turn]:
-    """Each message follows the one before it in its conversation."""
-    conversations: dict[str, list[Turn]] = defaultdict(list)
-    for turn in turns:
-        if is_empty(id := turn.row.get(layout.conversation or "")):
-            raise UsageError(f"{origin(place, turn.number)}: the message has no '{layout.conversation}'. Fill it in.")
-        if _is_live(turn):
-            conversations[str(id).strip().removesuffix(".0")].append(turn)
+def _link_in_order(
+    nodes: list[MessageNode], layout: MessageColumns, origin_format: str, reading: Reading
+) -> list[MessageNode]:
+    """Links each message to the one before it in its conversation."""
+    conversations: dict[str, list[MessageNode]] = defaultdict(list)
+    for node in nodes:
+        id = node.row.get(layout.conversation or "")
+        if is_empty(id):
+            raise UsageError(
+                f"{origin(origin_format, node.number)}: the message has no '{layout.conversation}'. Fill it in."
+            )
+        if _is_usable(node):
+            conversations[str(id).strip().removesuffix(".0")].append(node)
         else:
             reading.dropped["an empty or deleted message"] += 1
-    kept: list[Turn] = []
+    linked: list[MessageNode] = []
     for conversation in conversations.values():
         last = None
-        for turn in _in_order(conversation, place):
-            if last and _goes_on(last.message, turn.message):
-                last.message["content"] += "\n" + turn.message["content"]
-                last.row = {**last.row, **{key: value for key, value in turn.row.items() if not is_empty(value)}}
+        for node in _in_order(conversation, origin_format):
+            if last and _can_merge(last.message, node.message):
+                last.message["content"] += "\n" + node.message["content"]
+                last.row = last.row | {key: value for key, value in node.row.items() if not is_empty(value)}
                 continue
             if last:
-                turn.parent = last
-                last.replies.append(turn)
-            kept.append(last := turn)
-    return kept
+                node.parent = last
+                last.replies.append(node)
+            linked.append(node)
+            last = node
+    return linked
 
 
-def _goes_on(earlier: Message, later: Message) -> bool:
-    """People send several messages in a row, and many templates need the roles to alternate."""
+def _can_merge(earlier: Message, later: Message) -> bool:
+    """Whether two messages are one turn.
+
+    People send several in a row, and many templates need the roles to alternate.
+    """
     is_plain = all(len(message) == 2 and isinstance(message["content"], str) for message in (earlier, later))
     return is_plain and earlier["role"] == later["role"] and later["role"] in ("user", "assistant")
 
 
-def _in_order(turns: list[Turn], place: str) -> list[Turn]:
-    """By the first column that gives each a number or a time. As the file has them if no column tells them apart."""
+def _in_order(nodes: list[MessageNode], origin_format: str) -> list[MessageNode]:
+    """Sorts by the first column that gives each message a number or a time. Without one, the file's order stays."""
     unreadable = None
-    for name in columns_among(NUMBERS + TIMES, tuple(dict.fromkeys(key for turn in turns for key in turn.row))):
-        cells = [_order_cell(turn.row, name) for turn in turns]
+    columns = tuple(dict.fromkeys(key for node in nodes for key in node.row))
+    for name in columns_among(NUMBERS + TIMES, columns):
+        cells = [_order_cell(node.row, name) for node in nodes]
         if len(set(cells)) == 1:
             continue
-        orders = [_sorted(turns, places) for places in times.readings(cells)]
-        if turns in orders:
-            return turns
+        orders = [_sorted(nodes, keys) for keys in times.sort_keys(cells)]
+        if nodes in orders:
+            return nodes
         if any(order != orders[0] for order in orders):
             raise UsageError(
-                f"{origin(place, turns[0].number)}, field '{name}': the order of this conversation depends on whether "
-                f"{cells[0]!r:.40} begins with the day or the month. Write dates as 2026-01-31."
+                f"{origin(origin_format, nodes[0].number)}, field '{name}': the order of this conversation "
+                f"depends on whether {cells[0]!r:.40} begins with the day or the month. Write dates as 2026-01-31."
             )
         if orders:
             return orders[0]
-        is_read = [bool(times.readings([cell])) for cell in cells]
+        is_readable = [bool(times.sort_keys([cell])) for cell in cells]
         is_a_time = plain_name(name) in TIMES and any(map(str.isdigit, "".join(cells)))
-        if not unreadable and (any(is_read) or is_a_time):
-            first = is_read.index(False) if False in is_read else 0
-            unreadable = f"{origin(place, turns[first].number)}, field '{name}': {cells[first]!r:.40}"
+        if not unreadable and (any(is_readable) or is_a_time):
+            first = is_readable.index(False) if False in is_readable else 0
+            unreadable = f"{origin(origin_format, nodes[first].number)}, field '{name}': {cells[first]!r:.40}"
     if unreadable:
         raise UsageError(
             f"{unreadable} does not give this message a place among the others of its conversation. Give each a "
             "number, or a time such as 2026-01-31 10:00. To take them in the file's order, rename the column."
         )
-    return turns
+    return nodes
 
 
 def _order_cell(row: Row, name: str) -> str:
-    """A time of day comes with the date in the column beside it."""
+    """The text to sort by. A time of day is joined to the date in the column beside it."""
     cell = "" if is_empty(row.get(name)) else str(row[name])
     date = column_value(row, plain_name(name).replace("time", "date")) if plain_name(name).endswith("time") else None
     return cell if is_empty(date) else times.with_date(cell, str(date))
 
 
-def _sorted(turns: list[Turn], places: list[Any]) -> list[Turn]:
-    is_newest_first = places[0] > places[-1]  # then so are those of one minute
-    return sorted(turns[::-1] if is_newest_first else turns, key=dict(zip(turns, places, strict=True)).__getitem__)
+def _sorted(nodes: list[MessageNode], keys: list[Any]) -> list[MessageNode]:
+    is_newest_first = keys[0] > keys[-1]  # then messages with equal keys are newest first too
+    return sorted(nodes[::-1] if is_newest_first else nodes, key=dict(zip(nodes, keys, strict=True)).__getitem__)
 
 
-def prompt_rows(turns: list[Turn], reading: Reading) -> Iterator[Numbered]:
-    """One for each question that ends a branch, with its best answer if it has any."""
-    questions: dict[Turn, None] = {}
-    for leaf in (turn for turn in turns if not turn.replies):
-        if question := next((turn for turn in reversed(leaf.path()) if turn.message["role"] == "user"), None):
+def prompt_rows(nodes: list[MessageNode], reading: Reading) -> Iterator[Numbered]:
+    """Yields a row for each question that ends a branch, with its best answer if it has any."""
+    questions: dict[MessageNode, None] = {}
+    for leaf in nodes:
+        if leaf.replies:
+            continue
+        if question := next((node for node in reversed(leaf.path()) if node.message["role"] == "user"), None):
             questions[question] = None
         else:
             reading.dropped["the end of a conversation in which the user says nothing"] += 1
@@ -309,46 +363,45 @@ def prompt_rows(turns: list[Turn], reading: Reading) -> Iterator[Numbered]:
         yield question.number, {**question.row, "messages": last.messages()}
 
 
-def demonstration_rows(turns: list[Turn], reading: Reading, is_approved: Callable[[Row], bool]) -> Iterator[Numbered]:
-    """One for each branch. An answer is trained once, however many follow from it, and not if another ranks higher."""
-    wanted, asked = set(), set()
-    for turn in turns:
-        if turn.message["role"] == "user" or turn.parent in asked:
-            asked.add(turn)
-            best = min((reply.rank for reply in turn.replies if reply.rank is not None), default=None)
-            wanted |= {r for r in turn.replies if r.is_answer and r.rank == best and is_approved(r.row)}
+def demonstration_rows(
+    nodes: list[MessageNode], reading: Reading, is_approved: Callable[[Row], bool]
+) -> Iterator[Numbered]:
+    """Yields a row for each branch. An answer is trained once, however many branches share it, and not if outranked."""
+    to_train = set()
+    after_question = set()
+    for node in nodes:
+        if node.message["role"] == "user" or node.parent in after_question:
+            after_question.add(node)
+            best = min((reply.rank for reply in node.replies if reply.rank is not None), default=None)
+            to_train |= {
+                reply for reply in node.replies if reply.is_answer and reply.rank == best and is_approved(reply.row)
+            }
     reading.dropped["they are answers that are outranked, or have no question or no thumb up"] += sum(
-        turn.is_answer and turn not in wanted for turn in turns
+        node.is_answer and node not in to_train for node in nodes
     )
-    for last in reversed(turns):
-        if last in wanted:
+    for last in reversed(nodes):
+        if last in to_train:
             path = last.path()
-            messages = [t.message | {"weight": 0} if t.is_answer and t not in wanted else t.message for t in path]
-            wanted.difference_update(path)
+            messages = [
+                node.message | {"weight": 0} if node.is_answer and node not in to_train else node.message
+                for node in path
+            ]
+            to_train.difference_update(path)
             yield last.number, {**last.row, "messages": messages}
 
 
-def preference_rows(turns: list[Turn], reading: Reading, is_rated: Callable[[Row], bool]) -> Iterator[Numbered]:
-    """A pair for every two ranked answers to one message, and a row for each answer that has a thumb."""
-    for turn in turns:
-        ranks = {reply: reply.rank for reply in turn.replies if reply.is_answer}
+def preference_rows(nodes: list[MessageNode], reading: Reading, is_rated: Callable[[Row], bool]) -> Iterator[Numbered]:
+    """Yields a pair for every two ranked answers to one message. Without a pair, an answer with a thumb is a row."""
+    for node in nodes:
+        ranks = {reply: reply.rank for reply in node.replies if reply.is_answer}
         ranked = sorted((reply for reply in ranks if ranks[reply] is not None), key=lambda reply: ranks[reply] or 0)
         for better, worse in combinations(ranked, 2):
             pair = {"chosen": [better.message], "rejected": [worse.message], "tie": ranks[better] == ranks[worse]}
-            yield better.number, {**turn.row, "messages": turn.messages(), **pair}
-        for reply in ranks if len(ranked) < 2 else ():
+            yield better.number, {**node.row, "messages": node.messages(), **pair}
+        if len(ranked) > 1:
+            continue
+        for reply in ranks:
             if is_rated(reply.row):
                 yield reply.number, {**reply.row, "messages": reply.messages()}
             else:
                 reading.dropped["they are answers with no thumb, and no rank beside another's"] += 1
-
-
-def peeked(rows: Rows) -> tuple[Any, Rows]:
-    """The first row, or None, and all of them."""
-    rest = iter(rows.numbered)
-    first = next(rest, None)
-    return (
-        (None, rows._replace(numbered=()))
-        if first is None
-        else (first[1], rows._replace(numbered=chain([first], rest)))
-    )

@@ -1,4 +1,4 @@
-"""Whether a column of a file holds thumbs, and not stars, scores, classes or comments."""
+"""Decides whether a column holds thumbs (binary ratings), rather than stars, scores, classes or comments."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,23 +14,26 @@ UNRATED = ("n/a", "na", "nan", "none", "null", "-", "unrated")
 
 
 class ThumbColumns(NamedTuple):
-    clear: list[str]
-    doubtful: list[str]  # only the user knows, and which rows are trained depends on it
+    clear: list[str]  # these certainly hold thumbs
+    doubtful: list[str]  # only the user can tell, and it decides which rows are trained on
 
 
 def thumb_columns(rows: Sequence[Any], names: tuple[str, ...]) -> ThumbColumns:
-    """Among those with these plain names."""
+    """Classifies the columns that have one of these plain names."""
     words: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
-        for key in columns_among(names, tuple(row)) if isinstance(row, dict | Mapping) else ():
-            if (word := word_of(row[key])) and word not in UNRATED:
+        if not isinstance(row, dict | Mapping):
+            continue
+        for key in columns_among(names, tuple(row)):
+            word = word_of(row[key])
+            if word and word not in UNRATED:
                 words[key][word] += 1
     verdicts = {key: _holds_thumbs(plain_name(key), counts, len(rows)) for key, counts in words.items()}
     return ThumbColumns([key for key in words if verdicts[key]], [key for key in words if verdicts[key] is None])
 
 
 def _holds_thumbs(name: str, counts: Counter[str], rows: int) -> bool | None:
-    """None if that is in doubt."""
+    """Judges by the column's name and by how often each word occurs in it. None means that it is in doubt."""
     others = [word for word in counts if word not in UP + DOWN]
     if not others:
         may_be_comments = name.endswith("feedback") and counts.keys() <= {"good", "yes"} and counts.total() < rows
