@@ -1,1 +1,1 @@
-"""Messages ↔ the text and the tokens that a model's own chat template makes of them."""
+"""Renders messages with a model's own chat template, and decodes what the model samples."""

@@ -1,4 +1,4 @@
-"""Sampled ids → text, in which the reasoning can be told from the answer."""
+"""Decodes sampled token ids to text in which the reasoning can be told from the answer."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,15 +7,15 @@ from rlhf.chat.messages import THINK
 from rlhf.chat.renderer import REASONING_TOKEN
 from rlhf.chat.syntax import ReasoningMarks, TurnSyntax
 
-DECODE_CONTEXT = 4  # tokens; a character is at most four bytes
-OPENING_TOKENS = 16  # of a prompt's end, in which the mark that opens the reasoning is looked for
+DECODE_CONTEXT = 4  # tokens decoded before a continuation. A character is at most four bytes, so four tokens
+OPENING_TOKENS = 16  # how much of a prompt's end is searched for the mark that opens the reasoning
 
 
 class CompletionDecoder:
-    """Special tokens are left out of the text, except those that mark reasoning.
+    """Decodes completions without their special tokens, except those that mark reasoning.
 
-    `shown` are marks that a connector looks for. Without those, reasoning that the template marks by special tokens
-    other than `<think>` is no part of the answer, since no reward could know those marks.
+    `shown` are marks that a connector looks for. Without any, reasoning that the template marks by special tokens other
+    than `<think>` is removed from the answer, since no reward could know those marks.
     """
 
     def __init__(self, markup: Markup, syntax: TurnSyntax | None, shown: Collection[str] = ()) -> None:
@@ -23,42 +23,44 @@ class CompletionDecoder:
         self._marks = (syntax and syntax.reasoning) or ReasoningMarks(*THINK)
         # Where the template ends a turn with ordinary text, the model writes that before its EOS.
         self._closing = syntax.closing.strip() if syntax and syntax.end.stop is None else ""
-        of_template = self._special_in(self._marks.start + self._marks.end)
-        of_connectors = self._special_in("".join(shown))
-        self._removes_reasoning = bool(of_template) and not of_connectors and self._marks[:2] != THINK
-        visible = of_template | of_connectors | set(filter(REASONING_TOKEN.search, markup.special))
-        self._hidden = {id for name, id in markup.special.items() if name not in visible}
+        template_marks = self._special_in(self._marks.start + self._marks.end)
+        connector_marks = self._special_in("".join(shown))
+        self._removes_reasoning = bool(template_marks) and not connector_marks and self._marks[:2] != THINK
+        visible = template_marks | connector_marks | set(filter(REASONING_TOKEN.search, markup.special))
+        self._hidden_ids = {id for name, id in markup.special.items() if name not in visible}
 
     def _special_in(self, text: str) -> set[str]:
         return set(self._markup.pattern.findall(text)) & self._markup.special.keys()
 
     def text_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
-        """What `tokens` add to the text of those `before` them."""
+        """The text that `tokens` add to that of the tokens `before` them."""
         # Decoded alone, a SentencePiece continuation loses the space that parts it from the prompt.
         context = before[-DECODE_CONTEXT:]
-        head, joined = self._decode(context), self._decode([*context, *tokens])
+        head = self._decode(context)
+        joined = self._decode([*context, *tokens])
         return joined[len(head) :] if joined.startswith(head) else self._decode(tokens)
 
     def _decode(self, ids: Sequence[int]) -> str:
-        visible = [id for id in ids if id not in self._hidden]
+        visible = [id for id in ids if id not in self._hidden_ids]
         return self._markup.tokenizer.decode(visible, clean_up_tokenization_spaces=False)
 
     def completion(self, text: str, prompt: Sequence[int], prefill: str = "") -> str:
-        """What rewards get of a turn's `text`. `prefill` is the beginning of the answer, if the prompt holds one."""
+        """The part of a turn's `text` that rewards get. `prefill` is the start of the answer, if the prompt has one."""
         start, end, is_channel = self._marks
         if self._closing and text.rstrip().endswith(self._closing):
             text = text.rstrip().removesuffix(self._closing)
         if end not in text and self._opens_reasoning(prompt, prefill):
-            text = start + text  # or reasoning that never ends would pass for an answer
+            text = start + text  # otherwise reasoning that never ends would pass for an answer
         if not self._removes_reasoning:
             return text
         _, has_ended, answer = text.rpartition(end)
         if is_channel and not has_ended and self._special_in(text):
-            return ""
+            return ""  # the model wrote in other channels, and never opened the answer's
         answer = answer.partition(start)[0]
         return answer.lstrip() if has_ended else answer
 
     def _opens_reasoning(self, prompt: Sequence[int], prefill: str) -> bool:
+        """Whether the prompt ends inside an open reasoning block."""
         start, end, _ = self._marks
         ending = self._markup.tokenizer.decode(list(prompt[-OPENING_TOKENS:]), clean_up_tokenization_spaces=False)
         return ending.rstrip().endswith(start) or start in prefill.rpartition(end)[2]

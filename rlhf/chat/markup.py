@@ -1,4 +1,4 @@
-"""Which tokens are markup, and how a message that quotes one is kept as text."""
+"""Tells a template's control tokens from text, so that a message which quotes one is still tokenised as text."""
 
 import re
 import secrets
@@ -8,11 +8,11 @@ from typing import Any
 # Put inside a quoted marker, it hides the marker from the template, and the text is later tokenised on either side of
 # it. It is drawn afresh so that no message can hold it, and is all digits so that no template's filter changes it.
 CUT = str(10**24 + secrets.randbelow(10**24))
-CONTEXT = 64  # characters before a text that may affect how it is tokenised
+LOOKBACK = 64  # characters before a text that may affect how it is tokenised
 
 
 class Markup:
-    """The special tokens, and any other added token that stands in `template_text`."""
+    """A tokenizer's markers: its special tokens, and any other added token that occurs in `template_text`."""
 
     def __init__(self, tokenizer: Any, template_text: str = "") -> None:
         self.tokenizer = tokenizer
@@ -25,31 +25,33 @@ class Markup:
             if re.search(r"[^\w\s]", token.content) and token.content in template_text
         }
         longest_first = sorted((name for name in self.markers if len(name) > 1), key=len, reverse=True)
-        self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # the fallback never matches
 
     def quoted(self, value: Any, keep: Collection[str] = ()) -> Any:
-        """A copy of a text or of JSON values, in which no marker is one but those in `keep`."""
+        """Copies a text or JSON value with `CUT` inside every marker, except those in `keep`."""
         if isinstance(value, Mapping):
             return {self.quoted(key): self.quoted(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return [self.quoted(inner) for inner in value]
         if not isinstance(value, str):
             return value
-        # One marker may lie within another.
-        while (cut := self.pattern.sub(lambda found: found[0] if found[0] in keep else _cut(found[0]), value)) != value:
-            value = cut
-        return value
+        # One marker may lie within another, so this repeats until nothing changes.
+        while True:
+            escaped = self.pattern.sub(lambda match: match[0] if match[0] in keep else _with_cut(match[0]), value)
+            if escaped == value:
+                return value
+            value = escaped
 
     def encode(self, text: str, after: str = "") -> list[int]:
-        """The ids of a text that follows `after`."""
+        """The token ids of a text that follows the text `after`."""
         return self.encode_pieces([text], after)[0]
 
     def encode_pieces(self, pieces: Sequence[str], after: str = "") -> list[list[int]]:
-        """The ids of each piece of one text. No token spans two of them."""
+        """The token ids of each consecutive piece of one text. No token spans two pieces."""
         encoded = []
         for piece in pieces:
             first, *others = piece.split(CUT)
-            ids = self._continuation(first, after.rpartition(CUT)[2][-CONTEXT:])
+            ids = self._continuation(first, after.rpartition(CUT)[2][-LOOKBACK:])
             for part in others:
                 ids += self._continuation(part, "\n")
             encoded.append(ids)
@@ -57,22 +59,22 @@ class Markup:
         return encoded
 
     def _continuation(self, text: str, context: str) -> list[int]:
-        """Tokenised alone, a continuation would gain a space under SentencePiece."""
+        """Tokenises a text as it would be after `context`. On its own, it would gain a space under SentencePiece."""
         for before in dict.fromkeys([context, "\n"]) if context else ():
-            alone, joined = self._ids([before, before + text])
+            alone, joined = self._tokenize([before, before + text])
             if joined[: len(alone)] == alone:
                 return joined[len(alone) :]
-        return self._ids([text])[0]
+        return self._tokenize([text])[0]
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def _cut(marker: str) -> str:
-    """Tokenizers end a word after its letters, so a cut there gives the usual tokens of this text."""
+def _with_cut(marker: str) -> str:
+    """Puts `CUT` after the marker's first word. Tokenizers split there anyway, so the text gets its usual tokens."""
     word = re.search(r"[^\W\d_]+(?=[\W\d_])", marker)
-    place = word.end() if word else 1
-    return marker[:place] + CUT + marker[place:]
+    index = word.end() if word else 1
+    return marker[:index] + CUT + marker[index:]
 
 
 def unquoted(text: str) -> str:
@@ -80,9 +82,9 @@ def unquoted(text: str) -> str:
 
 
 def shared_start(one: str, other: str) -> str:
-    """It never ends inside a tag: what `<think>` and `</think>` begin with is nothing."""
-    length = next((place for place, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), None)
+    """The common prefix of two texts. It never ends inside a tag, so `<think>` and `</think>` share nothing."""
+    length = next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
     if length is None:
         return min(one, other, key=len)
-    unfinished = re.search(r"(<[^<>\n]*|\[/?[A-Z_]*)\Z", one[max(length - CONTEXT, 0) : length])
+    unfinished = re.search(r"(<[^<>\n]*|\[/?[A-Z_]*)\Z", one[max(length - LOOKBACK, 0) : length])
     return one[: length - (len(unfinished[0]) if unfinished else 0)]

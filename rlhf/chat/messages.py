@@ -1,4 +1,4 @@
-"""Messages in the one form that the rest of this package reads, whatever the template."""
+"""Builds and normalises chat messages, in the one form that this package uses whatever the template."""
 
 import json
 import re
@@ -13,7 +13,7 @@ THINK = ("<think>", "</think>")
 
 
 class BadMessage(ValueError):
-    """The caller knows where it stands."""
+    """A message is malformed. The caller knows which row it is in, and adds that to the error."""
 
 
 def as_messages(content: Observation, role: str = "user") -> list[Message]:
@@ -21,14 +21,14 @@ def as_messages(content: Observation, role: str = "user") -> list[Message]:
 
 
 def with_system_prompt(content: Observation, system_prompt: str | None) -> Observation:
-    """Unless it has one of its own."""
+    """Adds the system prompt, unless the content has one of its own."""
     if system_prompt is None or any(message["role"] in INSTRUCTING_ROLES for message in as_messages(content)):
         return content
     return [{"role": "system", "content": system_prompt}, *as_messages(content)]
 
 
 def with_answer(prompt: Observation, answer: Observation) -> list[Message]:
-    """A prompt that ends with the beginning of the answer is joined to the rest of it."""
+    """Appends the answer. If the prompt ends with a prefill, the answer continues that message."""
     *earlier, last = as_messages(prompt)
     if last["role"] == "assistant" and isinstance(answer, str):
         return [*earlier, last | {"content": last["content"] + answer}]
@@ -36,12 +36,12 @@ def with_answer(prompt: Observation, answer: Observation) -> list[Message]:
 
 
 def call_message(calls: Sequence[tuple[str, dict[str, Any]]], content: str = "") -> Message:
-    """Mistral's templates insist on an id of nine letters or digits."""
-    described = [
+    """An assistant's message that calls tools. Mistral's templates insist on ids of nine letters or digits."""
+    tool_calls = [
         {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
         for number, (name, arguments) in enumerate(calls)
     ]
-    return {"role": "assistant", "content": content, "tool_calls": described}
+    return {"role": "assistant", "content": content, "tool_calls": tool_calls}
 
 
 def result_message(number: int, name: str, text: str) -> Message:
@@ -49,33 +49,34 @@ def result_message(number: int, name: str, text: str) -> Message:
 
 
 def normalised(message: Message) -> Message:
-    """With any reasoning under `reasoning_content`, and each call's arguments as a mapping."""
-    if len(message) == 2:
+    """Puts any reasoning under `reasoning_content`, and parses each tool call's arguments into a mapping."""
+    if len(message) == 2:  # only a role and a content
         return message
-    own = {key: value for key, value in message.items() if key not in (*REASONING_KEYS, "tool_calls")}
+    result = {key: value for key, value in message.items() if key not in (*REASONING_KEYS, "tool_calls")}
     if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
         if not isinstance(reasoning, str):
             raise BadMessage(f"a message's reasoning is {reasoning!r:.60}. Make it text")
-        marked = re.fullmatch(r"\s*<think>\n?(.*?)\n?</think>\s*", reasoning, re.DOTALL)  # the template adds its own
-        own["reasoning_content"] = marked[1] if marked else reasoning
+        tagged = re.fullmatch(r"\s*<think>\n?(.*?)\n?</think>\s*", reasoning, re.DOTALL)  # the template adds its own
+        result["reasoning_content"] = tagged[1] if tagged else reasoning
     if calls := message.get("tool_calls"):
-        own["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return own
+        result["tool_calls"] = [_normalised_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    return result
 
 
-def _call(call: Any) -> dict[str, Any]:
+def _normalised_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadMessage(f"the tool call {call!r:.80} names no function. Give it a 'name' and 'arguments'")
     arguments = function.get("arguments", function.get("parameters")) or {}
     try:
-        arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments, strict=False)
     except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, Mapping):
-        raise BadMessage(f"the arguments of the tool call {function!r:.100} are no JSON object. Mend them")
-    around = {key: value for key, value in call.items() if key not in ("name", "arguments", "parameters")}
-    return around | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        raise BadMessage(f"the arguments of the tool call {function!r:.100} are no JSON object. Fix them")
+    other_keys = {key: value for key, value in call.items() if key not in ("name", "arguments", "parameters")}
+    return other_keys | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def with_arguments(call: Mapping[str, Any], arguments: Any) -> dict[str, Any]:
@@ -83,7 +84,7 @@ def with_arguments(call: Mapping[str, Any], arguments: Any) -> dict[str, Any]:
 
 
 def as_plain_text(message: Message) -> str:
-    """All that it says, for a model that has no way of its own to read reasoning and tool calls."""
+    """The message's reasoning, content and tool calls as one text, for a model whose template cannot write them."""
     message = normalised(message)
     reasoning = message.get("reasoning_content")
     calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())]
@@ -91,24 +92,26 @@ def as_plain_text(message: Message) -> str:
 
 
 class Excerpts:
-    """Short conversations that end as a long one does at some message, so that each costs little to render."""
+    """Makes short conversations that end as a long one does at some message, so that each is cheap to render."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
         self._messages = messages
-        first_turn = next((place for place, m in enumerate(messages) if m["role"] not in INSTRUCTING_ROLES), 0)
+        first_turn = next((index for index, m in enumerate(messages) if m["role"] not in INSTRUCTING_ROLES), 0)
         self._instructions = list(messages[:first_turn])
-        self._starts: list[tuple[int, int] | None] = []  # for each message: the answer before it, and its question
+        # For each message, the indices of the last answered question before it, and of that question's last answer.
+        self._starts: list[tuple[int, int] | None] = []
         start = question = None
-        for place, message in enumerate(messages):
+        for index, message in enumerate(messages):
             self._starts.append(start)
             if message["role"] == "user":
-                question = place
+                question = index
             elif message["role"] == "assistant" and question is not None:
-                start = question, place
+                start = question, index
 
-    def ending_at(self, place: int) -> list[Message]:
-        """The system prompt, the last question that was answered, its last answer, and all up to this message."""
-        if (start := self._starts[place]) is None:
-            return list(self._messages[: place + 1])
+    def ending_at(self, index: int) -> list[Message]:
+        """The system prompt, the last answered question, and everything from its last answer up to this message."""
+        start = self._starts[index]
+        if start is None:
+            return list(self._messages[: index + 1])
         question, answer = start
-        return [*self._instructions, self._messages[question], *self._messages[answer : place + 1]]
+        return [*self._instructions, self._messages[question], *self._messages[answer : index + 1]]

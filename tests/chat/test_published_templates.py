@@ -55,15 +55,15 @@ ROWS = {
 def forms(messages):
     """Each way in which a template may want them: arguments as objects or as text, content as text or as parts."""
     for as_objects, as_parts in product([True, False], [False, True]):
-        own = json.loads(json.dumps(messages))
-        for message in own:
+        copies = json.loads(json.dumps(messages))
+        for message in copies:
             for call in message.get("tool_calls", []) if as_objects else []:
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning"] = message["reasoning_content"]
             if as_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
-        yield own
+        yield copies
 
 
 def stock_texts(tokenizer, row):
@@ -73,9 +73,9 @@ def stock_texts(tokenizer, row):
             pairs = [
                 [
                     tokenizer.apply_chat_template(part, row.get("tools"), tokenize=False, add_generation_prompt=prompts)
-                    for part, prompts in ((messages[:place], True), (messages[: place + 1], False))
+                    for part, prompts in ((messages[:index], True), (messages[: index + 1], False))
                 ]
-                for place, message in enumerate(messages)
+                for index, message in enumerate(messages)
                 if message["role"] == "assistant"
             ]
             if set(WORD.findall(json.dumps(row))) <= set(WORD.findall("".join(whole for _, whole in pairs))):
@@ -92,10 +92,10 @@ def outcome(name, row):
         return "refused"
     texts = published.texts(tokenizer, row)
     turns = [
-        ("".join(text for text, _ in runs[:place]), runs[place][0])
+        ("".join(text for text, _ in runs[:index]), runs[index][0])
         for runs in texts
-        for place in range(len(runs))
-        if runs[place][1]
+        for index in range(len(runs))
+        if runs[index][1]
     ]
     answers = [message for message in row["messages"] if message["role"] == "assistant"]
     assert len(turns) == len(answers) and all(runs[-1][1] for runs in texts)
@@ -112,10 +112,14 @@ def outcome(name, row):
         assert tokenizer.encode(answer)[-1] in tokenizer.added_tokens_decoder
     if "endgeneration" in tokenizer.chat_template and len(texts) == 1:
         marked = tokenizer.apply_chat_template(messages, row.get("tools"), return_assistant_tokens_mask=True)
-        theirs = [text for text, own in published.runs(tokenizer, marked.input_ids, marked.assistant_masks) if own]
+        marked_texts = [
+            text for text, is_marked in published.runs(tokenizer, marked.input_ids, marked.assistant_masks) if is_marked
+        ]
         # Templates differ on whether an answer's header, an empty reasoning block or an EOS after it is marked too.
-        for ours, own in zip((answer for _, answer in turns), theirs, strict=True):
-            shorter, longer = sorted((ours.strip(), re.sub(r"(?<=\|>)\s*<eos>", "", own).strip()), key=len)
+        for answer_text, marked_text in zip((answer for _, answer in turns), marked_texts, strict=True):
+            shorter, longer = sorted(
+                (answer_text.strip(), re.sub(r"(?<=\|>)\s*<eos>", "", marked_text).strip()), key=len
+            )
             assert longer.endswith(shorter) and WORD.search(shorter)
         return "trained, and checked against the template's own marks"
     return "trained"
