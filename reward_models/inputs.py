@@ -1,4 +1,4 @@
-"""What the ready-made rewards share: reading a completion, and the cells of its row."""
+"""Helpers that the ready-made rewards share, to read a completion and the cells of its row."""
 
 import ast
 import json
@@ -38,15 +38,15 @@ def answer_text(completion: Completion) -> str | None:
     """
     text = whole_text(completion)
     start = 0
-    awaited = None
-    for found in _QUOTED_OR_MARK.finditer(text):
-        mark = (found["mark"] or "").lower()
-        if awaited is None and mark in REASONING_MARKS:
-            awaited = REASONING_MARKS[mark]
-        elif mark == awaited or (mark and awaited is None):
-            awaited = None
-            start = found.end()
-    if awaited:
+    closing_mark = None
+    for match in _QUOTED_OR_MARK.finditer(text):
+        mark = (match["mark"] or "").lower()
+        if closing_mark is None and mark in REASONING_MARKS:
+            closing_mark = REASONING_MARKS[mark]
+        elif mark == closing_mark or (mark and closing_mark is None):
+            closing_mark = None
+            start = match.end()
+    if closing_mark:
         return None
     answer = text[start:].strip() if start else text
     tagged = re.fullmatch(r"<answer>(.*)</answer>", answer.strip(), re.DOTALL)
@@ -54,30 +54,35 @@ def answer_text(completion: Completion) -> str | None:
 
 
 def column(row: Mapping[str, Any], name: str) -> Any:
-    """The cell under `final_answer`, also where the header says 'Final Answer'. None without such a column."""
+    """The cell in a column such as `final_answer`, even if the header says 'Final Answer'. None if there is none."""
     if name in row:
         return row[name]
-    alike = (header for header in row if re.sub(r"[\s_-]+", "_", header.lower().strip().rstrip("?: ")) == name)
-    return next((row[header] for header in alike), None)
+    headers = (header for header in row if re.sub(r"[\s_-]+", "_", header.lower().strip().rstrip("?: ")) == name)
+    return next((row[header] for header in headers), None)
 
 
 def decoded(cell: Any) -> Any:
-    """A CSV file holds a list of texts, or a dict, as JSON or as Python prints it. '[1, 2]' stays an interval."""
+    """Parses a list of texts or a dict that a CSV file holds as JSON or as Python prints it.
+
+    '[1, 2]' stays text, since it may be an interval.
+    """
     if hasattr(cell, "tolist"):
         return cell.tolist()
     if isinstance(cell, str) and re.match(r"""\s*[\[{]\s*["']""", cell):
         for read in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError):
-                return cell if isinstance(value := read(cell.strip()), set) else value
+                value = read(cell.strip())
+                return cell if isinstance(value, set) else value
     return cell
 
 
 def accepted(cell: Any) -> list[Any]:
-    """Each answer in a cell: none if it is empty, and several if it holds a list, or SQuAD's dict with `text`."""
+    """The accepted answers in a cell: none if it is empty, and several for a list or for SQuAD's dict with `text`."""
     value = decoded(cell)
     if isinstance(value, Mapping) and "text" in value:
         return accepted(value["text"])
     if isinstance(value, list | tuple):
         return [answer for item in value for answer in accepted(item)]
-    is_empty = value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()
-    return [] if is_empty else [cell if isinstance(value, Mapping) else value]
+    if value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip():
+        return []
+    return [cell if isinstance(value, Mapping) else value]

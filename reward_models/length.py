@@ -1,4 +1,4 @@
-"""Rewards for how much is written. Reasoning counts, since it costs as much as the answer."""
+"""Rewards for the length of a completion. Reasoning counts, since it costs as much as the answer."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from reward_models.words import word_count
 
 
 def brevity(completions: Sequence[Completion], scale: float = 400) -> list[float]:
-    """Minus the length in characters, over `scale`. Alone it is best met by silence, so it suits a sum of rewards."""
+    """Minus the length in characters, divided by `scale`. An empty answer scores best, so add it to another reward."""
     return [-len(whole_text(completion)) / scale for completion in completions]
 
 

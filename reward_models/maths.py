@@ -1,4 +1,4 @@
-"""A reward for the right answer to a problem. It needs math-verify."""
+"""A reward for the correct final answer to a maths problem. It needs math-verify."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,19 +17,19 @@ def correct(completion: Completion, **columns: Any) -> float | None:
     if not truths:
         return None
     text = answer_text(completion) or ""
-    return float(any(_answers(text, truth) for truth in truths))
+    return float(any(_is_correct(text, truth) for truth in truths))
 
 
-def _answers(text: str, truth: str) -> bool:
-    given = final_answers(text, in_words=not any(map(str.isdigit, truth)))
+def _is_correct(text: str, truth: str) -> bool:
+    answers = final_answers(text, in_words=not any(map(str.isdigit, truth)))
     # Several values are right if they are one value in several forms, or if together they are a truth of several parts.
-    if given and all(is_equal(truth, each) for each in given):
+    if answers and all(is_equal(truth, answer) for answer in answers):
         return True
-    return len(given) > 1 and is_equal(truth, ", ".join(given))
+    return len(answers) > 1 and is_equal(truth, ", ".join(answers))
 
 
 def _ground_truths(columns: Mapping[str, Any]) -> list[str]:
-    """Any one of them is right."""
+    """The accepted answers in the first of `COLUMNS` that has any. A completion needs to match only one of them."""
     solution = str(column(columns, "solution"))
     for name in COLUMNS:
         cell = decoded(column(columns, name))
@@ -41,7 +41,8 @@ def _ground_truths(columns: Mapping[str, Any]) -> list[str]:
             continue  # it is a topic, or a rating of some other answer
         else:
             texts = [_stated_answer(str(each)) for each in accepted(cell)]
-        if texts := [text for text in texts if text]:
+        texts = [text for text in texts if text]
+        if texts:
             if name == "final_answer":  # OlympiadBench lists the parts of one answer
                 texts = [", ".join(texts)]
             return [text for text in texts if text not in NO_ANSWER]
@@ -49,4 +50,5 @@ def _ground_truths(columns: Mapping[str, Any]) -> list[str]:
 
 
 def _stated_answer(text: str) -> str:
+    """The ground truth in a cell, which may hold a whole worked solution."""
     return ", ".join(final_answers(text, in_words=True)) if is_worked_solution(text) else text.strip()

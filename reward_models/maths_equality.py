@@ -1,4 +1,4 @@
-"""Whether two answers are the same. Numbers, choices and words are compared here, and formulas by math-verify."""
+"""Decides whether two answers are equal. Numbers, choices and words are compared here, and formulas by math-verify."""
 
 import re
 from fractions import Fraction
@@ -9,7 +9,7 @@ from reward_models import maths_symbolic
 LONGEST_ANSWER = 2000  # characters
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf)|boldsymbol|operatorname) ?\{([^{}]*)\}"
-_SET_UNIT = r"\\(?:text|mathrm|mbox) ?\{ *(?!(?:[ei]|[ap]m|or) *\})[A-Za-z]{1,2} *\}(?:\^\{?-?\d\}?)?"
+_TYPESET_UNIT = r"\\(?:text|mathrm|mbox) ?\{ *(?!(?:[ei]|[ap]m|or) *\})[A-Za-z]{1,2} *\}(?:\^\{?-?\d\}?)?"
 # In this order, each pattern is replaced in both answers.
 REWRITES = [
     (r"\\\\(?=[A-Za-z]{3})", r"\\"),  # a command that was escaped twice
@@ -33,8 +33,8 @@ REWRITES = [
     ("¾", r"\\frac{3}{4}"),
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
     (r"(?<=[\d.])[eE]\+?(-?\d+)\b", r" \\times 10^{\1}"),
-    # A short unit is told from a product of variables by being set as text.
-    (rf"(?<=[\d}}]) *{_SET_UNIT}(?: *(?:\\cdot|/)? *{_SET_UNIT})*\.?$", " units"),
+    # A short unit is told from a product of variables by being typeset as text.
+    (rf"(?<=[\d}}]) *{_TYPESET_UNIT}(?: *(?:\\cdot|/)? *{_TYPESET_UNIT})*\.?$", " units"),
     (r"\\(?:text|mathrm|mbox) ?\{([^{}]*)\}", r" \1 "),
     (_TEXT, r"\1"),
     (r"\s+", " "),
@@ -60,78 +60,81 @@ NUMBER = re.compile(
 
 
 @lru_cache(maxsize=4096)  # the completions of a group often agree
-def is_equal(truth: str, given: str) -> bool:
-    if max(len(truth), len(given)) > LONGEST_ANSWER:
-        return truth == given
-    is_set_as_text = "\\text" in truth + given
-    true_letter, truth = _as_choice(_rewritten(truth))
-    given_letter, given = _as_choice(_rewritten(given))
-    if true_letter and given_letter:
-        return true_letter == given_letter
-    if not truth or not given:  # a letter may be in lower case, where it looks like a variable
-        return bool(truth or given) and (true_letter or truth).lower() == (given_letter or given).strip("()").lower()
-    if truth.replace(", ", ",") == given.replace(", ", ","):
+def is_equal(truth: str, answer: str) -> bool:
+    if max(len(truth), len(answer)) > LONGEST_ANSWER:
+        return truth == answer
+    has_text_command = "\\text" in truth + answer
+    true_letter, truth = _as_choice(_normalised(truth))
+    answer_letter, answer = _as_choice(_normalised(answer))
+    if true_letter and answer_letter:
+        return true_letter == answer_letter
+    if not truth or not answer:  # a letter may be in lower case, where it looks like a variable
+        return bool(truth or answer) and (true_letter or truth).lower() == (answer_letter or answer).strip("()").lower()
+    if truth.replace(", ", ",") == answer.replace(", ", ","):
         return True
-    if WORDS.fullmatch(truth) and truth.casefold() == given.casefold():
+    if WORDS.fullmatch(truth) and truth.casefold() == answer.casefold():
         return True
-    is_a_product = not is_set_as_text and re.fullmatch(r"(?!no)[a-z]{2}", truth)  # such as xy
-    if WORDS.fullmatch(truth) and WORDS.fullmatch(given) and not is_a_product:
+    is_a_product = not has_text_command and re.fullmatch(r"(?!no)[a-z]{2}", truth)  # such as xy
+    if WORDS.fullmatch(truth) and WORDS.fullmatch(answer) and not is_a_product:
         # math-verify would multiply their letters, and so find 'east' equal to 'seat'.
-        return sorted(truth.casefold().split(", ")) == sorted(given.casefold().split(", "))
-    if all(re.fullmatch(r"\w+_\{?\d+\}?|\d\d?:[0-5]\d", text) for text in (truth, given)):
+        return sorted(truth.casefold().split(", ")) == sorted(answer.casefold().split(", "))
+    if all(re.fullmatch(r"\w+_\{?\d+\}?|\d\d?:[0-5]\d", text) for text in (truth, answer)):
         # math-verify would drop the base of a number, and read a time of day as a ratio.
-        return re.sub("^0|[{}]", "", truth) == re.sub("^0|[{}]", "", given)
-    return _is_same_value(_bare(truth), _bare(given))
+        return re.sub("^0|[{}]", "", truth) == re.sub("^0|[{}]", "", answer)
+    return _is_same_value(_without_units(truth), _without_units(answer))
 
 
-def _rewritten(text: str) -> str:
+def _normalised(text: str) -> str:
     for pattern, replacement in REWRITES:
         text = re.sub(pattern, replacement, text)
     return text
 
 
 def _as_choice(text: str) -> tuple[str, str]:
-    """'(C) 26' → ('C', '26'). Either may be empty."""
-    found = CHOICE.fullmatch(text)
-    value = (found[2] or found[4] or "") if found else ""
-    if not found or re.search(r"\([A-J]\)|(?:^|, )[A-J]\b", value):
+    """Splits a multiple-choice answer such as '(C) 26' into its letter and its value. Either may be empty."""
+    match = CHOICE.fullmatch(text)
+    value = (match[2] or match[4] or "") if match else ""
+    if not match or re.search(r"\([A-J]\)|(?:^|, )[A-J]\b", value):
         return "", text
-    return found[1] or found[3], value
+    return match[1] or match[3], value
 
 
-def _bare(text: str) -> str:
-    """Without a unit, or separators of thousands."""
+def _without_units(text: str) -> str:
+    """Removes units and thousands separators, and writes a word such as 'million' as a power of ten."""
     text = re.sub(rf"(?<=\d) +({'|'.join(SCALES)})\b", lambda word: rf" \times 10^{{{SCALES[word[1]]}}}", text)
     text = ", ".join(UNIT.sub("", part) for part in text.split(", ")).strip()
     if grouped := re.fullmatch(r"([^,()\[\]]*?(?<![\d.]))([1-9]\d{0,2}(?:[, ]\d{3})+)((?!\d)[^,]*)", text):
         text = grouped[1] + re.sub("[, ]", "", grouped[2]) + grouped[3]
-    return re.sub(r"(?<=\d) (?=\d)", ", ", text)  # or math-verify would read '7 7' as one number
+    return re.sub(r"(?<=\d) (?=\d)", ", ", text)  # otherwise math-verify would read '7 7' as one number
 
 
-def _is_same_value(truth: str, given: str) -> bool:
-    if given.count("=") and "=" not in truth and not re.search("[,;<>]", given):
-        given = _bare(given.rpartition("=")[2].strip())
+def _is_same_value(truth: str, answer: str) -> bool:
+    if "=" in answer and "=" not in truth and not re.search("[,;<>]", answer):
+        answer = _without_units(answer.rpartition("=")[2].strip())
     # 25% is 0.25, and is also the answer 25 to a question that asks for a percentage.
-    if truth.endswith("%") != given.endswith("%"):
-        shares = [rf"{text[:-1]} \times 10^{{-2}}" if text.endswith("%") else text for text in (truth, given)]
-        if _is_same_number(*shares):
+    if truth.endswith("%") != answer.endswith("%"):
+        fractions = [rf"{text[:-1]} \times 10^{{-2}}" if text.endswith("%") else text for text in (truth, answer)]
+        if _is_same_number(*fractions):
             return True
-    return _is_same_number(truth.replace("%", "").strip(), given.replace("%", "").strip())
+    return _is_same_number(truth.replace("%", "").strip(), answer.replace("%", "").strip())
 
 
-def _is_same_number(truth: str, given: str) -> bool:
-    true_number, given_number = _number(truth), _number(given)
-    if true_number is None or given_number is None:
-        return bool(given) and (truth == given or maths_symbolic.is_equal(truth, given))
-    return true_number == given_number or ("." in truth + given and maths_symbolic.is_close(true_number, given_number))
+def _is_same_number(truth: str, answer: str) -> bool:
+    true_number = _number(truth)
+    answer_number = _number(answer)
+    if true_number is None or answer_number is None:
+        return bool(answer) and (truth == answer or maths_symbolic.is_equal(truth, answer))
+    return true_number == answer_number or (
+        "." in truth + answer and maths_symbolic.is_close(true_number, answer_number)
+    )
 
 
 def _number(text: str) -> Fraction | None:
-    found = NUMBER.fullmatch(text)
-    if not found:
+    match = NUMBER.fullmatch(text)
+    if not match:
         return None
-    if found["decimal"]:
-        value = Fraction(found["decimal"]) * Fraction(10) ** int(found["power"] or 0)
+    if match["decimal"]:
+        value = Fraction(match["decimal"]) * Fraction(10) ** int(match["power"] or 0)
     else:
-        value = Fraction(int(found["above"]), int(found["below"]))
-    return -value if found["sign"] == "-" else value
+        value = Fraction(int(match["above"]), int(match["below"]))
+    return -value if match["sign"] == "-" else value

@@ -1,4 +1,4 @@
-"""Finding the final answer in a text: the last one that is marked as such, or else the last result."""
+"""Finds the final answer in a text: the last one that is marked as such, or else the last result."""
 
 import re
 from typing import NamedTuple
@@ -38,6 +38,8 @@ SENTENCE_END = re.compile(r"[.!?](?:\s|$)|[\n。]")
 
 
 class Value(NamedTuple):
+    """A number, a formula or a marked answer, and its span in the text."""
+
     start: int
     end: int
     text: str
@@ -49,7 +51,7 @@ def has_marked_answer(text: str) -> bool:
 
 
 def is_worked_solution(text: str) -> bool:
-    """As against a bare answer, which may have a few words: '18 square feet', 'no real solutions'."""
+    """Whether it is more than a bare answer, which may have a few words: '18 square feet', 'no real solutions'."""
     is_sentence = re.match(r"[A-Z][a-z]+,? .*\d", text, re.DOTALL) and len(_words(text)) > 1
     return has_marked_answer(text) or bool(is_sentence) or len(_words(text)) > 5
 
@@ -59,8 +61,8 @@ def final_answers(text: str, in_words: bool) -> list[str]:
     text = re.sub(r"<<[^<>\n]*>>", "", text)  # GSM8K's notes for a calculator
     text = re.sub(r"\\boxed ([^\s${]+)", r"\\boxed{\1}", text)
     tags = re.finditer(r"<answer>((?:(?!</?answer>).)*+)</answer>", text, re.DOTALL)
-    if tagged := [Value(*tag.span(), tag[1], True) for tag in tags]:
-        contents = _with_neighbours(text, tagged, len(tagged) - 1)
+    if tagged := [Value(*tag.span(), tag[1], is_marked=True) for tag in tags]:
+        contents = _with_alternatives(text, tagged, len(tagged) - 1)
         return [answer for content in contents for answer in final_answers(content, in_words) or [""]]
     boxes = _boxes(text)
     if boxes is None:
@@ -69,26 +71,30 @@ def final_answers(text: str, in_words: bool) -> list[str]:
     for mark in reversed(list(ANNOUNCEMENT.finditer(text, boxes[-1].end if boxes else 0))[-MOST_ANSWERS:]):
         if boxes and not _replaces_a_box(text, mark):
             continue
-        if (announced := _announced(text, mark.end(), values, in_words and not boxes)) is not None:
+        announced = _announced_answer(text, mark.end(), values, in_words and not boxes)
+        if announced is not None:
             return announced
     if boxes:
-        return _with_neighbours(text, values, values.index(boxes[-1]))
+        return _with_alternatives(text, values, values.index(boxes[-1]))
     return _last_result(text, values, in_words)
 
 
 def _boxes(text: str) -> list[Value] | None:
-    """Those that hold something, in the order in which they close. None if the text breaks off inside one."""
+    """The non-empty boxes, in the order in which they close. None if the text is truncated inside one."""
     boxes: list[Value] = []
     opened: list[re.Match[str]] = []
     for token in BOX_OR_BRACE.finditer(text):
         if token[0].endswith("{") and token[0] != r"\{":
             opened.append(token)
-        elif token[0] == "}" and opened and (first := opened.pop())["box"]:
-            holds_a_box = boxes and boxes[-1].start > first.start()
-            if not holds_a_box and (content := text[first.end() : token.start()].strip()):
-                boxes.append(Value(first.start(), token.end(), content, True))
-    is_cut = any(token["box"] and not (boxes and boxes[-1].start > token.start()) for token in opened)
-    return None if is_cut else boxes
+        elif token[0] == "}" and opened:
+            opening = opened.pop()
+            holds_a_box = boxes and boxes[-1].start > opening.start()
+            if opening["box"] and not holds_a_box:
+                content = text[opening.end() : token.start()].strip()
+                if content:
+                    boxes.append(Value(opening.start(), token.end(), content, is_marked=True))
+    is_truncated = any(token["box"] and not (boxes and boxes[-1].start > token.start()) for token in opened)
+    return None if is_truncated else boxes
 
 
 def _values(text: str, boxes: list[Value]) -> list[Value]:
@@ -96,13 +102,13 @@ def _values(text: str, boxes: list[Value]) -> list[Value]:
     values = []
     position = 0
     for box in [*boxes, None]:
-        while found := VALUE.search(text, position, box.start if box else len(text)):
-            if found["dollars"] and _words(found[0]):  # two amounts of money, with a sentence between them
-                position = found.start() + 1
+        while match := VALUE.search(text, position, box.start if box else len(text)):
+            if match["dollars"] and _words(match[0]):  # two amounts of money, with a sentence between them
+                position = match.start() + 1
                 continue
-            position = found.end()
-            if re.search(r"\d|\\[a-z]{2}|[-+=π]", found[0]):  # a lone variable is no result
-                values.append(Value(*found.span(), found[0]))
+            position = match.end()
+            if re.search(r"\d|\\[a-z]{2}|[-+=π]", match[0]):  # a lone variable is no result
+                values.append(Value(*match.span(), match[0]))
         if box:
             values.append(box)
             position = box.end
@@ -117,7 +123,10 @@ def _words(text: str) -> list[str]:
 
 
 def _replaces_a_box(text: str, mark: re.Match[str]) -> bool:
-    """Only values with nothing else in their sentence do. A check of the answer, or a remark on it, has numbers too."""
+    """Whether an announcement after the last box overrides that box.
+
+    It does only if its sentence has nothing but values, since a check of the answer or a remark on it has numbers too.
+    """
     if CHECKS.search(text, max(mark.start() - 20, 0), mark.start()):
         return False
     rest = text[mark.end() :].lstrip(" \t\r\n:*")
@@ -128,7 +137,7 @@ def _replaces_a_box(text: str, mark: re.Match[str]) -> bool:
     return not is_a_sum and bool(JOINS.fullmatch(re.sub(r"[\s$*)]", " ", VALUE.sub(" ", sentence))))
 
 
-def _announced(text: str, start: int, values: list[Value], in_words: bool) -> list[str] | None:
+def _announced_answer(text: str, start: int, values: list[Value], in_words: bool) -> list[str] | None:
     """The answer in the sentence that goes on from `start`. None if it has none, as in 'the answer is right'."""
     start = len(text) - len(text[start:].lstrip(" \t\r\n:*"))
     inside = [value for value in values if value.end > start]
@@ -150,7 +159,7 @@ def _announced(text: str, start: int, values: list[Value], in_words: bool) -> li
     # In 'the answer is 2 boxes * 7 = 14', the first number only begins a sum.
     is_a_sum = len(inside) > 1 and re.fullmatch(r"[A-Za-z ]*[-+*/×=][ \\$]*| x ", text[inside[0].end : inside[1].start])
     results = [value for value in inside if is_a_sum and _follows_equals(text, value)]
-    return _with_neighbours(text, values, values.index(results[-1] if results else inside[0]))
+    return _with_alternatives(text, values, values.index(results[-1] if results else inside[0]))
 
 
 def _is_number(sentence: str, first: Value) -> bool:
@@ -159,12 +168,13 @@ def _is_number(sentence: str, first: Value) -> bool:
 
 def _choice(line: str) -> str | None:
     """The letter that begins 'B) Paris' or 'option (B), since…', unless the line names a second."""
-    found = re.match(r"(?:[Oo]ption |[Cc]hoice )?[$(*]*([A-J])(?:[$)*.,:]|$| (?=because|since|\())", line)
+    match = re.match(r"(?:[Oo]ption |[Cc]hoice )?[$(*]*([A-J])(?:[$)*.,:]|$| (?=because|since|\())", line)
     others = set(re.findall(r"\b[A-HJ]\b(?! [a-z]{3})", line))
-    return found[1] if found and others <= {found[1]} and not OFFERS_ANOTHER.search(line.rstrip(". ")) else None
+    return match[1] if match and others <= {match[1]} and not OFFERS_ANOTHER.search(line.rstrip(". ")) else None
 
 
 def _last_result(text: str, values: list[Value], in_words: bool) -> list[str]:
+    """The answer of a text that marks none: a leading yes or no, a bare line, or the last computed value."""
     line = text.strip().rpartition("\n")[2]
     is_bare = "\n" not in text.strip() and re.search(r"\w", line) and not _words(line)
     if in_words and (verdict := re.match(r"(?i)[\s*]*(yes|no|true|false)\**[,.!]", text)):
@@ -174,25 +184,25 @@ def _last_result(text: str, values: list[Value], in_words: bool) -> list[str]:
     if not values:
         return []
     # In '9 * 2 = 18 dollars in 3 days', the result is what follows the equals sign.
-    place = len(values) - 1
-    while place > 0 and not _follows_equals(text, values[place]):
-        between = text[values[place - 1].end : values[place].start]
+    index = len(values) - 1
+    while index > 0 and not _follows_equals(text, values[index]):
+        between = text[values[index - 1].end : values[index].start]
         if SENTENCE_END.search(between) or re.search(r"\b(?:so|is|are|or|thus|then|and|leav\w+)\b|,", between):
             break
-        place -= 1
-    return _with_neighbours(text, values, place if _follows_equals(text, values[place]) else len(values) - 1)
+        index -= 1
+    return _with_alternatives(text, values, index if _follows_equals(text, values[index]) else len(values) - 1)
 
 
 def _follows_equals(text: str, value: Value) -> bool:
     return text[max(value.start - 6, 0) : value.start].rstrip(" $*").endswith("=")
 
 
-def _with_neighbours(text: str, values: list[Value], place: int) -> list[str]:
-    """The value at `place`, and those that are listed with it, as in '7 or 14'."""
-    first = last = place
-    while first > 0 and _are_listed(text, values[first - 1], values[first], values[place]):
+def _with_alternatives(text: str, values: list[Value], index: int) -> list[str]:
+    """The value at `index`, and those that are listed with it, as in '7 or 14'."""
+    first = last = index
+    while first > 0 and _are_listed(text, values[first - 1], values[first], values[index]):
         first -= 1
-    while last + 1 < len(values) and _are_listed(text, values[last], values[last + 1], values[place]):
+    while last + 1 < len(values) and _are_listed(text, values[last], values[last + 1], values[index]):
         last += 1
     if first > 0 and _is_announced_too(text, values[first - 1], values[first]):
         first -= 1
@@ -206,17 +216,18 @@ def _between(text: str, left: Value, right: Value) -> str:
 
 
 def _are_listed(text: str, left: Value, right: Value, answer: Value) -> bool:
+    """Whether two neighbouring values are items of one list of answers, to which `answer` belongs."""
     between = _between(text, left, right)
     if len(between) > 80:
         return False
     offers_another = OFFERS_ANOTHER.search(between) and not CORRECTS.search(between)
     if left.is_marked and right.is_marked:
         return bool(offers_another or _only_joins(between))
-    if answer.is_marked:  # the working that leads up to a box is no rival to it
+    if answer.is_marked:  # the working that leads up to a box is not an alternative to it
         return bool(left.start >= answer.start and offers_another and JOINS.fullmatch(between))
     if left.is_marked:
         return False
-    # Two numbers with the same unit are rivals. '90 minutes or 1.5 hours' is one answer.
+    # Two numbers with the same unit are alternatives. '90 minutes or 1.5 hours' is one answer.
     unit = re.match(r" [a-z]+\b", between)
     if unit and text.startswith(unit[0], right.end):
         return bool(offers_another and JOINS.fullmatch(between[unit.end() :]))
@@ -226,7 +237,7 @@ def _are_listed(text: str, left: Value, right: Value, answer: Value) -> bool:
 
 
 def _is_announced_too(text: str, left: Value, right: Value) -> bool:
-    """As in 'The answer is 7. The answer is 14', with no word that takes the first one back."""
+    """Whether both are announced, as in 'The answer is 7. The answer is 14', with no word that retracts the first."""
     between = _between(text, left, right)
     if len(between) > 80 or right.is_marked or not ANNOUNCEMENT.search(between):
         return False

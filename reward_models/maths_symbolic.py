@@ -1,7 +1,8 @@
-"""math-verify's comparison of two formulas, in helper processes.
+"""Compares two formulas with math-verify, in worker processes that can be timed out.
 
-Its own time limit is a signal, which only a main thread gets, and no thread can be stopped in the middle of 9^9^9^9.
-So this file is also a script, which answers one line with another and ends itself when a comparison takes too long.
+math-verify's own time limit is a signal, which only the main thread gets, and no thread can be stopped in the middle of
+9^9^9^9. So this file is also a script, which answers each line on its input with one on its output, and exits when a
+comparison takes too long.
 """
 
 import atexit
@@ -19,99 +20,101 @@ from math_verify import LatexNormalizationConfig, verify
 from math_verify.parser import normalize_latex, parse_latex_cached
 from sympy import Expr, Float
 
-SECONDS = 5.0  # as in math-verify
+SECONDS = 5.0  # the time limit of one comparison, as in math-verify
 TOO_SLOW = 1  # the exit status that faulthandler gives
-# Without math-verify's removal of units, which takes the variable from 2m and 3ab.
+# math-verify's removal of units is off, since it would take the variables out of 2m and 3ab.
 NORMALISATION = LatexNormalizationConfig(
     basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none", equations=False
 )
 
-_at_once = threading.Semaphore(min(os.cpu_count() or 1, 8))
-_idle: defaultdict[int, list["subprocess.Popen[str]"]] = defaultdict(list)  # by owner, since a fork must not share them
+_worker_slots = threading.Semaphore(min(os.cpu_count() or 1, 8))
+# By the id of the parent process, since a forked child must not share its parent's workers.
+_idle_workers: defaultdict[int, list["subprocess.Popen[str]"]] = defaultdict(list)
 
 
 def is_close(first: Any, second: Any) -> bool:
-    """For numbers of which one is a decimal: equal to six places and four digits, or up to a float's rounding."""
+    """Whether two numbers, one of them a decimal, agree to six places and four digits, or up to a float's rounding."""
     gap = abs(first - second)
     size = max(abs(first), abs(second))
     return bool(gap * 10**15 <= size or (gap * 2 * 10**6 <= 1 and gap * 10**4 <= size))
 
 
-def is_equal(truth: str, given: str) -> bool:
-    """Both are LaTeX. False if the comparison takes over `SECONDS`."""
-    with _at_once:
-        helper = _take_helper()
-        assert helper.stdin and helper.stdout
+def is_equal(truth: str, answer: str) -> bool:
+    """Whether two LaTeX formulas are equal. False if the comparison takes over `SECONDS`."""
+    with _worker_slots:
+        worker = _take_worker()
+        assert worker.stdin and worker.stdout
         try:
-            print(json.dumps([truth, given, SECONDS]), file=helper.stdin, flush=True)
-            reply = helper.stdout.readline()
+            print(json.dumps([truth, answer, SECONDS]), file=worker.stdin, flush=True)
+            reply = worker.stdout.readline()
         except BaseException:
-            _end(helper)
+            _kill(worker)
             raise
         if reply:
-            _idle[os.getpid()].append(helper)
+            _idle_workers[os.getpid()].append(worker)
             return json.loads(reply)
-        helper.communicate()
-        if helper.returncode != TOO_SLOW:
-            raise RuntimeError(f"the process that compares formulas ended with status {helper.returncode}")
+        worker.communicate()
+        if worker.returncode != TOO_SLOW:
+            raise RuntimeError(f"the process that compares formulas ended with status {worker.returncode}")
         return False
 
 
-def _take_helper() -> "subprocess.Popen[str]":
+def _take_worker() -> "subprocess.Popen[str]":
+    """Returns an idle worker that is still alive, or starts a new one."""
     while True:
         try:
-            helper = _idle[os.getpid()].pop()
+            worker = _idle_workers[os.getpid()].pop()
         except IndexError:
             break
-        if helper.poll() is None:
-            return helper
-    helper = subprocess.Popen(
+        if worker.poll() is None:
+            return worker
+    worker = subprocess.Popen(
         [sys.executable, "-P", __file__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        start_new_session=True,  # a run finishes its iteration after Ctrl-C, which must not reach the helper
+        start_new_session=True,  # a run finishes its iteration after Ctrl-C, which must not reach the worker
     )
-    if not (helper.stdout and helper.stdout.readline()):
-        _end(helper)
+    if not (worker.stdout and worker.stdout.readline()):
+        _kill(worker)
         raise RuntimeError("the process that compares formulas did not start")
-    return helper
+    return worker
 
 
-def _end(helper: "subprocess.Popen[str]") -> None:
-    helper.kill()
-    helper.communicate()
+def _kill(worker: "subprocess.Popen[str]") -> None:
+    worker.kill()
+    worker.communicate()
 
 
 @atexit.register
 def close() -> None:
-    """End the idle helpers. One also ends by itself when its owner is gone."""
-    for helper in _idle.pop(os.getpid(), []):
-        _end(helper)
+    """Ends the idle workers. A worker also exits by itself when its parent is gone."""
+    for worker in _idle_workers.pop(os.getpid(), []):
+        _kill(worker)
 
 
-def _compare(truth: str, given: str) -> bool:
+def _compare(truth: str, answer: str) -> bool:
     try:
-        expected, found = (parse_latex_cached(normalize_latex(text, NORMALISATION)) for text in (truth, given))
-        are_numbers = all(isinstance(each, Expr) and each.is_number for each in (expected, found))
-        if are_numbers and (expected.has(Float) or found.has(Float)):  # math-verify takes any two tiny ones for equal
-            return is_close(expected.doit().evalf(30), found.doit().evalf(30))
-        return verify(expected, found, allow_set_relation_comp=True, timeout_seconds=None)
+        expected, actual = (parse_latex_cached(normalize_latex(text, NORMALISATION)) for text in (truth, answer))
+        are_numbers = all(isinstance(each, Expr) and each.is_number for each in (expected, actual))
+        if are_numbers and (expected.has(Float) or actual.has(Float)):  # math-verify takes any two tiny ones for equal
+            return is_close(expected.doit().evalf(30), actual.doit().evalf(30))
+        return verify(expected, actual, allow_set_relation_comp=True, timeout_seconds=None)
     except Exception:  # the parser raises a plain Exception for what is no formula
-        return truth.replace(" ", "") == given.replace(" ", "")
+        return truth.replace(" ", "") == answer.replace(" ", "")
 
 
 def _serve() -> None:
     logging.disable()  # math-verify would warn that it has no time limit
     replies = sys.stdout
     with open(os.devnull, "w") as sys.stdout:
-        _compare(r"\frac{x}{2}", "0.5 x")  # the first comparison loads the parser, and is not on the clock
+        _compare(r"\frac{x}{2}", "0.5 x")  # the first comparison loads the parser, and is not timed
         print("ready", file=replies, flush=True)
         for line in sys.stdin:
-            truth, given, seconds = json.loads(line)
+            truth, answer, seconds = json.loads(line)
             faulthandler.dump_traceback_later(seconds, exit=True, file=sys.stdout)
-            verdict = _compare(truth, given)
+            verdict = _compare(truth, answer)
             faulthandler.cancel_dump_traceback_later()
             print(json.dumps(bool(verdict)), file=replies, flush=True)
 

@@ -1,4 +1,4 @@
-"""A reward model behind a function of your own. `NAME#LABEL` does the same, on the policy's device."""
+"""Wraps a sentiment classifier as a reward function. The spec `NAME#LABEL` does the same on the policy's device."""
 
 import os
 import threading
@@ -12,10 +12,10 @@ MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 class Sentiment:
-    """The probability of a label, or a regression's output, for the answer alone. A long answer loses its end."""
+    """The probability of a label, or a regression's output, for the answer alone. A long answer is truncated."""
 
     def __init__(self, label: str = "POSITIVE", model: str = MODEL, device: str = "cpu") -> None:
-        # Or, for a model without safetensors, transformers would have a pull request opened on the hub.
+        # Otherwise, for a model without safetensors, transformers would have a pull request opened on the hub.
         os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
         network, report = AutoModelForSequenceClassification.from_pretrained(
             model, use_safetensors=True, trust_remote_code=False, output_loading_info=True
@@ -23,13 +23,13 @@ class Sentiment:
         if report["missing_keys"]:
             raise ValueError(f"'{model}' has no trained weights for {min(report['missing_keys'])}. Name a classifier")
         labels = list(network.config.id2label.values())
-        alike = [label] if label in labels else [each for each in labels if each.lower() == str(label).lower()]
-        if len(alike) != 1:
+        matches = [label] if label in labels else [name for name in labels if name.lower() == str(label).lower()]
+        if len(matches) != 1:
             raise ValueError(f"the label must be one of {labels}")
-        self.label = alike[0]
+        self.label = matches[0]
 
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-        tokenizer.padding_side = "right"  # or padding would move the positions
+        tokenizer.padding_side = "right"  # left padding would shift the positions
         config = network.config.get_text_config()
         # A tokenizer need not know its model's window. RoBERTa counts its positions from after the pad id.
         positions = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)

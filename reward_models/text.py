@@ -27,38 +27,40 @@ class Regex:
 
 
 def exact_match(completion: Completion, answer: Any) -> float | None:
-    """1 if it is the answer, or one of a list of them, whatever the case, the spacing and a closing full stop.
+    """1 if it equals the answer, or one of a list of them, ignoring case, spacing and a closing full stop.
 
     An answer that is stored as a number is compared by value, since a column of floats holds 18 as 18.0.
     """
-    given = _plain(answer_text(completion) or "")
+    text = _normalised(answer_text(completion) or "")
     answers = accepted(answer)
-    return float(bool(given) and any(_matches(given, each) for each in answers)) if answers else None
+    return float(bool(text) and any(_matches(text, each) for each in answers)) if answers else None
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     return re.sub(r"(?<=.) ?[.。।]$", "", " ".join(folded(text).split()))
 
 
-def _matches(given: str, answer: Any) -> bool:
-    if type(answer) in (int, float, Decimal) and NUMBER.fullmatch(given):
-        return Decimal(given.replace(",", "")) == Decimal(str(answer))
-    return given == _plain(str(answer))
+def _matches(text: str, answer: Any) -> bool:
+    if type(answer) in (int, float, Decimal) and NUMBER.fullmatch(text):
+        return Decimal(text.replace(",", "")) == Decimal(str(answer))
+    return text == _normalised(str(answer))
 
 
 def similarity(completion: Completion, reference: Any) -> float | None:
     """The F1 of the answer's words against the reference's, or the best against a list of references."""
-    found = Counter(words_of(answer_text(completion) or ""))
+    answer_words = Counter(words_of(answer_text(completion) or ""))
     texts = [str(each).removesuffix(".0") if isinstance(each, float) else str(each) for each in accepted(reference)]
     references = [Counter(words) for text in texts if (words := words_of(text))]
-    return max((2 * (found & each).total() / (found.total() + each.total()) for each in references), default=None)
+    return max(
+        (2 * (answer_words & each).total() / (answer_words.total() + each.total()) for each in references), default=None
+    )
 
 
 def repetition(completion: Completion, n: int = 3) -> float:
-    """Minus the share of its runs of `n` words that it has had before. Silence meets it too, so it suits a sum.
+    """Minus the share of its word n-grams that are repeats. An empty answer scores best, so add it to another reward.
 
-    It sees the reasoning too, which is where a model most often goes round in circles.
+    It sees the reasoning too, which is where a model most often loops.
     """
     words = words_of(whole_text(completion))
-    runs = [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
-    return len(set(runs)) / len(runs) - 1 if runs else 0.0
+    ngrams = [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
+    return len(set(ngrams)) / len(ngrams) - 1 if ngrams else 0.0

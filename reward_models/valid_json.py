@@ -22,7 +22,7 @@ FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 class ValidJSON:
-    """1 if the answer is JSON, alone or in one code fence, and meets the schema. With none, any object or list."""
+    """1 if the answer is JSON, alone or in one code fence, and meets the schema: by default, any object or list."""
 
     def __init__(self, schema: dict[str, Any] | bool | None = None, check_formats: bool = True) -> None:
         schema = {"type": ["object", "array"]} if schema is None else schema
@@ -30,15 +30,18 @@ class ValidJSON:
         draft.check_schema(schema)
         formats = _format_checker(draft)
         root = specification_with(draft.ID_OF(draft.META_SCHEMA)).create_resource(schema)
-        for part, resolver in _parts(root, REGISTRY.resolver_with_root(root)):
-            if check_formats and part.get("format") in FORMATS_OF_EXTRAS - formats.checkers.keys():
+        for subschema, resolver in _subschemas(root, REGISTRY.resolver_with_root(root)):
+            if check_formats and subschema.get("format") in FORMATS_OF_EXTRAS - formats.checkers.keys():
                 raise ValueError(
-                    f"to check the format '{part['format']}', install jsonschema[format], or set check_formats to false"
+                    f"to check the format '{subschema['format']}', install jsonschema[format], "
+                    "or set check_formats to false"
                 )
             try:
-                resolver.lookup(part.get("$ref", "#"))
+                resolver.lookup(subschema.get("$ref", "#"))
             except Unresolvable:
-                raise ValueError(f"the schema's $ref '{part['$ref']}' is not in it, and none is downloaded") from None
+                raise ValueError(
+                    f"the schema's $ref '{subschema['$ref']}' is not in it, and none is downloaded"
+                ) from None
         self.validator = draft(schema, registry=REGISTRY, format_checker=formats if check_formats else None)
 
     def __call__(self, completion: Completion) -> float:
@@ -48,18 +51,18 @@ class ValidJSON:
     def _is_valid(self, text: str) -> bool:
         fenced = FENCED.fullmatch(text.strip())
         try:
-            return self.validator.is_valid(json.loads(fenced[1] if fenced else text, parse_constant=_refuse))
+            return self.validator.is_valid(json.loads(fenced[1] if fenced else text, parse_constant=_refuse_constant))
         except (ValueError, OverflowError, RecursionError):
             return False
 
 
-def _parts(resource: Resource, resolver: Any) -> Iterator[tuple[dict[str, Any], Any]]:
-    """A schema and those inside it, each with the resolver of its references."""
+def _subschemas(resource: Resource, resolver: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Yields a schema and those inside it, each with the resolver of its references."""
     if isinstance(resource.contents, dict):
         yield resource.contents, resolver
         for inner in resource.subresources():
             if isinstance(inner.contents, dict):
-                yield from _parts(inner, resolver.in_subresource(inner))
+                yield from _subschemas(inner, resolver.in_subresource(inner))
 
 
 def _format_checker(draft: Any) -> FormatChecker:
@@ -72,15 +75,15 @@ def _format_checker(draft: Any) -> FormatChecker:
 
 
 def _is_date_time(text: str) -> bool:
-    """By RFC 3339, which is stricter than Python's reader."""
+    """Checks against RFC 3339, which is stricter than Python's parser."""
     has_the_form = re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[-+]\d\d:\d\d)", text.upper())
     return bool(has_the_form and datetime.fromisoformat(text.upper()))
 
 
 def _is_uri(text: str) -> bool:
-    """A scheme, and then only the characters of RFC 3986."""
+    """Checks for a scheme, followed by only the characters that RFC 3986 allows."""
     return bool(re.fullmatch(r"(?ai)[a-z][a-z\d+.-]*:(?:[\w.~:/?#\[\]@!$&'()*+,;=-]|%[\da-f]{2})*", text))
 
 
-def _refuse(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"JSON has no {constant}")

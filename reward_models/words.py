@@ -1,4 +1,4 @@
-"""Text as words, in any script."""
+"""Splits text into words, in any script."""
 
 import re
 import unicodedata
@@ -12,16 +12,16 @@ _INSIDE_A_WORD = re.compile(r"(?<=\w)'(?=\w)|(?<=\d),(?=\d{3}(?!\d))")
 
 
 def folded(text: str) -> str:
-    """Without the differences of case, width and composition. Superscripts stay, since 10² is not 102."""
-    plain = (each if unicodedata.category(each) == "No" else unicodedata.normalize("NFKD", each) for each in text)
-    return unicodedata.normalize("NFC", "".join(plain).casefold()).replace("’", "'")
+    """Removes differences of case, width and composition. Superscripts stay, since 10² is not 102."""
+    decomposed = (char if unicodedata.category(char) == "No" else unicodedata.normalize("NFKD", char) for char in text)
+    return unicodedata.normalize("NFC", "".join(decomposed).casefold()).replace("’", "'")
 
 
 def words_of(text: str) -> list[str]:
-    """Folded, and without punctuation. "Don't", "3.14" and "1,000" are one word each."""
+    """The folded words, without punctuation. "Don't", "3.14" and "1,000" are one word each."""
     return _WORD.findall(_INSIDE_A_WORD.sub("", folded(text)))
 
 
 def word_count(text: str) -> int:
-    """What spaces set apart, as a word processor counts."""
-    return sum(len(words_of(part)) or 1 if re.search(f"[{_UNSPACED}]", part) else 1 for part in text.split())
+    """Counts as a word processor does: what spaces set apart, and each character of a script that has no spaces."""
+    return sum(max(len(words_of(part)), 1) if re.search(f"[{_UNSPACED}]", part) else 1 for part in text.split())

@@ -12,7 +12,7 @@ from tests.rewards.test_rewards import scored
 
 
 @pytest.fixture(autouse=True, scope="module")
-def no_helper_is_left():
+def no_worker_is_left():
     yield
     maths_symbolic.close()
 
@@ -150,7 +150,7 @@ TRUTHS = [
 
 
 @pytest.mark.parametrize("form", [r"So it is $\boxed{{{}}}$.", "Answer: {}", "<answer>{}</answer>"])
-def test_ground_truths_as_the_well_known_sets_write_them(form):
+def test_ground_truths_are_read_as_the_well_known_sets_write_them(form):
     misjudged = [
         (truth, given)
         for truth, right, wrong in TRUTHS
@@ -160,7 +160,7 @@ def test_ground_truths_as_the_well_known_sets_write_them(form):
     assert misjudged == []
 
 
-def test_choices_words_and_several_parts_in_prose():
+def test_choices_words_and_multi_part_answers_are_found_in_prose():
     assert [correct(f"The answer is {text}", answer="B") for text in ("B) Paris, of 4.", "B or C.", "C.")] == [1, 0, 0]
     assert [correct(f"The answer is A.{text} The answer is B.", answer="B") for text in ("", " Wait.")] == [0, 1]
     assert [correct(f"{text}, since 2 divides it.", answer="yes") for text in ("Yes", "No")] == [1, 0]
@@ -183,7 +183,7 @@ def test_choices_words_and_several_parts_in_prose():
         {"label": 3, "solution": "Take a third of 9."},
     ],
 )
-def test_the_ground_truths_column(columns):
+def test_the_ground_truth_is_found_in_each_known_column(columns):
     assert [correct(text, **columns) for text in ("3", "9")] == [1, 0]
 
 
@@ -192,7 +192,7 @@ def test_a_row_without_a_ground_truth_is_not_scored():
     assert [correct("2", **row) for row in rows] == [None] * 4
 
 
-def test_a_formula_without_end_scores_nothing_on_any_thread(monkeypatch):
+def test_a_formula_that_times_out_scores_zero_on_any_thread(monkeypatch):
     monkeypatch.setattr(maths_symbolic, "SECONDS", 1)
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(correct, r"\boxed{9^{9^{9^{9}}}}", answer="14").result() == 0
@@ -201,6 +201,6 @@ def test_a_formula_without_end_scores_nothing_on_any_thread(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"concurrency": 2}, {"timeout": 60}, {"messages": True}])
-def test_it_scores_however_it_is_called(options):
+def test_the_maths_reward_scores_with_concurrency_a_timeout_or_messages(options):
     entry = {"spec": "reward_models.maths:correct"} | options
     assert scored(entry, [r"\boxed{2^3}", "9"], Prompt("q", {"Answer": 8}))[1] == [1, 0]

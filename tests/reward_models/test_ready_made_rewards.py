@@ -43,7 +43,7 @@ def test_the_answer_is_what_follows_the_reasoning():
     assert answer_text([{"role": "assistant", "content": [{"type": "text", "text": "a"}]}]) == "a"
 
 
-def test_answers_are_judged_without_the_reasoning_and_form_with_it():
+def test_answer_rewards_ignore_the_reasoning_and_format_rewards_see_it():
     assert (text.exact_match(TURNS, "paris"), text.similarity(TURNS, "Paris")) == (1, 1)
     assert (text.exact_match("<think>Paris", "paris"), text.similarity("<think>Paris", "Paris")) == (0, 0)
     assert text.Regex("<think>.*</think>")(TURNS) == 1
@@ -61,7 +61,7 @@ def test_exact_match_takes_answers_as_files_hold_them():
     assert text.exact_match("nan", float("nan")) is None
 
 
-def test_words_in_any_script():
+def test_words_are_compared_and_counted_in_any_script():
     assert text.similarity("我爱北京", "我爱上海") == 0.5
     assert text.similarity("किताब", "कुतुब") == 0  # the same consonants, with other vowels
     assert (text.similarity("3.14", "14.3"), text.similarity("1000", "1,000"), text.similarity("7", 7.0)) == (0, 1, 1)
