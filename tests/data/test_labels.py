@@ -1,4 +1,4 @@
-"""Answers, pairs and thumbs, in the shapes that people have."""
+"""Reading answers, preference pairs and thumbs, in the formats that people have."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,11 @@ from rlhf.data.labels import Labels
 from rlhf.data.prompts import read_prompts
 from tests import tiny
 
-ASKED = [{"role": "user", "content": "Q"}]
+QUESTION = [{"role": "user", "content": "Q"}]
 SHARED = tiny.ROOT.parent / "shared" / "data"
 
 
-def said(text):
+def assistant(text):
     return [{"role": "assistant", "content": text}]
 
 
@@ -27,14 +27,14 @@ def read(source, kind, **columns):
 
 
 @pytest.mark.parametrize("header", ["Best Reply", "best-reply", " BEST  REPLY: ", "Best_Reply?"])
-def test_one_rule_finds_the_prompts_column_and_the_answers(tmp_path, header):
+def test_prompt_and_answer_columns_are_found_however_the_header_spells_them(tmp_path, header):
     (table := tmp_path / "rows.csv").write_text(f"Prompt #,Question?,{header}\n1,Q,A\n")
     assert read(str(table), "demonstration", answer_column="best_reply") == [("Q", {"best_reply": "A"})]
     assert read_prompts(str(table), "best_reply")[0].content == "A"
     assert read_prompts([{header: "A"}], "{best_reply}!")[0].content == "A!"
 
 
-def test_and_the_keys_of_json(tmp_path):
+def test_json_keys_are_matched_whatever_their_case(tmp_path):
     (file := tmp_path / "rows.json").write_text(
         '{"Prompts": [{"Instruction": "Q", "Instances": [{"input": "I", "output": "A"}]}]}'
     )
@@ -53,32 +53,40 @@ def test_two_spellings_of_one_column_are_refused(row):
         ({"prompt": "Q", "chosen": "A", "rejected": "B", "source": "x"}, "Q", {}),
         ({"Question": "Q", "Chosen": "A", "Rejected": "B", "Margin": "1.5"}, "Q", {"margin": 1.5}),
         ({"input": "Q", "chosen": "A", "rejected": "B", "tie": "TRUE", "margin": ""}, "Q", {"tie": True}),
-        ({"prompt": ASKED, "chosen": said("A"), "rejected": said("B")}, ASKED, {}),
-        ({"prompt": "Q", "chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, {}),
-        ({"messages": ASKED + said("A"), "chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, {}),
-        ({"chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, {}),
-        ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}, ASKED, {}),
+        ({"prompt": QUESTION, "chosen": assistant("A"), "rejected": assistant("B")}, QUESTION, {}),
+        ({"prompt": "Q", "chosen": QUESTION + assistant("A"), "rejected": QUESTION + assistant("B")}, QUESTION, {}),
+        (
+            {
+                "messages": QUESTION + assistant("A"),
+                "chosen": QUESTION + assistant("A"),
+                "rejected": QUESTION + assistant("B"),
+            },
+            QUESTION,
+            {},
+        ),
+        ({"chosen": QUESTION + assistant("A"), "rejected": QUESTION + assistant("B")}, QUESTION, {}),
+        ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}, QUESTION, {}),
         ({"chosen": "Q is bad", "rejected": "Q is blue"}, "Q is", {"chosen": " bad", "rejected": " blue"}),
         ({"prompt": "Q", "chosen": "Q A", "rejected": "Q B"}, "Q", {"chosen": " A", "rejected": " B"}),
         ({"prompt": "Q", "chosen": "Q A", "rejected": "B", "margin": "0,5"}, "Q", {"chosen": "Q A", "margin": 0.5}),
         ({"chosen": "天空是A", "rejected": "天空是B"}, "天空是", {}),
-        ({"prompt": "Q", "chosen": {"from": "gpt", "value": "A"}, "rejected": said("B")[0]}, "Q", {}),
+        ({"prompt": "Q", "chosen": {"from": "gpt", "value": "A"}, "rejected": assistant("B")[0]}, "Q", {}),
         ({"prompt": "Q", "Response A": "A", "Response B": "B", "Winner": "Model-A"}, "Q", {}),
         ({"prompt": "Q", "chosen": 7, "rejected": ""}, "Q", {"chosen": "7", "rejected": ""}),
         ({"prompt": "Q", "response_a": "B", "response_b": "A", "winner": "model_b"}, "Q", {}),
         ({"prompt": "Q", "response_a": "A", "response_b": "B", "winner": "tie (bothbad)"}, "Q", {"tie": True}),
     ],
 )
-def test_a_pair(row, prompt, more):
+def test_a_preference_pair_is_read_in_each_format(row, prompt, more):
     assert read([row], "preference") == [(prompt, {"chosen": "A", "rejected": "B", "margin": 0, "tie": False} | more)]
 
 
 @pytest.mark.parametrize(
     "up, down", [(True, False), (1, 0), (1.0, -1.0), ("1", "0"), ("Up", "DOWN"), ("👍", "👎"), ("thumbs_up", "no")]
 )
-def test_thumbs(up, down):
-    rows = [{"prompt": "Q", "response": "A", "rating": up}, {"messages": ASKED + said("B"), "label": down}]
-    expected = [("Q", {"completion": "A", "label": True}), (ASKED, {"completion": "B", "label": False})]
+def test_thumbs_are_read_in_each_spelling(up, down):
+    rows = [{"prompt": "Q", "response": "A", "rating": up}, {"messages": QUESTION + assistant("B"), "label": down}]
+    expected = [("Q", {"completion": "A", "label": True}), (QUESTION, {"completion": "B", "label": False})]
     assert read(rows, "preference") == expected
 
 
@@ -95,7 +103,7 @@ def test_a_missing_answer_is_never_trained_on(kind):
     assert len(read(rows, kind)) == 1
 
 
-def test_nor_is_a_thumb_down_imitated(caplog):
+def test_sft_drops_an_answer_with_a_thumb_down(caplog):
     rows = [{"prompt": "Q", "completion": answer, "label": answer == "A"} for answer in "AB"]
     assert read(rows, "demonstration") == [("Q", {"completion": "A"})]
     assert "1 row was dropped (their 'label'" in caplog.text
@@ -104,7 +112,7 @@ def test_nor_is_a_thumb_down_imitated(caplog):
 @pytest.mark.parametrize(
     "unrated", [{}, {"thumbs": None}, {"thumbs": " "}, {"thumbs": float("nan")}, {"thumbs": "meh"}]
 )
-def test_nor_an_unrated_answer_among_rated_ones(unrated):
+def test_sft_drops_an_unrated_answer_among_rated_ones(unrated):
     rows = [{"prompt": "Q", "response": "unrated"} | unrated]
     rows += [{"prompt": "Q", "response": thumb, "thumbs": thumb} for thumb in ("up", "down")]
     assert read(rows, "demonstration") == [("Q", {"completion": "up"})]
@@ -120,11 +128,11 @@ def test_a_column_that_may_or_may_not_hold_thumbs_is_refused(name, cells):
 
 
 @pytest.mark.parametrize("cells, kept", [(["good", "a bit long", ""], 3), (["good", "bad", "N/A", ""], 1)])
-def test_comments_are_no_thumbs(cells, kept):
+def test_a_column_of_comments_is_not_read_as_thumbs(cells, kept):
     assert len(read([{"prompt": "Q", "output": "A", "feedback": cell} for cell in cells], "demonstration")) == kept
 
 
-def test_scores_are_no_thumbs_and_each_file_has_its_own():
+def test_scores_are_not_read_as_thumbs_and_each_file_is_judged_alone():
     assert len(read([{"prompt": "Q", "output": "A", "score": n} for n in (1, 1, 7, None)], "demonstration")) == 4
     Path("rated.csv").write_text("prompt,output,thumb\nQ,A,up\nQ,B,\n")
     Path("written.csv").write_text("prompt,output\nQ,C\n")
@@ -132,7 +140,7 @@ def test_scores_are_no_thumbs_and_each_file_has_its_own():
 
 
 @pytest.mark.parametrize("classes", [("positive", "negative"), (1, 0), (True, False)])
-def test_a_class_that_is_named_as_the_answer_is_no_thumb(classes):
+def test_a_class_label_that_is_named_as_the_answer_is_not_read_as_a_thumb(classes):
     rows = [{"text": "Q", "Label": label, "rating": 1} for label in classes]
     assert read(rows, "demonstration", answer_column="label") == [("Q", {"label": str(c)}) for c in classes]
     assert read(rows, "preference", answer_column="label") == [("Q", {"label": str(c), "thumb": True}) for c in classes]
@@ -157,18 +165,18 @@ def test_columns_can_be_named_in_a_spreadsheet():
         ({"question": "Q", "answer": 18}, "Q", "18"),
         ({"instruction": "Q", "input": "x", "output": "A"}, "Q\n\nx", "A"),
         ({"instruction": "Q", "instances": [{"input": "", "output": "A"}]}, "Q", "A"),
-        ({"prompt": ASKED, "completion": said("A")}, ASKED, said("A")),
-        ({"messages": ASKED + said("A"), "reference": "no"}, ASKED, said("A")),
-        ({"messages": ASKED + said("A") + ASKED}, ASKED, said("A")),
-        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, ASKED, said("A")),
+        ({"prompt": QUESTION, "completion": assistant("A")}, QUESTION, assistant("A")),
+        ({"messages": QUESTION + assistant("A"), "reference": "no"}, QUESTION, assistant("A")),
+        ({"messages": QUESTION + assistant("A") + QUESTION}, QUESTION, assistant("A")),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, QUESTION, assistant("A")),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "Q", "A"),
-        ({"prompt": "Q", "messages": ASKED + said("A")}, ASKED, said("A")),
-        ({"prompt": "\n\nHuman: Q\n\nAssistant:", "response": " A"}, ASKED, " A"),
-        ({"prompt": ASKED + said("Sure,"), "completion": " A"}, ASKED, "Sure, A"),
-        ({"chosen": ASKED + said("A"), "rejected": ASKED + said("B")}, ASKED, said("A")),
+        ({"prompt": "Q", "messages": QUESTION + assistant("A")}, QUESTION, assistant("A")),
+        ({"prompt": "\n\nHuman: Q\n\nAssistant:", "response": " A"}, QUESTION, " A"),
+        ({"prompt": QUESTION + assistant("Sure,"), "completion": " A"}, QUESTION, "Sure, A"),
+        ({"chosen": QUESTION + assistant("A"), "rejected": QUESTION + assistant("B")}, QUESTION, assistant("A")),
     ],
 )
-def test_an_answer_to_imitate(row, prompt, answer):
+def test_a_demonstration_is_read_in_each_format(row, prompt, answer):
     assert read([row], "demonstration") == [(prompt, {"completion": answer})]
 
 
@@ -176,7 +184,7 @@ def test_rows_that_teach_nothing_are_dropped_and_counted():
     rows = [
         {"prompt": "Q", "chosen": "A", "rejected": "B"},
         {"prompt": "Q", "chosen": "A", "rejected": "A"},
-        {"prompt": "Q", "chosen": ASKED + said("A"), "rejected": ASKED * 2 + said("B")},
+        {"prompt": "Q", "chosen": QUESTION + assistant("A"), "rejected": QUESTION * 2 + assistant("B")},
         {"prompt": "Q", "completion": "A", "label": None},
     ]
     found = read_prompts(rows, split=Labels().preference)
@@ -191,7 +199,7 @@ def test_rows_that_teach_nothing_are_dropped_and_counted():
         ("preference", {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": "1,500"}, "'1,500' is no margin"),
         ("preference", {"prompt": "Q", "chosen": "A", "rejected": "B", "margin": -1}, "at least 0"),
         ("preference", {"prompt": "Q", "chosen": "A", "rejected": {"a": 1}}, "field 'rejected': expected text"),
-        ("preference", {"prompt": "Q", "chosen": ASKED, "rejected": "B"}, "has no answer"),
+        ("preference", {"prompt": "Q", "chosen": QUESTION, "rejected": "B"}, "has no answer"),
         ("preference", {"prompt": "Q", "completion": "A", "rating": 4}, r"\[0\], field 'rating': 4 is no thumb"),
         ("preference", {"prompt": "Q", "completion": "A", "rating": 1, "vote": 0}, "Set label_column"),
         ("preference", {"text": "Q", "label": 1}, "no answer"),

@@ -27,11 +27,11 @@ def call(name="stock", **arguments):
 
 
 def read(source, kind=None, column=None, **options):
-    """It also checks that the rows, as a run stores them, read back as themselves."""
-    how = {"split": kind and getattr(Labels(), kind), "options": ReadOptions(**options)}
-    rows = read_prompts(source, column, **how)
+    """Reads the rows, and checks that they read back as themselves from the form in which a run stores them."""
+    settings = {"split": kind and getattr(Labels(), kind), "options": ReadOptions(**options)}
+    rows = read_prompts(source, column, **settings)
     stored = [json.loads(line) for line in rows.as_json_lines(column)]
-    assert read_prompts(stored, column, **how).digest() == rows.digest()
+    assert read_prompts(stored, column, **settings).digest() == rows.digest()
     return [(row.content, row.columns) for row in rows]
 
 
@@ -39,22 +39,22 @@ def prompts(*arguments, **options):
     return [content for content, _ in read(*arguments, **options)]
 
 
-@pytest.mark.parametrize("spelt", [json.dumps, repr, lambda messages: json.dumps({"messages": messages}, indent=1)])
-def test_a_conversation_in_a_cell(spelt):
+@pytest.mark.parametrize("serialise", [json.dumps, repr, lambda messages: json.dumps({"messages": messages}, indent=1)])
+def test_a_conversation_serialised_in_a_cell_is_parsed(serialise):
     asked, answers = [user("Q")], [assistant("A"), assistant("B")]
-    pandas.DataFrame({"messages": [spelt(asked + answers[:1])]}).to_csv("one.csv", index=False)
+    pandas.DataFrame({"messages": [serialise(asked + answers[:1])]}).to_csv("one.csv", index=False)
     assert read("one.csv") == [(asked, {"reference": "A"})]
     assert read("one.csv", "demonstration") == [(asked, {"completion": answers[:1]})]
-    assert read([{"prompt": spelt(asked), "completion": spelt(answers[:1])}], "demonstration")[0][1] == {
+    assert read([{"prompt": serialise(asked), "completion": serialise(answers[:1])}], "demonstration")[0][1] == {
         "completion": answers[:1]
     }
     ((prompt, pair),) = read(
-        [{"chosen": spelt(asked + answers[:1]), "rejected": spelt(asked + answers[1:])}], "preference"
+        [{"chosen": serialise(asked + answers[:1]), "rejected": serialise(asked + answers[1:])}], "preference"
     )
     assert (prompt, pair["chosen"], pair["rejected"]) == (asked, "A", "B")
 
 
-def test_other_json_stays_text():
+def test_json_that_is_not_a_conversation_stays_text():
     quoted = json.dumps([user("Q"), assistant("A")])
     texts = [f"{quoted} Is this valid?", '[{"name": "x"}]', '{"role": "admin"}', "[1, 2]"]
     assert prompts(texts) == texts
@@ -76,14 +76,14 @@ HISTORY = [user("Hello"), assistant("Good day")]
         {"system_message": "S", "history": [{"user": "Hello", "bot": "Good day"}]},
     ],
 )
-def test_the_system_prompt_and_the_history_come_first(kind, column, more):
+def test_the_system_prompt_and_the_history_come_before_the_prompt(kind, column, more):
     row = {"question": "Q", "chosen": "A", "rejected": "B"}
     found = read([row, row | more, row | {"system": float("nan"), "history": "[]"}], kind, column)
     assert [content for content, _ in found] == ["Q", [system("S"), *HISTORY, user("Q")], "Q"]
     assert kind or more.items() <= found[1][1].items()
 
 
-def test_they_come_once():
+def test_a_system_prompt_or_history_that_the_prompt_has_is_not_added_again():
     sides = {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("B")]}
     assert prompts([sides | {"system": "S"}], "preference") == [[system("S"), user("Q")]]
     whole = [system("S"), *HISTORY, user("Q")]
@@ -101,7 +101,7 @@ def test_a_passage_is_shown_with_its_question():
     assert prompts([row | {"question": "Given P, Q"}]) == ["Given P, Q"]
 
 
-def test_of_a_record_only_the_title_and_the_text_are_shown():
+def test_only_the_title_and_the_text_of_a_passages_record_are_shown():
     def shown(context):
         return prompts([{"question": "Q", "context": context}])[0]
 
@@ -124,7 +124,7 @@ def test_a_history_ends_before_the_current_question(kind):
         assert prompts([{"prompt": "Q", "history": HISTORY + rest, "response": "A"}], kind) == [[*HISTORY, user("Q")]]
 
 
-def test_but_a_question_may_be_asked_again():
+def test_a_history_keeps_the_same_question_if_it_had_another_answer():
     row = {"prompt": "Hello", "history": HISTORY, "response": "A"}
     assert prompts([row], "demonstration") == [[*HISTORY, user("Hello")]]
 
@@ -139,14 +139,14 @@ def test_a_text_that_has_its_history_or_system_prompt_stays_that_text(more):
 
 @pytest.mark.parametrize("column", ["prompt", "instruction", "question"])
 @pytest.mark.parametrize("choices", [["3", "4"], [3, 4.0], {"A": 3, "B": 4}, {"text": ["3", "4"], "label": ["X", "Y"]}])
-def test_an_answer_is_not_taught_without_its_choices(column, choices):
+def test_sft_refuses_a_question_that_lacks_its_choices(column, choices):
     row = {"options": choices, "output": "B"}
     with pytest.raises(rlhf.UsageError, match=r"field 'options'.*template"):
         read([row | {column: "2 + 2?"}], "demonstration")
     assert prompts([row | {column: "3 or 4?"}], "demonstration") == ["3 or 4?"]
 
 
-def test_unless_the_user_has_another_use_for_it():
+def test_a_passage_is_not_shown_if_its_column_has_another_use():
     row = {"question": "Q", "context": "P"}
     assert prompts([row], None, "question") == prompts([{"title": "Q", "article": "P"}], None, "title") == ["Q"]
     assert prompts([row], None, "{question}") == prompts([row], shown_columns=("context",)) == ["Q"]
@@ -179,7 +179,7 @@ def test_what_the_model_would_miss_is_refused_by_name(more, message):
         read([row, row | more], "demonstration")
 
 
-def test_so_are_choices_and_a_data_sets_pictures():
+def test_unseen_choices_and_a_data_sets_images_are_refused_by_name():
     with pytest.raises(rlhf.UsageError, match=r"field 'choices'.*template"):
         read([{"question": "Which is red?", "choices": ["Mars", "Venus"]}])
     assert prompts([{"question": "Mars or Venus?", "choices": ["Mars", "Venus"]}]) == ["Mars or Venus?"]
@@ -209,29 +209,29 @@ def test_a_rows_tools_and_options_are_parsed(kind, more):
     assert read([row | {"tools": "hammer"}], kind)[0][1].get("tools") == (None if kind else "hammer")
 
 
-ASKS = {"name": "stock", "arguments": {"item": "pear"}}
+STOCK_CALL = {"name": "stock", "arguments": {"item": "pear"}}
 
 
 @pytest.mark.parametrize(
     "middle",
     [
-        [{"from": "function_call", "value": json.dumps(ASKS)}, {"from": "observation", "value": '{"left": 41}'}],
-        [{"role": "tool_call", "content": json.dumps(ASKS)}, {"role": "tool_response", "content": {"left": 41}}],
-        [assistant(None, function_call=ASKS), {"role": "function", "content": '{"left": 41}'}],
+        [{"from": "function_call", "value": json.dumps(STOCK_CALL)}, {"from": "observation", "value": '{"left": 41}'}],
+        [{"role": "tool_call", "content": json.dumps(STOCK_CALL)}, {"role": "tool_response", "content": {"left": 41}}],
+        [assistant(None, function_call=STOCK_CALL), {"role": "function", "content": '{"left": 41}'}],
         [assistant(None, tool_calls=json.dumps([call(item="pear")])), tool('{"left": 41}')],
-        [assistant(tool_calls=[ASKS]), tool('{"left": 41}')],
+        [assistant(tool_calls=[STOCK_CALL]), tool('{"left": 41}')],
         [
             assistant([{"type": "tool_use", "name": "stock", "input": {"item": "pear"}}]),
             user([{"type": "tool_result", "content": [{"type": "text", "text": '{"left": 41}'}]}]),
         ],
     ],
 )
-def test_tool_use_in_any_spelling(middle):
+def test_tool_use_is_read_in_each_format(middle):
     expected = [user("Q"), assistant(tool_calls=[call(item="pear")]), tool('{"left": 41}')]
     assert prompts([{"messages": [user("Q"), *middle, assistant("A")]}], "demonstration") == [expected]
 
 
-def test_words_and_parallel_calls_are_one_turn():
+def test_text_and_parallel_tool_calls_are_one_turn():
     calls = [{"role": "tool_call", "content": json.dumps({"name": name, "arguments": {}})} for name in "fg"]
     thought = assistant([{"type": "thinking", "thinking": "T"}, {"type": "text", "text": "Wait"}])
     ((_, columns),) = read([[user("Q"), thought, *calls]], "demonstration")
@@ -283,7 +283,7 @@ def test_a_column_of_reasoning_belongs_to_the_answer():
     "more, column",
     [({"label": 1}, None), ({"rating": 5}, None), ({"reasoning": "multi-hop"}, None), ({}, "completion")],
 )
-def test_but_not_a_raters_reasons_or_a_category_or_beside_a_named_answer(more, column):
+def test_a_reasoning_column_is_ignored_beside_a_rating_or_a_named_answer_or_as_a_tag(more, column):
     row = {"prompt": "Q", "completion": "A", "reasoning": "It is polite."} | more
     assert read_prompts([row], split=Labels(column).demonstration)[0].columns == {"completion": "A"}
 
@@ -300,7 +300,7 @@ def test_but_not_a_raters_reasons_or_a_category_or_beside_a_named_answer(more, c
         ({}, {"message_loss_mask": [0, 0, 0, 1]}),
     ],
 )
-def test_a_turn_that_is_marked_as_not_to_be_trained(mark, of_row):
+def test_a_turn_that_is_marked_as_not_to_be_trained_gets_weight_zero(mark, of_row):
     row = {"messages": [user("Q"), assistant("bad") | mark, user("R"), assistant("A", train=True)], "system": "S"}
     ((prompt, columns),) = read([row | of_row], "demonstration")
     assert [message.get("weight") for message in prompt + columns["completion"]] == [None, None, 0, None, None]
@@ -337,7 +337,7 @@ BEST = [user("Q"), assistant("best")]
 
 
 @pytest.mark.parametrize("source", [TREE, pandas.DataFrame(TREE)])
-def test_a_tree_of_messages(source):
+def test_a_tree_of_messages_gives_prompts_demonstrations_and_pairs(source):
     found = [(content, row["reference"]) for content, row in read(source)]
     assert found == [([*BEST, user("again")], "yes"), ([user("Q")], "best"), ([*BEST, user("more")], "no")]
     whole = [content + row["completion"] for content, row in read(source, "demonstration")]
@@ -362,7 +362,7 @@ Ticket ID;Sent at;Sender;Message;Thumbs
 """
 
 
-def test_an_export_with_a_conversation_id(tmp_path):
+def test_an_exports_messages_are_joined_by_their_conversation_id(tmp_path):
     (path := tmp_path / "chats.csv").write_text(EXPORT)
     first, second = [user("Open today?")], [user("Hello\nIt is late")]
     assert prompts(path) == prompts(path, None, "message") == [first, second]
@@ -408,7 +408,7 @@ def test_messages_that_nothing_joins_are_refused_and_other_roles_are_columns():
         ({"order": 77, "created": 1767607200}, {"order": 77, "created": 1767607260}),
     ],
 )
-def test_however_its_columns_give_the_time(earlier, later):
+def test_an_export_is_sorted_by_whichever_columns_give_the_time(earlier, later):
     rows = [{"chat_id": 1} | later | assistant("A"), {"chat_id": 1} | earlier | user("Q")]
     assert prompts(rows, "demonstration") == prompts(rows[::-1], "demonstration") == [[user("Q")]]
 
@@ -420,10 +420,10 @@ def test_a_time_that_cannot_be_read_is_refused(time):
         read(rows)
 
 
-def test_a_private_note_is_no_part_of_an_answer():
-    said = [user("Q", public=True), assistant("A fraud?", public="FALSE"), assistant("A", public=True)]
+def test_a_private_note_is_left_out_of_the_answer():
+    with_note = [user("Q", public=True), assistant("A fraud?", public="FALSE"), assistant("A", public=True)]
     direct = [user("Q", public=False), assistant("A", public=False)]
-    for messages in (said, direct):
+    for messages in (with_note, direct):
         rows = [message | {"ticket_id": 1} for message in messages]
         assert read(rows, "demonstration") == [([user("Q")], {"completion": [assistant("A")]})]
 
@@ -436,7 +436,7 @@ def test_a_private_note_is_no_part_of_an_answer():
         ({"ticket": 1, "sender": "customer", "reply": "A"}, {"ticket": 1, "sender": "agent", "reply": "B"}),
     ],
 )
-def test_an_ordinary_table_is_no_chat_log(first, second):
+def test_an_ordinary_table_is_not_read_as_a_chat_log(first, second):
     rows = [first | {"text": "Q"}, second | {"text": "R"}]
     assert prompts(rows) == prompts(rows, None, "text") == ["Q", "R"]
     assert misreadings.suspected_in(rows, None, ReadOptions(), None, False) == []
@@ -447,7 +447,7 @@ def test_words_with_a_slash_are_prompts():
     assert all(map(is_list_of_sources, (["and/or#train", "TCP/IP"], ["openai/gsm8k"], ["cais/mmlu:all"])))
 
 
-def test_only_a_column_that_changes_a_row_was_misread():
+def test_only_a_column_that_changes_a_row_is_reported_as_misread():
     def causes(**row):
         return misreadings.suspected_in([row | {"completion": "A"}], None, ReadOptions(), Labels(), False)
 

@@ -73,7 +73,7 @@ def texts(excluded):
 )
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
-def test_any_text_stays_itself(name, data):
+def test_any_text_round_trips_through_each_file_format(name, data):
     # A table reads any line ending as a newline, and XML cannot hold most control characters.
     excluded = "".join(map(chr, [*range(32), 0xFFFE, 0xFFFF])) if "xlsx" in name else "\r\ufeff" if "sv" in name else ""
     row = st.fixed_dictionaries({"prompt": texts(excluded), "answer": texts(excluded)})
@@ -84,7 +84,7 @@ def test_any_text_stays_itself(name, data):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(texts("\r\ufeff\0\x1f").map(lambda text: text.replace("\n", "\u2028").rstrip()), min_size=1))
-def test_so_does_a_line_of_plain_text_or_of_a_lone_column(lines):
+def test_any_line_round_trips_through_a_text_file_and_a_one_column_table(lines):
     Path("p.txt").write_text("\n".join(lines), "utf-8")
     write("p.csv", [{"prompt": line} for line in lines])
     assert list(read_prompts("p.txt").contents()) == list(read_prompts("p.csv").contents()) == lines
@@ -92,7 +92,7 @@ def test_so_does_a_line_of_plain_text_or_of_a_lone_column(lines):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n"])
-def test_files_as_people_save_them(encoding, newline):
+def test_files_are_read_with_any_encoding_line_ending_and_delimiter(encoding, newline):
     Path("p.jsonl").write_bytes(newline.join(json.dumps(row, ensure_ascii=False) for row in ROWS).encode(encoding))
     options = ReadOptions() if encoding.startswith("utf-8") else ReadOptions(encoding)
     assert as_rows(read_prompts("p.jsonl", options=options)) == ROWS
@@ -105,7 +105,7 @@ def test_files_as_people_save_them(encoding, newline):
 
 @pytest.mark.parametrize("encoding", ["cp1250", "cp1252", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("name", ["p.txt", "p.csv"])
-def test_another_encoding_is_never_guessed(name, encoding, capsys):
+def test_an_encoding_other_than_utf_8_is_never_guessed(name, encoding, capsys):
     Path(name).write_bytes("prompt\nNapisz krótko\n".encode(encoding))
     with pytest.raises(rlhf.UsageError, match=r"line \d: this is not UTF-8 text. Set encoding"):
         read_prompts(name)
@@ -120,7 +120,7 @@ def test_the_line_that_does_not_decode_is_named():
 
 
 @pytest.mark.parametrize("name", ["western", "base64"])
-def test_an_encoding_must_be_one_of_text(name):
+def test_an_unknown_or_binary_encoding_is_refused(name):
     with pytest.raises(rlhf.UsageError, match="which Python does not know"):
         rlhf.Config(model="m", prompts="p.txt", reward=len, encoding=name)
 
@@ -133,7 +133,7 @@ def test_what_the_terminal_cannot_encode_is_escaped(monkeypatch):
     assert rb"\u6c34\u679c" in terminal.buffer.getvalue()
 
 
-def test_a_list_of_files_is_read_and_never_prompted(capsys):
+def test_a_list_of_file_names_is_read_as_files_and_not_as_prompts(capsys):
     Path("folder").mkdir()
     for name in ("a.jsonl", "b c.csv", "folder/d.parquet"):
         write(name, [{"prompt": f"in {name}"}])
@@ -150,8 +150,11 @@ def test_a_list_of_files_is_read_and_never_prompted(capsys):
         assert list(read_prompts(texts).contents()) == texts
 
 
-def test_tables_in_memory():
-    rows = [{"messages": said("q"), "n": 1, "system": None}, {"messages": said("r"), "n": None, "system": None}]
+def test_arrow_pandas_and_numpy_tables_are_read():
+    rows = [
+        {"messages": conversation("q"), "n": 1, "system": None},
+        {"messages": conversation("r"), "n": None, "system": None},
+    ]
     expected = [{"prompt": row["messages"], "n": row["n"], "system": None} for row in rows]
     table = pyarrow.Table.from_pylist(rows)  # pandas makes arrays of its lists, and NaN of its nulls
     for source in (table, table.to_pandas(), pandas.DataFrame(rows, index=[7, 3])):
@@ -160,14 +163,14 @@ def test_tables_in_memory():
     assert list(read_prompts(texts).contents()) == list(read_prompts(texts.to_numpy()).contents()) == ["a", "b"]
 
 
-def test_text_that_was_pasted_from_a_chat():
+def test_code_fences_and_comments_pasted_from_a_chat_are_ignored():
     texts = {"p.csv": 'prompt, answer\ncafé, "007"', "p.jsonl": f"// one row\n{json.dumps(ROWS[0])}"}
     for name, text in (texts | {"p.json": "// one row\n" + json.dumps(ROWS[:1], indent=1)}).items():
         Path(name).write_text(f"```{name[2:]}\n{text}\n```\n", "utf-8")
         assert as_rows(read_prompts(name)) == ROWS[:1]
 
 
-def test_the_totals_under_a_table_are_no_prompt():
+def test_the_row_of_totals_under_a_table_is_dropped():
     Path("p.csv").write_text("prompt,points\nSum,3\nTotal recall,4\nTotal,7\n,\n")
     assert list(read_prompts("p.csv").contents()) == ["Sum", "Total recall"]
 
@@ -195,7 +198,7 @@ def test_excel_numbers_read_as_they_are_shown_and_a_sheet_can_be_named():
         read_prompts("second.xlsx")
 
 
-def test_an_excel_formula_without_a_value_is_pointed_out_once(caplog):
+def test_excel_formulas_without_a_value_give_one_warning(caplog):
     book = openpyxl.Workbook()
     for row in (["prompt", "answer", "note"], ["a", None, "fine"], ["b", "=1+1"], ["c", "=1+1"]):
         book.active.append(row)
@@ -205,7 +208,7 @@ def test_an_excel_formula_without_a_value_is_pointed_out_once(caplog):
     assert message.startswith("p.xlsx, cell B3") and "no saved value" in message
 
 
-def test_an_error_of_excels_is_neither_a_prompt_nor_an_answer():
+def test_a_row_whose_prompt_or_answer_is_an_excel_error_is_dropped():
     book = openpyxl.Workbook()
     rows = [["a", "1", "#REF!"], ["b", "#N/A", ""], ["#VALUE!", "2", ""], ["What is #N/A?", "typed", ""]]
     for row in (["prompt", "answer", "note"], *rows):
@@ -226,7 +229,7 @@ def test_folders_and_globs_keep_their_splits_apart():
     assert read_prompts("data", held_out=True)[0].content == "test.parquet"
 
 
-def test_a_data_set_has_configs_and_splits(monkeypatch):
+def test_a_data_sets_config_and_split_can_be_named(monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache"))
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     Path("set").mkdir()
@@ -248,26 +251,38 @@ def test_a_data_set_has_configs_and_splits(monkeypatch):
     assert asked == [(("owner/name", "main"), {"split": "test[:9]"})]
 
 
-def said(*turns):
+def conversation(*turns):
     return [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=False)]
 
 
 PARTS = [{"type": "text", "text": "a", "value": None}, {"type": "text", "value": "b"}]
 SHAPES = {
     "a usual name": ({"Question": "q", "answer": "a"}, "q", None),
-    "OpenAI": ({"messages": said("q", "a")}, said("q"), "a"),
-    "parts": ({"messages": said(PARTS)}, said("ab"), None),
-    "ShareGPT": ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}, said("q"), "a"),
+    "OpenAI": ({"messages": conversation("q", "a")}, conversation("q"), "a"),
+    "parts": ({"messages": conversation(PARTS)}, conversation("ab"), None),
+    "ShareGPT": (
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
+        conversation("q"),
+        "a",
+    ),
     "Alpaca": ({"instruction": "Do", "input": "this", "output": "a"}, "Do\n\nthis", None),
     "Alpaca, no input": ({"instruction": "Do", "input": "", "text": "Do. Done"}, "Do", None),
     "self-instruct": ({"instruction": "Do", "instances": [{"input": "this", "output": "a"}]}, "Do\n\nthis", None),
-    "verl": ({"prompt": said("q"), "reward_model": {"ground_truth": "1"}}, said("q"), None),
-    "a transcript": ({"text": "\n\nHuman: q\n\nAssistant: a\n\nHuman: r\n\nAssistant: b"}, said("q", "a", "r"), "b"),
-    "a pair": ({"prompt": "q", "chosen": said("q", "a"), "rejected": said("q", "b")}, "q", None),
-    "a pair of conversations": ({"chosen": said("q", "a"), "rejected": said("q", "b")}, said("q"), None),
+    "verl": ({"prompt": conversation("q"), "reward_model": {"ground_truth": "1"}}, conversation("q"), None),
+    "a transcript": (
+        {"text": "\n\nHuman: q\n\nAssistant: a\n\nHuman: r\n\nAssistant: b"},
+        conversation("q", "a", "r"),
+        "b",
+    ),
+    "a pair": ({"prompt": "q", "chosen": conversation("q", "a"), "rejected": conversation("q", "b")}, "q", None),
+    "a pair of conversations": (
+        {"chosen": conversation("q", "a"), "rejected": conversation("q", "b")},
+        conversation("q"),
+        None,
+    ),
     "a pair of transcripts": (
         {s: f"\n\nHuman: q\n\nAssistant: I {s}" for s in ("chosen", "rejected")},
-        said("q"),
+        conversation("q"),
         None,
     ),
     "a pair of texts": ({"chosen": "The sky is blue", "rejected": "The sky is black"}, "The sky is", None),
@@ -324,7 +339,7 @@ def test_check_shows_how_a_file_was_read_without_a_model(capsys):
     assert all(text in shown for text in ("semicolons", "the column 'question'", "\\x1b[2Jone", "answer: 007"))
 
 
-def test_lists_and_datasets():
+def test_lists_and_dataset_objects_are_read():
     assert as_rows(read_prompts(datasets.Dataset.from_list(ROWS).with_format("numpy"))) == ROWS
     assert as_rows(read_prompts([ROWS[0], "null"])) == ROWS
     assert read_prompts([{"q": "a", "prompt": "b"}], "q")[0].content == "a"
@@ -354,7 +369,7 @@ BAD = {
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_bad_files(name):
+def test_a_bad_file_is_refused_with_its_cause(name):
     Path(name).write_bytes(BAD[name][0])
     with pytest.raises(rlhf.UsageError, match=BAD[name][1]):
         read_prompts(name)
@@ -372,6 +387,6 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on():
 
 
 @given(st.integers(1, 9), st.integers(1, 20))
-def test_each_pass_has_each_prompt_once(size, count):
+def test_each_epoch_has_each_prompt_once(size, count):
     stream = [row for start in range(0, 3 * size, count) for row in prompt_order(size, start, count, seed=0)]
     assert [sorted(stream[start : start + size]) for start in (0, size, 2 * size)] == [list(range(size))] * 3
