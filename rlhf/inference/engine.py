@@ -54,15 +54,15 @@ class Completion:
 
 
 class PolicyWeights(Iterator[tuple[str, Tensor]]):
-    """The policy's trained weights, by their names in `named_parameters`. Frozen weights never change.
+    """The policy's trained weights, by their names in the transformers model. Frozen weights never change.
 
     A sharded weight is gathered only when its turn comes. Copy each tensor, since the learner goes on changing it.
     """
 
     def __init__(self, model: Any) -> None:
-        # With an adapter, the names are those of `peft.get_peft_model(base, adapter_config)`.
+        # With an adapter, the names are those that the model has after `model.add_adapter(adapter_config)`.
         self.adapter_config = model_utils.adapter_config(model) if model_utils.has_adapter(model) else None
-        self._trained = (item for item in model.named_parameters() if item[1].requires_grad)
+        self._trained = (item for item in model_utils.unwrapped(model).named_parameters() if item[1].requires_grad)
 
     def __next__(self) -> tuple[str, Tensor]:
         name, weight = next(self._trained)

@@ -101,7 +101,7 @@ def test_markers_in_tools_arguments_and_a_rows_options_stay_text():
 def test_an_answer_that_quotes_the_end_marker_continues_after_it(template):
     own, end = tiny.tokenizer(template), "<end>" if template else "<eos>"
     run = labelled.loop("sft", tiny.model(), tokenizer=own, data=[{"prompt": "q", "completion": f"a{end}b"}])
-    (text,) = run.parts.examples[0].texts
+    (text,) = run.examples[0].texts
     trained = [id for id, is_action in zip(text.tokens, text.is_action, strict=True) if is_action]
     assert own.decode(trained) == f"a{end}b{end}" and markers_in(own, trained) == [end]
 
@@ -293,7 +293,7 @@ def test_special_tokens_in_what_continues_a_lone_text_are_tokens_and_a_logged_en
     run = labelled.loop(
         "sft", tiny.model(vocab_size=261), tokenizer=own, data=[{"prompt": "q", "completion": "<calc>1"}]
     )
-    assert run.parts.examples[0].texts[0].tokens.tolist() == own.encode("q<calc>1<eos>")
+    assert run.examples[0].texts[0].tokens.tolist() == own.encode("q<calc>1<eos>")
     assert sft_texts(tiny.TEMPLATE, {"prompt": "q", "completion": "a<end>"})[0].endswith("[a<end>]")
 
 

@@ -1,6 +1,5 @@
 """An engine over stock transformers, as a user would write one. It gives only tokens and log-probs."""
 
-import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,9 +19,11 @@ class StockEngine(rlhf.Engine):
         self.waiting.pop(id, None)
 
     def update_weights(self, weights, version):
-        if weights.adapter_config and not isinstance(self.model, peft.PeftModel):
-            self.model = peft.get_peft_model(self.model, weights.adapter_config).eval()
-        self.model.load_state_dict(dict(weights), strict=False)
+        if weights.adapter_config and not hasattr(self.model, "peft_config"):
+            self.model.add_adapter(weights.adapter_config)
+            self.model.eval()
+        for name, tensor in weights:
+            self.model.get_parameter(name).data.copy_(tensor)
         self.version = version
 
     @torch.no_grad()

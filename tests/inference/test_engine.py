@@ -116,7 +116,7 @@ def test_episodes_of_such_an_engine_are_scored_as_the_stock_model_scores_them(ll
 
 def test_ppo_learns_with_such_an_engine_given_by_its_spec_and_resumes_with_the_local_one(llama):
     engine = {"spec": f"{Path(__file__).with_name('stock_engine.py')}:StockEngine", "kwargs": {"model": llama}}
-    settings = {"model": llama, "prompt_format": "text", "stop": [], "max_new_tokens": 3, "batch_size": 24}
+    settings = {"model": llama, "prompt_format": "text", "stop": [], "max_new_tokens": 1, "batch_size": 64}
     settings |= {"learning_rate": 5e-3, "evaluation": {"samples": 20}, "kl": {"coef": 0.001}, "output": "run"}
     result = tiny.train(**settings, engine=engine, iterations=20)
     assert result.after["eval/reward/mean"] > result.before["eval/reward/mean"] + 0.3

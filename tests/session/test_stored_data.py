@@ -64,7 +64,7 @@ def test_a_held_out_prompt_is_played_once_however_often_it_is_copied(model_folde
     assert rlhf.evaluate("run", **QUIET).after["eval/episodes"] == held
     answers = [row | {"completion": "a"} for row in ROWS]
     loop = labelled.loop("sft", model_folder, data=answers * 5, eval_data=None)
-    assert (len(loop.parts.examples), len(loop.parts.held_out)) == (5 * (20 - held), held)
+    assert (len(loop.examples), len(loop.held_out)) == (5 * (20 - held), held)
 
 
 def test_a_run_that_began_with_every_copy_keeps_them(model_folder, seeded_split):

@@ -46,7 +46,7 @@ def test_the_loss_and_its_gradient_are_trls(chat):
 def marked(template, row, **settings):
     """The row's texts, with each run of trained tokens in brackets."""
     tokenizer = tiny.tokenizer(template)
-    (example,) = labelled.loop("sft", tiny.model(), tokenizer=tokenizer, data=[row], **settings).parts.examples
+    (example,) = labelled.loop("sft", tiny.model(), tokenizer=tokenizer, data=[row], **settings).examples
     pieces = (zip(text.tokens, text.is_action, strict=True) for text in example.texts)
     texts = (
         "".join(("[{}]" if trained else "{}").format(tokenizer.decode([id])) for id, trained in own) for own in pieces
