@@ -27,12 +27,12 @@ class Markup:
         longest_first = sorted((name for name in self.markers if len(name) > 1), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # the fallback never matches
 
-    def quoted(self, value: Any, keep: Collection[str] = ()) -> Any:
+    def escaped(self, value: Any, keep: Collection[str] = ()) -> Any:
         """Copies a text or JSON value with `CUT` inside every marker, except those in `keep`."""
         if isinstance(value, Mapping):
-            return {self.quoted(key): self.quoted(inner) for key, inner in value.items()}
+            return {self.escaped(key): self.escaped(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
-            return [self.quoted(inner) for inner in value]
+            return [self.escaped(inner) for inner in value]
         if not isinstance(value, str):
             return value
         # One marker may lie within another, so this repeats until nothing changes.
@@ -77,11 +77,11 @@ def _with_cut(marker: str) -> str:
     return marker[:index] + CUT + marker[index:]
 
 
-def unquoted(text: str) -> str:
+def unescaped(text: str) -> str:
     return text.replace(CUT, "")
 
 
-def shared_start(one: str, other: str) -> str:
+def common_prefix(one: str, other: str) -> str:
     """The common prefix of two texts. It never ends inside a tag, so `<think>` and `</think>` share nothing."""
     length = next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
     if length is None:

@@ -83,7 +83,7 @@ class Renderer:
             raise conversation.refusal(str(error)) from None
         return conversation
 
-    def idle_option(self, options: Mapping[str, Any]) -> str | None:
+    def unused_option(self, options: Mapping[str, Any]) -> str | None:
         """Says which option the template never reads, if any. Switching off a feature that it lacks is no mistake."""
         variables = self.template.variables
         for name, value in options.items():
@@ -105,8 +105,8 @@ class Renderer:
         options = dict(self.template.options)
         overrides = columns.get("chat_template_kwargs")
         if isinstance(overrides, Mapping):
-            options |= self.markup.quoted(self._template_options(overrides, f"{origin}: chat_template_kwargs"))
-            if cause := self.idle_option(overrides):
+            options |= self.markup.escaped(self._template_options(overrides, f"{origin}: chat_template_kwargs"))
+            if cause := self.unused_option(overrides):
                 raise UsageError(f"{origin}: {cause} Remove it from the row's chat_template_kwargs.")
         tools = columns.get("tools")
         if tools and isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools):
@@ -114,14 +114,14 @@ class Renderer:
             offered = list(options.get("tools") or ())
             offered_names = set(map(_tool_name, offered))
             options["tools"] = offered + [
-                self.markup.quoted(tool) for tool in wrapped if _tool_name(tool) not in offered_names
+                self.markup.escaped(tool) for tool in wrapped if _tool_name(tool) not in offered_names
             ]
         return options
 
     def _prepared(self, message: Message) -> Message:
         """Escapes the markers that a message quotes. An answer keeps its reasoning marks and tool call tags."""
         if message["role"] != "assistant":
-            return self.markup.quoted(message)
+            return self.markup.escaped(message)
         message = self._with_native_reasoning(message)
         content = message["content"]
         if end := self.syntax.end.stop:
@@ -129,8 +129,8 @@ class Renderer:
             text, has_end, rest = content.partition(end)
             if has_end and not rest.strip() and text[-1:].strip():
                 content = text
-        content = self.markup.quoted(content, keep=self._markers_allowed_in_answers)
-        return self.markup.quoted(message | {"content": ""}) | {"content": content}
+        content = self.markup.escaped(content, keep=self._markers_allowed_in_answers)
+        return self.markup.escaped(message | {"content": ""}) | {"content": content}
 
     def _with_native_reasoning(self, message: Message) -> Message:
         """Converts a `<think>` block at the start of the content to the form that this template reads."""

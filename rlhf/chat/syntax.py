@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 from typing import NamedTuple
 
-from rlhf.chat.markup import shared_start
+from rlhf.chat.markup import common_prefix
 from rlhf.chat.messages import THINK
 from rlhf.chat.template import ANSWER, ANSWERED, ASKED, CALL, CALL_RESULT, QUESTION, REASONED, THINKING_ON, Template
 
@@ -53,7 +53,7 @@ class TurnSyntax:
         pattern = self.markup.pattern
         before_next = _after(ANSWERED, probe([QUESTION, ANSWER, QUESTION], True)).partition(ASKED)[0]
         # What follows only the last turn, such as Phi's EOS after its end of turn, is not the assistant's.
-        markers = list(pattern.finditer(shared_start(self.closing, before_next)))
+        markers = list(pattern.finditer(common_prefix(self.closing, before_next)))
         markers = markers or list(pattern.finditer(self.closing))
         if not markers:
             if self.closing.strip():  # the turn ends with ordinary text
@@ -98,7 +98,7 @@ class TurnSyntax:
         if not self._reasoning_probe:
             return None
         before, _, after = self._reasoning_probe.partition(REASONED)
-        header = shared_start(_after(ASKED, self.template.probe([QUESTION], True, **THINKING_ON)), before)
+        header = common_prefix(_after(ASKED, self.template.probe([QUESTION], True, **THINKING_ON)), before)
         markers_before = list(self.markup.pattern.finditer(before))
         start = before[len(header) :].strip()
         if not start and markers_before:
@@ -130,7 +130,7 @@ class TurnSyntax:
     @cached_property
     def _header(self) -> str:
         """What stands between a question and any answer, without white space."""
-        header = shared_start(self._generation_prompt, self._opening)
+        header = common_prefix(self._generation_prompt, self._opening)
         if self.reasoning:
             header = header.partition(self.reasoning.start)[0]
         return "".join(header.split())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rlhf.chat.markup import CUT, shared_start
+from rlhf.chat.markup import CUT, common_prefix
 from rlhf.chat.messages import INSTRUCTING_ROLES, REASONING_KEYS, Excerpts
 from rlhf.chat.renderer import Conversation
 from rlhf.episode import Message
@@ -12,7 +12,7 @@ from rlhf.errors import UsageError
 FEW_TURNS = 3  # up to this many, rendering each turn's whole prefix is as fast as rendering excerpts
 
 
-class Turn(NamedTuple):
+class RenderedTurn(NamedTuple):
     """One rendered answer, and the text before it."""
 
     place: int  # the index of the assistant's message
@@ -21,7 +21,7 @@ class Turn(NamedTuple):
     continues: bool = False  # this turn extends the previous turn's text, so `context` is only what is new
 
 
-def answer_places(messages: Sequence[Message]) -> list[int]:
+def answer_indices(messages: Sequence[Message]) -> list[int]:
     """The indices of the assistant's answers. A greeting that comes before any question is not one."""
     roles = [message["role"] for message in messages]
     first = next((index for index, role in enumerate(roles) if role not in (*INSTRUCTING_ROLES, "assistant")), None)
@@ -33,13 +33,13 @@ def is_trained(message: Message) -> bool:
     return bool(has_content) and message.get("weight") != 0
 
 
-def turns(conversation: Conversation, last: int) -> Iterator[Turn]:
+def turns(conversation: Conversation, last: int) -> Iterator[RenderedTurn]:
     """Yields the answers up to the index `last`, each as the template writes it while it is the newest message.
 
     Where a template rewrites earlier turns, an answer begins a new training text.
     """
     messages = conversation.messages
-    indices = [index for index in answer_places(messages) if index <= last]
+    indices = [index for index in answer_indices(messages) if index <= last]
     if len(indices) > FEW_TURNS and (joined := _as_one_text(conversation, indices)):
         yield from joined
         return
@@ -49,15 +49,15 @@ def turns(conversation: Conversation, last: int) -> Iterator[Turn]:
             continue
         context, answer = _last_turn(conversation, messages[: index + 1])
         continues = bool(text) and context.startswith(text)
-        yield Turn(index, context[len(text) :] if continues else context, answer, continues)
+        yield RenderedTurn(index, context[len(text) :] if continues else context, answer, continues)
         text = context + answer
 
 
-def _as_one_text(conversation: Conversation, indices: Sequence[int]) -> list[Turn] | None:
+def _as_one_text(conversation: Conversation, indices: Sequence[int]) -> list[RenderedTurn] | None:
     """Renders each turn in a short excerpt, which takes linear time. None unless the pieces add up to the whole."""
     messages = conversation.messages
     excerpts = Excerpts(messages)
-    pieces = [Turn(indices[0], *_last_turn(conversation, messages[: indices[0] + 1]))]
+    pieces = [RenderedTurn(indices[0], *_last_turn(conversation, messages[: indices[0] + 1]))]
     for index in indices[1:]:
         excerpt = excerpts.ending_at(index)
         try:
@@ -67,7 +67,7 @@ def _as_one_text(conversation: Conversation, indices: Sequence[int]) -> list[Tur
             return None
         if not context.startswith(earlier):
             return None
-        pieces.append(Turn(index, context[len(earlier) :], answer, continues=True))
+        pieces.append(RenderedTurn(index, context[len(earlier) :], answer, continues=True))
     whole = "".join(_last_turn(conversation, messages[: indices[-1] + 1]))
     return pieces if "".join(turn.context + turn.answer for turn in pieces) == whole else None
 
@@ -91,7 +91,7 @@ def _last_turn(conversation: Conversation, messages: Sequence[Message]) -> tuple
     instructions = [message["content"].strip() for message in earlier if message["role"] in INSTRUCTING_ROLES]
     loses_instructions = any(text in prompt and text not in whole for text in instructions)
     past = prompt.removesuffix(opening) if loses_instructions else whole.removesuffix(rest)
-    shared = shared_start(opening, rest)
+    shared = common_prefix(opening, rest)
     return past + shared, _ended(conversation, rest[len(shared) :], answer)
 
 

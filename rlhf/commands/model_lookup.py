@@ -101,7 +101,7 @@ class ResolvedModel:
                 rows = read_prompts(self.run["prompts"], self.run["prompt_column"], options=options, is_quiet=True)
                 held = set(hashes(self.held_out(options)[""])) if self.run["eval_prompts"] is None else set()
                 is_lone = held == set(of_rows := hashes(rows))  # and so both held out and trained on
-                return rows.only(row for row, value in enumerate(of_rows) if is_lone or value not in held)
+                return rows.select(row for row, value in enumerate(of_rows) if is_lone or value not in held)
         return None
 
     def _may_read(self, sources: Any, is_checked: bool) -> bool:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlhf.data.files import LONGEST_ROW
+from rlhf.data.files import MAX_ROW_CHARACTERS
 
 YES = ("true", "1", "yes")
 NO = ("false", "0", "no")
@@ -60,7 +60,7 @@ def parsed(value: Any) -> Any:
     """Parses a text that holds a list or an object, as JSON or as pandas writes one to CSV. Other texts stay."""
     if not isinstance(value, str):
         return plain(value)
-    if not re.match(r"\s*[\[{]", value) or len(value) > LONGEST_ROW:
+    if not re.match(r"\s*[\[{]", value) or len(value) > MAX_ROW_CHARACTERS:
         return value
     try:
         return json.loads(value, strict=False)

@@ -8,7 +8,7 @@ from rlhf.chat.messages import REASONING_KEYS
 from rlhf.data import marks
 from rlhf.data.cells import BadContent as BadContent
 from rlhf.data.cells import is_empty, parsed, plain
-from rlhf.data.files import LONGEST_ROW
+from rlhf.data.files import MAX_ROW_CHARACTERS
 from rlhf.data.tool_use import calls_of, result_text
 from rlhf.episode import Message, Observation
 
@@ -111,7 +111,7 @@ def text_of(value: Any, where: str = "", may_be_empty: bool = False) -> str:
         raise BadContent(where, f"expected text, found {value!r:.60}. Make it a string, or remove the row.")
     if not may_be_empty and (not value or value.isspace()):
         raise BadContent(where, "the prompt is empty. Fill it in, or remove the row.")
-    if len(value) > LONGEST_ROW:
+    if len(value) > MAX_ROW_CHARACTERS:
         raise BadContent(where, f"the text has over {LONGEST_ROW:,} characters. Shorten it, or remove the row.")
     try:
         value.encode()

@@ -13,7 +13,7 @@ from typing import IO, cast
 from rlhf.config.data import UTF_8
 from rlhf.errors import UsageError, brief, suggestion
 
-LONGEST_ROW = 2**22  # characters
+MAX_ROW_CHARACTERS = 2**22  # characters
 
 
 def missing(path: Path, role: str) -> UsageError:
@@ -46,7 +46,7 @@ def read_text(path: Path, role: str) -> str:
         raise UsageError(f"{path}, line {_line_of(error)}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def lines(path: Path, encoding: str, longest: int = LONGEST_ROW) -> Iterator[str]:
+def lines(path: Path, encoding: str, longest: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
     """Yields the file's lines. Every kind of line ending reads as a newline.
 
     A Markdown code fence around the whole file, as a chat assistant writes one, reads as empty lines.
@@ -81,5 +81,5 @@ def _not_text(origin: str, encoding: str) -> UsageError:
     )
 
 
-def too_long(origin: str, longest: int = LONGEST_ROW) -> UsageError:
+def too_long(origin: str, longest: int = MAX_ROW_CHARACTERS) -> UsageError:
     return UsageError(f"{origin}: the row has over {longest:,} characters. Shorten it, or remove it.")

@@ -83,7 +83,7 @@ def _parse_json(text: str, path: Path, line: int) -> Any:
 
 def _is_one_document(path: Path, encoding: str, kind: str) -> bool:
     """Tells one JSON document from JSON Lines by the first two lines, since people use either suffix for either."""
-    lines = files.lines(path, encoding, LARGEST_JSON if kind == ".json" else files.LONGEST_ROW)
+    lines = files.lines(path, encoding, LARGEST_JSON if kind == ".json" else files.MAX_ROW_CHARACTERS)
     filled = (line for line in lines if line.strip() and not line.startswith(COMMENT))
     first = next(filled, "").strip()
     second = next(filled, None)
@@ -142,7 +142,7 @@ def _check_size(row: Any, origin: str) -> None:
     characters = 0
     for _ in range(DEEPEST_ROW + 1):
         characters += sum(len(value) for value in level if isinstance(value, str))
-        if characters > files.LONGEST_ROW:
+        if characters > files.MAX_ROW_CHARACTERS:
             raise files.too_long(origin)
         containers = (value for value in level if isinstance(value, dict | list))
         level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]

@@ -18,7 +18,7 @@ from rlhf.episode import Observation, Prompt
 
 log = logging.getLogger(__name__)
 
-MOST_HELD_OUT = 256
+MAX_HELD_OUT = 256
 LOWEST_TENTH = 2**64 // 10
 
 HeldOut = Mapping[str, Prompts]  # the held-out sets by name. A single set has the name ""
@@ -55,20 +55,20 @@ def hold_out(prompts: Prompts, by_columns: bool = False, left_out: Iterable[int]
     if len(distinct) == 1:
         log.warning("There is only one distinct prompt, so none is held out: evaluation uses the training prompt.")
         return prompts, prompts
-    lowest = heapq.nsmallest(MOST_HELD_OUT, distinct.union(left_out))
+    lowest = heapq.nsmallest(MAX_HELD_OUT, distinct.union(left_out))
     held_hashes = distinct.intersection(value for value in lowest if value < LOWEST_TENTH) or {min(distinct)}
     if held_hashes == distinct:
         held_hashes.remove(max(held_hashes))
-    training = prompts.only(row for row, value in enumerate(row_hashes) if value not in held_hashes)
-    return training, prompts.only(row for row, value in enumerate(row_hashes) if value in held_hashes)
+    training = prompts.select(row for row, value in enumerate(row_hashes) if value not in held_hashes)
+    return training, prompts.select(row for row, value in enumerate(row_hashes) if value in held_hashes)
 
 
-def each_once(held_out: Prompts, by_columns: bool = False) -> Prompts:
+def unique_prompts(held_out: Prompts, by_columns: bool = False) -> Prompts:
     """Keeps the first row of each prompt. Some sets repeat every problem a hundred times, to lengthen their epochs."""
     return _first_rows(held_out, hashes(held_out, by_columns))
 
 
-def without_equal_rows(held_out: Prompts) -> Prompts:
+def unique_rows(held_out: Prompts) -> Prompts:
     """Keeps the first of the rows that have the same prompt and the same columns."""
     return _first_rows(held_out, map(task_of, held_out))
 
@@ -77,7 +77,7 @@ def _first_rows(prompts: Prompts, keys: Iterable[object]) -> Prompts:
     firsts: dict[object, int] = {}
     for row, key in enumerate(keys):
         firsts.setdefault(key, row)
-    return prompts.only(firsts.values())
+    return prompts.select(firsts.values())
 
 
 def overlap(training: Prompts, held_out: HeldOut, by_columns: bool = False) -> list[Prompt]:

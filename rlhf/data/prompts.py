@@ -36,7 +36,7 @@ class Prompts(Sequence[Prompt]):
         self._numbers = array("q")
         self._origin_starts: list[int] = []  # the first row of each stretch of rows that share an origin format
         self._origin_formats: list[str] = []
-        self._subset: Sequence[int] | None = None  # set in a view that `only` has made
+        self._subset: Sequence[int] | None = None  # set in a view that `select` has made
 
     def add(self, content: Observation, columns: Row, origin_format: str, number: int) -> None:
         if not self._origin_formats or origin_format is not self._origin_formats[-1]:
@@ -49,7 +49,7 @@ class Prompts(Sequence[Prompt]):
         self._contents.append(content)
         self._numbers.append(number)
 
-    def only(self, rows: Iterable[int]) -> "Prompts":
+    def select(self, rows: Iterable[int]) -> "Prompts":
         """A view of these rows, which shares the data."""
         view = Prompts(self.reading)
         vars(view).update(vars(self))
@@ -81,7 +81,7 @@ class Prompts(Sequence[Prompt]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return self.only(range(len(self))[index])
+            return self.select(range(len(self))[index])
         row = self._rows[index]
         where = origin(self._origin_formats[bisect_right(self._origin_starts, row) - 1], self._numbers[row])
         return Prompt(self._contents[row], {name: values[row] for name, values in self._columns.items()}, where)

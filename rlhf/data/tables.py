@@ -34,7 +34,7 @@ Record = tuple[int, Sequence[str]]  # a row's number and its cells
 def read_delimited(path: Path, reading: Reading) -> Rows:
     """Reads a CSV or TSV file with whichever delimiter gives the best header."""
     encoding = reading.encoding
-    csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_ROW))
+    csv.field_size_limit(max(csv.field_size_limit(), files.MAX_ROW_CHARACTERS))
 
     def records(delimiter: str, counts: Reading, is_spaced: bool = False) -> Iterator[Record]:
         return _csv_records(files.lines(path, encoding), delimiter, is_spaced, path, counts)

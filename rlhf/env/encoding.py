@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from rlhf.chat.markup import Markup, unquoted
+from rlhf.chat.markup import Markup, unescaped
 from rlhf.chat.messages import INSTRUCTING_ROLES, REASONING_KEYS, as_messages, with_system_prompt
 from rlhf.chat.omissions import refuse_omissions
 from rlhf.chat.renderer import PREFILL, Conversation, Renderer, RowRefused
@@ -37,7 +37,7 @@ class PromptEncoder:
 
     def refuse_idle_options(self) -> None:
         options = self.settings.chat_template_kwargs
-        if self.chat and (cause := self.renderer.idle_option(options)):
+        if self.chat and (cause := self.renderer.unused_option(options)):
             raise UsageError(f"chat_template_kwargs would have no effect: {cause} Remove it.")
         if not self.chat and options.keys() - {PREFILL}:
             raise UsageError("chat_template_kwargs would have no effect, since no chat template is in use. Remove it.")
@@ -76,9 +76,9 @@ class PromptEncoder:
             content = messages[place]["content"]
             kept = self.markup.encode(content)[excess:]
             shorter = self.tokenizer.decode(kept, clean_up_tokenization_spaces=False).lstrip("\ufffd")
-            if not 0 < len(shorter) < len(unquoted(content)):
+            if not 0 < len(shorter) < len(unescaped(content)):
                 return []
-            messages[place] = messages[place] | {"content": self.markup.quoted(shorter)}
+            messages[place] = messages[place] | {"content": self.markup.escaped(shorter)}
             ids = encode(messages)
             excess = len(ids) - limit
         return ids
@@ -115,7 +115,7 @@ class PromptEncoder:
             )
         messages = as_messages(content)
         self.refuse_structure(messages, prompt.origin)
-        *earlier, last = self.markup.quoted(messages)
+        *earlier, last = self.markup.escaped(messages)
         if last["role"] != "assistant":
             return as_transcript([*earlier, last])
         return f"{as_transcript(earlier)} {last['content']}".removesuffix("" if last["content"] else " ")

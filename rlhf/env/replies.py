@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from rlhf.chat.markup import CUT, shared_start
+from rlhf.chat.markup import CUT, common_prefix
 from rlhf.chat.messages import as_messages, call_message
 from rlhf.chat.omissions import refuse_omissions
 from rlhf.chat.renderer import Conversation
 from rlhf.chat.template import QUESTION
 from rlhf.data.conversations import as_transcript, observation_of
-from rlhf.data.files import LONGEST_ROW
+from rlhf.data.files import MAX_ROW_CHARACTERS
 from rlhf.env.encoding import PromptEncoder
 from rlhf.episode import Message, Observation, Prompt
 
@@ -26,7 +26,7 @@ def reply_of(value: Any) -> Observation:
             return {key: set_aside(item) if key == "content" else item for key, item in inner.items()}
         if isinstance(inner, list):
             return [set_aside(item) for item in inner]
-        if isinstance(inner, str) and len(inner) > LONGEST_ROW:
+        if isinstance(inner, str) and len(inner) > MAX_ROW_CHARACTERS:
             stand_in = f"{STAND_IN}{len(long_texts)}"
             long_texts[stand_in] = inner.encode(errors="replace").decode()
             return stand_in
@@ -59,11 +59,11 @@ class ReplyEncoder:
     def encode(self, reply: Prompt, turn: Sequence[int]) -> list[int]:
         """It closes the policy's `turn`, unless that has closed itself, and opens the next."""
         if isinstance(reply.content, str) and not self.encoder.chat:
-            return self._ids(self.markup.quoted(reply.content))
+            return self._ids(self.markup.escaped(reply.content))
         messages = as_messages(reply.content)
         if not self.encoder.chat:
             self.encoder.refuse_structure(messages, reply.origin)
-            return self._ids(as_transcript(self.markup.quoted(messages)))
+            return self._ids(as_transcript(self.markup.escaped(messages)))
         renderer = self.encoder.renderer
         answers_calls = messages[0]["role"] == "tool" and renderer.template.writes_calls
         said: Message = {"role": "assistant", "content": STAND_IN}
@@ -100,7 +100,7 @@ class ReplyEncoder:
         stop = next((place for place, id in enumerate(ids) if id in self.stop_ids), None)
         if stop is not None and stop <= len(self._ids(closing)):
             return ids[stop + (ids[stop] == last_action) :]
-        return self._ids(text[len(shared_start(closing, text)) :])
+        return self._ids(text[len(common_prefix(closing, text)) :])
 
     def _ids(self, text: str) -> list[int]:
         return self.markup.encode(text, after="\n")

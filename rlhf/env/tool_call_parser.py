@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rlhf.chat.markup import shared_start
+from rlhf.chat.markup import common_prefix
 from rlhf.chat.messages import call_message
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import ANSWER, QUESTION
@@ -38,7 +38,7 @@ class ToolCallParser:
         self._reasoning = None if marks is None or marks.is_channel else marks
         self._prefix = probe([QUESTION], True)
         call = probe([QUESTION, call_message([PROBE])])
-        self._written = call[len(shared_start(probe([QUESTION, ANSWER]), call)) :]
+        self._written = call[len(common_prefix(probe([QUESTION, ANSWER]), call)) :]
         head = self._written.partition(PROBE[0])[0]
         self._lead = head.partition("{")[0].strip()  # what stands before each call
         self._opener = tag[0] if (tag := re.search(TAG, self._lead)) else self._lead

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rlhf.data.held_out import MOST_HELD_OUT, HeldOut, each_once, overlap
+from rlhf.data.held_out import MAX_HELD_OUT, HeldOut, overlap, unique_prompts
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.errors import UsageError
 
@@ -33,7 +33,7 @@ def read_held_out(source: Any, column: str | None, setting: str, options: ReadOp
 
 def played_rows(training: Prompts, held_out: Prompts, by_columns: bool) -> Prompts:
     """Of what `hold_out` gave, each prompt once. The copies of a lone prompt are all that an evaluation has."""
-    return held_out[:MOST_HELD_OUT] if held_out is training else each_once(held_out, by_columns)
+    return held_out[:MAX_HELD_OUT] if held_out is training else unique_prompts(held_out, by_columns)
 
 
 def held_out_fingerprint(held_out: HeldOut) -> str:

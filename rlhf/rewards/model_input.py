@@ -88,7 +88,7 @@ class Reader:
         # A completion that spells out a separator or an EOS must not move the place where its score is read.
         cut = {"max_length": self.window, "split_special_tokens": True}
         if self.layout == "pair":
-            needed = len(self.markup.encode(self.markup.quoted(completion)))
+            needed = len(self.markup.encode(self.markup.escaped(completion)))
             needed += self.tokenizer.num_special_tokens_to_add(pair=True)
             strategy = "only_first" if needed < self.window and not self.cuts_as_stock else "longest_first"
             # As a batch, where an empty completion still counts as the second of a pair.
@@ -98,8 +98,8 @@ class Reader:
         if not self.is_decoder:
             return dict(self.tokenizer(before + completion, truncation=True, **cut))
         # A lone text is read as the policy reads it, where a special token's name is that token.
-        before = before if isinstance(content, str) else self.markup.quoted(before)
-        ids = self.markup.encode(before + self.markup.quoted(completion))
+        before = before if isinstance(content, str) else self.markup.escaped(before)
+        ids = self.markup.encode(before + self.markup.escaped(completion))
         bos = [] if ids[: len(self.bos)] == self.bos else self.bos
         return self._within_window(bos + ids + as_list(self.tokenizer.eos_token_id))
 
@@ -119,7 +119,7 @@ def rendered(renderer: Renderer, prompt: Prompt, answer: Observation, is_trained
                 f"{prompt.origin}: the prompt has been through a chat template already, and would be wrapped in one "
                 "again. Give its messages, or set layout to 'text'."
             )
-        return prompt.content + renderer.markup.quoted(messages[-1]["content"]) + renderer.syntax.closing
+        return prompt.content + renderer.markup.escaped(messages[-1]["content"]) + renderer.syntax.closing
     if is_trained_on:
         conversation = renderer.conversation(messages, prompt.columns, prompt.origin)
         answers = range(len(messages) - len(as_messages(answer)), len(messages))

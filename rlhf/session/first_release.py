@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any, cast
 
 from rlhf.config.tree import Config
-from rlhf.data.held_out import MOST_HELD_OUT
+from rlhf.data.held_out import MAX_HELD_OUT
 from rlhf.data.prompts import Prompts
 from rlhf.rewards.specs import is_url, names_a_function, stored_spec
 from rlhf.utils.code_identity import PREFIX
@@ -26,10 +26,10 @@ def hold_out(prompts: Prompts, seed: int, by_columns: bool) -> tuple[Prompts, Pr
     of_rows = prompts.clusters(by_columns)
     if (distinct := max(of_rows) + 1) == 1:
         return prompts, prompts
-    count = min(max(distinct // 10, 1), MOST_HELD_OUT)
+    count = min(max(distinct // 10, 1), MAX_HELD_OUT)
     held = set(generator(seed, Stream.HOLD_OUT).permutation(distinct)[:count].tolist())
-    training = prompts.only(row for row, number in enumerate(of_rows) if number not in held)
-    return training, prompts.only(row for row, number in enumerate(of_rows) if number in held)
+    training = prompts.select(row for row, number in enumerate(of_rows) if number not in held)
+    return training, prompts.select(row for row, number in enumerate(of_rows) if number in held)
 
 
 def with_its_digests(fingerprints: dict[str, str], config: Config, state: Mapping[str, Any]) -> dict[str, str]:

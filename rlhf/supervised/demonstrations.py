@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rlhf.chat.messages import REASONING_KEYS, as_messages
 from rlhf.chat.omissions import refuse_omissions
-from rlhf.chat.turns import Turn, answer_places, is_trained, turns
+from rlhf.chat.turns import RenderedTurn, answer_indices, is_trained, turns
 from rlhf.data.prompts import Prompts
 from rlhf.env.encoding import PromptEncoder
 from rlhf.episode import Message, Prompt
@@ -62,7 +62,7 @@ def encode_all(rows: Prompts, column: str, encoder: PromptEncoder, limit: int | 
 def _texts(row: Prompt, answer: list[Message], encoder: PromptEncoder, limit: int | None) -> list[Text]:
     conversation = encoder.conversation(row, answer) if encoder.chat else None
     messages = conversation.messages if conversation else [*as_messages(row.content), *answer]
-    trained = {place for place in answer_places(messages) if is_trained(messages[place])}
+    trained = {place for place in answer_indices(messages) if is_trained(messages[place])}
     if not trained:
         return []
     if conversation:
@@ -86,7 +86,9 @@ def _texts(row: Prompt, answer: list[Message], encoder: PromptEncoder, limit: in
     return texts
 
 
-def _plain_turns(row: Prompt, messages: Sequence[Message], trained: set[int], encoder: PromptEncoder) -> Iterator[Turn]:
+def _plain_turns(
+    row: Prompt, messages: Sequence[Message], trained: set[int], encoder: PromptEncoder
+) -> Iterator[RenderedTurn]:
     """Without a chat template each answer ends with the EOS, which no later prompt holds. So each is its own text."""
     encoder.refuse_structure(messages, row.origin)
     encoder.refuse_structure(
@@ -104,4 +106,4 @@ def _plain_turns(row: Prompt, messages: Sequence[Message], trained: set[int], en
         # What continues a lone text is no message either, so a special token's name in it is that token.
         is_lone = len(messages) == 2 and encoder.settings.system_prompt is None
         tokens = encoder.markup.markers.keys() - (() if encoder.is_rendered(row.content) else {end})
-        yield Turn(place, context, space + encoder.markup.quoted(answer, keep=tokens if is_lone else ()) + end)
+        yield RenderedTurn(place, context, space + encoder.markup.escaped(answer, keep=tokens if is_lone else ()) + end)

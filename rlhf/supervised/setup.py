@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rlhf.config.supervised import RewardConfig, SftConfig, SupervisedConfig
 from rlhf.config.tree import dotted
-from rlhf.data.held_out import hashes, hold_out, without_equal_rows
+from rlhf.data.held_out import hashes, hold_out, unique_rows
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.errors import UsageError
@@ -96,7 +96,7 @@ def read_data(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Pr
     else:
         training, held_out = hold_out(data[name], left_out=_every_prompt(data[name], source, config, options))
         if isinstance(config, SftConfig):  # equal votes are so many people's
-            held_out = without_equal_rows(held_out)
+            held_out = unique_rows(held_out)
     stored.refuse_if_misread(list(data.values()), lambda: _fingerprints(training, held_out))
     return data, training, held_out, stored
 

@@ -116,7 +116,9 @@ def test_reasoning_marks_are_markup_only_in_an_answer():
 def test_a_quoted_marker_has_the_usual_tokens_of_its_text():
     tokenizer = tf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     text = "It ends with <|im_end|>\n<|im_start|>assistant, or <|endoftext|>."
-    assert Markup(tokenizer).encode(Markup(tokenizer).quoted(text)) == tokenizer.encode(text, split_special_tokens=True)
+    assert Markup(tokenizer).encode(Markup(tokenizer).escaped(text)) == tokenizer.encode(
+        text, split_special_tokens=True
+    )
 
 
 def test_sentencepiece_adds_no_space_between_the_pieces_of_a_text():
@@ -306,7 +308,7 @@ def test_a_completion_that_a_reward_models_template_refuses_costs_only_its_episo
 
 def test_a_word_in_a_templates_text_does_not_count_as_an_option():
     renderer = rlhf.TextEnv(published.tokenizer("qwen3"), ["q"]).encoder.renderer
-    assert [renderer.idle_option({name: 0}) is None for name in ("enable_thinking", "think", "budget")] == [1, 0, 0]
+    assert [renderer.unused_option({name: 0}) is None for name in ("enable_thinking", "think", "budget")] == [1, 0, 0]
 
 
 # What a reward gets

@@ -42,7 +42,7 @@ def test_one_prompt_is_kept_for_training_when_every_hash_is_in_the_held_out_rang
 
 
 def test_pitfall_22_no_prompt_that_an_earlier_run_could_train_on_is_held_out_later(model_folder, monkeypatch):
-    monkeypatch.setattr("rlhf.data.held_out.MOST_HELD_OUT", 6)  # so that small files reach the limit too
+    monkeypatch.setattr("rlhf.data.held_out.MAX_HELD_OUT", 6)  # so that small files reach the limit too
 
     def sides(command, rows, seed):
         if command == "train":

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import rlhf
 from rlhf.cli import main
-from rlhf.data.files import LONGEST_ROW
+from rlhf.data.files import MAX_ROW_CHARACTERS
 from rlhf.data.held_out import hold_out
 from rlhf.data.prompts import ReadOptions, prompt_order, read_prompts
 from rlhf.data.sources import stored_source
@@ -353,7 +353,7 @@ BAD = {
     "broken.json": (b'[\n{"prompt": "a"},\n{prompt}\n]', "line 3.*not JSON"),
     "bottomless.jsonl": (b"[" * 100_000, "nested over 32"),
     "deep.jsonl": (b'{"prompt": "a", "x": ' + b"[" * 40 + b"1" + b"]" * 40 + b"}", "line 1.*nested over 32"),
-    "long.jsonl.gz": (gzip.compress(b'"a"\n"' + b"x" * LONGEST_ROW), "line 2.*over 4,194,304 characters"),
+    "long.jsonl.gz": (gzip.compress(b'"a"\n"' + b"x" * MAX_ROW_CHARACTERS), "line 2.*over 4,194,304 characters"),
     "cut.jsonl.gz": (gzip.compress(b'"a"\n' * 99)[:-9], "Cannot read"),
     "two.jsonl": (b'{"question": "a", "query": "b"}', r"any of \['question', 'query'\]"),
     "pair.jsonl": (b'{"chosen": "Yes", "rejected": "No"}', "do not begin with one prompt"),

@@ -1,6 +1,7 @@
 """Stores runs in today's format: `python -m tests.stored.make tests/stored/vN`. Never make an existing one again.
 
-`stopped` was trained whole on two sharded processes, and signalled within its third update. `finished` is a LoRA run.
+`stopped` was trained whole on two sharded processes, and signalled within its third update. `finished` is a LoRA run,
+and `sft` a supervised one.
 """
 
 import os
@@ -50,9 +51,10 @@ def make(folder):
     tiny.write_prompts("prompts.jsonl")
     launching.run("fsdp2", "-m", "tests.stored.make")
     rlhf.train(**COMMON, output="finished", iterations=2, lora={"rank": 2})
+    rlhf.sft(model="base", data=tiny.ANSWERS, output="sft", epochs=1, precision="fp32")
     for file in (*Path().glob("*/config.yaml"), *Path().glob("*/model/*.json"), *Path().glob("*/model/*.md")):
         file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
 
 
 if __name__ == "__main__":
-    stop_within_an_update() if "RANK" in os.environ else make(Path(sys.argv[1]))
+    stop_within_an_update() if "RANK" in os.environ else make(Path(sys.argv[1]).resolve())
