@@ -15,6 +15,7 @@ from rlhf.data.prompts import prompt_order
 from rlhf.errors import speaks
 from rlhf.runtime import sharding
 from tests import labelled, tiny
+from tests.inference.stock_engine import StockEngine
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # Seven episodes of unequal length, so that nothing divides evenly.
@@ -45,6 +46,11 @@ def cases(models):
         "top, own critic": {"top_layers": 1, "critic": {"model": "separate"}},
         "half on disk": {"model": str(models / "gemma"), "sampler_memory_gb": 1e-4},
         "4-bit": {"model": llama, "lora": {"rank": 2}, "load_in_4bit": True, "critic": {"model": "separate"}},
+        "own engine": {
+            "model": llama,
+            "lora": {"rank": 2},
+            "engine": {"spec": StockEngine, "kwargs": {"model": llama}},
+        },
         "warm-up": {"critic": {"warmup": 1}},
         "fewer episodes than processes": {"batch_size": 1, "eval_prompts": ["one"], "entropy_coef": 0.1},
         "no valid episode": {

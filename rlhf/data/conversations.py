@@ -112,7 +112,7 @@ def text_of(value: Any, where: str = "", may_be_empty: bool = False) -> str:
     if not may_be_empty and (not value or value.isspace()):
         raise BadContent(where, "the prompt is empty. Fill it in, or remove the row.")
     if len(value) > MAX_ROW_CHARACTERS:
-        raise BadContent(where, f"the text has over {LONGEST_ROW:,} characters. Shorten it, or remove the row.")
+        raise BadContent(where, f"the text has over {MAX_ROW_CHARACTERS:,} characters. Shorten it, or remove the row.")
     try:
         value.encode()
     except UnicodeEncodeError:

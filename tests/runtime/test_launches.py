@@ -127,7 +127,7 @@ def test_pitfall_13_one_processs_failure_ends_all_and_is_printed_once(fault, con
     "config, machines, number",
     [
         ("single_device", 1, signal.SIGINT),
-        tiny.wide("fsdp2", 1, signal.SIGTERM),
+        ("fsdp2", 1, signal.SIGTERM),
         tiny.wide("multi_machine", 2, signal.SIGINT),
     ],
 )

@@ -1,7 +1,11 @@
 """Every release opens and resumes the runs in tests/stored, which earlier ones wrote. Those files never change."""
 
+import hashlib
 import json
+import re
 import shutil
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import peft
@@ -13,7 +17,9 @@ from safetensors.torch import load_file
 
 import rlhf
 from rlhf.cli import main
+from rlhf.config.supervised import SftConfig
 from rlhf.storage.migrations import FORMAT_VERSION
+from rlhf.supervised.trainer import SupervisedTrainer
 from tests import tiny
 
 STORED = tiny.ROOT / "tests" / "stored"
@@ -76,3 +82,64 @@ def test_v1_exports(v1):
         peft.AutoPeftModelForCausalLM.from_pretrained("finished/model"),
     )
     assert torch.allclose(*(model(input_ids=torch.arange(20)[None]).logits for model in models), atol=1e-4)
+
+
+RUNS = [("v1", "grpo", "train"), ("v1", "sft", "sft"), ("v1", "reward", "train-reward")]
+RUNS += [("v2", "stopped", "train"), ("v2", "finished", "train"), ("v2", "sft", "sft")]
+
+
+@pytest.mark.parametrize("version, run, command", RUNS)
+def test_a_stored_run_resumes_and_exports_and_its_checkpoints_are_not_changed(version, run, command):
+    shutil.copytree(STORED / version, ".", dirs_exist_ok=True)
+    before = tiny.contents(f"{run}/checkpoints")
+    logged = Path(run, "metrics.jsonl").read_text()
+    main(["export", run, "--output", "exported"])
+    longer = ["--iterations", "4"] if command == "train" else ["--epochs", "4"]
+    main([command, f"{run}/config.yaml", *longer, "--resume", "must", "--checkpoint.keep", "9"])
+    assert Path(run, "metrics.jsonl").read_text().startswith(logged)
+    assert [line["iteration"] for line in tiny.read_lines(Path(run, "metrics.jsonl"))] == list(range(5))
+    assert before.items() <= tiny.contents(f"{run}/checkpoints").items()
+
+
+def key_paths(state, above=()):
+    """Of every entry that is the library's own. A name of a metric or a log is data."""
+    for key, value in state.items():
+        yield (*above, key)
+        is_ours = key not in ("metrics", "log_marks") and isinstance(value, dict)
+        if is_ours and not value.keys() & {"$tensor", "$pieces"}:
+            inner = dict(list(value.items())[:1]) if key in ("weights", "adam") else value
+            yield from key_paths(inner, (*above, key))
+
+
+def remove_key(checkpoint, original, path):
+    document = json.loads(original)
+    *above, key = path
+    del reduce(getitem, above, document["state"])[key]
+    (checkpoint / "state.json").write_text(json.dumps(document))
+    checksums = json.loads((checkpoint / "checksums.json").read_text())
+    checksums["state.json"] = hashlib.sha256((checkpoint / "state.json").read_bytes()).hexdigest()
+    (checkpoint / "checksums.json").write_text(json.dumps(checksums))
+
+
+@pytest.mark.parametrize("run", ["stopped", "sft"])
+def test_a_checkpoint_that_lacks_any_key_is_refused_by_that_name(run):
+    shutil.copytree(STORED / f"v{FORMAT_VERSION}", ".", dirs_exist_ok=True)
+    checkpoint = max(Path(run, "checkpoints").iterdir())
+    original = (checkpoint / "state.json").read_text()
+    paths = list(key_paths(json.loads(original)["state"]))
+    assert len(paths) > 40
+    for path in paths:
+        remove_key(checkpoint, original, path)
+        with pytest.raises(rlhf.UsageError, match=re.escape(f"lacks the key '{path[-1]}'")):
+            settings = stored_settings(run)
+            SupervisedTrainer(SftConfig(**settings)) if run == "sft" else rlhf.Trainer(rlhf.Config(**settings))
+
+
+@pytest.mark.parametrize(
+    "path", ["kl", "hooks", "stopping", "evaluation", "health", "health.flat_streak", "hooks.algorithm", "learner"]
+)
+def test_a_migration_does_not_make_up_a_key_that_the_release_always_wrote(v1, path):
+    checkpoint = max(Path("grpo/checkpoints").iterdir())
+    remove_key(checkpoint, (checkpoint / "state.json").read_text(), path.split("."))
+    with pytest.raises(rlhf.UsageError, match=f"lacks the key '{path.split('.')[-1]}'"):
+        rlhf.Trainer(rlhf.Config(**stored_settings("grpo")))
