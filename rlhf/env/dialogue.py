@@ -2,7 +2,6 @@
 
 import logging
 import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +18,8 @@ from rlhf.env.tool_call_parser import ToolCall, ToolCallParser
 from rlhf.env.tools import BadCall, Toolbox, as_text, names_an_address
 from rlhf.episode import ENVIRONMENT, Ending, Episode, Failure, Message, Observation, Prompt, ToolError
 from rlhf.errors import UsageError
-from rlhf.rewards.timeouts import Raised, each, guarded
+from rlhf.rewards.timeouts import Raised, guarded
+from rlhf.utils.daemon_executor import thread_map
 from rlhf.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
@@ -99,12 +99,7 @@ class DialogueEnv(ConnectedEnv):
             self._leave(list(seats.values()))
 
     def _at_once(self, work: Sequence[Callable[[], Item]]) -> list[Item]:
-        wanted = threading.Event()
-        wanted.set()
-        try:
-            return each(lambda call: call(), work, self._turns.step_concurrency, wanted)
-        finally:
-            wanted.clear()
+        return thread_map(lambda call: call(), work, self._turns.step_concurrency)
 
     def _leave(self, seats: Sequence[EpisodeResources]) -> None:
         try:

@@ -1,12 +1,9 @@
 """A user's environment, as in Gymnasium: one instance for each episode, and what it returns, checked."""
 
 import inspect
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from copy import deepcopy
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from rlhf.config.hooks import HookEntry
@@ -18,6 +15,7 @@ from rlhf.metrics.summary import finite
 from rlhf.rewards.reward import LARGEST_SCORE, numbers_of
 from rlhf.rewards.timeouts import guarded, is_async, too_slow
 from rlhf.utils import specs
+from rlhf.utils.daemon_executor import DaemonExecutor
 
 STEP_RESULT = "(observation, reward, terminated, truncated, info)"
 
@@ -30,36 +28,22 @@ class EpisodeThread:
 
     def __init__(self, timeout: float | None, has_thread: bool) -> None:
         self._timeout, self._has_thread = timeout, has_thread or timeout is not None
-        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
+        self._executor = DaemonExecutor()
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Its result, or a `Failure`."""
         call = partial(guarded, function, self._timeout)
         if not self._has_thread or is_async(function):
             return call()
-        if self._calls is None:
-            self._calls = SimpleQueue()
-            threading.Thread(target=_serve, args=(self._calls,), name="rlhf-episode", daemon=True).start()
-        result: Future[Any] = Future()
-        self._calls.put((call, result))
         try:
-            return result.result(self._timeout)
+            return self._executor.submit(call).result(self._timeout)
         except TimeoutError:
             self.close()
             return too_slow(self._timeout)
 
     def close(self) -> None:
-        if self._calls is not None:
-            self._calls.put(None)
-        self._calls = None
-
-
-def _serve(calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
-    for call, result in iter(calls.get, None):
-        try:
-            result.set_result(call())
-        except BaseException as error:
-            result.set_exception(error)
+        self._executor.shutdown()
+        self._executor = DaemonExecutor()  # a later call must not queue behind a hung one
 
 
 class Step(NamedTuple):

@@ -15,7 +15,6 @@ from rlhf.hooks.loading import stored_entry
 from rlhf.metrics.changes import EPISODES, EVALUATORS, MARK, PASS_SCORE, REWARD
 from rlhf.metrics.summary import Metrics
 from rlhf.rl.setup import RunSetup
-from rlhf.runtime.worker import in_background
 from rlhf.session.callback_handler import CallbackHandler
 from rlhf.session.fingerprints import entry_digest
 from rlhf.session.health import HealthMonitor
@@ -23,6 +22,7 @@ from rlhf.session.samples import Sample, samples_of
 from rlhf.storage.best_checkpoint import CheckpointScores, reward_merit
 from rlhf.utils import specs
 from rlhf.utils.code_identity import UsersCode
+from rlhf.utils.daemon_executor import in_background
 from rlhf.utils.redaction import masked
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ from rlhf.errors import TrainingError
 from rlhf.evaluation.runner import EvaluationBatch
 from rlhf.evaluation.trials import Names
 from rlhf.metrics.summary import Metrics
-from rlhf.runtime.worker import Died, Worker, in_background
+from rlhf.runtime.worker import Died, Worker
+from rlhf.utils.daemon_executor import in_background
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from rlhf.episode import Failure, Span
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import finite
 from rlhf.rewards.conventions import Case, Signature, TrainerState
-from rlhf.rewards.timeouts import Returned, RewardCall, each
+from rlhf.rewards.timeouts import Returned, RewardCall
+from rlhf.utils.daemon_executor import thread_map
 
 LARGEST_SCORE = 1e18  # its square must be finite in fp32
 SCORE_KEYS = ("rewards", "score", "reward")  # in a dict: OpenRLHF's, verl's, and the obvious one
@@ -42,6 +44,8 @@ class Reward:
 
     def __call__(self, cases: Sequence[Case], state: TrainerState, wanted: threading.Event) -> list[Outcome]:
         def attempt(batch: Sequence[Case]) -> list[Outcome] | Failure:
+            if not wanted.is_set():  # the caller has stopped waiting for this reward
+                raise CancelledError
             result = self.run(self.signature.call(batch, self.as_messages, state))
             return self._named(result) if isinstance(result, Failure) else self._outcomes(result, batch)
 
@@ -52,13 +56,13 @@ class Reward:
         size = 1 if self.signature.convention.is_single else -(-len(cases) // (self.entry.concurrency or 1))
         batches = [cases[start : start + size] for start in range(0, len(cases), size)]
         outcomes: list[Outcome] = []
-        for batch, result in zip(batches, each(attempt, batches, self.at_once, wanted), strict=False):
+        for batch, result in zip(batches, thread_map(attempt, batches, self.at_once), strict=True):
             if not isinstance(result, Failure):
                 outcomes += result
             elif result.blameless or len(batch) == 1:
                 outcomes += [Outcome(result)] * len(batch)
             else:  # one bad completion must not spoil the rest, nor hide among them
-                outcomes += each(alone, batch, self.at_once, wanted)
+                outcomes += thread_map(alone, batch, self.at_once)
         return outcomes
 
     def _named(self, failure: Failure) -> Failure:

@@ -19,7 +19,7 @@ from rlhf.rewards.specs import is_url, load_function, made_function, names_a_fun
 from rlhf.rewards.timeouts import Processes, call_here, is_async
 from rlhf.runtime import memory
 from rlhf.runtime.processes import Runtime
-from rlhf.runtime.worker import in_background
+from rlhf.utils.daemon_executor import in_background
 from rlhf.utils.isolation import isolated, modes_kept
 from rlhf.utils.specs import name_of
 

@@ -1,14 +1,13 @@
 """Calling a user's function, plain or async, here or in a process that can be ended. Nothing here loads torch."""
 
 import inspect
-import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from queue import LifoQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -18,11 +17,8 @@ from rlhf.metrics.summary import mean
 from rlhf.rewards.event_loops import EventLoops, HeldUp, TooSlow
 from rlhf.rewards.outages import is_outage
 from rlhf.runtime.gpu_affinity import Placement
-from rlhf.runtime.worker import Died, Worker, in_background
+from rlhf.runtime.worker import Died, Worker
 from rlhf.utils.isolation import INTERRUPTIONS
-
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 USERS_LOOPS = EventLoops()
 MOST_LAZY_ITEMS = 1_000_000  # of an iterator that a reward returns, which may have no end
@@ -150,17 +146,3 @@ def _answering(pickled: bytes, placement: Placement) -> Callable[[RewardCall | N
     placement.adopt()  # first, since unpickling imports the user's modules
     function = cloudpickle.loads(pickled)()
     return lambda call: None if call is None else call_here(function, None, lambda _: False, call)
-
-
-def each(
-    work: Callable[[Item], Outcome], items: Sequence[Item], at_once: int, wanted: threading.Event
-) -> list[Outcome]:
-    """In order. Once `wanted` is cleared, no more are begun. One at a time, they run on the caller's thread."""
-    numbered: Iterator[tuple[int, Item]] = iter(list(enumerate(items)))
-
-    def share() -> list[tuple[int, Outcome]]:
-        return [(place, work(item)) for place, item in numbered if wanted.is_set()]
-
-    shares = [in_background(share) for _ in range(min(at_once, len(items)))] if at_once > 1 else []
-    done = dict(pair for future in shares for pair in future.result()) if shares else dict(share())
-    return [done[place] for place in sorted(done)]

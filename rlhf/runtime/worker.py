@@ -13,17 +13,14 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
 from rlhf.errors import TrainingError, UsageError, brief
 from rlhf.runtime.terminal import outlive_the_terminal
-
-Item = TypeVar("Item")
 
 POLL_SECONDS = 0.2
 # These would make it try to join the training processes.
@@ -40,20 +37,6 @@ LAUNCHERS_VARIABLES = (
 
 class Died(Exception):
     pass
-
-
-def in_background(work: Callable[[], Item]) -> Future[Item]:
-    """On a thread that, unlike an executor's, does not keep the process alive."""
-    future: Future[Item] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="rlhf-workers", daemon=True).start()
-    return future
 
 
 class Worker:
