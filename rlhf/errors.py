@@ -1,4 +1,4 @@
-"""The two errors that a user is meant to see, and help with wording them."""
+"""These are the two exceptions that a user is meant to see, and helpers for wording their messages."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,29 +10,29 @@ from rlhf.utils.redaction import redacted
 Error = TypeVar("Error", bound=BaseException)
 
 
-class _ForTheUser(Exception):
-    """Its message may quote a setting, or someone else's exception."""
+class _RedactedError(Exception):
+    """Its message may quote a setting or a third party's exception, so secrets are removed from it."""
 
     def __init__(self, message: object = "") -> None:
         super().__init__(redacted(str(message)))
 
 
-class UsageError(_ForTheUser, ValueError):
+class UsageError(_RedactedError, ValueError):
     """A mistake in the settings, data or reward. The message names the cause and the fix. Exit status 2."""
 
 
-class TrainingError(_ForTheUser, RuntimeError):
+class TrainingError(_RedactedError, RuntimeError):
     """A run that cannot go on, or that trained nothing. Exit status 1."""
 
 
 def spoken_by(error: Error, this_process: bool) -> Error:
-    """Several processes raise for one cause. Mark whether this is the one that prints it."""
+    """Marks whether this process prints the exception. Several ranks raise for one cause, and only one should print."""
     vars(error)["rlhf_speaks"] = this_process
     return error
 
 
 def speaks(error: BaseException) -> bool | None:
-    """None if the processes have not settled which of them prints this error."""
+    """Whether this process prints the exception, or None if the ranks have not agreed on which of them does."""
     return vars(error).get("rlhf_speaks")
 
 
@@ -47,7 +47,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """Someone else's exception in one line, without any secret that it quotes."""
+    """A third party's exception in one line, without any secret that it quotes."""
     first_line = ""
     with suppress(Exception):  # its __str__ may fail
         first_line = redacted(str(error).strip().partition("\n")[0][:10_000])[:300]

@@ -1,4 +1,4 @@
-"""The command line: arguments in, one library call, errors out."""
+"""This package is the command line: it parses arguments, makes one library call, and prints the result or error."""
 
 from rlhf.cli.entry_points import main, run_recipe
 

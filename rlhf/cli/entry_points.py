@@ -1,4 +1,4 @@
-"""Arguments in, one library call, errors out."""
+"""This holds `main`, `run_recipe` and a function for each command, which makes one library call."""
 
 import json
 import os
@@ -56,11 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         elif parsed.command is None:
             parser.error("Name a command, such as train")
         else:
-            handlers: dict[str, Callable[[Sequence[str]], None]]
-            handlers = {"train": _train, "check": _check, "evaluate": _evaluate, "generate": _generate}
-            handlers |= {tree.command: partial(_supervised, tree) for tree in (SftConfig, RewardConfig)}
-            handlers |= {"report": _report, "serve-reward": _serve_reward, "export": _export}
-            handlers[parsed.command](arguments[1:])
+            HANDLERS[parsed.command](arguments[1:])
 
 
 def run_recipe(**settings: Any) -> None:
@@ -83,75 +79,78 @@ def _set_up_process() -> None:
         sys.excepthook = _print_traceback
 
 
-def _print_traceback(*raised: Any) -> None:
-    """An exception of the user's own code may quote a secret."""
-    print(redacted("".join(traceback.format_exception(*raised))), end="", file=sys.stderr)
+def _print_traceback(*exc_info: Any) -> None:
+    """Prints a traceback without the secrets that an exception from the user's code may quote."""
+    print(redacted("".join(traceback.format_exception(*exc_info))), end="", file=sys.stderr)
 
 
-# Each command imports torch only once its arguments are known to be good.
+# Each command imports torch only once its arguments are known to be valid.
 
 
 def _train(arguments: Sequence[str], program: str = "rlhf train", defaults: Mapping[str, Any] = {}) -> None:
-    given = flags.parse(arguments, program, PURPOSES["train"], defaults)
-    config = given.config
+    parsed = flags.parse(arguments, program, PURPOSES["train"], defaults)
+    config = parsed.config
     from rlhf.rl.trainer import Trainer
 
-    _run(lambda: Trainer(config).run(), given.as_json)
+    _run(lambda: Trainer(config).run(), parsed.as_json)
 
 
 def _supervised(tree: type[SupervisedConfig], arguments: Sequence[str]) -> None:
-    given = flags.parse(arguments, f"rlhf {tree.command}", PURPOSES[tree.command], {}, tree=tree)
-    config = tree(**given.settings)
+    parsed = flags.parse(arguments, f"rlhf {tree.command}", PURPOSES[tree.command], {}, tree=tree)
+    config = tree(**parsed.settings)
     from rlhf.supervised.trainer import SupervisedTrainer
 
-    _run(lambda: SupervisedTrainer(config).run(), given.as_json)
+    _run(lambda: SupervisedTrainer(config).run(), parsed.as_json)
 
 
 def _run(train: Callable[[], Any], as_json: bool) -> None:
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a reward that prints must not spoil the JSON
         result = train()
-    outcome = {"stopped": result.stopped, "warnings": result.warnings}
-    if as_json and _is_main():
-        print(json.dumps({"output": str(result.output), "before": result.before, "after": result.after} | outcome))
-    elif not result.config.progress and _is_main():
+    if not _is_main():
+        return
+    if as_json:
+        fields = {name: getattr(result, name) for name in ("before", "after", "stopped", "warnings")}
+        print(json.dumps({"output": str(result.output)} | fields))
+    elif not result.config.progress:
         print(printable(str(result.output)))
 
 
 def _check(arguments: Sequence[str], program: str = "rlhf check", defaults: Mapping[str, Any] = {}) -> None:
-    given = flags.parse(arguments, program, PURPOSES["check"], defaults, CheckSettings)
+    parsed = flags.parse(arguments, program, PURPOSES["check"], defaults, CheckSettings)
     with redirect_stdout(sys.stderr):
-        if "prompts" in given.settings and given.settings.keys() <= DataSettings.model_fields.keys() - {"eval_prompts"}:
-            from rlhf.data import report as of_data
+        data_settings = DataSettings.model_fields.keys() - {"eval_prompts"}
+        if "prompts" in parsed.settings and parsed.settings.keys() <= data_settings:  # only the prompts are checked
+            from rlhf.data import report as data_report
             from rlhf.data.prompts import ReadOptions, read_prompts
 
             show_notices(True, False)
-            data = flags.pick(DataSettings, given.settings)
-            report = of_data.report(read_prompts(data.prompts, data.prompt_column, options=ReadOptions(data.encoding)))
+            data = flags.pick(DataSettings, parsed.settings)
+            prompts = read_prompts(data.prompts, data.prompt_column, options=ReadOptions(data.encoding))
+            report = data_report.report(prompts)
         else:
-            config = given.config
+            config = parsed.config
             from rlhf.commands.check import check
 
-            report = check(config, given.own)
-    if given.as_json and _is_main():
+            report = check(config, parsed.options)
+    if parsed.as_json and _is_main():
         print(json.dumps(strict_json(report)))
     elif _is_main():
         print_check(report)
 
 
 def _comparison_flags(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], bool]:
-    usage = "%(prog)s MODEL [--setting VALUE ...]"
-    parser = flags.Parser(prog=f"rlhf {command}", usage=usage, description=PURPOSES[command], allow_abbrev=False)
-    parser.add_argument("given", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser = _parser(command, "%(prog)s MODEL [--setting VALUE ...]")
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model.")
     if command == "generate":
         parser.add_argument("--prompt", action="append", metavar="TEXT", help="A prompt. Give the flag again for more.")
     parsed, settings = flags.read(parser, arguments, comparison_fields(command), {})
-    if (parsed.given is None) == ("model" not in settings):
+    if (parsed.positional_model is None) == ("model" not in settings):
         parser.error("Give one model, adapter or run folder")
     if getattr(parsed, "prompt", None):
         if "prompts" in settings:
             parser.error("Give --prompt or --prompts, not both")
         settings = {"count": len(parsed.prompt)} | settings | {"prompts": Texts(parsed.prompt)}
-    return {"model": parsed.given} | settings, parsed.json
+    return {"model": parsed.positional_model} | settings, parsed.json
 
 
 def _evaluate(arguments: Sequence[str]) -> None:
@@ -159,11 +158,11 @@ def _evaluate(arguments: Sequence[str]) -> None:
     from rlhf.commands.evaluate import evaluate
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        found = evaluate(**settings)
+        evaluation = evaluate(**settings)
     if as_json and _is_main():
-        print(json.dumps(found.summary()))
+        print(json.dumps(evaluation.summary()))
     elif settings.get("progress") == "false" and _is_main():
-        print(printable(str(found.output)))
+        print(printable(str(evaluation.output)))
 
 
 def _generate(arguments: Sequence[str]) -> None:
@@ -181,61 +180,77 @@ def _generate(arguments: Sequence[str]) -> None:
 
 
 def _report(arguments: Sequence[str]) -> None:
-    parser = flags.Parser(prog="rlhf report", description=PURPOSES["report"], allow_abbrev=False)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="A run folder.")
-    parser.add_argument("--output", type=Path, help="The file. By default report.html, in the run if there is one.")
-    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
-    given = parser.parse_args(arguments)
+    parser = _parser("report")
+    parser.add_argument("runs", type=_user_path, nargs="+", metavar="RUN", help="A run folder.")
+    parser.add_argument(
+        "--output", type=_user_path, help="The file. By default report.html, in the run if there is one."
+    )
+    parsed = parser.parse_args(arguments)
     from rlhf.report.html import report
 
-    output = report([run.expanduser() for run in given.runs], given.output and given.output.expanduser()).resolve()
-    print(json.dumps({"output": str(output)}) if given.json else printable(str(output)))
+    output = report(parsed.runs, parsed.output).resolve()
+    print(json.dumps({"output": str(output)}) if parsed.json else printable(str(output)))
 
 
 def _serve_reward(arguments: Sequence[str]) -> None:
-    parser = flags.Parser(prog="rlhf serve-reward", description=PURPOSES["serve-reward"], allow_abbrev=False)
-    of_rewards = {name: field for name, field in RewardSettings.leaves() if name in ("reward", "reward_device")}
-    fields = of_rewards | dict(ServerSettings.leaves()) | dict(RuntimeSettings.leaves())
-    parsed, given = flags.read(parser, arguments, fields, {})
-    if not given.get("reward"):
+    parser = _parser("serve-reward")
+    reward_fields = {name: field for name, field in RewardSettings.leaves() if name in ("reward", "reward_device")}
+    fields = reward_fields | dict(ServerSettings.leaves()) | dict(RuntimeSettings.leaves())
+    parsed, values = flags.read(parser, arguments, fields, {})
+    if not values.get("reward"):
         parser.error("Give --reward")
-    rewards, hardware = flags.pick(RewardSettings, given), flags.pick(RuntimeSettings, given)
-    settings = flags.pick(ServerSettings, given)
+    rewards = flags.pick(RewardSettings, values)
+    hardware = flags.pick(RuntimeSettings, values)
+    settings = flags.pick(ServerSettings, values)
     from rlhf.rewards.server import serve
 
-    results = sys.stdout
+    # The URL is the command's result, so it goes to the real stdout.
+    announce = partial(print, file=sys.stdout, flush=True)
     show_notices(True, True)
     with redirect_stdout(sys.stderr), suppress(KeyboardInterrupt):
-        serve(
-            rewards,
-            hardware,
-            settings,
-            lambda url: print(json.dumps({"url": url}) if parsed.json else url, file=results, flush=True),
-        )
+        serve(rewards, hardware, settings, lambda url: announce(json.dumps({"url": url}) if parsed.json else url))
 
 
 def _export(arguments: Sequence[str]) -> None:
-    parser = flags.Parser(prog="rlhf export", description=PURPOSES["export"], allow_abbrev=False)
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or a checkpoint in one.")
-    parser.add_argument("--output", type=Path, required=True, help="A new folder for the model.")
+    parser = _parser("export")
+    parser.add_argument("run", type=_user_path, metavar="RUN", help="A run folder, or a checkpoint in one.")
+    parser.add_argument("--output", type=_user_path, required=True, help="A new folder for the model.")
     parser.add_argument("--checkpoint", help="last (the default), best, or an iteration's number.")
     parser.add_argument("--merge", action="store_true", help="Merge the adapter into its base, in fp32.")
     parser.add_argument("--model", help="The model that the run started from, if it has moved or was in memory.")
     parser.add_argument("--tokenizer", help="The same, for its tokenizer.")
     parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true", help="Run a model's code.")
-    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
-    given = parser.parse_args(arguments)
+    parsed = parser.parse_args(arguments)
     from rlhf.commands.export import export
 
     show_notices(True, True)
     # Trust is never taken from the run's own settings, which may be someone else's.
-    overrides = {
-        name: value for name in ("model", "tokenizer", "trust_remote_code") if (value := vars(given)[name]) is not None
-    }
-    output = given.output.expanduser()
-    checkpoint = export(given.run.expanduser(), output, given.checkpoint, given.merge, overrides)
-    result = {"output": str(output.resolve()), "checkpoint": str(checkpoint.resolve())}
-    print(json.dumps(result) if given.json else printable(f"Exported {checkpoint.name} to {result['output']}"))
+    names = ("model", "tokenizer", "trust_remote_code")
+    overrides = {name: value for name, value in vars(parsed).items() if name in names and value is not None}
+    checkpoint = export(parsed.run, parsed.output, parsed.checkpoint, parsed.merge, overrides)
+    result = {"output": str(parsed.output.resolve()), "checkpoint": str(checkpoint.resolve())}
+    print(json.dumps(result) if parsed.json else printable(f"Exported {checkpoint.name} to {result['output']}"))
+
+
+HANDLERS: dict[str, Callable[[Sequence[str]], None]] = {
+    "train": _train,
+    "sft": partial(_supervised, SftConfig),
+    "train-reward": partial(_supervised, RewardConfig),
+    "check": _check,
+    "evaluate": _evaluate,
+    "generate": _generate,
+    "report": _report,
+    "serve-reward": _serve_reward,
+    "export": _export,
+}
+
+
+def _parser(command: str, usage: str | None = None) -> flags.Parser:
+    return flags.command_parser(f"rlhf {command}", PURPOSES[command], usage)
+
+
+def _user_path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _is_main() -> bool:
@@ -250,16 +265,16 @@ def _exit_on_error() -> Iterator[None]:
         _exit(error, f"error: {error}", 2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt as error:
         run = getattr(error, "rlhf_run", None)
-        how = f" To go on, repeat the command with --output {shlex.quote(str(run))}" if run else ""
-        _exit(error, f"Interrupted.{how}", 130)
+        resume_hint = f" To go on, repeat the command with --output {shlex.quote(str(run))}" if run else ""
+        _exit(error, f"Interrupted.{resume_hint}", 130)
 
 
 def _exit(error: BaseException, message: str, status: int) -> NoReturn:
-    """Of several processes, one prints. The launcher ends them all when one exits, so the others give it time."""
+    """Only one rank prints. The launcher kills all ranks when one exits, so the others give that one time."""
     if speaks(error) is False:
         time.sleep(0 if isinstance(error, KeyboardInterrupt) else 2)
         sys.exit(status)
     if speaks(error) is None and int(os.environ.get("LOCAL_RANK", 0)) > 0:
-        time.sleep(10)  # they are not connected yet, and the first most likely has this error too
+        time.sleep(10)  # the ranks are not connected yet, and local rank 0 most likely has this error too
     print(printable(message), file=sys.stderr)
     sys.exit(status)

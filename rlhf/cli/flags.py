@@ -1,4 +1,4 @@
-"""A YAML file and flags → settings. `Config` checks and converts the values, as it does for Python."""
+"""This turns a YAML file and flags into settings. `Config` validates and converts the values, as it does for Python."""
 
 import argparse
 import json
@@ -16,30 +16,38 @@ from rlhf.config.tree import BRANCHES, ENTRIES, LONE_ENTRIES, Config, Tree, dott
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.storage.run_settings import settings_of_run
-from rlhf.utils.yaml_files import DEEPEST, parse_yaml
+from rlhf.utils.yaml_files import MAX_DEPTH, parse_yaml
 
-Kind = TypeVar("Kind", bound=Settings)
+SettingsClass = TypeVar("SettingsClass", bound=Settings)
 
-# Their flags take JSON too. Any other flag's value is its text, whatever that looks like.
+# The flags of these settings also take JSON. Any other flag's value is its text, whatever that looks like.
 STRUCTURED = {
     *ENTRIES,
     *LONE_ENTRIES,
     *("stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"),
     *("reducers", "evaluation.devices", "evaluation.by"),
 }
-# A file, unless it is a JSON list of them, or an object of named sets. A glob may begin with a bracket too.
+# Each of these is a file, a JSON list of files, or a JSON object of named sets. A glob may also begin with a bracket.
 SOURCES = ("prompts", "eval_prompts", "data", "eval_data", "preferences", "eval_preferences")
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises a UsageError where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def command_parser(program: str, description: str, usage: str | None = None) -> Parser:
+    parser = Parser(program, usage, description, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+    return parser
 
 
 class Arguments(NamedTuple):
     settings: dict[str, Any]
     as_json: bool
-    own: Any  # the values of the command's own flags
+    options: Any  # the values of the flags that the command takes besides the run's settings
 
     @property
     def config(self) -> Config:
@@ -51,27 +59,23 @@ def parse(
     program: str,
     purpose: str,
     defaults: Mapping[str, Any],
-    own: type[Settings] = Settings,
+    options: type[Settings] = Settings,
     tree: type[Tree] = Config,
 ) -> Arguments:
-    """Flags beat the file, which beats `defaults`. `own` has the flags that the command takes besides the settings."""
-    parser = Parser(
-        prog=program,
-        usage="%(prog)s [FILE] [--setting VALUE ...]",
-        description=f"{purpose} Flags override the file. `null` unsets a setting.",
-        allow_abbrev=False,
-    )
+    """Flags override the file, which overrides `defaults`. `options` holds the command's additional flags."""
+    description = f"{purpose} Flags override the file. `null` unsets a setting."
+    parser = command_parser(program, description, "%(prog)s [FILE] [--setting VALUE ...]")
     parser.add_argument("file", nargs="?", metavar="FILE", help="Settings in YAML.")
-    parsed, flags = read(parser, arguments, dict(own.leaves()) | dict(tree.leaves()), dotted(defaults))
+    parsed, flags = read(parser, arguments, dict(options.leaves()) | dict(tree.leaves()), dotted(defaults))
     file = read_yaml(Path(parsed.file)) if parsed.file else {}
-    of_the_run = {name: value for name, value in flags.items() if name not in own.model_fields}
-    return Arguments(merged(defaults, file, of_the_run), parsed.json, pick(own, flags))
+    run_flags = {name: value for name, value in flags.items() if name not in options.model_fields}
+    return Arguments(merged(defaults, file, run_flags), parsed.json, pick(options, flags))
 
 
-def pick(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
-    """From those of the values that it has settings for."""
+def pick(settings_class: type[SettingsClass], values: Mapping[str, Any]) -> SettingsClass:
+    """Builds the settings from those of the values that they have a field for."""
     try:
-        return kind(**{name: value for name, value in given.items() if name in kind.model_fields})
+        return settings_class(**{name: value for name, value in values.items() if name in settings_class.model_fields})
     except ValidationError as error:
         raise UsageError(explain(error)) from None
 
@@ -79,12 +83,11 @@ def pick(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
 def read(
     parser: Parser, arguments: Sequence[str], fields: Mapping[str, FieldInfo], defaults: Mapping[str, Any]
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """Adds `--json` and a flag for each of the fields. Returns all that was parsed, and those flags' values."""
-    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+    """Adds a flag for each field, and parses. Returns all that was parsed, and the values of those flags."""
     for name, field in fields.items():
-        bare = {"nargs": "?", "const": "true"} if field.annotation in (bool, bool | None) else {}
+        optional_value = {"nargs": "?", "const": "true"} if field.annotation in (bool, bool | None) else {}
         text = _help(field, defaults.get(name, field.default))
-        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=text, **bare)  # type: ignore[arg-type]
+        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=text, **optional_value)  # type: ignore[arg-type]
 
     parsed, unknown = parser.parse_known_args([_with_underscores(argument) for argument in arguments])
     if unknown:
@@ -93,11 +96,13 @@ def read(
             parser.error(f"Unexpected argument '{unknown[0]}'. Give several values as one JSON list")
         name = flag[2:].partition("=")[0]
         leaves = [leaf for leaf in fields if leaf.startswith(f"{name}.")]
-        group = f"'{name}' is a group. Set one of {leaves}."
-        raise UsageError(group if name in BRANCHES and leaves else unknown_setting(name, parser.prog, fields))
-    for flag in (f"--{name}" for name in sorted(STRUCTURED)):
-        if [argument.partition("=")[0] for argument in arguments].count(flag) > 1:
-            print(f"warning: only the last {flag} counts. Give several as one JSON list.", file=sys.stderr)
+        if name in BRANCHES and leaves:
+            raise UsageError(f"'{name}' is a group. Set one of {leaves}.")
+        raise UsageError(unknown_setting(name, parser.prog, fields))
+    flag_names = [argument.partition("=")[0] for argument in arguments]
+    for name in sorted(STRUCTURED):
+        if flag_names.count(f"--{name}") > 1:
+            print(f"warning: only the last --{name} counts. Give several as one JSON list.", file=sys.stderr)
     return parsed, {name: _value(name, fields[name], text) for name, text in vars(parsed).items() if name in fields}
 
 
@@ -106,9 +111,12 @@ def choices(field: FieldInfo) -> list[str]:
 
 
 def _help(field: FieldInfo, default: Any) -> str:
-    notes = [f"One of {', '.join(choices(field))}."] if choices(field) else []
-    notes += [f"Default: {default}."] if isinstance(default, str | int | float | Path) else []
-    return " ".join([field.description or "", *notes]).replace("%", "%%")
+    text = field.description or ""
+    if choices(field):
+        text += f" One of {', '.join(choices(field))}."
+    if isinstance(default, str | int | float | Path):
+        text += f" Default: {default}."
+    return text.replace("%", "%%")
 
 
 def _with_underscores(argument: str) -> str:
@@ -121,7 +129,8 @@ def _value(name: str, field: FieldInfo, text: str) -> Any:
     if text == "null":
         return None
     takes_json = name in STRUCTURED or (name in SOURCES and re.match(r"""\{|\[\s*["'{]""", text))
-    if takes_json and isinstance(value := _json(name, text), list | dict):
+    value = _json(name, text) if takes_json else None
+    if isinstance(value, list | dict):
         return value
     if name == "stop" and (text.isdigit() or "\\n" in text):
         meanings = f"[{text}] for a token id" if text.isdigit() else f'["{text}"] for a newline'
@@ -130,8 +139,8 @@ def _value(name: str, field: FieldInfo, text: str) -> Any:
 
 
 def _json(name: str, text: str) -> Any:
-    """None for plain text."""
-    too_deep = UsageError(f"--{name} is nested over {DEEPEST} levels deep. Flatten it.")
+    """Parses a flag's JSON, or returns None for plain text."""
+    too_deep = UsageError(f"--{name} is nested over {MAX_DEPTH} levels deep. Flatten it.")
     try:
         value = json.loads(text)
     except RecursionError:
@@ -140,7 +149,7 @@ def _json(name: str, text: str) -> Any:
         if name != "stop" and text.startswith(("[", "{")):
             raise UsageError(f"--{name} is not JSON ({error}). Put strings in double quotes.") from None
         return None
-    if _depth(value) > DEEPEST:
+    if _depth(value) > MAX_DEPTH:
         raise too_deep
     return value
 

@@ -1,1 +1,1 @@
-"""The only code that knows of Accelerate, devices, precision and collectives."""
+"""This package holds the only code that knows of Accelerate, devices, precision and collectives."""

@@ -1,4 +1,4 @@
-"""Frozen weights that are off the device, or split between the processes, while they are not in use."""
+"""This keeps frozen weights on the CPU, or sharded across the ranks, while they are not in use."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,21 +10,22 @@ from rlhf.runtime import sharding
 
 
 class CpuOffload:
-    def __init__(self, device: torch.device, weights: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
-        """`weights` are pairs: a model's weight, and its values as they are to be kept."""
-        self.device, self._weights = device, list(weights)
-        self._empty()
+    def __init__(self, device: torch.device, weights: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """`weights` are pairs: a model's weight, and its offloaded or sharded values."""
+        self.device = device
+        self._weights = list(weights)
+        self._release()
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
-        """Inside, the weights are whole and on the device. Collective on entry, if they are split."""
+        """Inside, the weights are unsharded and on the device. If they are sharded, entering is collective."""
         try:
-            for weight, kept in self._weights:
-                weight.data = sharding.joined(kept).to(self.device)
+            for weight, values in self._weights:
+                weight.data = sharding.joined(values).to(self.device)
             yield
         finally:
-            self._empty()
+            self._release()
 
-    def _empty(self) -> None:
-        for weight, kept in self._weights:
-            weight.data = torch.empty(0, dtype=kept.dtype, device=self.device)
+    def _release(self) -> None:
+        for weight, values in self._weights:
+            weight.data = torch.empty(0, dtype=values.dtype, device=self.device)

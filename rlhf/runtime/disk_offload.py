@@ -1,4 +1,4 @@
-"""Tensors that wait in a temporary file, and take no memory, while they are not in use."""
+"""This offloads tensors to a temporary file, so that they take no memory while they are not in use."""
 
 import tempfile
 import weakref
@@ -20,9 +20,9 @@ class DiskOffload:
         weakref.finalize(self, self._file.close)
         self._tensors: list[tuple[Tensor, Tensor]] = []  # each with a meta tensor of its shape, strides and dtype
 
-    @torch.no_grad()  # with gradients on, a split tensor's local rows are a new view at each call
+    @torch.no_grad()  # with gradients on, a DTensor's local shard is a new view at each call
     def put(self, tensor: Tensor) -> Tensor:
-        """It must share its memory with no other tensor. Only this process's rows are written."""
+        """Offloads this rank's shard of the tensor, which must share its memory with no other tensor."""
         local = sharding.local(tensor)
         saved = local.to("cpu", copy=True)
         try:
@@ -39,7 +39,7 @@ class DiskOffload:
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
-        """Outside this, the tensors must not be read."""
+        """Inside, the tensors are back on their devices. Outside, they must not be read."""
         try:
             self._file.seek(0)
             for local, layout in self._tensors:
@@ -53,10 +53,10 @@ class DiskOffload:
 
 
 def _release(tensor: Tensor) -> None:
-    """The tensor gets another storage, since on MPS its own cannot be resized."""
+    """Frees the tensor's memory by replacing its storage, since MPS cannot resize one."""
     tensor.data = tensor.new_empty(0)
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a tensor on the CPU."""
+    """A writable view of a CPU tensor's memory."""
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data

@@ -1,4 +1,4 @@
-"""Keeping a rank's threads and helper processes on its GPU. CUDA starts each of them on GPU 0."""
+"""This keeps a rank's threads and subprocesses on its GPU. CUDA starts each of them on GPU 0."""
 
 import os
 import sys
@@ -9,26 +9,27 @@ from typing import Any, NamedTuple
 
 
 def use_in_every_thread(index: int) -> None:
-    """In this one and in all that start later, users' own included."""
+    """Makes this GPU the current device of this thread and of all that start later, including the user's."""
     import torch
 
-    process = os.getpid()
-    earlier = threading.getprofile()
+    pid = os.getpid()
+    previous_hook = threading.getprofile()
 
     def at_first_call(*_: Any) -> None:
         """A profile function is Python's only hook at the start of a thread."""
-        sys.setprofile(earlier)
-        if os.getpid() == process:  # a fork cannot use CUDA
+        sys.setprofile(previous_hook)
+        if os.getpid() == pid:  # a fork cannot use CUDA
             torch.cuda.set_device(index)
 
-    earlier = getattr(earlier, "replaced", earlier)
-    vars(at_first_call)["replaced"] = earlier
+    # A second call replaces our first hook, so that the hooks do not pile up.
+    previous_hook = getattr(previous_hook, "replaced", previous_hook)
+    vars(at_first_call)["replaced"] = previous_hook
     torch.cuda.set_device(index)
     threading.setprofile(at_first_call)
 
 
 class Placement(NamedTuple):
-    """What a helper process takes over from its rank. A GPU has the same number in both."""
+    """What a subprocess inherits from its rank. A GPU has the same index in both."""
 
     local_rank: str | None
     gpu: int
@@ -40,25 +41,27 @@ class Placement(NamedTuple):
         return cls(os.environ.get("LOCAL_RANK"), gpu)
 
     def adopt(self) -> None:
-        """Call it before torch is imported. Most helpers never import it, and so take none of the GPU's memory."""
+        """Call this before torch is imported. Most subprocesses never import it, and so take no GPU memory."""
         if self.local_rank is not None:
             os.environ["LOCAL_RANK"] = self.local_rank
         sys.meta_path.insert(0, _OnTorchImport(self.gpu))
 
 
 class _OnTorchImport(NamedTuple):
+    """An import hook that selects the GPU as soon as torch has been imported."""
+
     gpu: int
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name) if name == "torch" else None
         if spec and spec.loader:
-            run = spec.loader.exec_module
+            exec_module = spec.loader.exec_module
 
-            def run_and_choose(module: ModuleType) -> None:
-                run(module)
-                module.backends.cuda.enable_cudnn_sdp(False)  # as in its rank
+            def exec_and_select_gpu(module: ModuleType) -> None:
+                exec_module(module)
+                module.backends.cuda.enable_cudnn_sdp(False)  # see `hardware.disable_cudnn_attention`
                 if self.gpu:
                     use_in_every_thread(self.gpu)
 
-            vars(spec.loader)["exec_module"] = run_and_choose
+            vars(spec.loader)["exec_module"] = exec_and_select_gpu
         return spec

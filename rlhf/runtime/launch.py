@@ -1,4 +1,4 @@
-"""Joining the processes that a launcher started, and refusing the launches that would go wrong."""
+"""This connects the ranks that a launcher has started, and refuses the launches that would go wrong."""
 
 import atexit
 import os
@@ -14,10 +14,10 @@ from accelerate import PartialState
 
 from rlhf.errors import UsageError, speaks
 from rlhf.runtime import gpu_affinity
-from rlhf.runtime.hardware import launcher_flag
+from rlhf.runtime.hardware import launcher_flag, local_world_size, world_size
 from rlhf.runtime.terminal import outlive_the_terminal
 
-# A process may wait for another's whole rollout. One that has died is noticed by the lifeline, not by this.
+# A rank may wait for another's whole rollout. The watchdog, and not this time-out, notices one that has died.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 FIX = "Launch with one of the files in accelerate_configs/, such as multi_gpu.yaml or multi_cpu.yaml."
 
@@ -25,17 +25,18 @@ FIX = "Launch with one of the files in accelerate_configs/, such as multi_gpu.ya
 def connect(device_type: str) -> PartialState:
     outlive_the_terminal()
     _refuse_unsupported()
-    # With this on, transformers leaves every model empty on all but the first process, a reward's own models too.
+    # With this on, transformers leaves every model empty on all but rank 0, including a reward's models.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
-    launched, here = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if device_type == "cuda" and here > torch.cuda.device_count():
+    launched = world_size()
+    launched_locally = local_world_size()
+    if device_type == "cuda" and launched_locally > torch.cuda.device_count():
         raise UsageError(
-            f"{here} processes were started on this machine, which has {torch.cuda.device_count()} GPUs. "
+            f"{launched_locally} processes were started on this machine, which has {torch.cuda.device_count()} GPUs. "
             "Lower --num_processes."
         )
     if launched > 1 and not {"RANK", "MASTER_ADDR"} <= os.environ.keys():
         raise UsageError(f"WORLD_SIZE is {launched}, but nothing says how to reach the other processes. {FIX}")
-    # Accelerate's state is set once in a process. Alone, we leave it so that a later run can use another device.
+    # Accelerate's state is set once in a process. A single rank leaves `cpu` off, so that a later run can use a GPU.
     on_cpus = device_type == "cpu" and (launched > 1 or "LOCAL_RANK" in os.environ)
     state = PartialState(cpu=on_cpus, timeout=COLLECTIVE_TIMEOUT)
     if state.num_processes != launched:
@@ -58,7 +59,7 @@ def _refuse_unsupported() -> None:
 
 
 def _launcher_set(variable: str) -> bool:
-    """As opposed to a cluster that sets it for every job."""
+    """Whether the launcher has set this variable, as opposed to a cluster that sets it for every job."""
     try:
         process = psutil.Process()
         parent = process.parent()
@@ -73,7 +74,7 @@ def _prepare_to_exit() -> None:
 
     def print_once(kind: Any, error: BaseException, traceback: Any) -> None:
         if speaks(error) is False:
-            time.sleep(2)  # the launcher ends every process when one exits, and another has yet to print
+            time.sleep(2)  # the launcher kills every rank when one exits, and another has yet to print
         else:
             print_traceback(kind, error, traceback)
 

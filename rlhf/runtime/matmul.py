@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN. torch's fp32 default is MKL, which on AMD CPUs is up to twice as slow."""
+"""This runs linear layers on a CPU through oneDNN. torch's fp32 default is MKL, which is up to twice as slow on AMD."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,23 +9,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-USUAL_ROWS = 32
+TYPICAL_BATCH_SIZE = 32
 
 
 class _OneDNNLinear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(inputs, weight)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
         return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = context.saved_tensors
-        for_inputs, for_weight, for_bias = context.needs_input_grad
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            gradient @ weight if for_inputs else None,
-            gradient.T @ inputs if for_weight else None,
-            gradient.sum(0) if for_bias else None,
+            grad_output @ weight if needs_inputs else None,
+            grad_output.T @ inputs if needs_weight else None,
+            grad_output.sum(0) if needs_bias else None,
         )
 
 
@@ -45,11 +45,12 @@ def can_prepare(device_type: str, dtype: torch.dtype) -> bool:
 def prepared(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """[out, in], [out] → that layer in `dtype`, without gradients.
 
-    A CPU's product first rearranges the weights, which for a few rows takes as long as the rest. This does it once.
+    A matmul on a CPU first repacks the weights, which for a few rows takes as long as the rest. This packs them once.
     """
-    weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    weight = weight.detach().to(dtype)
+    bias = None if bias is None else bias.detach().to(dtype)
     if not can_prepare(weight.device.type, dtype):
         return partial(F.linear, weight=weight, bias=bias)
-    arranged = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), USUAL_ROWS)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: product(inputs.to(dtype).contiguous(), arranged, bias, "none", [], "")
+    packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_BATCH_SIZE)
+    matmul = torch.ops.mkldnn._linear_pointwise.default
+    return lambda inputs: matmul(inputs.to(dtype).contiguous(), packed_weight, bias, "none", [], "")

@@ -1,4 +1,4 @@
-"""How much memory a device has, and what to say when it runs out."""
+"""This says how much memory a device has, and what to do when it runs out."""
 
 import traceback
 from collections.abc import Iterator
@@ -22,29 +22,29 @@ ADVICE = {
 
 
 def capacity(device: torch.device) -> int:
-    """Bytes, free or not. It is the same from run to run, so choices that follow from it are too."""
+    """The total bytes, free or not. That is the same from run to run, so the choices that follow from it are too."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
 
 
 def pass_tokens(micro_batch_tokens: int | None, device_type: str) -> int:
-    """A CPU's products gain little from more rows."""
+    """The tokens of a micro-batch. The default is lower on a CPU, whose matmuls gain little from more rows."""
     return micro_batch_tokens or (768 if device_type == "cpu" else 4096)
 
 
 def ran_out(error: BaseException) -> bool:
-    """Only CUDA's allocator has an exception of its own."""
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "std::bad_alloc")
+    """Whether this is an out-of-memory error. Only CUDA's allocator has an exception class for it."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "std::bad_alloc")
     from_torch = type(error) is RuntimeError or type(error).__module__.startswith("torch")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        from_torch and any(sign in str(error) for sign in signs)
+        from_torch and any(phrase in str(error) for phrase in phrases)
     )
 
 
 @contextmanager
 def advice(stage: str) -> Iterator[None]:
-    """Turn a lack of memory into a message that names the settings which bound this stage."""
+    """Turns an out-of-memory error into a message that names the settings which bound this stage."""
     try:
         yield
     except Exception as error:

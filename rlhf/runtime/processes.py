@@ -1,6 +1,5 @@
-"""One process or many: devices, precision and collectives."""
+"""`Runtime` hides whether a run has one rank or many: it holds the device, the precision and the collectives."""
 
-import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -23,7 +22,7 @@ BUCKET_ELEMENTS = 2**24
 
 
 class Runtime:
-    """Every process must call the collective methods in the same order, whatever its own data."""
+    """Every rank must call the collective methods in the same order, whatever its own data."""
 
     def __init__(self, settings: RuntimeSettings, device: torch.device | None = None) -> None:
         """`device` is for a process that runs alone, on one GPU of several."""
@@ -31,7 +30,7 @@ class Runtime:
         state = launch.connect(device_type)
         self.rank: int = state.process_index
         self.size: int = state.num_processes
-        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.local_size = hardware.local_world_size()
         self.on_one_machine = self.size == self.local_size
         self.device: torch.device = device or (state.device if device_type == "cuda" else torch.device(device_type))
         if device and device_type == "cuda":
@@ -45,9 +44,12 @@ class Runtime:
             torch.set_num_threads(hardware.choose_threads(settings.cpu_threads))
 
     def __str__(self) -> str:
-        processes = "" if self.size == 1 else f"{self.size} {'sharded' if self.sharded else 'replicated'} processes, "
-        threads = f" × {torch.get_num_threads()}" if self.device.type == "cpu" else ""
-        return f"{processes}{self.device.type}{threads}, {self.precision}"
+        text = self.device.type
+        if text == "cpu":
+            text += f" × {torch.get_num_threads()}"
+        if self.size > 1:
+            text = f"{self.size} {'sharded' if self.sharded else 'replicated'} processes, {text}"
+        return f"{text}, {self.precision}"
 
     @property
     def is_main(self) -> bool:
@@ -55,7 +57,7 @@ class Runtime:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around the loading of a run's models."""
+        """Wrap the loading of a run's models in this. It tunes the allocator, and explains an out-of-memory error."""
         if self.device.type == "cpu":
             hardware.keep_freed_memory(False)
         try:
@@ -75,70 +77,72 @@ class Runtime:
     def share(
         self, items: Sequence[Item], cost: Callable[[Item], int], group: Callable[[Item], int] = lambda _: 0
     ) -> Sequence[Item]:
-        """This process's part, of about equal cost. The parts, joined in rank order, are the items in their order.
+        """This rank's shard, of about equal cost. The shards, joined in rank order, are the items in their order.
 
-        Neighbours of one `group` stay together, unless that unbalances the parts.
+        Neighbours of one `group` stay together, unless that unbalances the shards.
         """
         return items[consecutive_shares(list(map(cost, items)), list(map(group, items)), self.size)[self.rank]]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Around all code with collectives. If a process fails or dies inside, all end, and one prints the cause."""
+        """Wrap code with collectives in this. If a rank fails or dies inside, all exit, and one prints the cause."""
         with self._watchdog.watching():
             try:
                 yield
             except Exception as error:
                 if self.size == 1 or speaks(error) is not None:
                     raise
-                death, mine_to_print = self._watchdog.report_failure()
+                death, should_print = self._watchdog.report_failure()
                 if death:
-                    raise spoken_by(TrainingError(death), mine_to_print) from error
-                spoken_by(error, mine_to_print)
+                    raise spoken_by(TrainingError(death), should_print) from error
+                spoken_by(error, should_print)
                 raise
 
     def gather(self, work: Callable[[], Item]) -> list[Item]:
-        """Collective: every process's result of `work`, in rank order. If it raises anywhere, it raises everywhere.
+        """Collective: returns every rank's result of `work`, in rank order. If it raises on one, it raises on all.
 
-        The work must have no collective of its own.
+        The work must not itself call a collective.
         """
-        results, error = self._outcomes(work)
+        results, error = self._exchange(work)
         if error is not None:
             raise error
         return results
 
     def attempt(self, work: Callable[[], Item]) -> list[Item]:
-        """`gather` for work that changes nothing that a checkpoint holds.
+        """Collective: a cancellable `gather`, for work that changes nothing that a checkpoint holds.
 
-        A signal, or an error on another process, cuts it short. The run can then be saved: see `stopped_cleanly`.
+        A signal, or an exception on another rank, cancels it. The run can then be saved: see `stopped_cleanly`.
         """
-        line = self._watchdog
-        number = line.attempts = line.attempts + 1
+        self._watchdog.attempts += 1
+        number = self._watchdog.attempts
 
-        def or_cancel() -> Item:
+        def cancellable_work() -> Item:
             try:
-                return interrupts.interruptibly(work, lambda: line.cancelled == number)
+                return interrupts.interruptibly(work, lambda: self._watchdog.cancelled == number)
             except BaseException:
-                line.cancel(number)
+                self._watchdog.cancel(number)
                 raise
 
-        results, error = self._outcomes(or_cancel)
+        results, error = self._exchange(cancellable_work)
         if error is not None:
             vars(error)["rlhf_stopped_cleanly"] = True
             raise error
         return results
 
     def stop_if_asked(self) -> None:
-        """Collective: raise on every process if one has had a signal."""
+        """Collective: raises on every rank if one has had a signal."""
         self.attempt(lambda: None)
 
     @staticmethod
     def stopped_cleanly(error: BaseException) -> bool:
-        """Whether every process has raised, at a point where the run's state is whole."""
+        """Whether every rank has raised, at a point where the run's state is consistent."""
         return hasattr(error, "rlhf_stopped_cleanly")
 
-    def _outcomes(self, work: Callable[[], Item]) -> tuple[list[Item], BaseException | None]:
-        result, mine = None, None
-        problem: Exception | int | None = None  # what the others are told: an error, or the number of a signal
+    def _exchange(self, work: Callable[[], Item]) -> tuple[list[Item], BaseException | None]:
+        """Collective: runs `work`, and returns every rank's result, or the exception that this rank is to raise."""
+        result = None
+        local_error = None
+        problem: Exception | int | None = None  # what the other ranks get: an exception, or a signal's number
         try:
             result = work()
         except interrupts.Cancelled:
@@ -146,45 +150,48 @@ class Runtime:
         except KeyboardInterrupt:
             problem = int(signal.SIGINT)
         except Exception as error:
-            mine, problem = error, self._for_the_others(error)
+            local_error = error
+            problem = self._picklable(error)
         outcomes: list[tuple[Any, Any]] = [(result, problem)] if self.size == 1 else gather_object([(result, problem)])
         for rank, (_, problem) in enumerate(outcomes):
             if isinstance(problem, Exception):
-                return [], spoken_by(mine or problem, rank == self.rank)
+                return [], spoken_by(local_error or problem, rank == self.rank)
         for _, problem in outcomes:
             if problem is not None:
                 return [], spoken_by(interrupts.as_error(cast(int, problem)), self.is_main)
         return [result for result, _ in outcomes], None
 
-    def _for_the_others(self, error: Exception) -> Exception:
-        if isinstance(error, UsageError | TrainingError):
-            return (UsageError if isinstance(error, UsageError) else TrainingError)(str(error))
+    def _picklable(self, error: Exception) -> Exception:
+        """The exception that the other ranks get, since an arbitrary one may not survive pickling."""
+        for kind in (UsageError, TrainingError):
+            if isinstance(error, kind):
+                return kind(str(error))
         return TrainingError(f"Process {self.rank} failed with {brief(error)}")
 
     def on_main(self, work: Callable[[], Item]) -> Item:
-        """Collective: the main process does the work, and all get its result or its error."""
+        """Collective: rank 0 does the work, and all ranks get its result or its exception."""
         return cast(Item, self.gather(lambda: work() if self.is_main else None)[0])
 
     def led(self, lead: Callable[[Callable[..., Any]], Item], work: Callable[..., Any]) -> Item:
-        """Collective: the main process runs `lead(ask)`, and all get its result or its error, as from `attempt`.
+        """Collective: rank 0 runs `lead(ask)`, and all ranks get its result or its exception, as from `attempt`.
 
-        Each `ask(*request)` has every process run `work(*request)`, which may be collective.
+        Each `ask(*request)` has every rank run `work(*request)`, which may be collective.
         """
         if not self.is_main:
             while (request := self.on_main(lambda: cast(Any, None))) is not None:
                 work(*request)
-            return cast(Item, self.attempt(lambda: None)[0])
-        shared: list[BaseException] = []  # an error of the work, with which the others have left
+            return cast(Item, self.attempt(lambda: None)[0])  # receives the result of `lead`
+        work_errors: list[BaseException] = []  # an exception from `work`, with which the other ranks have already left
 
         def ask(*request: Any) -> Any:
-            if shared:
-                raise shared[0]
+            if work_errors:
+                raise work_errors[0]
             with interrupts.shielded():
                 self.on_main(lambda: request)
                 try:
                     return work(*request)
                 except BaseException as error:
-                    shared.append(error)
+                    work_errors.append(error)
                     raise
 
         outcome: Future[Item] = Future()
@@ -192,13 +199,13 @@ class Runtime:
             outcome.set_result(interrupts.interruptibly(lambda: lead(ask), lambda: False))
         except BaseException as error:
             outcome.set_exception(error)
-        if shared:
-            raise shared[0]
-        self.on_main(lambda: None)
+        if work_errors:
+            raise work_errors[0]
+        self.on_main(lambda: None)  # ends the other ranks' loop
         return self.attempt(outcome.result)[0]
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
-        """Collective: replace each tensor with its sum over the processes, in a few large messages."""
+        """Collective: replaces each tensor with its sum over the ranks, in a few large all-reduces."""
         if self.size == 1:
             return
         bucket: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""Going on when the terminal, or the reader of a pipe, has gone."""
+"""This lets a run go on when its terminal, or the reader of its pipe, has gone."""
 
 import errno
 import os
@@ -18,19 +18,19 @@ def outlive_the_terminal() -> None:
         # The streams stay the same objects, since loggers and progress bars hold them already.
         if stream is not None and "write" not in vars(stream):
             for method in ("write", "flush"):
-                vars(stream)[method] = partial(_or_drop, stream, getattr(stream, method))
+                vars(stream)[method] = partial(_call_or_drop, stream, getattr(stream, method))
     can_handle = hasattr(signal, "SIGHUP") and threading.current_thread() is threading.main_thread()
     if can_handle and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, lambda *_: None)  # programs that we start would inherit SIG_IGN
+        signal.signal(signal.SIGHUP, lambda *_: None)  # not SIG_IGN, which subprocesses would inherit
 
 
-def _or_drop(stream: TextIO, method: Callable[..., Any], *arguments: Any) -> Any:
+def _call_or_drop(stream: TextIO, method: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return method(*arguments)
     except OSError as error:
         is_gone = error.errno in READER_GONE and not stream.seekable()  # a file's EIO is a failing disk
         if not is_gone:
             raise
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
+    with open(os.devnull, "wb") as devnull:
+        os.dup2(devnull.fileno(), stream.fileno())
     return method(*arguments)

@@ -1,4 +1,4 @@
-"""TensorBoard, W&B and MLflow, through Accelerate's trackers."""
+"""This logs to TensorBoard, W&B and MLflow, through Accelerate's trackers."""
 
 import json
 import os
@@ -23,25 +23,27 @@ PROJECT = "rlhf"
 
 
 class Tracker:
-    """Any of Accelerate's `GeneralTracker`s, as a user gives it."""
+    """Wraps a user's Accelerate `GeneralTracker`. The built-in trackers derive from this."""
 
     stores_in_run_folder = False  # if so, its data goes along when the folder is moved or copied
 
-    def __init__(self, name: str, given: Any) -> None:
-        self.name, self.given = name, given
+    def __init__(self, name: str, source: Any) -> None:
+        """`source` is the user's tracker, or the kwargs of a built-in one."""
+        self.name = name
+        self.source = source
         self.inner: Any = None
 
-    def start(self, output: Path, earlier_id: str | None, first_iteration: int | None) -> str | None:
+    def start(self, output: Path, previous_id: str | None, first_iteration: int | None) -> str | None:
         """Returns the id by which a resumed run finds this one. `first_iteration` is None if no line will follow."""
-        self.inner = self.given
+        self.inner = self.source
         self.inner.start()
         return None
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         self.inner.store_init_configuration(dict(settings))
 
-    def log(self, figures: Mapping[str, float], iteration: int) -> None:
-        self.inner.log(dict(figures), step=iteration)
+    def log(self, metrics: Mapping[str, float], iteration: int) -> None:
+        self.inner.log(dict(metrics), step=iteration)
 
     def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
         if hasattr(self.inner, "log_table"):
@@ -62,19 +64,19 @@ class Tracker:
 class _TensorBoard(Tracker):
     stores_in_run_folder = True
 
-    def start(self, output: Path, earlier_id: str | None, first_iteration: int | None) -> str:
+    def start(self, output: Path, previous_id: str | None, first_iteration: int | None) -> str:
         self._iteration = 0
-        options = {"run_name": "tensorboard", "logging_dir": output} | self.given
-        self.inner = tracking.TensorBoardTracker(**options, purge_step=first_iteration if earlier_id else None)
+        options = {"run_name": "tensorboard", "logging_dir": output} | self.source
+        self.inner = tracking.TensorBoardTracker(**options, purge_step=first_iteration if previous_id else None)
         self.inner.start()
         return "started"
 
     def configure(self, settings: Mapping[str, Any]) -> None:
-        self.inner.log({"settings": _verbatim(json.dumps(settings, indent=1))}, step=0)
+        self.inner.log({"settings": _code_block(json.dumps(settings, indent=1))}, step=0)
 
-    def log(self, figures: Mapping[str, float], iteration: int) -> None:
+    def log(self, metrics: Mapping[str, float], iteration: int) -> None:
         self._iteration = max(self._iteration, iteration)
-        super().log(figures, iteration)
+        super().log(metrics, iteration)
 
     def finish(self, status: Status) -> None:
         self.inner.log({"status": status}, step=self._iteration)
@@ -82,33 +84,34 @@ class _TensorBoard(Tracker):
 
     def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
         texts = ("\n".join(map("{}: {}".format, COLUMNS, row)) for row in _rows(samples))
-        self.inner.log({"samples": _verbatim("\n\n".join(texts))}, step=iteration)
+        self.inner.log({"samples": _code_block("\n\n".join(texts))}, step=iteration)
 
 
 class _WeightsAndBiases(Tracker):
-    """Its own step may never go back, as that of a parallel evaluation or a resumed run does. So it is not ours."""
+    """W&B's step must never decrease, as a parallel evaluation's or a resumed run's would, so we log `iteration`."""
 
-    def start(self, output: Path, earlier_id: str | None, first_iteration: int | None) -> str:
+    def start(self, output: Path, previous_id: str | None, first_iteration: int | None) -> str:
         defaults = {
             "WANDB_PROJECT": ("project", PROJECT),
-            "WANDB_RUN_ID": ("id", earlier_id or secrets.token_hex(6)),
+            "WANDB_RUN_ID": ("id", previous_id or secrets.token_hex(6)),
             "WANDB_RESUME": ("resume", "allow"),
             "WANDB_NAME": ("name", output.name),
             "WANDB_DIR": ("dir", output),
         }
         # An argument of `wandb.init` overrides its variable, so ours are given only where the user has set none.
-        options = dict(option for variable, option in defaults.items() if not os.environ.get(variable)) | self.given
+        options = dict(option for variable, option in defaults.items() if not os.environ.get(variable)) | self.source
         # W&B's metadata holds the command line, and with it any secret in a flag's kwargs.
         settings = options.get("settings") or {}
-        given = settings if isinstance(settings, Mapping) else settings.model_dump(include=settings.model_fields_set)
-        options["settings"] = {"x_disable_meta": True, **given}
+        if not isinstance(settings, Mapping):
+            settings = settings.model_dump(include=settings.model_fields_set)
+        options["settings"] = {"x_disable_meta": True, **settings}
         self.inner = tracking.WandBTracker(options.pop("project", None), **options)
         self.inner.start()
         self.inner.tracker.define_metric("*", step_metric="iteration")
         return self.inner.tracker.id
 
-    def log(self, figures: Mapping[str, float], iteration: int) -> None:
-        self.inner.log({**figures, "iteration": iteration})
+    def log(self, metrics: Mapping[str, float], iteration: int) -> None:
+        self.inner.log({**metrics, "iteration": iteration})
 
     def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
         rows = [[iteration, *row] for row in _rows(samples)]
@@ -116,33 +119,34 @@ class _WeightsAndBiases(Tracker):
 
 
 class _MLflow(Tracker):
-    def start(self, output: Path, earlier_id: str | None, first_iteration: int | None) -> str:
+    def start(self, output: Path, previous_id: str | None, first_iteration: int | None) -> str:
         import mlflow
 
         # Accelerate reads MLFLOW_EXPERIMENT_NAME, but not MLFLOW_EXPERIMENT_ID. It would also rename a run that exists.
         options = {"experiment_name": PROJECT, "run_name": output.name}
         experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
-        if run_id := os.environ.get("MLFLOW_RUN_ID") or self.given.get("run_id") or _if_in_mlflow(earlier_id):
+        run_id = os.environ.get("MLFLOW_RUN_ID") or self.source.get("run_id") or _existing_mlflow_run(previous_id)
+        if run_id:
             options = {"run_id": run_id}
             experiment_id = mlflow.get_run(run_id).info.experiment_id
         if experiment_id:
             options["experiment_name"] = mlflow.get_experiment(experiment_id).name
-        self.inner = tracking.MLflowTracker(**options | self.given)
+        self.inner = tracking.MLflowTracker(**options | self.source)
         self.inner.start()
-        self._is_new = self.inner.tracker.info.run_id != earlier_id
+        self._is_new = self.inner.tracker.info.run_id != previous_id
         return self.inner.tracker.info.run_id
 
     def configure(self, settings: Mapping[str, Any]) -> None:
-        if self._is_new:  # it refuses another value for a parameter
+        if self._is_new:  # MLflow refuses to change a parameter of an existing run
             super().configure(settings)
 
-    def log(self, figures: Mapping[str, float], iteration: int) -> None:
-        super().log({_mlflow_name(key): value for key, value in figures.items()}, iteration)
+    def log(self, metrics: Mapping[str, float], iteration: int) -> None:
+        super().log({_mlflow_name(key): value for key, value in metrics.items()}, iteration)
 
     def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
         import mlflow
 
-        columns = dict(zip(COLUMNS, map(list, zip(*_rows(samples), strict=True)), strict=True))
+        columns = {column: [_cell(sample[column]) for sample in samples] for column in COLUMNS}
         mlflow.log_table(columns, f"samples/iteration-{iteration:08}.json")
 
 
@@ -150,7 +154,7 @@ KNOWN: dict[str, type[Tracker]] = {"tensorboard": _TensorBoard, "wandb": _Weight
 
 
 def tracker(entry: HookEntry) -> Tracker:
-    """Nothing is started yet."""
+    """Builds the tracker that an entry of `report_to` names, without starting it."""
     spec = entry.spec
     if isinstance(spec, str) and not is_spec(spec):
         if spec not in KNOWN:
@@ -158,24 +162,29 @@ def tracker(entry: HookEntry) -> Tracker:
         if find_spec(spec) is None:
             raise UsageError(f"report_to names {spec}, which is not installed. Run `pip install {spec}`.")
         return KNOWN[spec](spec, entry.kwargs)
-    if not isinstance(given := make(entry, "tracker"), tracking.GeneralTracker):
-        raise UsageError(f"The tracker {name_of(given)} is no accelerate.tracking.GeneralTracker. Derive it from that.")
-    return Tracker(name_of(given), given)
+    source = make(entry, "tracker")
+    if not isinstance(source, tracking.GeneralTracker):
+        raise UsageError(
+            f"The tracker {name_of(source)} is no accelerate.tracking.GeneralTracker. Derive it from that."
+        )
+    return Tracker(name_of(source), source)
 
 
 def _rows(samples: Sequence[Sample]) -> list[list[Any]]:
-    def plain(value: Any) -> Any:
-        return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list) else value
-
-    return [[plain(sample[column]) for column in COLUMNS] for sample in samples]
+    return [[_cell(sample[column]) for column in COLUMNS] for sample in samples]
 
 
-def _verbatim(text: str) -> str:
+def _cell(value: Any) -> Any:
+    """A conversation becomes JSON text."""
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list) else value
+
+
+def _code_block(text: str) -> str:
     """TensorBoard reads text as Markdown, in which an indented block stays as it is."""
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
-def _if_in_mlflow(run_id: str | None) -> str | None:
+def _existing_mlflow_run(run_id: str | None) -> str | None:
     """None if the run has been deleted, or if MLFLOW_TRACKING_URI now names another store."""
     import mlflow
 
@@ -188,6 +197,6 @@ def _if_in_mlflow(run_id: str | None) -> str | None:
 
 
 def _mlflow_name(key: str) -> str:
-    """It takes few characters, and only what is a plain relative path."""
+    """MLflow accepts few characters in a metric's name, and only names that are plain relative paths."""
     parts = re.sub(r"[^\w\-. /]", "_", key.replace("@", "_at_")).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)[:250]

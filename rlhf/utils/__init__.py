@@ -1,1 +1,1 @@
-"""Small pieces that several packages use."""
+"""This package holds small helpers that several others use."""

@@ -1,4 +1,4 @@
-"""Running users' code so that it leaves the process as it found it. Nothing here loads torch."""
+"""This runs users' code so that it leaves the process's global state as it found it. Nothing here imports torch."""
 
 import os
 import sys
@@ -9,9 +9,11 @@ from typing import Any
 
 from rlhf.errors import TrainingError, brief
 
+Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]  # a setting's getter and setter
+
 
 class Cancelled(BaseException):
-    """Work is given up for a signal, or for another process's error. No `except Exception` should catch that."""
+    """Cancels work after a signal, or another rank's exception. No `except Exception` should catch it."""
 
 
 INTERRUPTIONS = (KeyboardInterrupt, Cancelled)  # these are never the failure of the code in which they are raised
@@ -19,7 +21,7 @@ INTERRUPTIONS = (KeyboardInterrupt, Cancelled)  # these are never the failure of
 
 @contextmanager
 def isolated(model: Any = None) -> Iterator[None]:
-    """`modes_kept`, and whatever is raised comes out as an Exception, for which a run is saved and all ranks stop."""
+    """Like `modes_kept`, but `SystemExit` and the like become an Exception, so that the run is saved and stopped."""
     with modes_kept(model):
         try:
             yield
@@ -33,73 +35,79 @@ def isolated(model: Any = None) -> Iterator[None]:
 
 @contextmanager
 def modes_kept(model: Any = None) -> Iterator[None]:
-    """Puts back the working directory, torch's global modes and the model's train mode.
+    """On leaving, restores the working directory, torch's global modes and the model's train mode.
 
     Several of them belong to the whole process. So this goes around a set of concurrent calls, and not around each.
     """
-    before = Modes(model)
+    snapshot = Modes(model)
     try:
-        with before.autograd():
+        with snapshot.autograd():
             yield
     finally:
-        before.put_back()
+        snapshot.restore()
 
 
 class Modes:
-    """As they are now."""
+    """A snapshot of the working directory, torch's global modes and the model's train mode."""
 
     def __init__(self, model: Any = None) -> None:
         self._model = model
         self._torch = torch = sys.modules.get("torch")
-        self._autograd = (torch.is_inference_mode_enabled(), torch.is_grad_enabled()) if torch else None
+        if torch:
+            self._is_inference = torch.is_inference_mode_enabled()
+            self._has_grad = torch.is_grad_enabled()
         self._train_modes = [(module, module.training) for module in model.modules()] if model is not None else []
-        settings = [(os.getcwd, os.chdir), *(_torch_settings(torch) if torch else ())]
+        settings: list[Accessors] = [(os.getcwd, os.chdir)]
+        if torch:
+            settings += _torch_settings(torch)
         self._settings = [(read, write, read()) for read, write in settings]
 
     @contextmanager
     def autograd(self) -> Iterator[None]:
-        """Inference mode has no setter. But leaving a block of it puts back what the block found, grad mode too."""
-        if self._torch is None or self._autograd is None:
+        """Applies the snapshot's inference mode and grad mode, and on leaving restores the caller's.
+
+        Inference mode has no setter, but leaving a block of it restores both modes.
+        """
+        if self._torch is None:
             yield
             return
-        is_inference, has_grad = self._autograd
-        with self._torch.inference_mode(is_inference):
-            self._torch.set_grad_enabled(has_grad)
+        with self._torch.inference_mode(self._is_inference):
+            self._torch.set_grad_enabled(self._has_grad)
             yield
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         for module, is_training in self._train_modes:
             if module.training != is_training:
                 module.training = is_training
         for read, write, value in self._settings:
-            if _reading(read) != value:
+            if _read_or_none(read) != value:
                 write(value)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Around our own work, when a user's code calls it."""
+        """Applies the snapshot temporarily. This is for our own code, when a user's code calls it."""
         with modes_kept(self._model), self.autograd():
-            self.put_back()
+            self.restore()
             yield
 
 
-def _reading(read: Callable[[], Any]) -> Any:
+def _read_or_none(read: Callable[[], Any]) -> Any:
     try:
         return read()
     except (FileNotFoundError, RuntimeError):  # a working directory that is deleted, or a precision without a name
         return None
 
 
-def _torch_settings(torch: Any) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """The getter and the setter of each, with any that sets several before those several."""
-    for kind in ("cpu", "cuda", "mps"):
-        yield partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)
-        yield partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)
+def _torch_settings(torch: Any) -> Iterator[Accessors]:
+    """The getter and setter of each global mode. One that sets several others comes before those."""
+    for device_type in ("cpu", "cuda", "mps"):
+        yield partial(torch.is_autocast_enabled, device_type), partial(torch.set_autocast_enabled, device_type)
+        yield partial(torch.get_autocast_dtype, device_type), partial(torch.set_autocast_dtype, device_type)
     yield partial(_autocast_depth, torch), partial(_set_autocast_depth, torch)
     yield torch.get_default_dtype, torch.set_default_dtype
     yield torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)
     yield torch.get_num_threads, torch.set_num_threads
-    if _reading(torch.get_float32_matmul_precision):  # it raises once `fp32_precision` has been set
+    if _read_or_none(torch.get_float32_matmul_precision):  # it raises once `fp32_precision` has been set
         yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
         yield partial(getattr, backend, "fp32_precision"), partial(setattr, backend, "fp32_precision")
@@ -113,7 +121,9 @@ def _autocast_depth(torch: Any) -> int:
 
 
 def _set_autocast_depth(torch: Any, depth: int) -> None:
-    """While a block is open, autocast keeps its casts of the weights, and uses them after the weights have changed."""
-    while (now := _autocast_depth(torch)) != depth:
-        (torch.autocast_decrement_nesting if now > depth else torch.autocast_increment_nesting)()
+    """A block that is left open keeps autocast's cached casts of the weights, which go stale at the next update."""
+    while _autocast_depth(torch) > depth:
+        torch.autocast_decrement_nesting()
+    while _autocast_depth(torch) < depth:
+        torch.autocast_increment_nesting()
     torch.clear_autocast_cache()

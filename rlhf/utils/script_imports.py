@@ -1,4 +1,4 @@
-"""Running a user's file so that it imports its own neighbours, as it would if it were the only script.
+"""This runs a user's file so that it imports its own neighbours, as it would if it were the only script.
 
 Python has one module for each name, so of two files' `utils.py` the first would serve both. Here the file and its
 neighbours get an `__import__` of their own. A neighbour keeps its plain name where that means the same file to
@@ -15,11 +15,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-NEVER_HIDDEN = sys.stdlib_module_names | {"rlhf"}  # by a neighbour of the same name
+NEVER_SHADOWED = sys.stdlib_module_names | {"rlhf"}  # a neighbour with one of these names never shadows that module
 
 
 def run_file(path: Path) -> ModuleType:
-    """Afresh each time, so that a second run in a notebook sees an edit."""
+    """Runs the file afresh each time, so that a second run in a notebook sees an edit."""
     make_importable(path.parent)
     folder = _folder(path.parent)
     folder.forget_if_edited()
@@ -40,6 +40,8 @@ def _digest(path: Path) -> str:
 
 
 class _Folder:
+    """The import state of one folder that holds a user's file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._package = f"_beside_{_digest(path)}"
@@ -52,7 +54,7 @@ class _Folder:
         exec(compile(source, str(module.__file__), "exec"), vars(module))
 
     def forget_if_edited(self) -> None:
-        """All the neighbours, since any may hold something from the one that was edited."""
+        """If one neighbour was edited, unloads them all, since any may hold something from that one."""
         self._prefixes.clear()
         importlib.invalidate_caches()
         if any(not path.is_file() or path.read_bytes() != source for path, source in self.sources.values()):
@@ -75,21 +77,23 @@ class _Folder:
 
     def _prefix(self, name: str) -> str:
         if name not in self._prefixes:
-            self._prefixes[name] = f"{self._package}." if self._is_hidden(name) else ""
+            self._prefixes[name] = f"{self._package}." if self._is_shadowed(name) else ""
         return self._prefixes[name]
 
-    def _is_hidden(self, name: str) -> bool:
+    def _is_shadowed(self, name: str) -> bool:
         """Whether a neighbour has this name, and a plain import would give something else."""
-        own = None if name in NEVER_HIDDEN else PathFinder.find_spec(name, [str(self._path)])
-        if own is None:
+        neighbour = None if name in NEVER_SHADOWED else PathFinder.find_spec(name, [str(self._path)])
+        if neighbour is None:
             return False
-        usual = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
-        if usual and _location(usual) == _location(own):
+        plain_import = (
+            getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
+        )
+        if plain_import and _location(plain_import) == _location(neighbour):
             if name not in sys.modules:
                 _OWNERS[name] = self
             return False
-        # A folder without an __init__.py, such as one of data, hides no real package.
-        return own.has_location or not (usual and usual.has_location)
+        # A folder without an __init__.py, such as one of data, shadows no real package.
+        return neighbour.has_location or not (plain_import and plain_import.has_location)
 
 
 def _location(spec: ModuleSpec) -> Path:

@@ -1,4 +1,4 @@
-"""Randomness is a function of what it is for, so it needs no saved state and ignores how work is split."""
+"""Each random generator is seeded by its purpose, so it needs no saved state and ignores how work is sharded."""
 
 from enum import IntEnum
 

@@ -1,4 +1,4 @@
-"""Specs, `file.py:name` and `package.module:name`, ↔ the user's Python objects."""
+"""This converts between specs, `file.py:name` or `package.module:name`, and the user's Python objects."""
 
 import importlib
 import sys
@@ -19,26 +19,26 @@ def is_spec(text: str) -> bool:
 
 
 def load(spec: str, role: str) -> Any:
-    """`role` says in an error what was wanted, such as 'reward'."""
-    where, _, name = spec.rpartition(":")
+    """Imports what the spec names. `role` is what an error message calls it, such as 'reward'."""
+    source, _, name = spec.rpartition(":")
     if not is_spec(spec):
-        is_ours = spec in importlib.import_module("rlhf").__all__
-        form = f"rlhf:{spec}" if is_ours else "file.py:name or package.module:name"
+        is_built_in = spec in importlib.import_module("rlhf").__all__
+        form = f"rlhf:{spec}" if is_built_in else "file.py:name or package.module:name"
         raise UsageError(f"The {role} '{spec}' is no spec. Write it as {form}.")
-    if where.endswith(".py") and not Path(where).expanduser().is_file():
-        raise UsageError(f"The {role} file '{where}' does not exist. Check the path; we are in {Path.cwd()}.")
+    if source.endswith(".py") and not Path(source).expanduser().is_file():
+        raise UsageError(f"The {role} file '{source}' does not exist. Check the path; we are in {Path.cwd()}.")
     try:
         with modes_kept():
-            module = run_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import(where)
+            module = run_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import(source)
     except INTERRUPTIONS:
         raise
     except BaseException as error:
-        raise UsageError(f"Cannot import '{where}' for the {role} '{spec}' ({brief(error)}). Mend it.") from error
+        raise UsageError(f"Cannot import '{source}' for the {role} '{spec}' ({brief(error)}). Fix it.") from error
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
         hint = suggestion(name, dir(module))
-        raise UsageError(f"'{where}' has no function or class '{name}'.{hint} Check the {role}'s spec.") from None
+        raise UsageError(f"'{source}' has no function or class '{name}'.{hint} Check the {role}'s spec.") from None
 
 
 def _import(name: str) -> ModuleType:
@@ -47,11 +47,12 @@ def _import(name: str) -> ModuleType:
 
 
 def stored(spec: Any) -> str:
-    """Text that finds this again from any working directory or, failing that, a description in <brackets>."""
+    """A spec that finds this object from any working directory or, failing that, a description in <brackets>."""
     if isinstance(spec, str):
-        where, _, name = spec.rpartition(":")
-        return f"{Path(where).expanduser().resolve()}:{name}" if where.endswith(".py") else spec
-    module, name = sys.modules.get(getattr(spec, "__module__", None) or ""), name_of(spec)
+        source, _, name = spec.rpartition(":")
+        return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else spec
+    module = sys.modules.get(getattr(spec, "__module__", None) or "")
+    name = name_of(spec)
     file = getattr(module, "__file__", None)
     # A script cannot be imported safely: it may be the one that calls `train`.
     if module and file and module.__name__ != "__main__" and getattr(module, name, None) is spec:

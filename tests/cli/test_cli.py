@@ -29,7 +29,7 @@ def command(model_folder):
     return ["train", "--model", model_folder, *options.split(), "--output", "run"]
 
 
-def test_python_yaml_and_flags_are_one_tree():
+def test_python_yaml_and_flags_give_the_same_config():
     expected = rlhf.Config(**REQUIRED, kl={"coef": 0.1, "target": 6}, learning_rate=1e-5, evaluation={"greedy": True})
     Path("run.yaml").write_text(
         "kl: {coef: 0.7, target: 6}\nlearning_rate: 1e-5\nevaluation.greedy: true\ntop_layers: 2"
@@ -71,7 +71,7 @@ def test_an_ambiguous_stop_is_refused(text):
         ({"reward": object()}, "neither a callable nor a spec"),
     ],
 )
-def test_bad_settings(settings, message):
+def test_an_invalid_setting_is_refused_with_its_cause(settings, message):
     with pytest.raises(rlhf.UsageError, match=message):
         rlhf.Config(**REQUIRED | settings)
 
@@ -85,7 +85,7 @@ def test_bad_settings(settings, message):
         ("model: !!python/object/apply:os.getcwd []", "line 1"),
     ],
 )
-def test_bad_yaml(text, message):
+def test_an_invalid_settings_file_is_refused_with_its_cause(text, message):
     Path("run.yaml").write_text(text)
     with pytest.raises(rlhf.UsageError, match=message):
         parse("run.yaml")
@@ -126,7 +126,7 @@ def test_progress_goes_to_stderr_and_json_to_stdout(command):
     assert "\x1b" not in done.stderr
 
 
-def test_a_terminal_gets_a_bar(command, monkeypatch, capsys):
+def test_a_terminal_gets_a_progress_bar(command, monkeypatch, capsys):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     main(command)

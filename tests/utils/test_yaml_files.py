@@ -8,7 +8,7 @@ from rlhf.utils.yaml_files import parse_yaml, read_yaml
 
 
 def chained(form, levels, width):
-    """Each level holds so many aliases of the one before."""
+    """YAML in which each level holds `width` aliases of the level before."""
     lines = [f"a{n}: &a{n} " + form.format(", ".join([f"*a{n - 1}"] * width)) for n in range(1, levels)]
     return "\n".join(["a0: &a0 {x: 1}", *lines])
 
@@ -21,7 +21,7 @@ REFUSED = {
     "brackets": ("[" * 600, "over 50 levels"),
     "a cycle": ("a: 1\nb: &b {c: *b}", "line 2.*itself"),
     "a key twice": ("a: 1\nb: 2\na: 3", "line 3: 'a' appears twice"),
-    "a wrong tag": ("a: !!bool perhaps", "Mend the YAML"),
+    "a wrong tag": ("a: !!bool perhaps", "Fix the YAML"),
 }
 
 
