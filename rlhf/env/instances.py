@@ -1,4 +1,4 @@
-"""A user's environment, as in Gymnasium: one instance for each episode, and what it returns, checked."""
+"""This runs a user's Gymnasium-style environment, one instance for each episode, and validates what it returns."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -21,17 +21,18 @@ STEP_RESULT = "(observation, reward, terminated, truncated, info)"
 
 
 class EpisodeThread:
-    """Runs one episode's calls. The plain ones share a thread, since a database connection, say, is bound to its own.
+    """Runs one episode's calls. The sync ones share a thread, since a database connection, say, is bound to one.
 
-    Python cannot end a thread, so one whose call is too slow is left to itself.
+    Python cannot kill a thread, so one whose call times out is abandoned.
     """
 
     def __init__(self, timeout: float | None, has_thread: bool) -> None:
-        self._timeout, self._has_thread = timeout, has_thread or timeout is not None
+        self._timeout = timeout
+        self._has_thread = has_thread or timeout is not None
         self._executor = DaemonExecutor()
 
     def run(self, function: Callable[[], Any]) -> Any:
-        """Its result, or a `Failure`."""
+        """Returns the function's result, or a `Failure`."""
         call = partial(guarded, function, self._timeout)
         if not self._has_thread or is_async(function):
             return call()
@@ -55,26 +56,29 @@ class Step(NamedTuple):
 
 
 def load_factory(entry: HookEntry) -> Callable[[], Any]:
-    found = specs.load(entry.spec, "environment") if isinstance(entry.spec, str) else entry.spec
-    name = specs.name_of(found)
-    if not callable(found) or (hasattr(found, "step") and not isinstance(found, type)):
+    factory = specs.load(entry.spec, "environment") if isinstance(entry.spec, str) else entry.spec
+    name = specs.name_of(factory)
+    if not callable(factory) or (hasattr(factory, "step") and not isinstance(factory, type)):
         raise UsageError(
             f"Each episode needs a {name} of its own. Give environment its class, or a function that makes one."
         )
     try:
-        inspect.signature(found).bind(**entry.kwargs)
+        inspect.signature(factory).bind(**entry.kwargs)
     except TypeError as error:
         raise UsageError(f"Cannot make the environment {name} ({brief(error)}). Check its kwargs.") from None
     except ValueError:  # a built-in class may have no signature
         pass
-    if isinstance(found, type):
-        _check_methods(found, 1)
-    return partial(found, **entry.kwargs)
+    if isinstance(factory, type):
+        _check_methods(factory, 1)
+    return partial(factory, **entry.kwargs)
 
 
 def _check_methods(environment: Any, unbound: int = 0) -> None:
+    """`unbound` is 1 for a class, whose methods still take `self`, and 0 for an instance."""
     try:
-        inspect.signature(environment.reset).bind(*range(unbound), **_taken(environment.reset, seed=0, options={}))
+        inspect.signature(environment.reset).bind(
+            *range(unbound), **_accepted_keywords(environment.reset, seed=0, options={})
+        )
         inspect.signature(environment.step).bind(*range(unbound + 1))
     except (AttributeError, TypeError) as error:
         raise UsageError(
@@ -83,42 +87,47 @@ def _check_methods(environment: Any, unbound: int = 0) -> None:
         ) from None
 
 
-def _taken(function: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
+def _accepted_keywords(function: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in keywords.items() if takes_any or name in parameters}
 
 
 class Instance:
-    """An exception or a time-out is the episode's failure. A result of the wrong kind is the user's mistake."""
+    """One episode's environment. An exception or a time-out fails the episode, and a malformed result ends the run."""
 
-    def __init__(self, factory: Callable[[], Any], lane: EpisodeThread) -> None:
-        self._factory, self._lane, self._name = factory, lane, specs.name_of(factory)
-        self._inner: Any = None
-        self._speaks_text = True
+    def __init__(self, factory: Callable[[], Any], thread: EpisodeThread) -> None:
+        self._factory = factory
+        self._thread = thread
+        self._name = specs.name_of(factory)
+        self._env: Any = None
+        self._uses_text = True
 
     def reset(self, seed: int, row: dict[str, Any]) -> Observation | Failure | None:
-        """None leaves the row's prompt as the first observation."""
-        if not isinstance(result := self._lane.run(self._factory), Failure):
+        """Returns the first observation, or None if that is the row's prompt."""
+        result = self._thread.run(self._factory)
+        if not isinstance(result, Failure):
             _check_methods(result)
-            self._inner = result
-            result = self._lane.run(partial(result.reset, **_taken(result.reset, seed=seed, options=deepcopy(row))))
+            self._env = result
+            keywords = _accepted_keywords(result.reset, seed=seed, options=deepcopy(row))
+            result = self._thread.run(partial(result.reset, **keywords))
         if isinstance(result, Failure):
             return Failure(f"{self._name}.reset {result.cause}", blameless=True)
         if isinstance(result, tuple) and len(result) == 2:
-            if not isinstance(info := result[1] or {}, Mapping) or info.keys() >= {"role", "content"}:
+            info = result[1] or {}
+            if not isinstance(info, Mapping) or info.keys() >= {"role", "content"}:
                 raise UsageError(
                     f"{self._name}.reset returned {result!r:.80}, which is not (observation, info). Put several "
                     "messages in a list."
                 )
             result = result[0]
         first = self._observation(result, "reset")
-        self._speaks_text = isinstance(row["prompt"] if first is None else first, str)
+        self._uses_text = isinstance(row["prompt"] if first is None else first, str)
         return first
 
     def step(self, text: str) -> Step | Failure:
-        action: str | Message = text if self._speaks_text else {"role": "assistant", "content": text}
-        result = self._lane.run(partial(self._inner.step, action))
+        action: str | Message = text if self._uses_text else {"role": "assistant", "content": text}
+        result = self._thread.run(partial(self._env.step, action))
         if isinstance(result, Failure):
             return Failure(f"{self._name}.step {result.cause}", result.blameless)
         try:
@@ -132,29 +141,33 @@ class Instance:
         if reward is not None and (number is None or abs(number) > LARGEST_SCORE):
             return Failure(f"{self._name}.step gave the reward {reward!r:.30}")
         is_over = bool(terminated or truncated)
-        # The policy never reads the last one, and Gymnasium lets it be anything.
-        reply = self._observation(reply, "step") if not is_over or isinstance(reply, str) else _if_messages(reply)
+        if is_over and not isinstance(reply, str):
+            # The policy never reads the last observation, and Gymnasium lets it be anything.
+            reply = _observation_or_none(reply)
+        else:
+            reply = self._observation(reply, "step")
         if reply is None and not is_over:
             raise UsageError(f"{self._name}.step gave no observation, and did not end. Return text or messages.")
-        figures = numbers_of(info) if isinstance(info, Mapping) else {}
-        return Step(reply, None if number is None else float(number), bool(terminated), bool(truncated), figures)
+        metrics = numbers_of(info) if isinstance(info, Mapping) else {}
+        return Step(reply, None if number is None else float(number), bool(terminated), bool(truncated), metrics)
 
     def close(self) -> Failure | None:
-        inner, self._inner = self._inner, None
-        result = self._lane.run(inner.close) if hasattr(inner, "close") else None
+        env = self._env
+        self._env = None
+        result = self._thread.run(env.close) if hasattr(env, "close") else None
         return Failure(f"{self._name}.close {result.cause}") if isinstance(result, Failure) else None
 
     def _observation(self, value: Any, method: str) -> Observation | None:
         try:
             return None if value is None else reply_of(value)
-        except BadContent as fault:
+        except BadContent as error:
             raise UsageError(
-                f"{self._name}.{method} gave the observation {value!r:.80}{fault.args[0]}. Make it text, or messages "
+                f"{self._name}.{method} gave the observation {value!r:.80}{error.args[0]}. Make it text, or messages "
                 "that each have a 'role' and a 'content'."
             ) from None
 
 
-def _if_messages(value: Any) -> Observation | None:
+def _observation_or_none(value: Any) -> Observation | None:
     try:
         return reply_of(value)
     except BadContent:

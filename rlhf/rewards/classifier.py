@@ -1,4 +1,4 @@
-"""A Hugging Face sequence classifier as a reward. It reads text, never the policy's token ids."""
+"""This makes a reward of a Hugging Face sequence classifier. It reads text, never the policy's token ids."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from rlhf.rewards.checkpoint import load_reward_tokenizer
 from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
 
-CHECKED = 200  # prompts of each set, at start-up
+PROMPTS_TO_CHECK = 200  # of each data set, at start-up
 ACTIVATIONS: dict[str, Any] = {"Identity": torch.clone, "Sigmoid": torch.sigmoid, "Tanh": torch.tanh}
 
 
@@ -31,37 +31,42 @@ class Classifier:
         policy_chats: bool,
         micro_batch_tokens: int,
         trust_remote_code: bool,
-        where: str,
+        reward_device: str,
         runtime: Runtime,
         system_prompt: str | None = None,
     ) -> None:
-        """`system_prompt` is the policy's."""
+        """`system_prompt` is the one that the policy gets."""
         name, _, label = spec.partition("#")
         self._origin = f"For the reward model '{name}'"
         self.micro_batch_tokens = micro_batch_tokens
-        self.weights = RewardWeights(name, trust_remote_code, where, runtime)
-        self.model, self.device = self.weights.model, self.weights.device
+        self.weights = RewardWeights(name, trust_remote_code, reward_device, runtime)
+        self.model = self.weights.model
+        self.device = self.weights.device
         tokenizer = load_reward_tokenizer(name, trust_remote_code)
         self._trained_with = getattr(self.model.config, model_input.TRAINED_WITH, {})
         self.label = self._label_index(name, label)
-        self.activation = self._activation(name)
-        self.reader = self._reader(name, options, tokenizer, system_prompt)
+        self.activation = self._choose_activation(name)
+        self.reader = self._make_reader(name, options, tokenizer, system_prompt)
         self.expect(policy_chats)
 
     @property
     def fingerprint(self) -> str:
-        """Of its weights, and of any function of its outputs that those do not settle."""
+        """Identifies the weights, and any activation that the weights and the label do not determine."""
         is_regression = self.label is not None and self.model.config.problem_type == "regression"
         is_squashed = self.label is None and self.activation is not ACTIVATIONS["Identity"]
         return self.weights.fingerprint + (f" {self.activation.__name__}" if is_regression or is_squashed else "")
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Refuse now a prompt that its own template cannot write."""
-        for prompt in prompts[:CHECKED] if self.reader.renderer else ():
-            self.reader.encode(replace(prompt, origin=f"{self._origin}, {prompt.origin}"), "a")
+        """Refuses at start-up a prompt that the reward model's chat template cannot render."""
+        if self.reader.renderer:
+            for prompt in prompts[:PROMPTS_TO_CHECK]:
+                self.reader.encode(replace(prompt, origin=f"{self._origin}, {prompt.origin}"), "a")
 
     def expect(self, policy_chats: bool) -> None:
-        """An answer is set apart from its prompt, and a continuation is not. A model that we trained knows its own."""
+        """Sets what separates a prompt from its completion: a blank line before a chat answer, and nothing otherwise.
+
+        A model from `rlhf train-reward` keeps the separator that it was trained with.
+        """
         self.reader.separator = self._trained_with.get("separator", "\n\n" if policy_chats else "")
 
     def _label_index(self, name: str, label: str) -> int | None:
@@ -74,8 +79,8 @@ class Classifier:
             raise UsageError(f"The reward model '{name}' {problem}.{hint} Write NAME#LABEL with one of {list(labels)}.")
         return labels[label]
 
-    def _activation(self, name: str) -> Callable[[Tensor], Tensor]:
-        """[B, labels] → [B, labels]. For a label, it is what transformers' pipeline applies."""
+    def _choose_activation(self, name: str) -> Callable[[Tensor], Tensor]:
+        """A function [B, labels] → [B, labels]. For a label, it is what transformers' pipeline applies."""
         config = self.model.config
         if self.label is None:
             # A model that we trained from a cross-encoder still has that one's config.
@@ -92,15 +97,15 @@ class Classifier:
             return torch.sigmoid
         return lambda logits: logits.softmax(-1)
 
-    def _reader(
+    def _make_reader(
         self, name: str, options: dict[str, Any], tokenizer: Any, system_prompt: str | None
     ) -> model_input.Reader:
-        usual = self._trained_with.get("layout") or model_input.usual_layout(
-            self.model, tokenizer, self.label is not None
-        )
-        if usual == "text" and not self._trained_with and _cross_encoder_activation(self.model.config):
-            usual = "pair"
-        layout, possible = options.get("layout", usual), model_input.possible_layouts(tokenizer)
+        has_labels = self.label is not None
+        default_layout = self._trained_with.get("layout") or model_input.usual_layout(self.model, tokenizer, has_labels)
+        if default_layout == "text" and not self._trained_with and _cross_encoder_activation(self.model.config):
+            default_layout = "pair"
+        layout = options.get("layout", default_layout)
+        possible = model_input.possible_layouts(tokenizer)
         if set(options) - {"layout"} or layout not in possible:
             raise UsageError(f"The reward model '{name}' got kwargs {options}. It takes 'layout', one of {possible}.")
         return model_input.Reader(
@@ -116,26 +121,27 @@ class Classifier:
     def __call__(
         self, prompts: Sequence[Observation], completions: Sequence[str], tools: Sequence[Any] | None = None
     ) -> list[float]:
-        cases = zip(prompts, tools or [None] * len(prompts), completions, strict=True)
         encodings = [
-            self.reader.encode(Prompt(own, {"tools": offered}, self._origin), text) for own, offered, text in cases
+            self.reader.encode(Prompt(prompt, {"tools": schemas}, self._origin), completion)
+            for prompt, schemas, completion in zip(prompts, tools or [None] * len(prompts), completions, strict=True)
         ]
         scores: dict[int, float] = {}
-        for rows in self._batches([len(encoding["input_ids"]) for encoding in encodings]):
-            # Without a pad id, a decoder cannot find the last token of a padded row.
-            for part in [rows] if self.reader.pad_id is not None else [[row] for row in rows]:
-                scores |= zip(part, self._score([encodings[row] for row in part]).tolist(), strict=True)
+        for rows in self._micro_batches([len(encoding["input_ids"]) for encoding in encodings]):
+            scores |= zip(rows, self._score([encodings[row] for row in rows]).tolist(), strict=True)
         return [scores[row] for row in range(len(encodings))]
 
-    def _batches(self, lengths: list[int]) -> list[list[int]]:
-        """Under LongRoPE, a row past the switch would change the scores of the shorter rows beside it."""
+    def _micro_batches(self, lengths: list[int]) -> list[list[int]]:
+        """The rows of each forward pass."""
+        if self.reader.pad_id is None:  # without a pad id, a decoder cannot find the last token of a padded row
+            return [[row] for row in range(len(lengths))]
+        # Under LongRoPE, a row past the switch would change the scores of the shorter rows beside it.
         switch = pretrained.longrope_switch(self.model.config) or math.inf
         short = [row for row, length in enumerate(lengths) if length <= switch]
         long = [row for row, length in enumerate(lengths) if length > switch]
         return [rows for side in (short, long) for rows in micro_batches(lengths, self.micro_batch_tokens, side)]
 
     def _score(self, encodings: list[model_input.Encoding]) -> Tensor:
-        """→ [B]"""
+        """Returns the scores, [B]."""
         inputs = self.reader.inputs(encodings, self.device)
         logits = self.model(**inputs).logits.float()
         if logits.dim() == 3:  # verl's models score every token, and are read at the last

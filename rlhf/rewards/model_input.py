@@ -1,4 +1,4 @@
-"""A prompt and a completion → what a reward model reads. Its training and its scoring both come through here."""
+"""This encodes a prompt and a completion for a reward model. Training and scoring both use it, so they agree."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from rlhf.errors import UsageError
 from rlhf.models import pretrained
 
 LAYOUTS = ("chat", "pair", "text", "completion")
-TRAINED_WITH = "rlhf_reading"  # in the config.json of a reward model that we trained: its layout, separator and offset
+TRAINED_WITH = "rlhf_reading"  # the key in config.json under which `train-reward` stores how it encoded texts
 Encoding = dict[str, list[int]]
 
 
@@ -31,10 +31,14 @@ def possible_layouts(tokenizer: Any) -> list[str]:
 
 
 def usual_layout(model: Any, tokenizer: Any, has_labels: bool = False) -> str:
-    return "chat" if tokenizer.chat_template else "text" if is_decoder(model) or has_labels else "pair"
+    if tokenizer.chat_template:
+        return "chat"
+    return "text" if is_decoder(model) or has_labels else "pair"
 
 
 class Reader:
+    """Encodes texts in one of the `LAYOUTS`, and truncates them to the model's context window."""
+
     def __init__(
         self,
         model: Any,
@@ -45,29 +49,36 @@ class Reader:
         system_prompt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] = {},
     ) -> None:
-        """With `cuts_as_stock`, a long text is cut as the tokenizer would with `truncation=True`."""
+        """With `cuts_as_stock`, a long text is truncated as the tokenizer would with `truncation=True`."""
         self.cuts_as_stock = cuts_as_stock
-        self.tokenizer, self.layout, self.separator = tokenizer, layout, separator
+        self.tokenizer = tokenizer
+        self.layout = layout
+        self.separator = separator
         self.system_prompt = system_prompt
         self.renderer = Renderer(tokenizer, chat_template_kwargs) if layout == "chat" else None
         self.markup = self.renderer.markup if self.renderer else Markup(tokenizer)
         tokenizer.truncation_side = "left"
-        self.is_decoder, self.bos = is_decoder(model), pretrained.leading_special_ids(tokenizer)
+        self.is_decoder = is_decoder(model)
+        self.bos = pretrained.leading_special_ids(tokenizer)
         # RoBERTa counts its positions from after the pad id.
         embeddings: Any = getattr(model.base_model, "embeddings", None)
         reserved = embeddings.padding_idx + 1 if hasattr(embeddings, "padding_idx") and not self.is_decoder else 0
         positions = pretrained.context_length(model.config) or 2**31
         self.window: int = min(tokenizer.model_max_length, positions - reserved)
-        configured = getattr(model.config.get_text_config(), "pad_token_id", None)
-        self.pad_id: int | None = configured if configured is not None or self.is_decoder else tokenizer.pad_token_id
+        config_pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self.pad_id: int | None = (
+            config_pad_id if config_pad_id is not None or self.is_decoder else tokenizer.pad_token_id
+        )
 
     def inputs(self, encodings: Sequence[Any], device: torch.device) -> dict[str, Any]:
-        """Each is [B, T]. The model pools its own output, so it reads its score where it did in its training."""
+        """Right-padded tensors, each [B, T]. The model does its own pooling, so it reads the score where it was trained
+        to.
+        """
         width = max(len(encoding["input_ids"]) for encoding in encodings)
         inputs: dict[str, Tensor] = {}
         for key in encodings[0]:
-            filler = (self.pad_id or 0) if key == "input_ids" else 0
-            rows = [[*encoding[key], *[filler] * (width - len(encoding[key]))] for encoding in encodings]
+            padding = (self.pad_id or 0) if key == "input_ids" else 0
+            rows = [list(encoding[key]) + [padding] * (width - len(encoding[key])) for encoding in encodings]
             inputs[key] = torch.tensor(rows, device=device)
         return inputs | ({"use_cache": False} if self.is_decoder else {})
 
@@ -77,33 +88,33 @@ class Reader:
         if self.renderer:
             text = rendered(self.renderer, replace(prompt, content=content), answer, is_trained_on)
             ids = self.markup.encode(text)
-            return self._within_window(ids[-self.window :] if self.cuts_as_stock else ids)
+            return self._truncated(ids[-self.window :] if self.cuts_as_stock else ids)
         messages = with_answer(content, answer)
-        asked = len(messages) - len(as_messages(answer))
+        answer_start = len(messages) - len(as_messages(answer))
         try:
-            question = "\n\n".join(map(as_plain_text, messages[:asked]))
-            completion = "\n".join(map(as_plain_text, messages[asked:]))
-        except BadMessage as fault:
-            raise UsageError(f"{prompt.origin}: {fault}.") from None
-        # A completion that spells out a separator or an EOS must not move the place where its score is read.
-        cut = {"max_length": self.window, "split_special_tokens": True}
+            question = "\n\n".join(map(as_plain_text, messages[:answer_start]))
+            completion = "\n".join(map(as_plain_text, messages[answer_start:]))
+        except BadMessage as error:
+            raise UsageError(f"{prompt.origin}: {error}.") from None
+        # A completion that spells out a separator or an EOS must not move the position at which its score is read.
+        options = {"max_length": self.window, "split_special_tokens": True}
         if self.layout == "pair":
             needed = len(self.markup.encode(self.markup.quoted(completion)))
             needed += self.tokenizer.num_special_tokens_to_add(pair=True)
             strategy = "only_first" if needed < self.window and not self.cuts_as_stock else "longest_first"
-            # As a batch, where an empty completion still counts as the second of a pair.
-            pair = self.tokenizer([question], [completion], truncation=strategy, **cut)
+            # Only in a batch does an empty completion still count as the second text of a pair.
+            pair = self.tokenizer([question], [completion], truncation=strategy, **options)
             return {key: rows[0] for key, rows in pair.items()}
-        before = "" if self.layout == "completion" else question + self.separator
+        prefix = "" if self.layout == "completion" else question + self.separator
         if not self.is_decoder:
-            return dict(self.tokenizer(before + completion, truncation=True, **cut))
-        # A lone text is read as the policy reads it, where a special token's name is that token.
-        before = before if isinstance(content, str) else self.markup.quoted(before)
-        ids = self.markup.encode(before + self.markup.quoted(completion))
+            return dict(self.tokenizer(prefix + completion, truncation=True, **options))
+        # A plain-text prompt is read as the policy reads it, where a special token's name is that token.
+        prefix = prefix if isinstance(content, str) else self.markup.quoted(prefix)
+        ids = self.markup.encode(prefix + self.markup.quoted(completion))
         bos = [] if ids[: len(self.bos)] == self.bos else self.bos
-        return self._within_window(bos + ids + as_list(self.tokenizer.eos_token_id))
+        return self._truncated(bos + ids + as_list(self.tokenizer.eos_token_id))
 
-    def _within_window(self, ids: list[int]) -> Encoding:
+    def _truncated(self, ids: list[int]) -> Encoding:
         if len(ids) > self.window:
             bos = self.bos if ids[: len(self.bos)] == self.bos else []
             ids = bos + ids[len(bos) - self.window :]
@@ -111,7 +122,11 @@ class Reader:
 
 
 def rendered(renderer: Renderer, prompt: Prompt, answer: Observation, is_trained_on: bool) -> str:
-    """A row to train on must be written whole. One to score was made for the policy's template, which is another."""
+    """Applies the reward model's chat template.
+
+    A row to train on must be rendered in full. A row to score was made for the policy's template, so this one may leave
+    out the tools that it cannot render.
+    """
     messages = with_answer(prompt.content, answer)
     if renderer.syntax.is_rendered(as_messages(prompt.content)[0]["content"]) and isinstance(prompt.content, str):
         if is_trained_on:

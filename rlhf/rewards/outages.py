@@ -1,7 +1,7 @@
-"""Telling a service that is down from one that a completion may have broken.
+"""This tells a service that is down from one that a completion may have broken.
 
 A server that never saw the completion, or says that it is busy, cannot have been broken by it. One that hung up, was
-slow to answer or answered 500 may have been. Clients are known by their exceptions' names, so none is imported.
+slow to answer or answered 500 may have been. Clients are recognised by their exceptions' names, so none is imported.
 """
 
 import errno
@@ -20,31 +20,35 @@ NEVER_CONNECTED = {
     *("ConnectTimeoutError", "NewConnectionError", "EndpointConnectionError"),  # urllib3 and botocore
     *("ClientConnectorError", "ConnectionTimeoutError"),  # aiohttp
 }
-# requests and openai raise these for a hang-up too, so an error that they wrap decides.
+# requests and openai raise these for a hang-up too, so the exception that they wrap decides.
 ANY_LOST_CONNECTION = ("ConnectionError", "APIConnectionError")
-DEEPEST = 12  # clients wrap the socket's error in several of their own
+MAX_DEPTH = 12  # clients wrap the socket's error in several of their own
 
 
 def is_outage(error: BaseException, depth: int = 0) -> bool:
-    if depth > DEEPEST:
+    if depth > MAX_DEPTH:
         return False
     if isinstance(error, BaseExceptionGroup):
         return all(is_outage(member, depth + 1) for member in error.exceptions)
-    with suppress(Exception):  # an attribute of someone else's exception may itself raise
+    with suppress(Exception):  # an attribute of a third party's exception may itself raise
         if _never_connected(error) or _says_busy(error):
             return True
-    if (inner := _wrapped(error)) is not None:
+    if (inner := _wrapped_exception(error)) is not None:
         return is_outage(inner, depth + 1)
     return type(error).__name__ in ANY_LOST_CONNECTION
 
 
-def _wrapped(error: BaseException) -> BaseException | None:
+def _wrapped_exception(error: BaseException) -> BaseException | None:
     candidates = (error.__cause__, vars(error).get("reason"), *error.args, error.__context__)
     return next((inner for inner in candidates if isinstance(inner, BaseException)), None)
 
 
+def _class_names(error: BaseException) -> set[str]:
+    return {base.__name__ for base in type(error).__mro__}
+
+
 def _never_connected(error: BaseException) -> bool:
-    if type(error) is ConnectionError or NEVER_CONNECTED & {kind.__name__ for kind in type(error).__mro__}:
+    if type(error) is ConnectionError or NEVER_CONNECTED & _class_names(error):
         return True
     if isinstance(error, ConnectionRefusedError | socket.gaierror | ssl.SSLCertVerificationError):
         return True
@@ -58,7 +62,7 @@ def _never_connected(error: BaseException) -> bool:
 
 
 def _says_busy(error: Any) -> bool:
-    names = {kind.__name__ for kind in type(error).__mro__}
+    names = _class_names(error)
     if "RpcError" in names:  # gRPC
         return error.code().name == "UNAVAILABLE"
     if "ResponseError" in names and (retried := re.fullmatch(r"too many (\d+) error responses", str(error))):  # urllib3

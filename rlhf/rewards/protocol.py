@@ -1,4 +1,4 @@
-"""What `rlhf serve-reward` reads in a request, and writes in its answer."""
+"""These are the request and the response of `rlhf serve-reward`."""
 
 from concurrent.futures import Future
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
@@ -10,7 +10,7 @@ from rlhf.rewards.conventions import Case
 from rlhf.rewards.scorer import NONE_APPLIES, WeightedScore
 
 Item = TypeVar("Item")
-Items = Annotated[list[Item], Field(fail_fast=True)]  # or a million wrong items would make a million errors
+Items = Annotated[list[Item], Field(fail_fast=True)]  # otherwise a million wrong items would make a million errors
 
 
 class _Episode(BaseModel):
@@ -22,6 +22,8 @@ class _Episode(BaseModel):
 
 
 class Context(BaseModel, frozen=True):
+    """What the rewards need to know about the client's run."""
+
     messages: bool = False
     chat: bool = False
     global_step: int = 0
@@ -45,42 +47,48 @@ class RewardRequest(BaseModel):
     def cases(self) -> list[Case]:
         cases = []
         for row in range(len(self.query or self.episodes)):
-            asked, query = self.prompts[row] if self.prompts else "", self.query[row] if self.query else ""
-            labelled = {"label": self.labels[row]} if self.labels else {}
-            own = self.episodes[row] if self.episodes else None
-            own = own or _Episode(prompt=asked, completion=query.removeprefix(asked), columns=labelled)
-            cases.append(Case(own.prompt, own.completion, own.completion_ids, own.columns, asked, query, own.messages))
+            prompt = self.prompts[row] if self.prompts else ""
+            query = self.query[row] if self.query else ""
+            if self.episodes:
+                episode = self.episodes[row]
+            else:  # a client that speaks only OpenRLHF's protocol
+                columns = {"label": self.labels[row]} if self.labels else {}
+                episode = _Episode(prompt=prompt, completion=query.removeprefix(prompt), columns=columns)
+            cases.append(Case(**vars(episode), rendered_prompt=prompt, query=query))
         return cases
+
+
+JobKind = tuple[Context, tuple[str, ...]]  # a context and column names. Jobs of one kind can share a batch
 
 
 class Job(NamedTuple):
     """A request, or a part of one, that waits to be scored."""
 
-    kind: tuple[Context, tuple[str, ...]]  # with the names of its columns. Jobs of one kind can share a batch
+    kind: JobKind
     cases: list[Case]
     result: Future[list[WeightedScore]]
 
 
-def answer_of(weighted_scores: list[WeightedScore]) -> dict[str, Any]:
-    rewards = [None if isinstance(verdict.score, Failure) else verdict.score for verdict in weighted_scores]
-    keys = dict.fromkeys(key for verdict in weighted_scores for key in verdict.parts)
+def response_of(rows: list[WeightedScore]) -> dict[str, Any]:
+    rewards = [None if isinstance(row.score, Failure) else row.score for row in rows]
+    keys = dict.fromkeys(key for row in rows for key in row.parts)
     return {
         "rewards": rewards,
         "scores": rewards,
-        "extra_logs": {key: [verdict.parts.get(key) for verdict in weighted_scores] for key in keys},
-        "dense": [_dense(verdict) for verdict in weighted_scores],
+        "extra_logs": {key: [row.parts.get(key) for row in rows] for key in keys},
+        "dense": list(map(_dense, rows)),
         "failures": [
-            vars(v.score) if isinstance(v.score, Failure) and v.score != NONE_APPLIES else None for v in weighted_scores
+            vars(score) if isinstance(score, Failure) and score != NONE_APPLIES else None for score, *_ in rows
         ],
     }
 
 
-def _dense(verdict: WeightedScore) -> dict[str, Any] | None:
-    """As a function would return it."""
-    if isinstance(verdict.score, Failure) or not verdict.spans:
+def _dense(row: WeightedScore) -> dict[str, Any] | None:
+    """The score and its spans, in the form in which a reward function returns a dense reward."""
+    if isinstance(row.score, Failure) or not row.spans:
         return None
     return {
-        "score": verdict.score - sum(span.score for span in verdict.spans),
-        "spans": [(place, place, score) for _, place, score in verdict.spans if isinstance(place, int)],
-        "steps": [(place, score) for _, place, score in verdict.spans if isinstance(place, str)],
+        "score": row.score - sum(span.score for span in row.spans),
+        "spans": [(location, location, score) for _, location, score in row.spans if isinstance(location, int)],
+        "steps": [(location, score) for _, location, score in row.spans if isinstance(location, str)],
     }

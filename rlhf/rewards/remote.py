@@ -1,4 +1,4 @@
-"""A reward behind a URL. It speaks OpenRLHF's protocol, with more fields that `rlhf serve-reward` reads."""
+"""This is the client of a reward behind a URL. It uses OpenRLHF's protocol, plus fields for `rlhf serve-reward`."""
 
 import asyncio
 import ipaddress
@@ -28,15 +28,15 @@ from rlhf.rewards.conventions import Case, Signature, TrainerState
 from rlhf.rewards.timeouts import RewardCall
 
 DEFAULT_TIMEOUT = 180.0
-LONGEST_WAIT = 120.0  # that a server may ask for
+MAX_RETRY_AFTER = 120.0  # seconds. A server that asks for a longer wait gets no retry
 LONGEST_ANSWER = 64 * 10**6  # bytes
 MISADDRESSED = (401, 403, 404, 405, 415, 422)
 # Statuses that speak of the account, the route or the load. So does any above 500, such as a gateway's 521.
 NOT_ABOUT_THE_REQUEST = (402, 407, 408, 409, 410, 421, 425, 429)
 NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
-PER_EPISODE = ("query", "prompts", "labels", "episodes")  # the lists of a request
+PER_EPISODE = ("query", "prompts", "labels", "episodes")  # the fields of a request that have an item for each episode
 
-Body = dict[str, Any]
+Body = dict[str, Any]  # the JSON object of a request or a response
 
 
 class RemoteOptions(Settings):
@@ -46,7 +46,7 @@ class RemoteOptions(Settings):
 
 
 def token_from(variable: str | None, setting: str) -> str | None:
-    """No message quotes the setting, in case it is the token itself."""
+    """The token in this environment variable. No message quotes `variable`, in case the user gave the token itself."""
     token = os.environ.get(variable or "", "").strip()
     if variable and not (token and token.isascii() and token.isprintable()):
         raise UsageError(f"{setting} must name an environment variable that holds the token, in ASCII. Set that one.")
@@ -54,7 +54,7 @@ def token_from(variable: str | None, setting: str) -> str | None:
 
 
 class _Attempt(NamedTuple):
-    result: dict[str, Any] | Failure
+    result: Body | Failure
     retry_after: float | None = None  # the seconds that the server asks us to wait, or None if no retry can help
     timed_out: bool = False
 
@@ -64,16 +64,17 @@ class Remote:
         self.url = str(entry.spec)
         try:
             parts = urlsplit(self.url)
-            self.options, self.name = RemoteOptions(**entry.kwargs), parts.hostname or ""
-            is_sound = bool(self.name) and parts.port != 0
+            self.options = RemoteOptions(**entry.kwargs)
+            self.name = parts.hostname or ""
+            is_valid = bool(self.name) and parts.port != 0
         except ValidationError:
             raise UsageError(
                 f"A reward's URL got the kwargs {list(entry.kwargs)}. It takes 'token_env' (a name), and 'retries' and "
                 "'backoff' (numbers, at least 0)."
             ) from None
         except ValueError:
-            is_sound = False
-        if not is_sound or parts.username or parts.password or parts.query:
+            is_valid = False
+        if not is_valid or parts.username or parts.password or parts.query:
             raise UsageError(
                 "A reward's URL must be like http://host:port/path. It is stored with the run, so it cannot have a "
                 "password or a query. Put a key in an environment variable, and name that in kwargs: {token_env: NAME}."
@@ -81,37 +82,42 @@ class Remote:
         self._token = token_from(self.options.token_env, "A reward's token_env")
         self._timeout = entry.timeout or DEFAULT_TIMEOUT
         self._client = _client(self.url, self._token, self._timeout)
-        self._answered: Body | None = None  # an episode that the server has scored
+        self._known_good: Body | None = None  # a request for one episode that the server has scored
         self._one_at_a_time = asyncio.Lock()
 
-    async def __call__(self, body: Body) -> dict[str, Any] | Failure:
+    async def __call__(self, body: Body) -> Body | Failure:
         for retry in range(self.options.retries + 1):
             result, retry_after, timed_out = await self._post(body)
-            if retry_after is None or retry_after > LONGEST_WAIT or retry == self.options.retries:
+            if retry_after is None or retry_after > MAX_RETRY_AFTER or retry == self.options.retries:
                 break
-            # With jitter, from a generator of its own, so that the processes do not all come back at once.
+            # The jitter keeps the ranks from all retrying at once. It must not come from their seeded generator.
             await sleep(max(retry_after, self.options.backoff * 2**retry * random.SystemRandom().uniform(1, 1.5)))
         is_single = len(body["query"]) == 1
-        # A batch that has failed is split by the caller, which is slow only after a time-out.
+        # The caller retries a failed batch one episode at a time. That is slow only after a time-out.
         if not isinstance(result, Failure) or result.blameless or not (is_single or timed_out):
             return result
-        # A server that fails, hangs up or stays silent may be down, or broken by this text. A harmless one tells which.
-        began = time.monotonic()
+        # A server that fails, hangs up or stays silent may be down, or broken by this text. A probe tells which.
+        started = time.monotonic()
         if not await self._is_up(body):
-            return _outage(result)
+            return _as_outage(result)
         if not (is_single and timed_out):
             return result
         # The server may only have been busy, or out of reach for a while, so the completion gets one more try.
-        if time.monotonic() - began < self._timeout / 10:
+        if time.monotonic() - started < self._timeout / 10:
             return (await self._post(body)).result
         async with self._one_at_a_time:  # the server has a queue, in which one slow completion holds up the others
-            return (await self._post(body)).result if await self._is_up(body) else _outage(result)
+            return (await self._post(body)).result if await self._is_up(body) else _as_outage(result)
 
     async def _is_up(self, failed: Body) -> bool:
         """Whether the server answers for an episode that it has scored before or, until there is one, for a dummy."""
-        if self._answered is None and not isinstance((await self._post(_dummy(failed))).result, Failure):
+        if self._known_good is None and await self._answers(_dummy_request(failed)):
             return True
-        return self._answered is not None and not isinstance((await self._post(self._answered)).result, Failure)
+        # Another request may have succeeded while the dummy failed.
+        return self._known_good is not None and await self._answers(self._known_good)
+
+    async def _answers(self, body: Body) -> bool:
+        attempt = await self._post(body)
+        return not isinstance(attempt.result, Failure)
 
     async def _post(self, body: Body) -> _Attempt:
         content = json.dumps(body)
@@ -138,25 +144,25 @@ class Remote:
         if response.is_success:
             with suppress(ValueError, TypeError, KeyError, RecursionError):
                 scores = self._scores(json.loads(answer), len(body["query"]))
-                self._answered = _first_episode(body)
+                self._known_good = _first_episode(body)
                 return _Attempt(scores)
-        said = f"{self._without_token(answer.decode(errors='replace'))[:300]!r:.300}"
+        excerpt = f"{self._without_token(answer.decode(errors='replace'))[:300]!r:.300}"
         if status in MISADDRESSED or 300 <= status < 400:
-            raise UsageError(f"The reward at {self.url} answered {status}: {said}. Check its URL, token and columns.")
+            raise UsageError(
+                f"The reward at {self.url} answered {status}: {excerpt}. Check its URL, token and columns."
+            )
         if response.is_success:
-            return _Attempt(Failure(f"answered with no list of rewards: {said}"), 0)
+            return _Attempt(Failure(f"answered with no list of rewards: {excerpt}"), 0)
         is_outage = status > 500 or status in NOT_ABOUT_THE_REQUEST
-        is_too_large = status == 413
-        return _Attempt(
-            Failure(f"answered {status}: {said}", is_outage), None if is_too_large else _retry_after(response)
-        )
+        retry_after = None if status == 413 else _retry_after(response)  # a request that is too large stays so
+        return _Attempt(Failure(f"answered {status}: {excerpt}", is_outage), retry_after)
 
-    def _scores(self, answer: Any, count: int) -> dict[str, Any]:
+    def _scores(self, answer: Any, count: int) -> Body:
         rewards = answer["rewards"] if isinstance(answer["rewards"], list) else [answer["rewards"]]
         if len(rewards) != count or not all(isinstance(reward, int | float | None) for reward in rewards):
             raise ValueError
-        if any(answer.get("dense") or ()):  # each total, as its parts
-            rewards = [own or reward for own, reward in zip(answer["dense"], rewards, strict=True)]
+        if any(answer.get("dense") or ()):  # a dense reward replaces its total
+            rewards = [dense or reward for dense, reward in zip(answer["dense"], rewards, strict=True)]
         scores = [
             Failure(f"failed: {self._without_token(failure['cause']):.300}", failure["blameless"] is True)
             if failure
@@ -166,11 +172,12 @@ class Remote:
         return {"rewards": scores, "extra_logs": answer.get("extra_logs")}
 
     def _without_token(self, text: str) -> str:
-        return str(text).replace(self._token, "<token>") if self._token else str(text)
+        text = str(text)  # a server may send anything as a failure's cause
+        return text.replace(self._token, "<token>") if self._token else text
 
 
 def _client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:
-    """httpx would follow the proxy variables even to this machine's own address."""
+    """Builds the HTTP client. By default httpx would use the proxy variables even for this machine's own address."""
     parts = urlsplit(url)
     has_proxy = bool(urllib.request.getproxies().keys() & {parts.scheme, "all"})
     uses_proxy = has_proxy and not (_is_this_machine(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc))
@@ -186,7 +193,7 @@ def _client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:
             headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {}),
             timeout=httpx.Timeout(None, connect=timeout / 2),
             limits=limits,
-            transport=None if uses_proxy else httpx.AsyncHTTPTransport(limits=limits),  # given one, it takes no proxy
+            transport=None if uses_proxy else httpx.AsyncHTTPTransport(limits=limits),  # this disables proxies
         )
     except (ImportError, ValueError, httpx.InvalidURL):  # their messages may quote the proxy's password
         raise UsageError(
@@ -203,7 +210,7 @@ def _is_this_machine(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _outage(failure: Failure) -> Failure:
+def _as_outage(failure: Failure) -> Failure:
     return Failure(f"{failure.cause}, and fails on a harmless request too", blameless=True)
 
 
@@ -211,7 +218,7 @@ def _first_episode(body: Body) -> Body:
     return body | {key: body[key][:1] for key in PER_EPISODE}
 
 
-def _dummy(body: Body) -> Body:
+def _dummy_request(body: Body) -> Body:
     """The first episode's prompt and columns, with a completion that is a number, valid code and valid JSON."""
     dummy = _first_episode(body)
     (episode,) = dummy["episodes"]
@@ -221,7 +228,7 @@ def _dummy(body: Body) -> Body:
 
 
 def _retry_after(response: httpx.Response) -> float:
-    """It is seconds, or a date in UTC, which one of its forms does not say."""
+    """The seconds that the header asks for. It holds seconds or a date, which is in UTC even if it names no zone."""
     text = response.headers.get("Retry-After", "")
     with suppress(ValueError, OverflowError):
         if text.replace(".", "").isdecimal():
@@ -232,24 +239,28 @@ def _retry_after(response: httpx.Response) -> float:
 
 
 class RemoteSignature(Signature):
+    """Builds a request's JSON body. A server takes any column, like a TRL function with `**kwargs`."""
+
     def __init__(self, name: str, entry: RewardEntry, policy_chats: bool) -> None:
         super().__init__(name, lambda completions, **columns: None, entry)
-        self.policy_chats, self.needs_rendering = policy_chats, True
+        self.policy_chats = policy_chats
+        self.needs_rendering = True
 
-    def call(self, cases: Sequence[Case], messages: bool, state: TrainerState, whole: bool = False) -> RewardCall:
-        if whole:
-            return super().call(cases, messages, state, whole)
-        renamed = [case.renamed(self.entry.columns) for case in cases]
-        rows = [replace(case, columns=case.columns | own) for case, own in zip(cases, renamed, strict=True)]
-        body = {
-            "query": [case.query for case in cases],
-            "prompts": [case.rendered_prompt for case in cases],
-            "labels": [own.get("labels", row.answer) for row, own in zip(rows, renamed, strict=True)],
-            "episodes": [
-                {key: vars(row)[key] for key in ("prompt", "completion", "completion_ids", "columns")}
-                | ({"messages": row.messages} if row.messages else {})
-                for row in rows
-            ],
-            "context": {"messages": messages, "chat": self.policy_chats} | state._asdict(),
-        }
+    def call(
+        self, cases: Sequence[Case], messages: bool, state: TrainerState, all_keywords: bool = False
+    ) -> RewardCall:
+        if all_keywords:
+            return super().call(cases, messages, state, all_keywords)
+        body: Body = {key: [] for key in PER_EPISODE}
+        for case in cases:
+            renamed = case.renamed(self.entry.columns)
+            case = replace(case, columns=case.columns | renamed)
+            episode = {key: getattr(case, key) for key in ("prompt", "completion", "completion_ids", "columns")}
+            if case.messages:
+                episode["messages"] = case.messages
+            body["query"].append(case.query)
+            body["prompts"].append(case.rendered_prompt)
+            body["labels"].append(renamed.get("labels", case.answer))
+            body["episodes"].append(episode)
+        body["context"] = {"messages": messages, "chat": self.policy_chats} | state._asdict()
         return RewardCall((strict_json(body),), {})

@@ -1,13 +1,13 @@
-"""One reward: for each case a finite number, None (it does not apply), or a failure."""
+"""This runs one reward, and validates its result for each case: a finite number, None (not applicable) or a failure."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import chain
+from math import ceil
 from typing import Any, NamedTuple
 
-from rlhf.config.rewards import RewardEntry
 from rlhf.episode import Failure, Span
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import finite
@@ -22,19 +22,26 @@ DENSE_KEYS = ("spans", "steps")
 
 class Outcome(NamedTuple):
     score: float | Failure | None
-    extras: Mapping[str, float] = {}  # other figures that the reward gave
+    extras: Mapping[str, float] = {}  # other metrics that the reward returned or logged
     spans: Sequence[Span] = ()  # their scores are part of `score`
 
 
 class Reward:
-    """`run` makes one call. Unless `in_background`, all are on the main thread, whose signals some graders need."""
+    """`run` makes one call. Unless `in_background`, calls are on the main thread, whose signals some graders need."""
 
     def __init__(
-        self, signature: Signature, run: Callable[[RewardCall], Returned | Failure], at_once: int, in_background: bool
+        self,
+        signature: Signature,
+        run: Callable[[RewardCall], Returned | Failure],
+        concurrency: int,
+        in_background: bool,
     ) -> None:
-        self.signature, self.run, self.at_once, self.in_background = signature, run, at_once, in_background
-        self.name: str = signature.name
-        self.entry: RewardEntry = signature.entry
+        self.signature = signature
+        self.run = run
+        self.concurrency = concurrency
+        self.in_background = in_background
+        self.name = signature.name
+        self.entry = signature.entry
         self.as_messages = bool(self.entry.messages)
         if abs(self.entry.weight) > LARGEST_SCORE:
             raise UsageError(
@@ -43,90 +50,101 @@ class Reward:
             )
 
     def __call__(self, cases: Sequence[Case], state: TrainerState, wanted: threading.Event) -> list[Outcome]:
-        def attempt(batch: Sequence[Case]) -> list[Outcome] | Failure:
+        def score_batch(batch: Sequence[Case]) -> list[Outcome] | Failure:
             if not wanted.is_set():  # the caller has stopped waiting for this reward
                 raise CancelledError
             result = self.run(self.signature.call(batch, self.as_messages, state))
-            return self._named(result) if isinstance(result, Failure) else self._outcomes(result, batch)
+            return self._with_name(result) if isinstance(result, Failure) else self._parse(result, batch)
 
-        def alone(case: Case) -> Outcome:
-            result = attempt([case])
+        def score_alone(case: Case) -> Outcome:
+            result = score_batch([case])
             return Outcome(result) if isinstance(result, Failure) else result[0]
 
-        size = 1 if self.signature.convention.is_single else -(-len(cases) // (self.entry.concurrency or 1))
-        batches = [cases[start : start + size] for start in range(0, len(cases), size)]
+        batch_size = 1 if self.signature.convention.is_single else ceil(len(cases) / (self.entry.concurrency or 1))
+        batches = [cases[start : start + batch_size] for start in range(0, len(cases), batch_size)]
         outcomes: list[Outcome] = []
-        for batch, result in zip(batches, thread_map(attempt, batches, self.at_once), strict=True):
+        for batch, result in zip(batches, thread_map(score_batch, batches, self.concurrency), strict=True):
             if not isinstance(result, Failure):
                 outcomes += result
             elif result.blameless or len(batch) == 1:
                 outcomes += [Outcome(result)] * len(batch)
             else:  # one bad completion must not spoil the rest, nor hide among them
-                outcomes += thread_map(alone, batch, self.at_once)
+                outcomes += thread_map(score_alone, batch, self.concurrency)
         return outcomes
 
-    def _named(self, failure: Failure) -> Failure:
+    def _with_name(self, failure: Failure) -> Failure:
         return Failure(f"'{self.name}' {failure.cause}", failure.blameless)
 
-    def _outcomes(self, returned: Returned, cases: Sequence[Case]) -> list[Outcome]:
-        convention, count = self.signature.convention, len(cases)
+    def _parse(self, returned: Returned, cases: Sequence[Case]) -> list[Outcome]:
+        convention = self.signature.convention
+        count = len(cases)
         value = returned.value if convention.is_single else _dense_rows(returned.value, count)
-        scores, extras = (value, {}) if convention.is_single and _is_dense(value) else self._unpacked(value)
+        scores, extras = (value, {}) if convention.is_single and _dense_parts(value) else self._split_score(value)
         if convention.is_single and not (convention.in_lists and isinstance(scores, list)):
             scores = [scores]
         if not isinstance(scores, list) or len(scores) != count:
-            found = f"{len(scores)} scores" if isinstance(scores, list) else f"{returned.value!r:.60}"
+            description = f"{len(scores)} scores" if isinstance(scores, list) else f"{returned.value!r:.60}"
             raise UsageError(
-                f"The reward '{self.name}' returned {found} for {count} completions. "
+                f"The reward '{self.name}' returned {description} for {count} completions. "
                 "Return a list with a number, or None, for each completion, or call its argument 'completion'."
             )
         outcomes = []
         for row, result in enumerate(scores):
-            has_only_spans = _is_dense(result) and not result.keys() & SCORE_KEYS
-            score, own = self._unpacked(result | {"score": 0} if has_only_spans else result)
-            shared = (returned.logged | extras).items()
-            figures = {key: v[row] if isinstance(v, list) and len(v) == count else v for key, v in shared} | own
-            outcome = Outcome(self._score(score), numbers_of(figures))
-            outcomes.append(self._with_spans(outcome, result, cases[row]) if _is_dense(result) else outcome)
+            dense = _dense_parts(result)
+            has_only_spans = dense and not result.keys() & SCORE_KEYS
+            score, row_metrics = self._split_score(result | {"score": 0} if has_only_spans else result)
+            # Of the whole batch's metrics, a list of the batch's length has a value for each row.
+            metrics = {
+                key: value[row] if isinstance(value, list) and len(value) == count else value
+                for key, value in (returned.logged | extras).items()
+            }
+            outcome = Outcome(self._checked_score(score), numbers_of(metrics | row_metrics))
+            outcomes.append(self._with_spans(outcome, dense, cases[row]) if dense else outcome)
         return outcomes
 
-    def _with_spans(self, outcome: Outcome, result: Mapping[str, Any], case: Case) -> Outcome:
+    def _with_spans(self, outcome: Outcome, dense: Mapping[str, Any], case: Case) -> Outcome:
         if not isinstance(outcome.score, float):
             return outcome
+        for key, items in dense.items():
+            if key not in DENSE_KEYS or not isinstance(items, list):
+                raise UsageError(
+                    f"The reward '{self.name}' returned {items!r:.60} under '{key}'. Return a list, under 'spans' or "
+                    "'steps'."
+                )
         spans = []
-        found = _dense_parts(result)
-        if odd := next((key for key in found if key not in DENSE_KEYS or not isinstance(found[key], list)), None):
-            raise UsageError(
-                f"The reward '{self.name}' returned {found[odd]!r:.60} under '{odd}'. Return a list, under 'spans' or "
-                "'steps'."
-            )
-        for item in chain(*found.values()):
+        for item in chain(*dense.values()):
             match item:
-                case [int(start), int(place), value] if 0 <= start <= place <= len(case.completion):
+                case [int(start), int(location), value] if 0 <= start <= location <= len(case.completion):  # a span
                     pass
-                case [str(place), value]:
+                case [str(location), value]:  # a step
                     pass
                 case _:
                     raise UsageError(
                         f"The reward '{self.name}' returned {item!r:.60} for a completion of {len(case.completion)} "
                         "characters. Make each of 'spans' (start, end, score), and each of 'steps' (text, score)."
                     )
-            if isinstance(score := self._score(value), Failure):
+            if isinstance(score := self._checked_score(value), Failure):
                 return Outcome(score, outcome.extras)
-            spans += [] if score is None else [Span(self.name, place, score)]
+            if score is not None:
+                spans.append(Span(self.name, location, score))
         return Outcome(outcome.score + sum(span.score for span in spans), outcome.extras, spans)
 
     @staticmethod
-    def _unpacked(result: Any) -> tuple[Any, dict[str, Any]]:
-        key = next((key for key in SCORE_KEYS if key in result), None) if isinstance(result, dict) else None
-        if key is None:
-            return result, {}
-        others = {name: value for name, value in result.items() if name not in (key, "scores", "extra_logs")}
-        return result[key], others | (logs if isinstance(logs := result.get("extra_logs"), dict) else {})
+    def _split_score(result: Any) -> tuple[Any, dict[str, Any]]:
+        """The score in a result, and the other metrics that a dict holds beside it."""
+        if isinstance(result, dict):
+            for key in SCORE_KEYS:
+                if key in result:
+                    metrics = {
+                        name: value for name, value in result.items() if name not in (key, "scores", "extra_logs")
+                    }
+                    logs = result.get("extra_logs")
+                    return result[key], metrics | logs if isinstance(logs, dict) else metrics
+        return result, {}
 
-    def _score(self, value: Any) -> float | Failure | None:
+    def _checked_score(self, value: Any) -> float | Failure | None:
         if value is None or isinstance(value, Failure):
-            return value and self._named(value)
+            return value and self._with_name(value)
         try:
             score = finite(value)
         except TypeError:
@@ -142,35 +160,35 @@ class Reward:
 
 
 def _dense_parts(result: Any) -> dict[str, Any]:
-    """What is meant as spans or steps. A verl function may give a count, or texts without scores, under their names."""
+    """The entries that are meant as spans or steps, including wrong ones, which are refused later.
 
-    def is_meant(key: str, own: Any) -> bool:
-        if not isinstance(own, list):
-            return key in DENSE_KEYS and isinstance(own, dict | set)
+    A verl function may use these keys for a count, or for texts without scores. Those are only metrics.
+    """
+
+    def is_meant(key: str, value: Any) -> bool:
+        if not isinstance(value, list):
+            return key in DENSE_KEYS and isinstance(value, dict | set)
         if key in DENSE_KEYS:
-            return not own or not all(isinstance(item, str) for item in own)
-        return f"{key}s" in DENSE_KEYS and any(isinstance(item, list) for item in own)
+            return not value or not all(isinstance(item, str) for item in value)
+        return f"{key}s" in DENSE_KEYS and any(isinstance(item, list) for item in value)
 
-    return {key: own for key, own in result.items() if is_meant(key, own)} if isinstance(result, dict) else {}
-
-
-def _is_dense(result: Any) -> bool:
-    return bool(_dense_parts(result))
+    return {key: value for key, value in result.items() if is_meant(key, value)} if isinstance(result, dict) else {}
 
 
 def _dense_rows(result: Any, count: int) -> Any:
-    """A batch's dict of lists → a dict for each completion, if it holds spans or steps."""
-    if not _is_dense(result):
+    """Turns a batch's dict of lists into a dict for each completion, if it holds spans or steps."""
+    if not _dense_parts(result):
         return result
-    columns = {key: own if isinstance(own, list) else [own] * count for key, own in result.items()}
-    if any(len(own) != count for own in columns.values()):
-        return None  # which is refused, as any result of the wrong length
-    return [{key: own[row] for key, own in columns.items()} for row in range(count)]
+    columns = {key: values if isinstance(values, list) else [values] * count for key, values in result.items()}
+    if any(len(values) != count for values in columns.values()):
+        return None  # the caller refuses this, as it does any result of the wrong length
+    return [{key: values[row] for key, values in columns.items()} for row in range(count)]
 
 
-def numbers_of(figures: Mapping[str, Any]) -> dict[str, float]:
+def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The metrics that are finite numbers."""
     numbers = {}
-    for key, value in figures.items():
+    for key, value in metrics.items():
         with suppress(TypeError):  # verl's functions also return the answer that they found
             if (number := finite(value)) is not None and abs(number) <= LARGEST_SCORE:
                 numbers[str(key)] = float(number)

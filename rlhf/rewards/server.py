@@ -1,11 +1,11 @@
-"""`rlhf serve-reward`. The web server has a thread, and the rewards have the main one, whose signals some need."""
+"""This runs `rlhf serve-reward`. The web server gets a thread, and the rewards keep the main one for its signals."""
 
 import ipaddress
 import logging
 import socket
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from rlhf.config.rewards import RewardSettings, ServerSettings
 from rlhf.config.runtime import RuntimeSettings
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def serve(
     rewards: RewardSettings, hardware: RuntimeSettings, settings: ServerSettings, announce: Callable[[str], None]
 ) -> None:
-    """Until it is interrupted."""
+    """Serves until it is interrupted. `announce` is called with the URL."""
     try:
         import uvicorn
 
@@ -38,7 +38,9 @@ def serve(
         server = uvicorn.Server(uvicorn.Config(application, log_level="warning", lifespan="off"))
         threading.Thread(target=server.run, args=([listener],), name="rlhf-server", daemon=True).start()
         host, port = listener.getsockname()[:2]
-        announce(f"http://{f'[{host}]' if ':' in host else host}:{port}/get_reward")
+        if ":" in host:  # IPv6
+            host = f"[{host}]"
+        announce(f"http://{host}:{port}/get_reward")
         with scorer.ready():
             while True:
                 _score_what_waits(jobs, scorer, settings.batch_size)
@@ -56,25 +58,23 @@ def _listen(settings: ServerSettings) -> socket.socket:
             )
         return socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
-        where = f"{settings.host}:{settings.port}"
-        raise UsageError(f"Cannot listen on {where} ({brief(error)}). Choose another host or port.") from None
+        raise UsageError(
+            f"Cannot listen on {settings.host}:{settings.port} ({brief(error)}). Choose another host or port."
+        ) from None
 
 
 def _score_what_waits(jobs: SimpleQueue[Job], scorer: Scorer, batch_size: int) -> None:
-    """Requests that came in during the last batch make the next, so that none waits for company."""
+    """Batches the requests that arrived during the last batch, so that none waits for a batch to fill."""
     batch = [jobs.get()]
-    while sum(len(job.cases) for job in batch) < batch_size:
-        try:
-            batch.append(jobs.get_nowait())
-        except Empty:
-            break
+    while not jobs.empty() and sum(len(job.cases) for job in batch) < batch_size:
+        batch.append(jobs.get())
     for kind in dict.fromkeys(job.kind for job in batch):
-        if alike := [job for job in batch if job.kind == kind and job.result.set_running_or_notify_cancel()]:
-            _score(alike, scorer)
+        if same_kind := [job for job in batch if job.kind == kind and job.result.set_running_or_notify_cancel()]:
+            _score(same_kind, scorer)
 
 
 def _score(jobs: list[Job], scorer: Scorer) -> None:
-    """They are of one kind."""
+    """Scores jobs of one kind as one batch, and sets their futures."""
     context, columns = jobs[0].kind
     try:
         scorer.check_columns(columns)

@@ -15,7 +15,7 @@ def is_url(spec: Any) -> bool:
 
 
 def names_a_function(spec: str) -> bool:
-    """Otherwise it names a reward model. It must be no URL."""
+    """False for a spec that names a reward model. The spec must not be a URL."""
     if spec.endswith(".py"):
         raise UsageError(f"The reward '{spec}' names a file but no function. Write it as {spec}:function.")
     return "#" not in spec and specs.is_spec(spec)
@@ -33,25 +33,26 @@ def load_function(spec: str) -> Callable[..., Any]:
 
 
 def made_function(spec: str | Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[..., Any]:
-    """What scores: the function itself, or what it returns if it is a class or a factory."""
-    given = load_function(spec) if isinstance(spec, str) else spec
-    if not makes_a_reward(given, keywords):
-        return given
-    name = specs.name_of(given)
+    """The callable that scores: the function itself, or what it returns if it is a class or a factory."""
+    function = load_function(spec) if isinstance(spec, str) else spec
+    if not makes_a_reward(function, keywords):
+        return function
+    name = specs.name_of(function)
     try:
-        made = given(**keywords)
+        reward = function(**keywords)
     except Exception as error:
         raise UsageError(f"Cannot make the reward '{name}' ({brief(error)}). Check its kwargs.") from error
-    if not callable(made):
+    if not callable(reward):
         raise UsageError(f"The reward '{name}' takes nothing to score. Give it the argument 'completions'.")
-    return made
+    return reward
 
 
 def stored_spec(spec: str | Callable[..., Any]) -> str:
+    """The spec as a run folder stores it, which works from any working directory."""
     if is_url(spec):
         return str(spec)
     if not isinstance(spec, str) or names_a_function(spec):
         return specs.stored(spec)
-    model, mark, label = spec.partition("#")
+    model, separator, label = spec.partition("#")
     folder = Path(model).expanduser()
-    return f"{folder.resolve()}{mark}{label}" if folder.is_dir() else spec
+    return f"{folder.resolve()}{separator}{label}" if folder.is_dir() else spec

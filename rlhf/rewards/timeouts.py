@@ -1,4 +1,7 @@
-"""Calling a user's function, plain or async, here or in a process that can be ended. Nothing here loads torch."""
+"""This calls a user's function, sync or async, under a time-out. Nothing here imports torch.
+
+An async function is cancelled when its time is up. A sync one must run in a subprocess, which can be killed.
+"""
 
 import inspect
 import traceback
@@ -21,20 +24,22 @@ from rlhf.runtime.worker import Died, Worker
 from rlhf.utils.isolation import INTERRUPTIONS
 
 USERS_LOOPS = EventLoops()
-MOST_LAZY_ITEMS = 1_000_000  # of an iterator that a reward returns, which may have no end
+MOST_LAZY_ITEMS = 1_000_000  # a reward may return an iterator that has no end
 HELD_UP = Failure("was held up by a blocking call in another async function", blameless=True)
 
 
 @dataclass(frozen=True)
 class Raised(Failure):
-    error: str = ""  # in brief, and without its place in the code
-    is_plain_connection_error: bool = False  # which is how a user's own code says that a service is down
+    """The failure of a call that raised an exception."""
+
+    error: str = ""  # the exception in one line, without its file and line number
+    is_plain_connection_error: bool = False  # this is how a user's code says that a service is down
 
 
 class RewardCall(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
-    loggers: tuple[str, ...] = ()  # those of TRL's two logging functions that it takes
+    loggers: tuple[str, ...] = ()  # which of TRL's `log_metric` and `log_extra` the function takes
 
 
 class Returned(NamedTuple):
@@ -49,25 +54,31 @@ def is_async(function: Callable[..., Any]) -> bool:
 def call_here(
     function: Callable[..., Any],
     timeout: float | None,
-    passes: Callable[[BaseException], bool],
+    should_raise: Callable[[BaseException], bool],
     call: RewardCall,
     loops: EventLoops = USERS_LOOPS,
 ) -> Returned | Failure:
+    """Calls a reward function in this process, and collects the metrics that it logs."""
     logged: dict[str, list[Any]] = {}
 
     def log_metric(name: str, value: Any) -> None:
-        logged.setdefault(name, []).append(_plain(value))
+        logged.setdefault(name, []).append(_to_builtins(value))
 
     loggers = {"log_metric": log_metric, "log_extra": lambda *_, **__: None}
     keywords = {name: loggers[name] for name in call.loggers} | call.keywords
-    result = guarded(partial(function, *call.arguments, **keywords), timeout, passes, loops)
+    result = guarded(partial(function, *call.arguments, **keywords), timeout, should_raise, loops)
     if isinstance(result, Failure):
         return result
-    return guarded(lambda: Returned(_plain(result), {name: _mean(own) for name, own in logged.items()}), None, passes)
+    # Converting a lazy result runs the user's code too.
+    return guarded(
+        lambda: Returned(_to_builtins(result), {name: _reduce_logged(values) for name, values in logged.items()}),
+        None,
+        should_raise,
+    )
 
 
-def _mean(logged: list[Any]) -> Any:
-    """As TRL reports it. A list has a value for each completion, and stays as it is."""
+def _reduce_logged(logged: list[Any]) -> Any:
+    """The mean of the numbers, as TRL reports it. A logged list has a value for each completion, and is kept."""
     numbers = [value for value in logged if isinstance(value, int | float)]
     return mean(numbers) if numbers else logged[-1]
 
@@ -75,10 +86,13 @@ def _mean(logged: list[Any]) -> Any:
 def guarded(
     function: Callable[[], Any],
     timeout: float | None = None,
-    passes: Callable[[BaseException], bool] = lambda _: False,
+    should_raise: Callable[[BaseException], bool] = lambda _: False,
     loops: EventLoops = USERS_LOOPS,
 ) -> Any:
-    """`timeout` cancels an async function. An error that `passes` is raised, and any other is a `Failure`."""
+    """Returns the function's result, or a `Failure` for any exception for which `should_raise` is false.
+
+    `timeout` applies only to an async function.
+    """
     try:
         result = function()
         return loops.run(result, timeout) if inspect.isawaitable(result) else result
@@ -89,25 +103,25 @@ def guarded(
     except INTERRUPTIONS:
         raise
     except BaseException as error:  # a grader may run code that calls exit(), or pytest.fail()
-        if passes(error):
+        if should_raise(error):
             raise
         frame = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"raised {brief(error)} at {frame.filename}:{frame.lineno}"
         return Raised(cause, is_outage(error), brief(error), type(error) is ConnectionError)
 
 
-def _plain(value: Any) -> Any:
-    """A lazy result may yet raise, and a tensor should not travel."""
+def _to_builtins(value: Any) -> Any:
+    """Exhausts iterators and turns tensors into lists, so that the result can be sent to another process."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: _to_builtins(inner) for key, inner in value.items()}
     if isinstance(value, Iterator):
         value = list(islice(value, MOST_LAZY_ITEMS + 1))
         if len(value) > MOST_LAZY_ITEMS:
             raise OverflowError(f"its result has over {MOST_LAZY_ITEMS:,} items")
     is_list = hasattr(value, "__iter__") and not isinstance(value, str | bytes | set | Failure)
-    return [_plain(item) for item in value] if is_list else value
+    return [_to_builtins(item) for item in value] if is_list else value
 
 
 def too_slow(timeout: float | None) -> Failure:
@@ -115,24 +129,25 @@ def too_slow(timeout: float | None) -> Failure:
 
 
 class Processes:
-    """Each has a copy of the function, made by `make`. One whose call is too slow is killed, as a thread cannot be."""
+    """A pool of subprocesses with a copy of the function each. Unlike a thread, one that times out can be killed."""
 
-    def __init__(self, name: str, make: Callable[[], Callable[..., Any]], count: int, timeout: float) -> None:
+    def __init__(self, name: str, make_function: Callable[[], Callable[..., Any]], count: int, timeout: float) -> None:
         try:
-            pickled = cloudpickle.dumps(make)
+            pickled = cloudpickle.dumps(make_function)
         except Exception as error:
             raise UsageError(
                 f"The reward '{name}' has a timeout, so it runs in a process of its own, but cannot be copied there "
                 f"({brief(error)}). Give it by its spec, as file.py:function."
             ) from error
-        self._timeout, self._idle = timeout, LifoQueue[Worker]()
+        self._timeout = timeout
+        self._idle = LifoQueue[Worker]()
         for _ in range(count):
-            self._idle.put(Worker(partial(_answering, pickled, Placement.of_this_process()), threads=1))
+            self._idle.put(Worker(partial(_build_handler, pickled, Placement.of_this_process()), threads=1))
 
     def __call__(self, call: RewardCall) -> Returned | Failure:
         worker = self._idle.get()
         try:
-            worker.call(None)  # its start is not on the clock
+            worker.call(None)  # waits for it to start, which must not count towards the time-out
             return worker.call(call, timeout=self._timeout)
         except TimeoutError:
             return too_slow(self._timeout)
@@ -142,7 +157,8 @@ class Processes:
             self._idle.put(worker)
 
 
-def _answering(pickled: bytes, placement: Placement) -> Callable[[RewardCall | None], Returned | Failure | None]:
+def _build_handler(pickled: bytes, placement: Placement) -> Callable[[RewardCall | None], Returned | Failure | None]:
+    """Runs in the subprocess. The handler takes a call, or None as a ping."""
     placement.adopt()  # first, since unpickling imports the user's modules
     function = cloudpickle.loads(pickled)()
     return lambda call: None if call is None else call_here(function, None, lambda _: False, call)

@@ -31,7 +31,7 @@ def test_verls_function_gets_one_completion_and_may_return_a_dict():
     assert rewards == [3, 2, -1] and episodes[0].parts == {"compute_score": 3, "compute_score/acc": 1}
 
 
-def test_so_may_its_batched_one_and_any_answer_column_is_the_ground_truth():
+def test_verls_batched_function_may_return_dicts_and_any_answer_column_is_the_ground_truth():
     def batched(data_sources, solution_strs, ground_truths, extra_infos, **kwargs):
         return [{"score": a == b} for a, b in zip(solution_strs, ground_truths, strict=True)]
 
@@ -57,7 +57,8 @@ def test_a_header_that_is_no_python_name_fills_the_argument_like_it(header):
     def one(text, word):
         return text.count(word)
 
-    row, texts = Prompt("q", {header: "a", "Text": "aaa"}), ["aa", "b"]
+    row = Prompt("q", {header: "a", "Text": "aaa"})
+    texts = ["aa", "b"]
     assert scored(on_topic, texts, row)[1] == [2, 0]
     assert scored({"spec": one, "columns": {"word": "Target Topic"}}, texts, row)[1] == [2, 0]
     assert scored(on_topic, texts, Prompt("q", {header: "a", "target_topic": "b"}))[1] == [0, 1]
@@ -110,7 +111,7 @@ def test_a_plain_function_gets_one_completion_as_text(reward):
     assert scored(reward, ["a", "bcd"], Prompt(CHAT.content, {"answer": "007"}))[1] == [1, 3]
 
 
-def test_slow_rewards_run_together():
+def test_slow_rewards_run_concurrently():
     """None of the seven calls returns until all have begun."""
     meeting = threading.Barrier(7, timeout=60)
 
@@ -142,13 +143,13 @@ def test_a_timeout_ends_a_stuck_call_and_a_crash_spoils_only_its_episode():
     assert "took over 1 s" in episodes[1].failure.cause and "status 3" in episodes[2].failure.cause
 
 
-def test_a_slow_import_is_not_on_the_clock():
+def test_a_slow_import_does_not_count_towards_the_timeout():
     Path("slow.py").write_text("import time\ntime.sleep(1)\ndef score(completion): return 1")
     started = time.monotonic()
     assert scored({"spec": "slow.py:score", "timeout": 0.8}, ["a"])[1] == [1] and time.monotonic() > started + 2
 
 
-def test_the_text_rewards():
+def test_the_ready_made_text_rewards_give_the_expected_scores():
     assert [text.Regex(r"\d+")(case) for case in ("a 1", "a")] == [1, 0]
     assert [text.Regex(r"\d+", whole=True)(case) for case in ("a 1", " 12\n")] == [0, 1]
     cases = [(" New  York.", "new york"), ("7", "007"), ("b", ["a", "B"]), ("", ""), ("0", 0)]
@@ -158,7 +159,7 @@ def test_the_text_rewards():
     assert [text.repetition(case) for case in ("a b a b a b", "a b c d", "")] == [-0.5, 0, 0]
 
 
-def test_valid_json():
+def test_the_json_reward_scores_only_valid_json():
     reward = ValidJSON({"type": "object", "required": ["n"], "properties": {"n": {"type": "number"}}})
     cases = {
         '{"n": 1}': 1,
@@ -172,7 +173,7 @@ def test_valid_json():
     assert [ValidJSON()(case) for case in ("[]", "7")] == [1, 0]
 
 
-def test_maths():
+def test_the_maths_reward_compares_the_final_answer():
     solution = Prompt("q", {"answer": "2 * 500 = 1000\n#### 1,000"})
     assert scored("reward_models.maths:correct", ["So it is 1000.", "It is 500", ""], solution)[1] == [1, 0, 0]
     assert scored("reward_models.maths:correct", [r"\boxed{\frac{36}{2}}", "17"], CHAT)[1] == [1, 0]
@@ -181,8 +182,8 @@ def test_maths():
 
 def test_sentiment_is_the_classifiers_probability():
     folder = tiny.save("classifier", tiny.classifier("bert", num_labels=2), tiny.tokenizer(pad_token="<pad>"))
-    own = {"spec": "reward_models.sentiment:Sentiment", "kwargs": {"model": folder, "label": "LABEL_1"}}
+    ready_made = {"spec": "reward_models.sentiment:Sentiment", "kwargs": {"model": folder, "label": "LABEL_1"}}
     built_in = {"spec": f"{folder}#LABEL_1", "kwargs": {"layout": "completion"}}
-    assert scored(own, ["good", "not so good"])[1] == pytest.approx(
+    assert scored(ready_made, ["good", "not so good"])[1] == pytest.approx(
         scored(built_in, ["good", "not so good"])[1], abs=1e-5
     )

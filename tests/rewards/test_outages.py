@@ -39,7 +39,7 @@ def test_pitfall_8_only_a_busy_status_is_an_outage(status):
 
 
 class APIConnectionError(Exception):
-    """As OpenAI's client has it."""
+    """Has the name of the OpenAI client's exception."""
 
 
 OUTAGES = [
@@ -64,11 +64,11 @@ TO_BLAME = [
 
 
 @pytest.mark.parametrize("call", OUTAGES + TO_BLAME)
-def test_pitfall_8_a_server_that_never_saw_the_completion_is_no_fault_of_it(call):
+def test_pitfall_8_a_completion_that_never_reached_the_server_is_not_blamed(call):
     assert guarded(call).blameless == (call in OUTAGES)
 
 
-def test_pitfall_8_real_clients_at_a_closed_port(monkeypatch):
+def test_pitfall_8_a_closed_port_is_an_outage_for_real_clients(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # it is ours, and does not listen

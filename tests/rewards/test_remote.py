@@ -142,14 +142,15 @@ def test_pitfall_8_a_busy_server_is_asked_again_and_blames_no_completion(status)
     assert len(asked) == 4 and all(episode.failure.blameless for episode in episodes)
 
 
-def test_it_waits_as_long_as_it_is_told_to_and_else_ever_longer(monkeypatch):
-    waits, told = [], ["7", formatdate(time.time() + 60, usegmt=True), "soon", "", None]
+def test_a_retry_obeys_retry_after_and_otherwise_backs_off_exponentially(monkeypatch):
+    waits = []
+    retry_afters = ["7", formatdate(time.time() + 60, usegmt=True), "soon", "", None]
 
     async def sleep(seconds):
         waits.append(seconds)
 
     def answer(*_):
-        return (200, {"rewards": 4}) if (wait := told.pop(0)) is None else (429, "", ("Retry-After", wait))
+        return (200, {"rewards": 4}) if (wait := retry_afters.pop(0)) is None else (429, "", ("Retry-After", wait))
 
     monkeypatch.setattr("rlhf.rewards.remote.sleep", sleep)
     with server(answer) as running:
@@ -199,7 +200,7 @@ def test_a_key_in_the_settings_is_refused_and_not_shown(reward, message):
     assert SECRET not in str(refusal.value) and not Path("run").exists()
 
 
-def test_a_model_as_judge(monkeypatch):
+def test_the_judge_reward_scores_from_a_chat_servers_replies(monkeypatch):
     monkeypatch.setenv("KEY", SECRET)
     replies = {"good": "It says Score: 1.\n**Score:** 8", "odd": "No idea", "too high": "Score: 11"}
 
@@ -221,14 +222,14 @@ SERVED = """
 import time
 from pathlib import Path
 
-def mine(prompts, completions, bonus):
+def bonus_reward(prompts, completions, bonus):
     with open("batches", "a") as file:
         file.write(f"{len(completions)} ")
     while Path("hold").exists():
         time.sleep(0.01)
     texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
-    scores = [1 / (len(text) % 4) + own if own else None for text, own in zip(texts, bonus)]
-    return [{"score": score, "spans": [(0, 1, 0.7)]} if own == 2 else score for score, own in zip(scores, bonus)]
+    scores = [1 / (len(text) % 4) + extra if extra else None for text, extra in zip(texts, bonus)]
+    return [{"score": score, "spans": [(0, 1, 0.7)]} if extra == 2 else score for score, extra in zip(scores, bonus)]
 """
 
 
@@ -236,9 +237,10 @@ def mine(prompts, completions, bonus):
 def served(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("served")
     (folder / "served.py").write_text(SERVED)
-    rewards = [{"spec": f"{folder}/served.py:mine", "weight": 0.3}, str(models / "reward")]
+    rewards = [{"spec": f"{folder}/served.py:bonus_reward", "weight": 0.3}, str(models / "reward")]
     flags = ["--reward", json.dumps(rewards), *"--port 0 --token_env KEY --max_request_mb 0.1 --precision fp32".split()]  # noqa: SIM905
-    command, variables = [sys.executable, "-m", "rlhf", "serve-reward", *flags], launching.environment(KEY=SECRET)
+    command = [sys.executable, "-m", "rlhf", "serve-reward", *flags]
+    variables = launching.environment(KEY=SECRET)
     with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().strip(), rewards, folder
@@ -262,8 +264,9 @@ def test_a_served_reward_trains_the_same_weights(served, monkeypatch, chat):
     assert invalid[0] == invalid[1] and any(invalid[0])
 
 
-def test_the_server_refuses_what_it_should(served):
-    url, bearer = served[0], {"Authorization": f"Bearer {SECRET}"}
+def test_the_server_answers_each_invalid_request_with_its_status(served):
+    url = served[0]
+    bearer = {"Authorization": f"Bearer {SECRET}"}
     requests = {
         401: {"json": {"query": ["a"]}},
         413: {"json": {"query": ["a" * 200_000]}, "headers": bearer},
@@ -291,5 +294,5 @@ def test_requests_that_wait_share_a_batch(served):
         answers = pool.map(ask, range(3, 9))
         time.sleep(2)
         (folder / "hold").unlink()
-        assert [answer["extra_logs"]["mine"] for answer in answers] == [[bonus + 1] for bonus in range(3, 9)]
+        assert [answer["extra_logs"]["bonus_reward"] for answer in answers] == [[bonus + 1] for bonus in range(3, 9)]
     assert len((folder / "batches").read_text().split()) < 6

@@ -23,10 +23,8 @@ COMPLETIONS = ["", " good", " rather longer"]
 
 def scorer(architecture, tokenizer_options=None, **options):
     """Its tokenizer gives every byte another id than the policy's does."""
-    network, tokenizer = (
-        tiny.classifier(architecture, **options),
-        tiny.tokenizer(reverse=True, **tokenizer_options or {}),
-    )
+    network = tiny.classifier(architecture, **options)
+    tokenizer = tiny.tokenizer(reverse=True, **tokenizer_options or {})
 
     @torch.no_grad()
     def logits(text):
@@ -216,7 +214,8 @@ def test_a_quantised_reward_model_scores_as_in_transformers(bits):
 def test_an_fp8_reward_model_keeps_its_scales():
     network = tiny.classifier("llama")
     folder = tiny.save("scorer", network)
-    name, weight = "model.layers.0.self_attn.q_proj.weight", network.model.layers[0].self_attn.q_proj.weight
+    name = "model.layers.0.self_attn.q_proj.weight"
+    weight = network.model.layers[0].self_attn.q_proj.weight
     scale = weight.data.abs().max() / 448
     rounded = (weight.data / scale).to(torch.float8_e4m3fn)
     weight.data = rounded.float() * scale

@@ -22,7 +22,7 @@ from rlhf.rewards.scorer import WeightedScore
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "", "0"])
-def test_beyond_loopback_it_needs_a_token_or_a_waiver(host, monkeypatch):
+def test_serving_beyond_loopback_needs_a_token_or_a_waiver(host, monkeypatch):
     monkeypatch.setattr(socket, "create_server", bind := Mock())
     with pytest.raises(rlhf.UsageError, match=r"--token_env .* --allow_no_token"):
         server._listen(ServerSettings(host=host))
@@ -55,7 +55,7 @@ def post(address, body, **headers):
     return httpx.post(url, content=content, headers=headers, trust_env=False, timeout=30)
 
 
-def begun(address, body, length=None):
+def partial_request(address, body, length=None):
     """A client that has sent `body`, of the `length` that it has announced."""
     client = socket.create_connection(address, timeout=30)
     head = "POST /get_reward HTTP/1.1\r\nHost: a\r\nContent-Type: application/json"
@@ -67,7 +67,7 @@ def answer(job):
     job.result.set_result([WeightedScore(float(len(case.completion)), {}, []) for case in job.cases])
 
 
-def test_what_would_cost_too_much_is_refused_before_it_is_queued():
+def test_an_oversized_request_is_refused_before_it_is_queued():
     ragged = [{"prompt": "", "completion": "", "columns": {f"c{row}": 0}} for row in range(100)]
     wide = {"prompt": "", "completion": "", "columns": dict.fromkeys(range(1001))}
     with listening(max_request_episodes=100) as (address, jobs):
@@ -78,7 +78,7 @@ def test_what_would_cost_too_much_is_refused_before_it_is_queued():
         for body in ('{"query": ["a"], "labels": [' + "[" * 900 + "]" * 901 + "}", "[]", '{"query": [1]}', ""):
             assert post(address, body).status_code == 400
         assert post(address, {"query": ["a"]}, Origin="http://page.invalid").status_code == 403
-        with begun(address, "{", 10**9) as client:
+        with partial_request(address, "{", 10**9) as client:
             assert b" 413 " in client.recv(99)
         assert jobs.empty()
 
@@ -99,8 +99,8 @@ def test_a_client_that_stalls_or_leaves_costs_nothing_more(monkeypatch, caplog):
     monkeypatch.setattr(endpoint, "LARGEST_REQUESTS_HELD", 1)
     body = json.dumps({"query": ["a" * 600]})
     with listening(max_request_mb=0.001) as (address, jobs):
-        begun(address, "{", 99).close()
-        with begun(address, body):
+        partial_request(address, "{", 99).close()
+        with partial_request(address, body):
             job = jobs.get(timeout=30)
             assert post(address, body).status_code == 503
         deadline = time.monotonic() + 30
@@ -108,7 +108,9 @@ def test_a_client_that_stalls_or_leaves_costs_nothing_more(monkeypatch, caplog):
             time.sleep(0.01)
         assert job.result.cancelled()
         monkeypatch.setattr(endpoint, "SECONDS_TO_SEND", 0.1)
-        with begun(address, body, 999) as client:  # not 503, so the bytes of those that have left are free again
+        with partial_request(
+            address, body, 999
+        ) as client:  # not 503, so the bytes of those that have left are free again
             assert b" 408 " in client.recv(99)
     assert not any(record.exc_info for record in caplog.records)
 
