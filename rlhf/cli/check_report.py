@@ -1,8 +1,6 @@
-"""`rlhf check`'s report, for a terminal."""
+"""This prints the report of `rlhf check` in a terminal."""
 
-from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -10,90 +8,87 @@ from rich.table import Table
 from rich.text import Text
 
 from rlhf.errors import counted
-from rlhf.metrics.console import cell, printable, prompt_cell, transcript
+from rlhf.metrics.console import Record, cell, printable, prompt_cell, text_table, transcript
 
 MOST_SOURCES = 10
 
 
-def print_check(report: Mapping[str, Any]) -> None:
+def print_check(report: Record) -> None:
     console = Console(highlight=False)
 
-    def say(line: str) -> None:
+    def print_line(line: str) -> None:
         console.print(Text(printable(line)), soft_wrap=True)
 
     for source in report["sources"][:MOST_SOURCES]:
-        say(source)
-    if (more := len(report["sources"]) - MOST_SOURCES) > 0:
-        say(f"and {counted(more, 'more file')}")
-    say(f"{counted(report['rows'], 'row')}, with {counted(report['conversations'], 'conversation')}.")
-    say(f"The prompt is {report['prompt_from']}.")
-    for what, count in report["dropped"].items():
-        say(f"Dropped {counted(count, 'more row')} ({what}).")
-    for what, count in report["changed"].items():
-        say(f"{counted(count, 'row')} {what}.")
+        print_line(source)
+    unlisted = len(report["sources"]) - MOST_SOURCES
+    if unlisted > 0:
+        print_line(f"and {counted(unlisted, 'more file')}")
+    print_line(f"{counted(report['rows'], 'row')}, with {counted(report['conversations'], 'conversation')}.")
+    print_line(f"The prompt is {report['prompt_from']}.")
+    for reason, count in report["dropped"].items():
+        print_line(f"Dropped {counted(count, 'more row')} ({reason}).")
+    for reason, count in report["changed"].items():
+        print_line(f"{counted(count, 'row')} {reason}.")
     if report["columns"]:
-        say(f"Other columns, for the reward: {', '.join(map(str, report['columns']))}")
-    if "memory" not in report:
-        console.print(_rows(report["first_rows"]))
+        print_line(f"Other columns, for the reward: {', '.join(map(str, report['columns']))}")
+    if "memory" not in report:  # only the prompts were checked
+        console.print(_rows_table(report["first_rows"]))
         return
     tokens = report["prompt_tokens"]
-    say(f"{report['training_prompts']} to train on, and {report['held_out_prompts']} held out.")
-    say(f"Prompts have {tokens['median']} tokens in the median, and {tokens['longest']} at most.")
-    say(f"Stop tokens: {' '.join(report['stop_tokens']) or 'none'}")
-    say("The first prompt, as the model reads it:")
+    print_line(f"{report['training_prompts']} to train on, and {report['held_out_prompts']} held out.")
+    print_line(f"Prompts have {tokens['median']} tokens in the median, and {tokens['longest']} at most.")
+    print_line(f"Stop tokens: {' '.join(report['stop_tokens']) or 'none'}")
+    print_line("The first prompt, as the model reads it:")
     for line in report["rendered_prompt"].split("\n"):
-        say(f"  | {line}")
+        print_line(f"  | {line}")
     if "samples" in report:
-        console.print(_samples(report["samples"]))
-    console.print(_memory(report["memory"]))
+        console.print(_samples_table(report["samples"]))
+    console.print(_memory_table(report["memory"]))
 
-    layout, memory = report["layout"], report["memory"]
+    layout = report["layout"]
+    memory = report["memory"]
     kind = "sharded" if layout["sharded"] else "replicated"
-    who = "One process" if layout["processes"] == 1 else f"Each of {layout['processes']} {kind} processes"
-    verdict = "It fits" if memory["fits"] else "It does NOT fit"
-    say(
-        f"{who} on {layout['device']}, in {layout['dtype']}, needs about {_gb(memory['peak'])} GB. "
-        f"{verdict} in {_gb(layout['device_bytes'])} GB. A checkpoint takes {_gb(memory['checkpoint'])} GB of disk."
+    subject = "One process" if layout["processes"] == 1 else f"Each of {layout['processes']} {kind} processes"
+    fit = "It fits" if memory["fits"] else "It does NOT fit"
+    print_line(
+        f"{subject} on {layout['device']}, in {layout['dtype']}, needs about {_gb(memory['peak'])} GB. "
+        f"{fit} in {_gb(layout['device_bytes'])} GB. A checkpoint takes {_gb(memory['checkpoint'])} GB of disk."
     )
     for device, size in memory["workers_elsewhere"].items():
-        say(f"The evaluation workers on {device} need about {_gb(size)} GB there.")
+        print_line(f"The evaluation workers on {device} need about {_gb(size)} GB there.")
     if seconds := report.get("seconds"):
-        whole = timedelta(seconds=round(seconds["run"]))
-        say(f"On this machine an iteration takes about {seconds['iteration']:.1f} s, and the run about {whole}.")
+        run_time = timedelta(seconds=round(seconds["run"]))
+        print_line(
+            f"On this machine an iteration takes about {seconds['iteration']:.1f} s, and the run about {run_time}."
+        )
     if report.get("resumes_from"):
-        say(f"The run would resume from {report['resumes_from']}")
+        print_line(f"The run would resume from {report['resumes_from']}")
 
 
 def _gb(size: int) -> str:
     return f"{size / 1e9:.2f}"
 
 
-def _rows(rows: list[Mapping[str, Any]]) -> Table:
-    table = Table("prompt", "other columns", box=box.HORIZONTALS, show_lines=True)
-    for column in table.columns:
-        column.overflow = "fold"
+def _rows_table(rows: list[Record]) -> Table:
+    table = text_table("prompt", "other columns")
     for row in rows:
-        turns = (
-            [row["prompt"]]
-            if isinstance(row["prompt"], str)
-            else (f"{m['role']}: {m['content']}" for m in row["prompt"])
-        )
-        others = (f"{name}: {value}" for name, value in row["columns"].items())
-        table.add_row(*(Text("\n").join(map(cell, texts)) for texts in (turns, others)))
+        prompt = row["prompt"]
+        turns = [prompt] if isinstance(prompt, str) else [f"{turn['role']}: {turn['content']}" for turn in prompt]
+        columns = [f"{name}: {value}" for name, value in row["columns"].items()]
+        table.add_row(*(Text("\n").join(map(cell, texts)) for texts in (turns, columns)))
     return table
 
 
-def _samples(samples: list[Mapping[str, Any]]) -> Table:
-    table = Table("prompt", "completion", "ending", "reward", box=box.HORIZONTALS, show_lines=True)
-    for column in table.columns:
-        column.overflow = "fold"
+def _samples_table(samples: list[Record]) -> Table:
+    table = text_table("prompt", "completion", "ending", "reward")
     for sample in samples:
         reward = f"invalid: {sample['failure']}" if sample["failure"] else f"{sample['reward']:.3f}"
         table.add_row(prompt_cell(sample["prompt"]), cell(transcript(sample)), sample["ending"], cell(reward))
     return table
 
 
-def _memory(memory: Mapping[str, Any]) -> Table:
+def _memory_table(memory: Record) -> Table:
     table = Table("memory", "GB", box=box.SIMPLE)
     table.columns[1].justify = "right"
     for name, size in memory["held"].items():

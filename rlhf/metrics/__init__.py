@@ -1,1 +1,1 @@
-"""Episodes → figures, and figures → the terminal."""
+"""This package turns episodes into metrics, and shows metrics in the terminal."""

@@ -1,4 +1,4 @@
-"""Which of a run's metrics may be compared, once a resume has changed how some of them are measured.
+"""This says which of a run's metrics may be compared, once a resume has changed how some are measured.
 
 A line's `WHAT/changed_after` is the last iteration that was measured in the old way. Keys here have no `eval/`.
 """
@@ -9,7 +9,11 @@ from typing import Any
 
 MARK = "/changed_after"
 # What can change. Besides these, each reward can by itself, as `reward/part/NAME`.
-EPISODES, REWARD, JUDGES, EVALUATORS, PASS_SCORE = "episodes", "reward", "judge", "evaluators", "pass_score"
+EPISODES = "episodes"
+REWARD = "reward"
+JUDGES = "judge"
+EVALUATORS = "evaluators"
+PASS_SCORE = "pass_score"
 
 _BUILT_IN = re.compile(
     r"(?:[\w-]+/)??(?:by/.*?/(?=reward/|judge/|episodes$))?"  # a held-out set, and a group of evaluation.by
@@ -21,24 +25,26 @@ _BUILT_IN = re.compile(
 
 
 def changes_in(line: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    """What has changed → the last iteration before it did. Of the keys with this prefix."""
+    """Maps each thing that has changed to the last iteration before it did, from the keys with this prefix."""
     marks = (key for key in line if key.endswith(MARK) and key.startswith(prefix) and line[key] is not None)
     return {key.removeprefix(prefix).removesuffix(MARK): line[key] for key in marks}
 
 
 def changed_after(key: str, changes: Mapping[str, float]) -> float:
-    """The last iteration whose value of this metric is not to be compared with today's. -1 if there is none."""
+    """The last iteration whose value of this metric cannot be compared with the current one, or -1."""
     if not changes:
         return -1
-    found = _BUILT_IN.fullmatch(key)
-    if found is None:  # a user's own metric, which may have been made from the reward
+    match = _BUILT_IN.fullmatch(key)
+    if match is None:  # a user's own metric, which may have been made from the reward
         causes = [EVALUATORS, REWARD]
-    elif part := found["part"]:  # or another figure that this reward gave
-        causes = [part[: slash.start()] for slash in re.finditer("/", part + "/")][2:]
-    elif found["reward"]:
+    elif part := match["part"]:  # a reward's score, or another metric that it returned
+        # A reward's name may hold slashes, so any prefix from `reward/part/NAME` on may be the reward.
+        names = part.split("/")
+        causes = ["/".join(names[:end]) for end in range(3, len(names) + 1)]
+    elif match["reward"]:
         causes = [REWARD]
-    elif found["passes"]:
+    elif match["passes"]:
         causes = [REWARD, PASS_SCORE]
     else:
-        causes = [JUDGES] if found["judge"] else []
+        causes = [JUDGES] if match["judge"] else []
     return max(changes.get(cause, -1) for cause in [EPISODES, *causes])

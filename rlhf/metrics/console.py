@@ -1,4 +1,4 @@
-"""What the terminal shows: notices and progress on stderr, and the closing table on stdout."""
+"""This writes to the terminal: notices and progress on stderr, and the closing table on stdout."""
 
 import io
 import json
@@ -7,24 +7,24 @@ import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from itertools import repeat
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from rlhf.errors import counted
 from rlhf.metrics.changes import MARK
-from rlhf.metrics.regressions import PART, falls, weights_in, without_prefix
+from rlhf.metrics.regressions import PART, falls, weighted_name, weights_in, without_prefix
 
 Record = Mapping[str, Any]
 
-SHORT = 240  # characters of a text in a table
-MOST_OWN_FIGURES = 50  # of a user's, in the closing table
+MAX_CELL_LENGTH = 240  # characters of a text in a table
+MAX_USER_METRICS = 50  # in the closing table
 TABLE_ROWS = {
     "kl/mean": ("KL (nats)", ".2f"),
     "length/mean": ("length (tokens)", ".1f"),
@@ -39,14 +39,14 @@ TABLE_ROWS = {
     "thumbs_up": ("thumbs up", ".0%"),
     "reward/invalid": ("invalid rewards", ".0f"),
 }
-# The figures that the table leaves to the files. Any other is a user's own.
+# The built-in metrics that the table leaves to the log files. Any other metric is a user's.
 NOT_IN_TABLE = (
     r"(.*/)?(episodes|rows|tokens|prompts|overlap|(reward|kl|length|turns|tools|text|policy|judge)/.*)|.*_(low|high)"
 )
 
 
 def printable(text: str) -> str:
-    """Control characters, written out so that a terminal does not obey them, and halves of surrogate pairs."""
+    """Escapes control characters, so that a terminal does not obey them, and halves of surrogate pairs."""
     unprintable = r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(unprintable, lambda match: repr(match[0])[1:-1], text)
 
@@ -57,23 +57,26 @@ def escape_unencodable_output() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-class _Notices(logging.Handler):
+class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:  # otherwise the application shows its logs itself
             label = "warning: " if record.levelno >= logging.WARNING else ""
             print(label + printable(record.getMessage()), file=sys.stderr)
 
 
-_NOTICES = _Notices()
+_NOTICES = _NoticeHandler()
 
 
 def show_notices(is_main: bool, progress: bool) -> None:
     log = logging.getLogger("rlhf")
     log.addHandler(_NOTICES)
-    log.setLevel((logging.INFO if progress else logging.WARNING) if is_main else logging.ERROR)
+    if is_main:
+        log.setLevel(logging.INFO if progress else logging.WARNING)
+    else:
+        log.setLevel(logging.ERROR)
 
 
-def _figure(value: float | None, form: str) -> str:
+def _format(value: float | None, form: str) -> str:
     return "n/a" if value is None else format(value, form)
 
 
@@ -89,88 +92,99 @@ def progress(done: int, total: int, visible: bool) -> Iterator[Callable[[Record]
 
     def show(metrics: Record) -> None:
         nonlocal started
-        iteration, lines = metrics["iteration"], []
-        if iteration == done == 0 and bar.tasks[0].completed == 0:
+        iteration = metrics["iteration"]
+        if iteration == done == 0 and bar.tasks[0].completed == 0:  # leaves the first evaluation out of the ETA
             started = time.monotonic()
+        lines = []
         if "time/iteration" in metrics:
             left = timedelta(seconds=round((time.monotonic() - started) / (iteration - done) * (total - iteration)))
-            bar.update(task, completed=iteration, description=f"{_status(metrics, '')}  {left} left")
-            lines += [] if draws_bar else [f"{_status(metrics, '')}  {left} left"]
+            status = f"{_status(metrics, '')}  {left} left"
+            bar.update(task, completed=iteration, description=status)
+            if not draws_bar:
+                lines.append(status)
         if "time/evaluation" in metrics:
             lines.append(f"held-out {_status(metrics, 'eval/')}")
-        for line in lines if visible else ():
-            print(f"iteration {iteration}/{total}  {line}", file=sys.stderr, flush=True)
+        if visible:
+            for line in lines:
+                print(f"iteration {iteration}/{total}  {line}", file=sys.stderr, flush=True)
 
-    if draws_bar:
-        bar.start()
-    try:
+    with bar if draws_bar else nullcontext():
         yield show
-    finally:
-        if draws_bar:
-            bar.stop()
 
 
 def _status(metrics: Record, prefix: str) -> str:
     if f"{prefix}loss" in metrics and f"{prefix}episodes" not in metrics:
         return "  ".join(
-            f"{key} {_figure(metrics[prefix + key], '.3f')}" for key in ("loss", "accuracy") if prefix + key in metrics
+            f"{key} {_format(metrics[prefix + key], '.3f')}" for key in ("loss", "accuracy") if prefix + key in metrics
         )
     reward, kl, invalid = (metrics.get(prefix + key) for key in ("reward/mean", "kl/mean", "reward/invalid"))
-    status = f"reward {_figure(reward, '.3f')}  KL {_figure(kl, '.2f')}" + (f"  invalid {invalid}" if invalid else "")
-    judges = {match[1]: metrics[key] for key in metrics if (match := re.fullmatch(f"{prefix}judge/(.*)/mean", key))}
-    return status + "".join(f"  {printable(name)} {_figure(score, '.3f')}" for name, score in judges.items())
+    status = f"reward {_format(reward, '.3f')}  KL {_format(kl, '.2f')}"
+    if invalid:
+        status += f"  invalid {invalid}"
+    for key, score in metrics.items():
+        if judge := re.fullmatch(f"{prefix}judge/(.*)/mean", key):
+            status += f"  {printable(judge[1])} {_format(score, '.3f')}"
+    return status
 
 
 def _with_interval(metrics: Record, key: str, form: str) -> str:
-    low, high = metrics.get(f"{key}_low"), metrics.get(f"{key}_high")
-    return _figure(metrics.get(key), form) + (
-        "" if low is None or high is None else f" ({low:{form}} to {high:{form}})"
-    )
+    low = metrics.get(f"{key}_low")
+    high = metrics.get(f"{key}_high")
+    text = _format(metrics.get(key), form)
+    return text if low is None or high is None else f"{text} ({low:{form}} to {high:{form}})"
 
 
-def _figures(before: Record, after: Record, headings: Sequence[str], fallen: Collection[str]) -> Table:
-    """Both have the prefix `eval/`. An interval follows in brackets. The rows of the keys `fallen` are marked."""
-    keys, sides = dict.fromkeys([*after, *before]), [before, after][-len(headings) :]
-    count = (after or before).get("eval/prompts", (after or before).get("eval/episodes"))
-    table = Table(
-        f"{count} prompt{'s' * (count != 1)}" if count else "", *headings, box=box.SIMPLE, caption="(95% interval)"
-    )
-    for column in table.columns:
-        column.overflow = "fold"
+def _metrics_table(before: Record, after: Record, headings: Sequence[str], fallen: Collection[str]) -> Table:
+    """The keys of `before` and `after` have the prefix `eval/`. The rows of the keys in `fallen` are marked."""
+    keys = dict.fromkeys([*after, *before])
+    sides = [before, after][-len(headings) :]
+    latest = after or before
+    count = latest.get("eval/prompts", latest.get("eval/episodes"))
+    columns = _folding_columns(counted(count, "prompt") if count else "", *headings)
+    table = Table(*columns, box=box.SIMPLE, caption="(95% interval)")
 
-    def add(label: str, key: str, form: str, gain: bool = False) -> None:
-        if key in keys and (not gain or after.get(key) is not None):
-            cells = ("" if gain and side is before else _with_interval(side, key, form) for side in sides)
-            table.add_row(Text(printable(label) + " (worse)" * (key in fallen)), *cells, style="red" * (key in fallen))
+    def add(label: str, key: str, form: str, is_gain: bool = False) -> None:
+        if key not in keys or (is_gain and after.get(key) is None):
+            return
+        cells = ("" if is_gain and side is before else _with_interval(side, key, form) for side in sides)
+        if key in fallen:
+            table.add_row(Text(f"{printable(label)} (worse)"), *cells, style="red")
+        else:
+            table.add_row(Text(printable(label)), *cells)
 
-    # A breakdown by a column shows only the reward, and only over all the sets. The files have the rest.
-    found = (re.fullmatch(r"eval/(.*?)(reward|judge/.*)/mean", key) for key in keys)
-    found = (match for match in found if match and PART not in match[0])  # a reward's name may end like that too
-    measures = [m for m in found if m and ("by/" not in m[1] or (m[1].startswith("by/") and m[2] == "reward"))]
+    def add_score(subset: str, scorer: str) -> None:
+        stem = f"eval/{subset}{scorer}"
+        label = f"{subset.removeprefix('by/').rstrip('/')} {scorer.replace('/', ' ', 1)}"
+        add(label.strip(), f"{stem}/mean", ".3f")
+        add("  gain", f"{stem}/gain", "+.3f", is_gain=True)
+        if not subset:
+            add("  win rate", f"{stem}/win_rate", ".0%", is_gain=True)
+        if scorer == "reward" and "by/" not in subset:
+            for name, weight in weights_in(without_prefix(latest)).items():
+                key = f"eval/{subset}{PART}{name}"
+                add(f"  {weighted_name(name, weight)}", key, ".3f")
+                add("    gain", f"{key}/gain", "+.3f", is_gain=True)
 
-    weights = weights_in(without_prefix(after or before))
-
-    def add_measures(whole: bool) -> None:
-        for match in (match for match in measures if whole == (not match[1])):
-            stem = match[0].removesuffix("mean")
-            add(f"{match[1].removeprefix('by/').rstrip('/')} {match[2].replace('/', ' ', 1)}".strip(), match[0], ".3f")
-            add("  gain", f"{stem}gain", "+.3f", gain=True)
-            add("  win rate", f"{stem}win_rate" if whole else "", ".0%", gain=True)
-            for name, weight in weights.items() if match[2] == "reward" and "by/" not in match[1] else ():
-                key = f"eval/{match[1]}{PART}{name}"
-                add(f"  {name}" + f" (weight {weight:g})" * (weight != 1), key, ".3f")
-                add("    gain", f"{key}/gain", "+.3f", gain=True)
-
-    add_measures(whole=True)
+    # A reward's name may also end in `reward/mean`, so the keys of single rewards are left out.
+    matches = (re.fullmatch(r"eval/(.*?)(reward|judge/.*)/mean", key) for key in keys if PART not in key)
+    scores = [match.groups() for match in matches if match]
+    for subset, scorer in scores:
+        if not subset:
+            add_score(subset, scorer)
     for key, (label, form) in TABLE_ROWS.items():
         add(label, f"eval/{key}", form)
-    add_measures(whole=False)
+    for subset, scorer in scores:
+        # A breakdown by a column shows only the reward, and only over all the sets. The files have the rest.
+        if subset and ("by/" not in subset or (subset.startswith("by/") and scorer == "reward")):
+            add_score(subset, scorer)
     names = (key.removeprefix("eval/") for key in keys if not key.endswith(MARK))
-    own = [name for name in names if name not in TABLE_ROWS and not re.fullmatch(NOT_IN_TABLE, name, re.DOTALL)]
-    for name in own[:MOST_OWN_FIGURES]:
+    user_metrics = [
+        name for name in names if name not in TABLE_ROWS and not re.fullmatch(NOT_IN_TABLE, name, re.DOTALL)
+    ]
+    for name in user_metrics[:MAX_USER_METRICS]:
         add(name, f"eval/{name}", ".3g")
-    if len(own) > MOST_OWN_FIGURES:
-        table.add_row(f"and {len(own) - MOST_OWN_FIGURES:,} more in the files")
+    if len(user_metrics) > MAX_USER_METRICS:
+        table.add_row(f"and {len(user_metrics) - MAX_USER_METRICS:,} more in the files")
     return table
 
 
@@ -189,51 +203,57 @@ def print_result(
         fallen = falls(without_prefix(before), without_prefix(after))
         for fall in fallen:
             console.print(Text(f"warning: {printable(fall.text)}", "bold red"), soft_wrap=True)
-        console.print(_figures(before, after, headings, {f"eval/{key}" for fall in fallen for key in fall.keys}))
+        console.print(_metrics_table(before, after, headings, {f"eval/{key}" for fall in fallen for key in fall.keys}))
     if pairs:
-        samples = Table("prompt", *headings, box=box.HORIZONTALS, show_lines=True)
-        for column in samples.columns:
-            column.overflow = "fold"
+        samples = text_table("prompt", *headings)
+        limit = None if whole_texts else MAX_CELL_LENGTH
         for pair in pairs:
-            texts = (cell(transcript(s), None if whole_texts else SHORT) for s in pair)
-            scores = map(_scores, pair)
-            samples.add_row(prompt_cell(pair[0]["prompt"]), *map(Text.append, texts, scores, repeat("bold")))
+            cells = (cell(transcript(sample), limit).append(_scores(sample), "bold") for sample in pair)
+            samples.add_row(prompt_cell(pair[0]["prompt"]), *cells)
         console.print(samples)
     for line in closing_lines:
         console.print(Text(printable(line)), soft_wrap=True)
 
 
+def text_table(*headings: str) -> Table:
+    return Table(*_folding_columns(*headings), box=box.HORIZONTALS, show_lines=True)
+
+
+def _folding_columns(*headings: str) -> list[Column]:
+    return [Column(heading, overflow="fold") for heading in headings]
+
+
 def _scores(sample: Record) -> str:
     if "reward" not in sample:
         return ""
-    parts = [f"{name} {_figure(score, '.2f')}" for name, score in sample.get("parts", {}).items() if "/" not in name]
-    each = f": {printable(', '.join(parts))}" if parts[1:] else ""
-    return f" ({_figure(sample['reward'], '.2f')}{each})"
+    parts = [f"{name} {_format(score, '.2f')}" for name, score in sample.get("parts", {}).items() if "/" not in name]
+    breakdown = f": {printable(', '.join(parts))}" if len(parts) > 1 else ""
+    return f" ({_format(sample['reward'], '.2f')}{breakdown})"
 
 
 def transcript(sample: Record) -> str:
     """A sample's completion or, if it has several turns, all that follows its prompt."""
-    if len(messages := sample.get("messages", ())) < 2:
+    messages = sample.get("messages", ())
+    if len(messages) < 2:
         return sample["completion"]
     lines = []
     for message in messages:
-        calls = (call["function"] for call in message.get("tool_calls", ()))
-        said = [
-            message["content"],
-            *(f"{call['name']}({json.dumps(call['arguments'], default=str)})" for call in calls),
-        ]
-        lines.append(f"[{message['role']}] {' '.join(filter(None, said))}")
+        parts = [message["content"]]
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            parts.append(f"{function['name']}({json.dumps(function['arguments'], default=str)})")
+        lines.append(f"[{message['role']}] {' '.join(filter(None, parts))}")
     return "\n".join(lines)
 
 
 def prompt_cell(prompt: str | Sequence[Record]) -> Text:
-    """Of a conversation, its last message."""
+    """A conversation is shown by its last message."""
     return cell(prompt if isinstance(prompt, str) else prompt[-1]["content"])
 
 
-def cell(text: str, limit: int | None = SHORT) -> Text:
-    """Without a limit, its lines stay lines."""
+def cell(text: str, limit: int | None = MAX_CELL_LENGTH) -> Text:
+    """A text for a table. With a limit it is shortened to one line, and without one it keeps its line breaks."""
     text = text.strip()
     if limit is None:
         return Text("\n".join(map(printable, text.split("\n"))))
-    return Text(printable(text[:limit] + "…" * (len(text) > limit)))
+    return Text(printable(f"{text[:limit]}…" if len(text) > limit else text))

@@ -1,3 +1,5 @@
+"""`Stopwatch` measures the `time/` metrics."""
+
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -5,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
-    """Seconds by stage, as metrics. Each stage ends by reading a result, so a GPU's queue is counted."""
+    """Adds up the seconds of each stage. A stage ends by reading a result, so queued GPU work is counted."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, float] = defaultdict(float)

@@ -1,1 +1,1 @@
-"""The HTML report and the model card, from a run folder alone."""
+"""This package writes the HTML report and the model card, from a run folder alone."""

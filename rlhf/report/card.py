@@ -1,4 +1,4 @@
-"""A run → its model's README.md. That may be uploaded, so it holds no local path, address or keyword."""
+"""This writes the model card, README.md. It may be uploaded, so it holds no local path, address or kwargs."""
 
 import re
 from contextlib import suppress
@@ -26,19 +26,25 @@ SETTINGS = (
 
 
 def write(run: StoredRun, model: Path) -> None:
-    """`run` ends at the model's iteration."""
-    base, verdict = _origin(str(run.settings.get("model"))), verdict_of(run)
-    is_adapter, scores = (model / "adapter_config.json").exists(), run.command == "train-reward"
-    header = {
-        **({"base_model": base} if _is_on_the_hub(base) else {}),
+    """Writes the card into the folder `model`. `run` must end at that model's iteration."""
+    base = _base_model(str(run.settings.get("model")))
+    verdict = verdict_of(run)
+    is_adapter = (model / "adapter_config.json").exists()
+    is_reward_model = run.command == "train-reward"
+    header: dict[str, Any] = {"base_model": base} if _is_on_the_hub(base) else {}
+    header |= {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-classification" if scores else "text-generation",
+        "pipeline_tag": "text-classification" if is_reward_model else "text-generation",
         "tags": ["rlhf"],
     }
-    loader = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if scores else 'CausalLM'}"
+    task = "SequenceClassification" if is_reward_model else "CausalLM"
     config = model / "config.json"
-    if not is_adapter and config.exists() and "ForConditionalGeneration" in config.read_text("utf-8"):
+    if is_adapter:
+        loader = f"AutoPeftModelFor{task}"
+    elif config.exists() and "ForConditionalGeneration" in config.read_text("utf-8"):
         loader = "AutoModelForImageTextToText"
+    else:
+        loader = f"AutoModelFor{task}"
     settings = ((name, run.settings[name]) for name in SETTINGS if run.settings.get(name) not in (None, []))
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
@@ -46,7 +52,7 @@ def write(run: StoredRun, model: Path) -> None:
         f"Made with the library `rlhf`, in {run.last} iterations. Load this folder with `{loader}` of "
         f"`{header['library_name']}`.",
         "## Held-out result",
-        re.sub(r"[\\`*_<>\[\]!&]", r"\\\g<0>", printable(verdict.headline)),  # it may name a judge
+        re.sub(r"[\\`*_<>\[\]!&]", r"\\\g<0>", printable(verdict.headline)),  # a judge's name may hold Markdown
         _table([(_code(fact.label), f"{fact.value} {fact.detail and f'({fact.detail})'}") for fact in verdict.facts]),
         f"The run gave warnings ({len(run.warnings)}), which are in its warnings.jsonl." if run.warnings else "",
         "## Settings",
@@ -55,8 +61,8 @@ def write(run: StoredRun, model: Path) -> None:
     (model / "README.md").write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8", "backslashreplace")
 
 
-def _origin(model: str) -> str:
-    """An earlier run's model stands for the one on the hub that it came from."""
+def _base_model(model: str) -> str:
+    """If this is an earlier run's model, the one on the hub that it came from."""
     with suppress(OSError, ValueError, TypeError, IndexError, KeyError, yaml.YAMLError):
         if Path(model, MODEL_NOTE).exists():
             return str(yaml.safe_load(Path(model, "README.md").read_text("utf-8").split("---\n")[1])["base_model"])
@@ -68,15 +74,17 @@ def _is_on_the_hub(name: str) -> bool:
 
 
 def _public(value: Any) -> str:
+    """A setting's value without any local path or address."""
     if isinstance(value, list):
         return ", ".join(map(_public, value))
     if isinstance(value, dict):
         return _public(value.get("spec", value.get("path", "several")))
-    if "://" in (text := str(value)):
+    text = str(value)
+    if "://" in text:
         return "a server"
     if ".py:" not in text and _is_on_the_hub(re.split(r"[#:]", text)[0]) and not PureWindowsPath(text).drive:
         return text
-    path = PureWindowsPath(text)  # it knows both slashes
+    path = PureWindowsPath(text)  # this splits at both kinds of slash
     return f"{path.parent.name}/model" if path.name == "model" else path.name
 
 

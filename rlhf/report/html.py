@@ -1,4 +1,4 @@
-"""Runs → one HTML file, which needs nothing else."""
+"""This writes the report of one or more runs, as one self-contained HTML file."""
 
 import base64
 import hashlib
@@ -32,12 +32,14 @@ STATES = {
 
 
 def report(folders: Sequence[Path], output: Path | None) -> Path:
-    """`rlhf report`. Returns the file that it wrote."""
+    """Does the work of `rlhf report`, and returns the file that it wrote."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
     runs = [read(folder) for folder in folders]
     names = Counter(run.name for run in runs)
-    runs = [replace(run, name=str(at)) if names[run.name] > 1 else run for run, at in zip(runs, folders, strict=True)]
-    output = output or (Path(NAME) if folders[1:] else folders[0] / NAME)
+    for index, folder in enumerate(folders):
+        if names[runs[index].name] > 1:  # runs of one name are told apart by their paths
+            runs[index] = replace(runs[index], name=str(folder))
+    output = output or (Path(NAME) if len(folders) > 1 else folders[0] / NAME)
     try:
         if output.exists() and (not output.is_file() or SIGNATURE not in output.read_bytes()[:1000]):
             raise UsageError(f"'{output}' exists, and is no report. Give --output another file.")
@@ -49,7 +51,7 @@ def report(folders: Sequence[Path], output: Path | None) -> Path:
 
 
 def write(runs: Sequence[StoredRun], path: Path) -> None:
-    """A browser never sees half of it, even if a run and `rlhf report` write at once."""
+    """Writes atomically, so that a browser never sees half a page, even if a run and `rlhf report` write at once."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         draft.write_bytes(page(runs))
@@ -59,16 +61,17 @@ def write(runs: Sequence[StoredRun], path: Path) -> None:
 
 
 def page(runs: Sequence[StoredRun]) -> bytes:
-    sections, scripts = charts.sections(runs), _scripts()
+    sections = charts.sections(runs)
+    scripts = _scripts()
     shown = {
         "runs": [printable(run.name) for run in runs],
-        "charts": [chart for own in sections.values() for chart in own],
+        "charts": [chart for section in sections.values() for chart in section],
         "held_out": samples.held_out_rows(runs),
         "training": samples.training_rows(runs),
         "failures": samples.failures(runs),
     }
     settings = {
-        name: [_setting(run.settings[name]) if name in run.settings else "" for run in runs]
+        name: [_setting_text(run.settings[name]) if name in run.settings else "" for run in runs]
         for name in dict.fromkeys(name for run in runs for name in run.settings)
     }
     text = _template().render(
@@ -87,17 +90,22 @@ def page(runs: Sequence[StoredRun]) -> bytes:
 
 
 def _about(run: StoredRun) -> list[str]:
-    method = _setting(run.settings.get("algorithm", run.command))
-    of = f" of {run.settings['iterations']}" if "iterations" in run.settings else ""
-    return [_setting(run.settings.get("model")), method, STATES[run.state].format(last=run.last, of=of)]
+    method = _setting_text(run.settings.get("algorithm", run.command))
+    of_total = f" of {run.settings['iterations']}" if "iterations" in run.settings else ""
+    return [_setting_text(run.settings.get("model")), method, STATES[run.state].format(last=run.last, of=of_total)]
 
 
-def _setting(value: Any) -> str:
+def _setting_text(value: Any) -> str:
     if isinstance(value, list) and value:
-        return ", ".join(map(_setting, value))
+        return ", ".join(map(_setting_text, value))
     if isinstance(value, dict) and "spec" in value:
-        others = [f"{key}: {_setting(own)}" for key, own in value.items() if key != "spec" and own not in (None, {})]
-        return _setting(value["spec"]) + f" ({', '.join(others)})" * bool(others)
+        options = [
+            f"{key}: {_setting_text(option)}"
+            for key, option in value.items()
+            if key != "spec" and option not in (None, {})
+        ]
+        spec = _setting_text(value["spec"])
+        return f"{spec} ({', '.join(options)})" if options else spec
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
@@ -110,7 +118,7 @@ def _template() -> jinja2.Template:
 
 @cache
 def _scripts() -> list[tuple[bytes, str]]:
-    """Each with its digest. The page's security policy lets no other script run."""
+    """Each script with its digest. The page's security policy lets no other script run."""
     sources = (files("plotly") / "package_data/plotly.min.js", files("rlhf.report") / "page/report.js")
     scripts = [source.read_bytes().replace(b"\r\n", b"\n") for source in sources]  # as a browser hashes them
     return [(script, f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'") for script in scripts]

@@ -1,4 +1,4 @@
-"""A run folder, as a report reads it. Whatever a crash has left of it is enough."""
+"""This reads a run folder for a report. Whatever a crash has left of the folder is enough."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from rlhf.utils.yaml_files import read_yaml
 
 FINGERPRINTS = "fingerprints.json"
 
-Figures = dict[str, float]  # those that are null are left out
+Metrics = dict[str, float]  # null metrics are left out
 # Only the run itself can tell `running` from `stopped`.
 State = Literal["finished", "running", "stopped", "unfinished"]
 
@@ -29,12 +29,12 @@ State = Literal["finished", "running", "stopped", "unfinished"]
 class StoredRun:
     name: str
     settings: dict[str, Any]  # by dotted name
-    lines: dict[int, Figures]  # by iteration, in order. A parallel evaluation has joined its iteration
+    lines: dict[int, Metrics]  # by iteration, in order. A parallel evaluation is merged into its iteration
     samples: list[Record]
     warnings: list[Record]
     state: State
-    damaged: int  # lines that could not be read
-    fingerprints: dict[str, Any] = field(default_factory=dict)  # of what its scores depend on, if it has kept them
+    damaged: int  # how many lines could not be read
+    fingerprints: dict[str, Any] = field(default_factory=dict)  # of what its scores depend on, if it has stored them
 
     @property
     def command(self) -> str:
@@ -50,31 +50,26 @@ class StoredRun:
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for line in self.lines.values() for key in line))
 
-    def evaluations(self) -> dict[int, Figures]:
-        """By iteration, without the prefix `eval/`. Each holds only what can be compared with the last."""
+    def evaluations(self) -> dict[int, Metrics]:
+        """The metrics by iteration, without the prefix `eval/`. Each holds only what can be compared with the last."""
         key = "eval/reward/mean" if self.command == "train" else "eval/loss"
-        found = {iteration: without_prefix(line) for iteration, line in self.lines.items() if key in line}
-        changes = changes_in(found[max(found)]) if found else {}
+        evaluations = {iteration: without_prefix(line) for iteration, line in self.lines.items() if key in line}
+        changes = changes_in(evaluations[max(evaluations)]) if evaluations else {}
         return {
-            iteration: {name: value for name, value in figures.items() if iteration > changed_after(name, changes)}
-            for iteration, figures in found.items()
+            iteration: {name: value for name, value in metrics.items() if iteration > changed_after(name, changes)}
+            for iteration, metrics in evaluations.items()
         }
 
     def breaks(self, key: str) -> list[float]:
         """The iterations after which a resume changed how this metric is measured."""
-        prefix = "eval/" if key.startswith("eval/") else ""
-        found = {changed_after(key.removeprefix(prefix), changes) for changes in self._changes[prefix]}
-        return sorted(found - {-1})
+        prefix = _prefix(key)
+        changes = (changes_in({mark: value}, prefix) for mark, value in self._marks if _prefix(mark) == prefix)
+        return sorted({changed_after(key.removeprefix(prefix), change) for change in changes} - {-1})
 
     @cached_property
-    def _changes(self) -> dict[str, list[dict[str, float]]]:
-        """For the training and for the evaluations, each change by itself."""
-        marks = {(key, value) for line in self.lines.values() for key, value in line.items() if key.endswith(MARK)}
-        found: dict[str, list[dict[str, float]]] = {"": [], "eval/": []}
-        for key, value in marks:
-            prefix = "eval/" if key.startswith("eval/") else ""
-            found[prefix].append(changes_in({key: value}, prefix))
-        return found
+    def _marks(self) -> set[tuple[str, float]]:
+        """Each distinct `changed_after` key and value in the log."""
+        return {(key, value) for line in self.lines.values() for key, value in line.items() if key.endswith(MARK)}
 
     @property
     def was_edited(self) -> bool:
@@ -89,8 +84,12 @@ class StoredRun:
         )
 
 
+def _prefix(key: str) -> str:
+    return "eval/" if key.startswith("eval/") else ""
+
+
 def read(folder: Path, otherwise: State = "unfinished") -> StoredRun:
-    """`otherwise` is its state unless it has finished."""
+    """`otherwise` is the run's state if it has not finished."""
     try:
         settings = masked(read_settings(folder) if trained_with(folder) else read_yaml(folder / CONFIG))
         logs = [list(records(folder / name)) for name in LOGS]
@@ -99,25 +98,28 @@ def read(folder: Path, otherwise: State = "unfinished") -> StoredRun:
     if not isinstance(settings, dict) or not (folder / LOGS[0]).exists():
         raise UsageError(f"'{folder}' is no run folder: it lacks the settings or {LOGS[0]}. Give the output of a run.")
     metrics, samples, warnings = ([record for record in log if record] for log in logs)
-    lines: dict[int, Figures] = {}
+    lines: dict[int, Metrics] = {}
     for line in sorted(metrics, key=lambda line: line["iteration"]):
         line |= _missing_weights(line, settings)
-        lines.setdefault(line["iteration"], {}).update((key, own) for key, own in line.items() if is_figure(own))
+        lines.setdefault(line["iteration"], {}).update((key, value) for key, value in line.items() if is_number(value))
     state = "finished" if model_iteration(folder / "model") == max(lines, default=-1) else otherwise
     damaged = sum(log.count(None) for log in logs)
-    shown = without_keywords(dotted(settings))
-    return StoredRun(folder.resolve().name, shown, lines, samples, warnings, state, damaged, _fingerprints(folder))
+    shown_settings = without_keywords(dotted(settings))
+    return StoredRun(
+        folder.resolve().name, shown_settings, lines, samples, warnings, state, damaged, _fingerprints(folder)
+    )
 
 
 def _missing_weights(line: Record, settings: dict[str, Any]) -> dict[str, Any]:
-    """A stored run's evaluation may lack them. Its rewards stand first among its parts, in the settings' order."""
+    """The rewards' weights, for a logged evaluation without them. Its first parts are the rewards, in order."""
     parts = [key for key in line if key.startswith(f"eval/{PART}") and not key.endswith(("_low", "_high"))]
     entries = settings.get("reward")
     if not parts or any(key.endswith(WEIGHT) for key in parts) or not isinstance(entries, list):
         return {}
     weights = [entry.get("weight", 1) if isinstance(entry, dict) else 1 for entry in entries]
-    weights += [1] if settings.get(ENVIRONMENT) else []
-    return {key + WEIGHT: weight for key, weight in zip(parts, weights, strict=False)} if weights[1:] else {}
+    if settings.get(ENVIRONMENT):
+        weights.append(1)
+    return {key + WEIGHT: weight for key, weight in zip(parts, weights, strict=False)} if len(weights) > 1 else {}
 
 
 def _fingerprints(folder: Path) -> dict[str, Any]:
@@ -126,5 +128,5 @@ def _fingerprints(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def is_figure(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return (type(value) is float and math.isfinite(value)) or (type(value) is int and abs(value) < 1e300)

@@ -1,51 +1,64 @@
-"""Runs → the episodes that the page shows."""
+"""This picks the logged episodes that the report shows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 from rlhf.metrics.console import transcript
 from rlhf.report.comparability import groups
-from rlhf.report.run import StoredRun, is_figure
+from rlhf.report.run import StoredRun, is_number
 from rlhf.storage.run_files import Record
 
 MOST_TRAINING_ITERATIONS = 30
-MOST_CAUSES, EXAMPLES_OF_A_CAUSE = 20, 3
+MOST_CAUSES = 20
+EXAMPLES_OF_A_CAUSE = 3
 
 Row = dict[str, Any]  # a prompt, and its episodes side by side
 
 
 def held_out_rows(runs: Sequence[StoredRun]) -> list[Row]:
-    """Each logged prompt, as the untrained model answered it, and then each run's last evaluation."""
+    """Each logged prompt, with the untrained model's completion and that of each run's last evaluation."""
     rows: dict[object, Row] = {}
-    firsts = {group[0] for group in groups(runs)}  # the others have the same start, prompts and reward as one of these
-    for place, run in enumerate(runs):
+    # Comparable runs have the same untrained model, so it is shown only for the first of each group.
+    group_leaders = {group[0] for group in groups(runs)}
+    for index, run in enumerate(runs):
         logged = [sample for sample in run.samples if sample.get("split") == "eval"]
         last = max((sample["iteration"] for sample in logged), default=0)
         for iteration in dict.fromkeys((0, last)):
-            seen = Counter[tuple[str, str]]()  # a prompt may be played several times
-            for sample in (sample for sample in logged if sample["iteration"] == iteration):
-                seen[task := (str(sample.get("held_out")), _prompt(sample))] += 1
-                episodes = rows.setdefault((task, seen[task]), {"prompt": task[1], "episodes": []})["episodes"]
-                if iteration:
-                    label = f"{run.name}, iteration {iteration}" if runs[1:] else f"After iteration {iteration}"
-                    episodes.append(_episode(sample, label))
-                elif not episodes or place in firsts:
-                    label = f"{run.name}, before" if runs[1:] else "Before"
-                    episodes.append(_episode(sample, label + ", as scored then" * run.was_edited))
+            label = _held_out_label(run, iteration, len(runs) > 1)
+            seen = Counter[tuple[str, str]]()  # a prompt may be sampled several times
+            for sample in logged:
+                if sample["iteration"] == iteration:
+                    prompt = _prompt(sample)
+                    task = str(sample.get("held_out")), prompt
+                    seen[task] += 1
+                    episodes = rows.setdefault((task, seen[task]), {"prompt": prompt, "episodes": []})["episodes"]
+                    if iteration or not episodes or index in group_leaders:
+                        episodes.append(_episode(sample, label))
     return sorted(rows.values(), key=lambda row: -len(row["episodes"]))
 
 
+def _held_out_label(run: StoredRun, iteration: int, names_the_run: bool) -> str:
+    if iteration:
+        return f"{run.name}, iteration {iteration}" if names_the_run else f"After iteration {iteration}"
+    label = f"{run.name}, before" if names_the_run else "Before"
+    return f"{label}, as scored then" if run.was_edited else label
+
+
 def training_rows(runs: Sequence[StoredRun]) -> list[Row]:
-    """From iterations spread evenly over each run, the latest first."""
+    """Episodes from iterations spread evenly over each run, the latest first."""
     rows: dict[tuple[int, int, str], Row] = {}
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         logged = [sample for sample in run.samples if sample.get("split") == "train" and not sample.get("failure")]
         iterations = sorted({sample["iteration"] for sample in logged}, reverse=True)
-        chosen = set(iterations[:: -(-len(iterations) // MOST_TRAINING_ITERATIONS) or 1])
-        for sample in (sample for sample in logged if sample["iteration"] in chosen):
-            key = -sample["iteration"], place, _prompt(sample)
-            rows.setdefault(key, {"prompt": key[2], "episodes": []})["episodes"].append(_located(sample, run, runs))
+        stride = ceil(len(iterations) / MOST_TRAINING_ITERATIONS) or 1
+        chosen = set(iterations[::stride])
+        for sample in logged:
+            if sample["iteration"] in chosen:
+                prompt = _prompt(sample)
+                row = rows.setdefault((-sample["iteration"], index, prompt), {"prompt": prompt, "episodes": []})
+                row["episodes"].append(_labelled_episode(sample, run, runs))
     return [rows[key] for key in sorted(rows, key=lambda key: key[:2])]
 
 
@@ -55,18 +68,10 @@ def failures(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     for run in runs:
         for sample in run.samples:
             if cause := sample.get("failure"):
-                by_cause[str(cause)].append((run, sample))
-    return [
-        {
-            "cause": cause,
-            "count": len(found),
-            "rows": [
-                {"prompt": _prompt(sample), "episodes": [_located(sample, run, runs)]}
-                for run, sample in found[:EXAMPLES_OF_A_CAUSE]
-            ],
-        }
-        for cause, found in sorted(by_cause.items(), key=lambda item: -len(item[1]))[:MOST_CAUSES]
-    ]
+                row = {"prompt": _prompt(sample), "episodes": [_labelled_episode(sample, run, runs)]}
+                by_cause[str(cause)].append(row)
+    commonest = sorted(by_cause.items(), key=lambda item: -len(item[1]))[:MOST_CAUSES]
+    return [{"cause": cause, "count": len(rows), "rows": rows[:EXAMPLES_OF_A_CAUSE]} for cause, rows in commonest]
 
 
 def _prompt(sample: Record) -> str:
@@ -76,29 +81,30 @@ def _prompt(sample: Record) -> str:
     return str(prompt)
 
 
-def _located(sample: Record, run: StoredRun, runs: Sequence[StoredRun]) -> dict[str, Any]:
-    return _episode(sample, f"{f'{run.name}, iteration' if runs[1:] else 'Iteration'} {sample['iteration']}")
+def _labelled_episode(sample: Record, run: StoredRun, runs: Sequence[StoredRun]) -> dict[str, Any]:
+    prefix = f"{run.name}, iteration" if len(runs) > 1 else "Iteration"
+    return _episode(sample, f"{prefix} {sample['iteration']}")
 
 
 def _episode(sample: Record, label: str) -> dict[str, Any]:
     def items(key: str) -> list[Any]:
         return sample[key] if isinstance(sample.get(key), list) else []
 
-    def figures(key: str) -> list[float | None]:
-        return [value if is_figure(value) else None for value in items(key)]
+    def numbers(key: str) -> list[float | None]:
+        return [value if is_number(value) else None for value in items(key)]
 
     def scores(key: str) -> list[tuple[str, float]]:
-        found = sample[key] if isinstance(sample.get(key), dict) else {}
-        return [(name, score) for name, score in found.items() if is_figure(score) and "/" not in name]
+        by_name = sample[key] if isinstance(sample.get(key), dict) else {}
+        return [(name, score) for name, score in by_name.items() if is_number(score) and "/" not in name]
 
     parts = scores("parts")
     return {
         "label": label,
         "text": str(transcript({"completion": ""} | sample)),
-        "reward": sample["reward"] if is_figure(sample.get("reward")) else None,
-        "scores": (parts if parts[1:] or sample.get("failure") else []) + scores("judges"),
+        "reward": sample["reward"] if is_number(sample.get("reward")) else None,
+        "scores": (parts if len(parts) > 1 or sample.get("failure") else []) + scores("judges"),
         "ending": str(sample.get("ending") or ""),
         "tokens": list(map(str, items("tokens"))),
-        "kl": figures("token_kls"),
-        "advantage": figures("token_advantages"),
+        "kl": numbers("token_kls"),
+        "advantage": numbers("token_advantages"),
     }

@@ -1,4 +1,4 @@
-"""A run → whether it worked, in words, and what to try if it did not."""
+"""This says in words whether a run has worked, and what to try if it has not."""
 
 import math
 import re
@@ -7,14 +7,15 @@ from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 from rlhf.metrics.changes import changed_after, changes_in
-from rlhf.metrics.regressions import INVALID, PART, falls, is_mostly_invalid, number, sets_in, weights_in
-from rlhf.report.run import Figures, StoredRun
+from rlhf.metrics.regressions import INVALID, PART, falls, is_mostly_invalid, number, sets_in, weighted_name, weights_in
+from rlhf.report.run import Metrics, StoredRun
 
 HARDLY_MOVED = 0.1  # nats of KL per sequence
 MOST_INVALID = 0.02
 MOST_FALLS = 3  # in the headline. The others go with the advice
 FEWEST_ITERATIONS = 5  # before a median over the later half of them says anything
-# A figure, the range in which its median over the later half of the run is healthy, and what to say otherwise.
+TRAINING_FACTS = {"reward/mean": "Training reward", "kl/mean": "KL, nats a sequence", "loss": "Training loss"}
+# A metric, the range in which its median over the later half of the run is healthy, and what to say otherwise.
 SYMPTOMS = (
     (
         "reward/flat_groups",
@@ -35,7 +36,7 @@ SYMPTOMS = (
     ),
 )
 
-ON_A_FALL = (
+ADVICE_ON_A_FALL = (
     "A total can rise while what matters gets worse. Read the samples, and give what got worse more weight, or make "
     "the other rewards depend on it."
 )
@@ -62,19 +63,26 @@ def verdict_of(run: StoredRun) -> Verdict:
     if run.damaged:
         advice.append(f"Damaged lines of the logs are left out of this report: {run.damaged}.")
     if not any(evaluations):  # iteration 0 alone says nothing of the training
-        return Verdict("unclear", _why_not_evaluated(run), _of_the_training(run), [*advice, *_symptoms(run)])
-    when = max(evaluations)
-    before, after = evaluations.get(0, {}), evaluations[when]
-    tone, headline, facts = (_of_reward if run.command == "train" else _of_loss)(before, after)
+        return Verdict("unclear", _why_not_evaluated(run), _training_facts(run), [*advice, *_symptoms(run)])
+    last_evaluated = max(evaluations)
+    before = evaluations.get(0, {})
+    after = evaluations[last_evaluated]
+    if run.command == "train":
+        tone, headline = _judge_reward(after)
+        facts = _facts_of_rl(before, after)
+    else:
+        tone, headline = _judge_loss(before, after)
+        facts = _facts_of_supervised(before, after)
     in_headline = (INVALID, "reward/mean") if "reward/gain" in after else (INVALID,)
     fallen = [fall.text for fall in falls(before, after) if fall.keys[0] not in in_headline]
     if fallen:
-        tone, headline = "bad", " ".join([*fallen[:MOST_FALLS], headline])
-        advice = [*fallen[MOST_FALLS:], ON_A_FALL, *advice, *_symptoms(run)]
+        tone = "bad"
+        headline = " ".join([*fallen[:MOST_FALLS], headline])
+        advice = [*fallen[MOST_FALLS:], ADVICE_ON_A_FALL, *advice, *_symptoms(run)]
     elif run.command == "train":
-        advice += [*_on_the_gain(tone, evaluations, run), *_symptoms(run)]
-    if when < run.last:
-        headline += f" That was at iteration {when}."
+        advice += [*_advice_on_gain(tone, evaluations, run), *_symptoms(run)]
+    if last_evaluated < run.last:
+        headline += f" That was at iteration {last_evaluated}."
     doubts = list(_doubts(run, after))
     return Verdict("unclear" if doubts and tone == "good" else tone, " ".join([headline, *doubts]), facts, advice)
 
@@ -82,136 +90,163 @@ def verdict_of(run: StoredRun) -> Verdict:
 def _why_not_evaluated(run: StoredRun) -> str:
     if any(run.series("eval/reward/invalid").get(iteration) for iteration in run.lines if iteration):
         return "No held-out episode of the trained model has had a valid reward."
-    if not (every := run.settings.get("evaluation.every", 1)) and every is not None:
+    every = run.settings.get("evaluation.every", 1)
+    if not every and every is not None:
         return "No held-out evaluation shows whether the run has worked. Set evaluation.every to measure that."
     return f"No held-out evaluation has followed the training up to iteration {run.last}."
 
 
-def _of_the_training(run: StoredRun) -> list[Fact]:
+def _training_facts(run: StoredRun) -> list[Fact]:
     facts = []
-    for key, label in (
-        ("reward/mean", "Training reward"),
-        ("kl/mean", "KL, nats a sequence"),
-        ("loss", "Training loss"),
-    ):
+    for key, label in TRAINING_FACTS.items():
         since = max(run.breaks(key), default=0) if key == "reward/mean" else 0
         if values := [value for iteration, value in run.series(key).items() if iteration > since]:
-            count = -(-len(values) // 10)
+            count = math.ceil(len(values) / 10)
             change = f"{number(fmean(values[:count]))} → {number(fmean(values[-count:]))}"
-            span = "in the first and last tenth of the iterations" + f" after {since:.0f}" * bool(since)
+            span = "in the first and last tenth of the iterations"
+            if since:
+                span += f" after {since:.0f}"
             facts.append(Fact(label, change, span))
     return facts
 
 
-def _doubts(run: StoredRun, after: Figures) -> Iterator[str]:
-    """What makes a gain worth less than it looks."""
+def _doubts(run: StoredRun, after: Metrics) -> Iterator[str]:
+    """Yields whatever makes a gain worth less than it looks."""
     if overlap := after.get("overlap"):
         yield f"But {overlap:.0f} held-out prompts are also trained on."
     for key, gain in after.items():
-        if (judge := re.fullmatch("judge/(.*)/gain", key)) and after.get(f"{key}_high", 0) < 0:
+        judge = re.fullmatch("judge/(.*)/gain", key)
+        if judge and after.get(f"{key}_high", 0) < 0:
             yield f"But the judge '{judge[1]}' fell by {number(-gain)}."
     for name, weight in weights_in(after).items():
         gain, low, high = (after.get(f"{PART}{name}/gain{end}", 0) for end in ("", "_low", "_high"))
         if gain * (weight or 1) < 0 and low <= 0 <= high and abs(gain) > (high - low) / 4 > 0:
             yield f"The reward '{name}' may have got worse: {number(gain, '+')}, which chance could explain."
-    invalid = run.series("eval/reward/invalid")
-    if invalid and invalid[last := max(invalid)] > MOST_INVALID * (played := run.series("eval/episodes").get(last, 0)):
-        yield f"At iteration {last}, {invalid[last]:.0f} of {played:.0f} held-out episodes had no valid reward."
+    if invalid := run.series("eval/reward/invalid"):
+        last = max(invalid)
+        episodes = run.series("eval/episodes").get(last, 0)
+        if invalid[last] > MOST_INVALID * episodes:
+            yield f"At iteration {last}, {invalid[last]:.0f} of {episodes:.0f} held-out episodes had no valid reward."
 
 
-def _interval(figures: Figures, key: str, form: str = "") -> str:
-    bounds = [figures[name] for name in (f"{key}_low", f"{key}_high") if name in figures]
-    words = (f"{bound:.0%}" if form == "%" else number(bound, form) for bound in bounds)
-    return f"95% interval {' to '.join(words)}" if len(bounds) == 2 else ""
+def _format(value: float, form: str) -> str:
+    """`form` is '%' for a percentage, '+' for a signed number, or empty."""
+    return f"{value:.0%}" if form == "%" else number(value, form)
 
 
-def _change(label: str, key: str, before: Figures, after: Figures, form: str = "") -> Fact:
-    values = (f"{side[key]:.0%}" if form == "%" else number(side[key]) for side in (before, after) if key in side)
+def _interval(metrics: Metrics, key: str, form: str = "") -> str:
+    low = f"{key}_low"
+    high = f"{key}_high"
+    if low not in metrics or high not in metrics:
+        return ""
+    return f"95% interval {_format(metrics[low], form)} to {_format(metrics[high], form)}"
+
+
+def _fact(label: str, key: str, before: Metrics, after: Metrics, form: str = "") -> Fact:
+    values = (_format(side[key], form) for side in (before, after) if key in side)
     bounds = _interval(after, key, form)
     return Fact(label, " → ".join(values), f"{bounds} after training" if bounds and key in before else bounds)
 
 
-def _of_each_reward(before: Figures, after: Figures) -> Iterator[Fact]:
-    """Over all the held-out sets, and then on each."""
+def _reward_facts(before: Metrics, after: Metrics) -> Iterator[Fact]:
+    """Each reward's change over all the held-out sets, and then on each set."""
     weights = weights_in(after)
     for held_out in ["", *sets_in(after)]:
         prefix, where = (f"{held_out}/", f" on {held_out}") if held_out else ("", "")
         if held_out:
-            yield _with_gain(f"Held-out reward{where}", f"{prefix}reward/mean", before, after)
+            yield _fact_with_gain(f"Held-out reward{where}", f"{prefix}reward/mean", before, after)
         for name, weight in weights.items():
-            label = f"Reward: {name}" + f" (weight {weight:g})" * (weight != 1) + where
-            fact = _with_gain(label, prefix + PART + name, before, after)
-            if 0 < (prompts := after.get(f"{prefix}{PART}{name}/prompts", 0)) < after.get(f"{prefix}prompts", 0):
+            label = f"Reward: {weighted_name(name, weight)}{where}"
+            fact = _fact_with_gain(label, prefix + PART + name, before, after)
+            prompts = after.get(f"{prefix}{PART}{name}/prompts", 0)
+            if 0 < prompts < after.get(f"{prefix}prompts", 0):
                 fact = fact._replace(detail=f"{fact.detail}, on {prompts:,.0f} of the prompts")
             yield fact
 
 
-def _with_gain(label: str, key: str, before: Figures, after: Figures) -> Fact:
+def _fact_with_gain(label: str, key: str, before: Metrics, after: Metrics) -> Fact:
     if key not in after:
         return Fact(label, "no score")
-    fact, gain = _change(label, key, before, after), f"{key.removesuffix('/mean')}/gain"
+    fact = _fact(label, key, before, after)
+    gain = f"{key.removesuffix('/mean')}/gain"
     if gain not in after:
         return fact
     details = (f"gain {number(after[gain], '+')}", _interval(after, gain, "+"))
     return fact._replace(detail=", ".join(filter(None, details)))
 
 
-def _of_reward(before: Figures, after: Figures) -> tuple[Tone, str, list[Fact]]:
-    facts = [_change("Held-out reward", "reward/mean", before, after)]
-    facts += _of_each_reward(before, after)
+def _facts_of_rl(before: Metrics, after: Metrics) -> list[Fact]:
+    facts = [_fact("Held-out reward", "reward/mean", before, after)]
+    facts += _reward_facts(before, after)
     if "reward/win_rate" in after:
-        facts.append(_change("Win rate against the start", "reward/win_rate", {}, after, "%"))
+        facts.append(_fact("Win rate against the start", "reward/win_rate", {}, after, "%"))
     if "kl/mean" in after:
-        facts.append(_change("KL, nats a sequence", "kl/mean", {}, after))
+        facts.append(_fact("KL, nats a sequence", "kl/mean", {}, after))
     for key in after:
         if match := re.fullmatch("judge/(.*)/mean", key):
-            facts.append(_change(f"Judge: {match[1]}", key, before, after))
-    facts += [_change("Length, tokens", "length/mean", before, after)] if "length/mean" in after else []
-    scope = f" on {after['prompts']:,.0f} prompts" if after.get("prompts", 0) > 1 else ""
-    scope += f", for a KL of {number(after['kl/mean'])} nats" if "kl/mean" in after else ""
+            facts.append(_fact(f"Judge: {match[1]}", key, before, after))
+    if "length/mean" in after:
+        facts.append(_fact("Length, tokens", "length/mean", before, after))
+    return facts
+
+
+def _judge_reward(after: Metrics) -> tuple[Tone, str]:
+    has_several_prompts = after.get("prompts", 0) > 1
+    scope = f" on {after['prompts']:,.0f} prompts" if has_several_prompts else ""
+    if "kl/mean" in after:
+        scope += f", for a KL of {number(after['kl/mean'])} nats"
     level = f"The held-out reward is {number(after['reward/mean'])}{scope}."
     if is_mostly_invalid(after):
-        return "bad", "Most held-out episodes have no valid reward, so the run has no gain to show.", facts
+        return "bad", "Most held-out episodes have no valid reward, so the run has no gain to show."
     if changed_after("reward/mean", changes_in(after)) >= 0:
-        return "unclear", f"{level} How it is scored was changed on a resume, so the run has no gain to show.", facts
+        return "unclear", f"{level} How it is scored was changed on a resume, so the run has no gain to show."
     if not after.keys() >= {"reward/gain", "reward/gain_low", "reward/gain_high"}:
-        if after.get("reward/gain", 0) < 0 and after.get("prompts", 0) > 1:
-            return "bad", f"The held-out reward fell by {number(-after['reward/gain'])}{scope}.", facts
-        return "unclear", f"{level} Its gain has no interval.", facts
-    gain, bounds = after["reward/gain"], _interval(after, "reward/gain", "+")
+        if after.get("reward/gain", 0) < 0 and has_several_prompts:
+            return "bad", f"The held-out reward fell by {number(-after['reward/gain'])}{scope}."
+        return "unclear", f"{level} Its gain has no interval."
+    gain = after["reward/gain"]
+    bounds = _interval(after, "reward/gain", "+")
     if after["reward/gain_low"] > 0:
-        return "good", f"The held-out reward rose by {number(gain)} ({bounds}){scope}.", facts
+        return "good", f"The held-out reward rose by {number(gain)} ({bounds}){scope}."
     if after["reward/gain_high"] < 0:
-        return "bad", f"The held-out reward fell by {number(-gain)} ({bounds}){scope}.", facts
-    return "unclear", f"The held-out reward shows no clear gain: {number(gain, '+')} ({bounds}){scope}.", facts
+        return "bad", f"The held-out reward fell by {number(-gain)} ({bounds}){scope}."
+    return "unclear", f"The held-out reward shows no clear gain: {number(gain, '+')} ({bounds}){scope}."
 
 
-def _of_loss(before: Figures, after: Figures) -> tuple[Tone, str, list[Fact]]:
-    facts = [_change("Held-out loss", "loss", before, after)]
+def _facts_of_supervised(before: Metrics, after: Metrics) -> list[Fact]:
+    facts = [_fact("Held-out loss", "loss", before, after)]
     for key, label in (("accuracy", "Accuracy"), ("accuracy_shorter", "Where the shorter won")):
-        facts += [_change(label, key, before, after, "%")] if key in after else []
+        if key in after:
+            facts.append(_fact(label, key, before, after, "%"))
+    return facts
+
+
+def _judge_loss(before: Metrics, after: Metrics) -> tuple[Tone, str]:
     if "loss" not in before or not after.keys() >= {"loss_low", "loss_high"}:
-        return "unclear", f"The held-out loss is {number(after['loss'])}. Its change has no interval.", facts
+        return "unclear", f"The held-out loss is {number(after['loss'])}. Its change has no interval."
     start = before["loss"]
     change = f"from {number(start)} to {number(after['loss'])}"
     if after["loss_high"] < start:
-        return "good", f"The held-out loss fell {change}.", facts
+        return "good", f"The held-out loss fell {change}."
     if after["loss_low"] > start:
-        return "bad", f"The held-out loss rose {change}.", facts
-    return "unclear", f"The held-out loss went {change}, which is within its interval.", facts
+        return "bad", f"The held-out loss rose {change}."
+    return "unclear", f"The held-out loss went {change}, which is within its interval."
 
 
-def _on_the_gain(tone: Tone, evaluations: dict[int, Figures], run: StoredRun) -> Iterator[str]:
+def _advice_on_gain(tone: Tone, evaluations: dict[int, Metrics], run: StoredRun) -> Iterator[str]:
     last = evaluations[max(evaluations)]
-    # One with invalid episodes has a mean of its survivors, and one under an earlier reward has none here.
-    whole = [at for at, own in evaluations.items() if "reward/mean" in own and not own.get("reward/invalid")]
-    best = max(whole, key=lambda iteration: evaluations[iteration]["reward/mean"], default=0)
+    # An evaluation with invalid episodes has a mean of only the valid ones, and one under an earlier reward has none.
+    rewards = {
+        iteration: metrics["reward/mean"]
+        for iteration, metrics in evaluations.items()
+        if "reward/mean" in metrics and not metrics.get("reward/invalid")
+    }
+    best = max(rewards, key=rewards.__getitem__, default=0)
     if best and evaluations[best].get("reward/mean_low", -math.inf) > last.get("reward/mean_high", math.inf):
-        yield (
-            f"Iteration {best} was clearly better, at {number(evaluations[best]['reward/mean'])}. Lower learning_rate."
-            + " `rlhf export RUN --checkpoint best --output FOLDER` takes it."
-            * bool(run.settings.get("checkpoint.every"))
-        )
+        advice = f"Iteration {best} was clearly better, at {number(rewards[best])}. Lower learning_rate."
+        if run.settings.get("checkpoint.every"):
+            advice += " `rlhf export RUN --checkpoint best --output FOLDER` takes it."
+        yield advice
     elif tone != "good" and last.get("kl/mean", HARDLY_MOVED) < HARDLY_MOVED:
         yield "The policy has hardly moved. Raise learning_rate or iterations, or lower kl.coef."
     elif tone == "bad" and last.get("reward/gain", 0) < 0:
@@ -224,10 +259,12 @@ def _on_the_gain(tone: Tone, evaluations: dict[int, Figures], run: StoredRun) ->
 
 
 def _symptoms(run: StoredRun) -> Iterator[str]:
-    invalid, played = (sum(run.series(key).values()) for key in ("reward/invalid", "episodes"))
-    if invalid > MOST_INVALID * played > 0:
-        yield f"{invalid / played:.0%} of the training episodes had no valid reward. Mend their causes in the reward."
-    for key, (low, high), words in SYMPTOMS:
+    invalid, episodes = (sum(run.series(key).values()) for key in ("reward/invalid", "episodes"))
+    if invalid > MOST_INVALID * episodes > 0:
+        yield f"{invalid / episodes:.0%} of the training episodes had no valid reward. Fix their causes in the reward."
+    for key, (low, high), message in SYMPTOMS:
         values = list(run.series(key).values())
-        if len(values) >= FEWEST_ITERATIONS and not low <= (late := median(values[len(values) // 2 :])) <= high:
-            yield words.format(late)
+        if len(values) >= FEWEST_ITERATIONS:
+            late_median = median(values[len(values) // 2 :])
+            if not low <= late_median <= high:
+                yield message.format(late_median)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -25,8 +26,8 @@ def shown(page):
     return json.loads(re.search(r'type="application/json">(.*?)</script>', Path(page).read_text())[1])
 
 
-def steps(**figures):
-    return [{"iteration": iteration, "episodes": 10} | figures for iteration in range(1, 7)]
+def steps(**metrics):
+    return [{"iteration": iteration, "episodes": 10} | metrics for iteration in range(1, 7)]
 
 
 @pytest.mark.parametrize(
@@ -53,21 +54,21 @@ def steps(**figures):
         ([evaluation(9, 0.8, 0.3, prompts=4)], "good", "+0.4) on 4 prompts, for a KL", ""),
     ],
 )
-def test_the_verdict(later, tone, headline, advice):
+def test_the_verdict_gives_the_tone_headline_and_advice_that_the_metrics_call_for(later, tone, headline, advice):
     verdict = verdict_of(read(run_folder("run", [evaluation(0, 0.5, kl=0), *later])))
     assert verdict.tone == tone and headline in verdict.headline
     assert len(verdict.advice) == bool(advice) and advice in "".join(verdict.advice)
 
 
 @pytest.mark.parametrize("is_there", [False, True])
-def test_the_charts_speak_only_of_what_is_there(is_there):
+def test_a_charts_hint_mentions_only_curves_that_it_has(is_there):
     lines = steps(**{"reward/mean": 0.5, "reward/flat_groups": 0.25 * is_there}) + [evaluation(9, 0.8, 0.3)] * is_there
     sections = charts.sections([read(run_folder("run", lines))])
-    hints = {chart["title"]: chart["hint"] for own in sections.values() for chart in own}
+    hints = {chart["title"]: chart["hint"] for section in sections.values() for chart in section}
     assert ("band" in hints["Reward"]) == ("Groups with equal rewards" in hints) == is_there
 
 
-def test_a_long_curve_is_thinned_and_keeps_its_spike():
+def test_a_long_curve_is_downsampled_and_keeps_its_spike():
     lines = [{"iteration": n, "policy/grad_norm": 1 + 100 * (n == 5000)} for n in range(1, 10_001)]
     (curve,) = charts.sections([read(run_folder("run", lines))])["The policy"][0]["curves"]
     assert (len(curve["x"]), curve["x"][0], max(curve["y"]), max(curve["high"])) == (400, 13, 5, 101)
@@ -76,7 +77,8 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike():
 def test_a_run_keeps_its_report_current(monkeypatch):
     monkeypatch.setattr(report_writer, "SHORTEST_PAUSE", 0)
     monkeypatch.setattr(report_writer, "SHARE_OF_TIME", 1e9)
-    page, run = Path("run/report.html"), tiny.trainer(output="run", iterations=3)
+    page = Path("run/report.html")
+    run = tiny.trainer(output="run", iterations=3)
     lines = iter(run)
     next(lines)
     assert "Running, at iteration 1 of 3" in page.read_text()
@@ -91,10 +93,10 @@ def test_a_run_keeps_its_report_current(monkeypatch):
     assert rows == dict.fromkeys(["held", "out", "of training"], ["Before", "After iteration 3"])  # noqa: RUF024
 
 
-def test_a_report_or_card_that_fails_loses_no_model(caplog):
+def test_a_report_or_card_that_fails_loses_no_model(caplog, monkeypatch):
     lines = iter(tiny.trainer(output="run"))
     next(lines)
-    Path("run/config.yaml").unlink()
+    monkeypatch.setattr("rlhf.report.run.records", Mock(side_effect=OSError("unreadable")))
     list(lines)
     assert Path("run/model/model.safetensors").exists()
     assert "report.html could not be written" in caplog.text and "has no card" in caplog.text
@@ -135,7 +137,7 @@ def test_runs_of_an_earlier_format_are_compared():
     "arguments, message",
     [(["."], "no run folder"), (["run", "--output", "run/metrics.jsonl"], "is no report"), ([], "RUN")],
 )
-def test_mistakes_are_named_and_overwrite_nothing(arguments, message, capsys):
+def test_a_wrong_report_argument_is_named_and_overwrites_nothing(arguments, message, capsys):
     run_folder("run", steps())
     before = tiny.contents(".")
     with pytest.raises(SystemExit, match="2"):
@@ -143,7 +145,7 @@ def test_mistakes_are_named_and_overwrite_nothing(arguments, message, capsys):
     assert message in capsys.readouterr().err and tiny.contents(".") == before
 
 
-def test_the_card_gives_the_result_and_neither_it_nor_the_report_a_keyword(model_folder):
+def test_the_card_gives_the_result_and_neither_card_nor_report_shows_kwargs(model_folder):
     reward = {"spec": lambda completions, key: tiny.lower_case(completions), "kwargs": {"key": "SECRET"}}
     result = tiny.train(model=model_folder, reward=reward, output="run", lora={"rank": 2}, checkpoint={"every": 1})
     card = ModelCard.load("run/model/README.md")

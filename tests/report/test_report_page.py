@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("NEEDS_BROWS
 
 @pytest.fixture(autouse=True)
 def without_plotly():
-    """Here the reports get all of it."""
+    """Overrides the shared fixture, so that these reports get the real Plotly."""
 
 
 @pytest.fixture(scope="module")
@@ -30,23 +30,24 @@ def browser():
 
 @contextmanager
 def opened(browser, *folders, width=1200):
-    """With every chart drawn. The page must make no request and no error."""
-    path, troubles = html.report(folders, None).resolve(), []
+    """Opens the report with every chart drawn. The page must make no request and log no error."""
+    path = html.report(folders, None).resolve()
+    problems = []
     with browser.new_page(viewport={"width": width, "height": 8000}) as page:
-        page.on("console", lambda message: message.type in ("error", "warning") and troubles.append(message.text))
-        page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request.url))
-        page.on("pageerror", lambda error: troubles.append(error))
+        page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
+        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.on("pageerror", lambda error: problems.append(error))
         page.goto(path.as_uri())
         expect(page.locator(".chart.js-plotly-plot")).to_have_count(page.locator("figure").count(), timeout=60_000)
         yield page
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert not troubles
+    assert not problems
 
 
 def test_a_runs_samples_are_searched_and_coloured(browser):
     def unless_short(prompts, completions):
         return [
-            float("nan") if p == "so" else own for p, own in zip(prompts, tiny.lower_case(completions), strict=True)
+            float("nan") if p == "so" else score for p, score in zip(prompts, tiny.lower_case(completions), strict=True)
         ]
 
     result = tiny.train(reward=unless_short, learning_rate=1e-2)
@@ -65,7 +66,7 @@ def test_a_runs_samples_are_searched_and_coloured(browser):
         assert "'unless_short' returned nan" in page.locator("#failures summary").inner_text()
 
 
-def test_markup_stays_text(browser):
+def test_html_in_a_runs_texts_is_shown_as_text(browser):
     text = f"</script>{MARKUP}"
     lines = [evaluation(n, n, n, **{f"judge/{text}/mean": 1}) | {"time/iteration": 1} for n in (0, 1)]
     sample = {"iteration": 1, "split": "eval", "prompt": text, "completion": text, "reward": 1}
@@ -74,7 +75,7 @@ def test_markup_stays_text(browser):
     with opened(browser, *runs) as page:
         assert page.locator("main img, main script, main b:not(figcaption > b)").count() == 0
         assert page.title() == f"{MARKUP}, b" and page.locator("h1").first.text_content() == MARKUP
-        for place in (
+        for selector in (
             ".advice",
             "dl",
             "#rows .prompt",
@@ -82,11 +83,11 @@ def test_markup_stays_text(browser):
             "#failures summary",
             "figcaption:has-text('judge')",
         ):
-            assert text in page.locator(place).first.text_content()
+            assert text in page.locator(selector).first.text_content()
         assert MARKUP in page.locator(".chart .ytick").all_text_contents()
 
 
 @pytest.mark.parametrize("lines", [[], [{"iteration": n, "loss": 1 / n, "eval/loss": 1} for n in range(1, 10_001)]])
-def test_an_empty_and_a_long_run_open(browser, lines):
+def test_the_page_opens_for_an_empty_run_and_for_a_long_one(browser, lines):
     with opened(browser, run_folder("run", lines, data="a.jsonl")) as page:
         assert page.locator("figure").count() == bool(lines) and "held-out" in page.locator(".headline").inner_text()

@@ -4,14 +4,14 @@ const shown = JSON.parse(document.getElementById("shown").textContent);
 const COLOURS = ["#2f6fde", "#e07b1a", "#1a9e77", "#c2418f", "#7c5cd6", "#8c6d31", "#17a2b8", "#d13c3c"];
 const STAGE_COLOURS = ["#5b8fa8", "#d9b650", "#9c8fbf", "#3d5a6c", "#a9c79a", "#b9bec6"];
 const ROWS_AT_A_TIME = 8;
-const colourOf = (place) => COLOURS[place % COLOURS.length];
+const colourOf = (run) => COLOURS[run % COLOURS.length];
 const short = (value) => String(Number(value.toPrecision(3)));
 const escaped = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
 
 function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), { className });
+  node.append(...children);
+  return node;
 }
 
 function tracesOf(curve, chart) {
@@ -35,7 +35,7 @@ function tracesOf(curve, chart) {
   return [band, line];
 }
 
-function draw(place, chart) {
+function draw(container, chart) {
   const style = getComputedStyle(document.documentElement), rule = style.getPropertyValue("--line");
   const axis = { gridcolor: rule, zerolinecolor: rule, automargin: true, exponentformat: "e" };
   const names = shown.runs.map(escaped), rows = names.map((_, row) => row);
@@ -55,24 +55,24 @@ function draw(place, chart) {
     yaxis: chart.bars ? { ...axis, ...byRun, showticklabels: names.length > 1 } : axis,
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger must still scroll the page
   };
-  Plotly.newPlot(place, traces, layout, { responsive: true, displayModeBar: false });
+  Plotly.newPlot(container, traces, layout, { responsive: true, displayModeBar: false });
 }
 
 // A chart is drawn when it comes into view, so that the verdict need not wait for all of them.
-document.querySelectorAll(".chart").forEach((place, index) => {
+document.querySelectorAll(".chart").forEach((container, index) => {
   const observer = new IntersectionObserver((entries) => {
     if (!entries.some((entry) => entry.isIntersecting)) return;
     observer.disconnect();
-    draw(place, shown.charts[index]);
+    draw(container, shown.charts[index]);
   }, { rootMargin: "100px" });
-  observer.observe(place);
+  observer.observe(container);
 });
-document.querySelectorAll(".swatch").forEach((swatch, place) => (swatch.style.background = colourOf(place)));
+document.querySelectorAll(".swatch").forEach((swatch, run) => (swatch.style.background = colourOf(run)));
 
 function tokensOf(episode, measure, scale) {
   if (!episode[measure]?.length) return [episode.text];
-  return episode.tokens.map((text, place) => {
-    const value = episode[measure][place];
+  return episode.tokens.map((text, position) => {
+    const value = episode[measure][position];
     if (value == null) return element("span", "read", text);
     const token = element("span", "token", text), strength = 0.55 * Math.min(Math.abs(value) / scale, 1);
     const tint = measure === "kl" ? "224 123 26" : value > 0 ? "26 158 119" : "209 60 60";
@@ -109,15 +109,15 @@ function setUpSamples() {
   function show() {
     const all = shown[split.value], measure = colour.value, scale = scaleOf(all, measure);
     const hasWords = (text) => text.toLowerCase().includes(search.value.toLowerCase());
-    const found = all.filter((row) => hasWords(row.prompt) || row.episodes.some((episode) => hasWords(episode.text)));
+    const matching = all.filter((row) => hasWords(row.prompt) || row.episodes.some((episode) => hasWords(episode.text)));
     const legends = {
       kl: "Orange is where the policy differs from the starting model, at its darkest from",
       advantage: "Green tokens were made likelier and red ones less likely, at their darkest from",
     };
-    const legend = measure === "plain" ? "" : scale ? `${legends[measure]} ${short(scale)}.` : "They have no such figures.";
-    document.getElementById("legend").textContent = `${found.length} of ${all.length} prompts. ${legend}`;
-    document.getElementById("rows").replaceChildren(...found.slice(0, count).map((row) => rowOf(row, measure, scale || 1)));
-    more.hidden = count >= found.length;
+    const legend = measure === "plain" ? "" : scale ? `${legends[measure]} ${short(scale)}.` : "They have no such values.";
+    document.getElementById("legend").textContent = `${matching.length} of ${all.length} prompts. ${legend}`;
+    document.getElementById("rows").replaceChildren(...matching.slice(0, count).map((row) => rowOf(row, measure, scale || 1)));
+    more.hidden = count >= matching.length;
   }
 
   // Only what was trained on has advantages.
