@@ -19,9 +19,9 @@ from rlhf.evaluation.runner import EvaluationRunner
 from rlhf.evaluation.setup import EvaluationSetup
 from rlhf.evaluation.worker_process import EvaluationWorkers
 from rlhf.hooks import state
-from rlhf.runtime.worker import in_background
 from rlhf.session.session import RunSession
 from rlhf.storage import checkpoint_format
+from rlhf.utils.daemon_executor import in_background
 
 log = logging.getLogger(__name__)
 
