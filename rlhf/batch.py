@@ -77,12 +77,12 @@ class Batch:
         """[B]: the sum of each episode's `rewards`."""
         return torch.where(self.mask, self.rewards, 0).sum(1)
 
-    def read_tokens(self) -> list[list[int]]:
+    def input_tokens(self) -> list[list[int]]:
         """For each row, what a model must read to give its actions: all before the last one."""
         ends = torch.where(self.mask, self.positions, 0).amax(1).tolist()
         return [tokens[:end] for tokens, end in zip(self.tokens.tolist(), ends, strict=True)]
 
-    def whole_tokens(self) -> list[list[int]]:
+    def unpadded_tokens(self) -> list[list[int]]:
         """For each row, all of its tokens."""
         return [tokens[:length] for tokens, length in zip(self.tokens.tolist(), self.lengths.tolist(), strict=True)]
 
@@ -148,7 +148,7 @@ def packed_batches(
     return batches
 
 
-def by_side(lengths: Sequence[int], rows: Iterable[int], switch: int | None) -> list[list[int]]:
+def split_at_length(lengths: Sequence[int], rows: Iterable[int], switch: int | None) -> list[list[int]]:
     """The rows of at most `switch` tokens, and apart from them the longer ones. Neither list is empty."""
     sides: dict[bool, list[int]] = {}
     for row in rows:

@@ -25,13 +25,13 @@ class TrainingError(_RedactedError, RuntimeError):
     """A run that cannot go on, or that trained nothing. Exit status 1."""
 
 
-def spoken_by(error: Error, this_process: bool) -> Error:
+def mark_printer(error: Error, this_process: bool) -> Error:
     """Marks whether this process prints the exception. Several ranks raise for one cause, and only one should print."""
     vars(error)["rlhf_speaks"] = this_process
     return error
 
 
-def speaks(error: BaseException) -> bool | None:
+def should_print(error: BaseException) -> bool | None:
     """Whether this process prints the exception, or None if the ranks have not agreed on which of them does."""
     return vars(error).get("rlhf_speaks")
 

@@ -78,7 +78,7 @@ def settings(template=tiny.TEMPLATE, architecture="llama", **overrides):
     return own | {"evaluation": {"every": 0}, "iterations": 1} | overrides
 
 
-def played(script=None, **overrides):
+def rolled_out(script=None, **overrides):
     """The first iteration's episodes and metrics. `script` is what the policy says in each turn."""
     run = trainer(script, callbacks=(keep := Keep()), **overrides)
     return keep.episodes, next(iter(run))

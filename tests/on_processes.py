@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import rlhf
 from rlhf.data.prompts import prompt_order
-from rlhf.errors import speaks
+from rlhf.errors import should_print
 from rlhf.runtime import sharding
 from tests import labelled, tiny
 from tests.inference.stock_engine import StockEngine
@@ -122,7 +122,9 @@ def note(folder, name, value):
 
 def held_bytes(tensors):
     return sum(
-        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in map(sharding.local, tensors)}.values()
+        {
+            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in map(sharding.local_shard, tensors)
+        }.values()
     )
 
 
@@ -160,12 +162,12 @@ def faults(models, folder):
 
     def poisoned_step(rate):
         if RANK == SIZE - 1 and run.iteration == 0:
-            sharding.local(weight.grad).fill_(torch.inf)
+            sharding.local_shard(weight.grad).fill_(torch.inf)
         return step(rate)
 
     run.learner.optimizer.step = poisoned_step
     run.run()
-    note(folder, "sharded", sharding.is_split(weight))
+    note(folder, "sharded", sharding.is_sharded(weight))
     mistakes = {
         "wrong count": {"reward": lambda completions: [0] * (len(completions) + (RANK == SIZE - 1))},
         "other settings": {"seed": RANK, "iterations": 1},
@@ -175,7 +177,7 @@ def faults(models, folder):
         try:
             trainer(models, "all", folder / name, **settings).run()
         except rlhf.UsageError as error:
-            note(folder, name, [str(error), speaks(error)])
+            note(folder, name, [str(error), should_print(error)])
 
 
 class PerProcess(rlhf.Callback):

@@ -186,7 +186,7 @@ def logits(network, tokens=range(4, 24)):
     return network.eval()(input_ids=torch.tensor([list(tokens)])).logits
 
 
-def play(run, prompts=None, temperature=1.0):
+def roll_out(run, prompts=None, temperature=1.0):
     """Finished episodes of a trainer's training prompts, given by row."""
     from rlhf.episode import EpisodeId
     from rlhf.hooks.events import CallbackSetup, EventDispatcher
@@ -250,7 +250,9 @@ def gradients(run):
 
     def record(*arguments):
         if not found:
-            found.update({name: sharding.whole(weight.grad).clone() for name, weight in optimizer.weights.items()})
+            found.update(
+                {name: sharding.gather_to_main(weight.grad).clone() for name, weight in optimizer.weights.items()}
+            )
         clip(*arguments)
 
     optimizer._multiply_gradients = record

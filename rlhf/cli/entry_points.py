@@ -22,7 +22,7 @@ from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.supervised import RewardConfig, SftConfig, SupervisedConfig
 from rlhf.config.training import CheckSettings
 from rlhf.data.rows import Texts
-from rlhf.errors import TrainingError, UsageError, speaks
+from rlhf.errors import TrainingError, UsageError, should_print
 from rlhf.metrics.console import escape_unencodable_output, print_result, printable, show_notices
 from rlhf.metrics.summary import strict_json
 from rlhf.redaction import redacted
@@ -271,10 +271,10 @@ def _exit_on_error() -> Iterator[None]:
 
 def _exit(error: BaseException, message: str, status: int) -> NoReturn:
     """Only one rank prints. The launcher kills all ranks when one exits, so the others give that one time."""
-    if speaks(error) is False:
+    if should_print(error) is False:
         time.sleep(0 if isinstance(error, KeyboardInterrupt) else 2)
         sys.exit(status)
-    if speaks(error) is None and int(os.environ.get("LOCAL_RANK", 0)) > 0:
+    if should_print(error) is None and int(os.environ.get("LOCAL_RANK", 0)) > 0:
         time.sleep(10)  # the ranks are not connected yet, and local rank 0 most likely has this error too
     print(printable(message), file=sys.stderr)
     sys.exit(status)

@@ -49,7 +49,7 @@ def check(config: Config, target: CheckSettings) -> Report:
         inputs = read_inputs(config)
         return _on_paper(inputs, _layout(config, target, None))
     runtime = Runtime(config)
-    with runtime.together():
+    with runtime.failing_together():
         show_notices(runtime.is_main, config.progress)
         inputs = read_inputs(config)
         report = _on_paper(inputs, _layout(config, target, runtime))
@@ -96,7 +96,7 @@ def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> L
         device.type,
         int(target.device_gb * memory.GB) if target.device_gb else capacity,
         hardware.DTYPES[precision],
-        target.processes or (runtime.size if runtime else 1),
+        target.processes or (runtime.world_size if runtime else 1),
         target.sharded or bool(runtime and runtime.sharded),
     )
 
@@ -127,11 +127,11 @@ def _seconds(parts: Components, inputs: Inputs, sampled: list[Episode]) -> dict[
     after_the_prompt = np.mean([len(episode.tokens) - episode.action_positions[0] for episode in sampled])
     tokens = (np.mean([len(episode.tokens) for episode in batch]) + after_the_prompt) * len(batch)
     budget = min(policy.micro_batch_tokens, TIMED_CPU_TOKENS if runtime.device.type == "cpu" else 2**62)
-    copies = max(int(min(budget * runtime.size, tokens) // sum(len(episode.tokens) for episode in sampled)), 1)
+    copies = max(int(min(budget * runtime.world_size, tokens) // sum(len(episode.tokens) for episode in sampled)), 1)
     limits = policy.network.vocabulary_size, inputs.evaluation.source.context_length
     some = [_grafted(*pair, *limits) for pair in zip(batch, sampled * copies, strict=False)]
     scale = tokens / sum(len(episode.tokens) for episode in some)
-    share = partial(runtime.share, cost=lambda episode: len(episode.tokens), group=lambda episode: episode.group)
+    share = partial(runtime.local_share, cost=lambda episode: len(episode.tokens), group=lambda episode: episode.group)
     own: Sequence[Episode] = share(some)
     contexts = [episode.tokens for episode in share(batch)]
     stopwatch, steps = Stopwatch(), min(TIMED_STEPS, config.max_new_tokens)

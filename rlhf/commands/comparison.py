@@ -20,7 +20,7 @@ from rlhf.data.held_out import HeldOut
 from rlhf.data.prompts import ReadOptions
 from rlhf.env.encoding import PromptEncoder
 from rlhf.errors import UsageError
-from rlhf.evaluation.held_out import point_out_overlap, read_held_out
+from rlhf.evaluation.held_out import read_held_out, warn_of_overlap
 from rlhf.evaluation.runner import EvaluationRunner
 from rlhf.evaluation.setup import EvaluationSetup, Hooks, read_options
 from rlhf.hooks import state
@@ -59,7 +59,7 @@ def compared(command: str, given: Mapping[str, Any]) -> Iterator[tuple[Compariso
         show_notices(runtime.is_main, config.progress)
         if subject.run and is_auto and baseline is None:
             log.warning("The run started from a model in memory, so nothing is compared. Give that one as baseline.")
-        stack.enter_context(runtime.together())
+        stack.enter_context(runtime.failing_together())
 
         hooks = Hooks.of(config)
         held_out = _prompts(command, own, subject, config, read_options(config, hooks))
@@ -169,7 +169,7 @@ def _prompts(
     else:
         sets = read_held_out(own.prompts, config.prompt_column, "prompts", options)
     if command == "evaluate" and own.prompts is not None and (training := subject.trained_on(options)):
-        point_out_overlap(training, sets, by_columns=config.environment is not None)
+        warn_of_overlap(training, sets, by_columns=config.environment is not None)
     return {name: prompts[: own.count] for name, prompts in sets.items()} if command == "generate" else sets
 
 

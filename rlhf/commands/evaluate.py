@@ -15,7 +15,7 @@ from rlhf.evaluation import reward_hacking
 from rlhf.evaluation.pairing import Pairing, RowScores, row_scores
 from rlhf.evaluation.plan import Measurement
 from rlhf.metrics import console
-from rlhf.metrics.regressions import falls, without_prefix
+from rlhf.metrics.regressions import regressions, without_prefix
 from rlhf.metrics.summary import Metrics, mean, strict_json
 from rlhf.session.health import HealthMonitor
 from rlhf.session.run_folder import fresh_output, json_lines
@@ -51,7 +51,9 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
         found: dict[str, Measurement] = {}
         for name, (subject, setup, runner) in sides.items():
             log.info(f"Evaluating {subject.name}")
-            found[name] = setup.plan.measure_here(runner, setup.hooks.evaluators, subject.noted("iteration", 0), None)
+            found[name] = setup.plan.measure_in_process(
+                runner, setup.hooks.evaluators, subject.noted("iteration", 0), None
+            )
         _, setup, runner = sides["after"]
         after, runtime, health = found["after"], runner.spec.policy.runtime, HealthMonitor(None, "")
         baseline = row_scores(found["before"].trials, after.names) if "before" in found else {}
@@ -64,7 +66,7 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
         health.warn(dict(reward_hacking.overoptimisation(after.trials, after.names, baseline, "the baseline")))
         output = Path(own.output or runtime.on_main(lambda: fresh_output("evaluations"))).resolve()
         names = sides["after"].subject.name, sides["before"].subject.name if "before" in sides else None
-        fallen = [fall.text for fall in falls(without_prefix(lines["before"]), without_prefix(lines["after"]))]
+        fallen = [fall.text for fall in regressions(without_prefix(lines["before"]), without_prefix(lines["after"]))]
         rows = _rows(found, baseline)
         result = Evaluation(output, *names, lines["before"], lines["after"], fallen + health.unwritten, rows)
         runtime.on_main(lambda: _write(result))

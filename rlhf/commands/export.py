@@ -18,12 +18,12 @@ from rlhf.metrics.selection import held_out_reward
 from rlhf.models import model_utils, quantisation, saving
 from rlhf.models.loading import ModelSource
 from rlhf.models.saved_adapter import SavedAdapter
-from rlhf.models.trainable_weights import choose_weights
-from rlhf.optim.optimizer import fill_trained
+from rlhf.models.trainable_weights import set_trainable_weights
+from rlhf.optim.optimizer import load_trained_weight
 from rlhf.session.best_checkpoint import CheckpointScores
 from rlhf.session.fingerprints import tokenizer_digest
 from rlhf.session.model_folder import write_model
-from rlhf.session.resume import newest_whole
+from rlhf.session.resume import newest_intact
 from rlhf.session.run_folder import RunFolder
 from rlhf.storage import checkpoint_format, disk
 from rlhf.storage.checkpoint_format import Position
@@ -61,13 +61,13 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
     model = source.load(torch.float32, CPU)
     if model_utils.fingerprint(model) != state["fingerprints"]["weights"]:
         raise UsageError(f"'{settings.model}' is not the model that this run started from. Give that one with --model.")
-    choose_weights(model, settings, seed)
+    set_trainable_weights(model, settings, seed)
     for name, weight in model_utils.unwrapped(model).named_parameters():
         if weight.requires_grad:
-            fill_trained(weight, IN_CHECKPOINT + name, state["optimizer"]["weights"])
+            load_trained_weight(weight, IN_CHECKPOINT + name, state["optimizer"]["weights"])
 
     def save(model: Any, into: Path) -> None:
-        saving.save(model, source, saving.whole_weights(model), state["stop_ids"], into)
+        saving.save(model, source, saving.gather_weights(model), state["stop_ids"], into)
 
     if merge and not model_utils.has_adapter(model):
         log.warning("This run trained no adapter, so there is nothing to merge.")
@@ -93,17 +93,17 @@ def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
     if named and which:
         raise UsageError(f"'{path}' is a checkpoint already. Leave out --checkpoint, or give the run folder.")
     if named:
-        return folder, newest_whole([path], otherwise)
+        return folder, newest_intact([path], otherwise)
     if which in (None, "last"):
-        return folder, newest_whole(found, otherwise)
+        return folder, newest_intact(found, otherwise)
     if which == "best":
-        if best := _merits(folder, newest_whole(found, otherwise)).best(found):
-            return folder, newest_whole([best], otherwise)
+        if best := _merits(folder, newest_intact(found, otherwise)).best(found):
+            return folder, newest_intact([best], otherwise)
         raise UsageError(f"No checkpoint of '{path}' was evaluated, so none is the best. Use --checkpoint last.")
     whole = {str(Position.of(each).iteration): each for each in found if Position.of(each).steps is None}
     if which not in whole:
         raise UsageError(f"'{path}' has no checkpoint '{which}'. Choose from {', '.join(['last', 'best', *whole])}.")
-    return folder, newest_whole([whole[which]], otherwise)
+    return folder, newest_intact([whole[which]], otherwise)
 
 
 def _merits(folder: RunFolder, newest: Path) -> CheckpointScores:

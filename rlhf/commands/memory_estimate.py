@@ -23,14 +23,14 @@ from rlhf.models.loading import ModelSource, language_model_class, loaded_dtype
 from rlhf.models.log_probs import CHUNK_ELEMENTS
 from rlhf.models.placement import kept_dtype
 from rlhf.models.reference import Storage
-from rlhf.models.trainable_weights import check_tuning, choose_weights, skeleton_with_adapter
+from rlhf.models.trainable_weights import check_tuning, set_trainable_weights, skeleton_with_adapter
 from rlhf.optim.gradient_accumulation import fits_whole_gradient
 from rlhf.rewards.checkpoint import reward_config
 from rlhf.rewards.specs import model_names
 from rlhf.rl.algorithm_choice import reference_storage
 from rlhf.rl.setup import critic_model
 from rlhf.runtime import sharding
-from rlhf.runtime.memory import GB, pass_tokens
+from rlhf.runtime.memory import GB, tokens_per_micro_batch
 
 WORKERS = "evaluation workers"
 NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights
@@ -106,7 +106,7 @@ class Weights:
             for weight in model.parameters()
             if weight not in packed and weight is not without
         }
-        matrices = {weight for weight in sizes if weight in in_blocks and sharding.can_split(weight)}
+        matrices = {weight for weight in sizes if weight in in_blocks and sharding.can_shard(weight)}
         gathered = {w: w.numel() * (layout.dtype.itemsize if w in matrices else size) for w, size in sizes.items()}
         cast = [weight for weight in matrices if half and sizes[weight] == 4 and not layout.sharded]
         trained = [weight for weight in sizes if weight.requires_grad]
@@ -251,7 +251,7 @@ class _Work:
         longest = int(np.quantile(prompt_lengths, drawn / (drawn + 1), method="higher"))
         length = float(np.mean(prompt_lengths)) + config.max_new_tokens
         episodes = -(-config.batch_size // layout.processes)
-        budget = max(pass_tokens(config.micro_batch_tokens, layout.device), longest + config.max_new_tokens)
+        budget = max(tokens_per_micro_batch(config.micro_batch_tokens, layout.device), longest + config.max_new_tokens)
         in_a_step = -(-episodes // config.minibatches)
         micro_tokens = min(budget, int(length * in_a_step))
         # A group's prompt is read once, which leaves room for more actions.
@@ -274,7 +274,7 @@ def _kept_for_backward(model: Weights, config: Config, layout: Layout) -> int:
 
 def _tuned_models(config: Config, source: ModelSource, layout: Layout) -> tuple[Weights, Weights | None]:
     def tuned(model: Any) -> Any:
-        choose_weights(model, config, config.seed)
+        set_trainable_weights(model, config, config.seed)
         return model
 
     check_tuning(source)

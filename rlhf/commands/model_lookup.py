@@ -18,7 +18,7 @@ from rlhf.config.tree import ENTRIES, dotted
 from rlhf.data.held_out import HeldOut, hashes, hold_out, read_json_lines
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.errors import UsageError
-from rlhf.evaluation.held_out import HELD_OUT_PROMPTS, held_out_fingerprint, played_rows, read_held_out
+from rlhf.evaluation.held_out import HELD_OUT_PROMPTS, evaluated_rows, held_out_fingerprint, read_held_out
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.redaction import is_masked
 from rlhf.session import first_release, model_folder
@@ -90,7 +90,7 @@ class ResolvedModel:
             played = [sample.get("prompt") for sample in samples if sample.get("split") == "eval"]
             contents = list(seeded.contents())
             return {"": seeded} if played and all(prompt in contents for prompt in played) else None
-        by_hash = played_rows(*hold_out(rows, options.has_environment), options.has_environment)
+        by_hash = evaluated_rows(*hold_out(rows, options.has_environment), options.has_environment)
         return next(({"": own} for own in (by_hash, seeded) if own.digest() == expected), None)
 
     def trained_on(self, options: ReadOptions) -> Prompts | None:

@@ -6,7 +6,7 @@ from rlhf.config.base import MayChange, Settings, as_list
 from rlhf.config.hooks import HookEntries
 from rlhf.config.rewards import RewardEntries
 
-Names = Annotated[list[str], BeforeValidator(as_list)]
+MetricNames = Annotated[list[str], BeforeValidator(as_list)]
 
 
 def _count_or_auto(value: Any) -> Any:
@@ -28,7 +28,7 @@ class EvaluationSettings(Settings):
     """Evaluate in worker processes, while the training goes on."""
     workers: MayChange[int | None] = Field(default=None, gt=0)
     """Worker processes. By default one for each of `devices`, else one if `parallel`, else none."""
-    devices: MayChange[Names] = Field(default_factory=list)
+    devices: MayChange[MetricNames] = Field(default_factory=list)
     """The workers take these in turn, such as `["cuda:6", "cuda:7"]`. By default, the first training process's."""
     greedy: bool = False
     """Take the likeliest token instead of sampling."""
@@ -42,7 +42,7 @@ class EvaluationSettings(Settings):
     """Functions that can generate and score, and return figures of their own."""
     built_in: bool = True
     """Play the held-out prompts. With false, only the `evaluators` run."""
-    by: MayChange[Names] = Field(default_factory=list)
+    by: MayChange[MetricNames] = Field(default_factory=list)
     """Columns of the held-out data, for each of whose values the reward is reported apart."""
     pass_score: MayChange[float | None] = None
     """The score that passes, for pass@k. By default 1, and pass@k is then reported only for repeated prompts."""

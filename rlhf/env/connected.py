@@ -84,7 +84,7 @@ class ConnectedEnv(TextEnv):
         return False
 
     @contextmanager
-    def playing(
+    def running(
         self, episodes: Sequence[Episode], seed: int, budget: int | None
     ) -> Iterator[Callable[[Sequence[Episode]], None]]:
         """Opens the episodes. Yields what to call after each round of `step`, with the episodes that took part.

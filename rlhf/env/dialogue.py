@@ -30,7 +30,7 @@ Item = TypeVar("Item")
 class EpisodeResources(NamedTuple):
     """What one episode has for itself."""
 
-    lane: EpisodeThread
+    thread: EpisodeThread
     instance: Instance | None
 
 
@@ -77,13 +77,15 @@ class DialogueEnv(ConnectedEnv):
         return ToolCallParser(renderer)
 
     @contextmanager
-    def playing(
+    def running(
         self, episodes: Sequence[Episode], seed: int, budget: int | None
     ) -> Iterator[Callable[[Sequence[Episode]], None]]:
         seats: dict[int, EpisodeResources] = {}
         for episode in episodes:
-            lane = EpisodeThread(self._turns.step_timeout, self._turns.step_concurrency > 1)
-            seats[episode.id.number] = EpisodeResources(lane, Instance(self._factory, lane) if self._factory else None)
+            thread = EpisodeThread(self._turns.step_timeout, self._turns.step_concurrency > 1)
+            seats[episode.id.number] = EpisodeResources(
+                thread, Instance(self._factory, thread) if self._factory else None
+            )
 
         def answer(live: Sequence[Episode]) -> None:
             calls = [self._calls_in_turn(episode) for episode in live]
@@ -106,7 +108,7 @@ class DialogueEnv(ConnectedEnv):
             failures = list(filter(None, self._at_once([seat.instance.close for seat in seats if seat.instance])))
         finally:
             for seat in seats:
-                seat.lane.close()
+                seat.thread.close()
         if failures:
             self._warn_once("close", f"{failures[0].cause}. The episode still counts.")
 
@@ -158,15 +160,15 @@ class DialogueEnv(ConnectedEnv):
             return Step(None, None, False, True, {})
         results = []
         for number, call in enumerate(calls):
-            if isinstance(text := self._result(episode, call, seat.lane), Failure):
+            if isinstance(text := self._result(episode, call, seat.thread), Failure):
                 return text
             results.append(result_message(number, call.name[:64], text))
         return Step(results, None, False, False, {})
 
-    def _result(self, episode: Episode, call: ToolCall, lane: EpisodeThread) -> str | Failure:
+    def _result(self, episode: Episode, call: ToolCall, thread: EpisodeThread) -> str | Failure:
         """What the policy could have done better, it is told. What it could not ends the episode."""
         try:
-            result = lane.run(self._toolbox.bound(call))
+            result = thread.run(self._toolbox.bound(call))
         except BadCall as fault:
             episode.dialogue.tool_errors.append(ToolError(str(fault), is_crash=False))
         else:
@@ -191,7 +193,7 @@ class DialogueEnv(ConnectedEnv):
         if step.reward is not None:
             episode.dialogue.step_rewards[actions - 1] = step.reward
             episode.dialogue.parts[ENVIRONMENT] = episode.dialogue.parts.get(ENVIRONMENT, 0) + step.reward
-        episode.dialogue.parts |= {f"{ENVIRONMENT}/{key}": value for key, value in step.figures.items()}
+        episode.dialogue.parts |= {f"{ENVIRONMENT}/{key}": value for key, value in step.metrics.items()}
         said = [] if step.reply is None else as_messages(step.reply)
         if step.terminated or step.truncated or len(episode.turn_lengths) == self.max_turns or step.reply is None:
             episode.ending = as_it_ended if step.terminated else cut_off

@@ -52,7 +52,7 @@ class Step(NamedTuple):
     reward: float | None
     terminated: bool
     truncated: bool
-    figures: dict[str, float]  # the numbers in `info`
+    metrics: dict[str, float]  # the numbers in `info`
 
 
 def load_factory(entry: HookEntry) -> Callable[[], Any]:

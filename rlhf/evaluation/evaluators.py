@@ -23,7 +23,7 @@ class HeldOutPolicy:
     def __init__(self, runner: EvaluationRunner, ask: Callable[..., Any], iteration: int, evaluator: int) -> None:
         self.iteration = iteration
         self._runner = runner
-        self._ask = Modes(runner.spec.policy.model).in_force()(ask)  # whatever the evaluator has changed by then
+        self._ask = Modes(runner.spec.policy.model).applied()(ask)  # whatever the evaluator has changed by then
         self._next = EpisodeId(Stream.EVALUATORS, evaluator, 0)
 
     def held_out(self, name: str | None = None) -> list[dict[str, Any]]:

@@ -31,7 +31,7 @@ def read_held_out(source: Any, column: str | None, setting: str, options: ReadOp
     }
 
 
-def played_rows(training: Prompts, held_out: Prompts, by_columns: bool) -> Prompts:
+def evaluated_rows(training: Prompts, held_out: Prompts, by_columns: bool) -> Prompts:
     """Of what `hold_out` gave, each prompt once. The copies of a lone prompt are all that an evaluation has."""
     return held_out[:MAX_HELD_OUT] if held_out is training else unique_prompts(held_out, by_columns)
 
@@ -40,7 +40,7 @@ def held_out_fingerprint(held_out: HeldOut) -> str:
     return " ".join(f"{name} {prompts.digest()}".strip() for name, prompts in held_out.items())
 
 
-def point_out_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True, by_columns: bool = False) -> int:
+def warn_of_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True, by_columns: bool = False) -> int:
     shared = overlap(training, held_out, by_columns)
     if shared and says_so:
         log.warning(

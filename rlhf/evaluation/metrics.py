@@ -11,7 +11,7 @@ from rlhf.episode import Prompt
 from rlhf.errors import UsageError, suggestion
 from rlhf.evaluation.pairing import Pairing, RowScores
 from rlhf.evaluation.statistics import estimate, interval, pass_at, score_interval, share_interval
-from rlhf.evaluation.trials import Names, Trial
+from rlhf.evaluation.trials import MetricNames, Trial
 from rlhf.metrics.regressions import PART, WEIGHT
 from rlhf.metrics.summary import Metrics, averaged, summarise
 
@@ -20,7 +20,9 @@ LONGEST_LABEL = 80  # it stands in the key of each of its group's figures
 SHARES = ("text/truncated", "text/empty")
 
 
-def figures(trials: Sequence[Trial], names: Names, baseline: RowScores, settings: EvaluationSettings) -> Metrics:
+def evaluation_metrics(
+    trials: Sequence[Trial], names: MetricNames, baseline: RowScores, settings: EvaluationSettings
+) -> Metrics:
     """Of all the sets together and, if they have names, of each."""
     pairings = [Pairing(trials, measure, baseline, names.parts.get(measure, 1) < 0) for measure in names.measures]
     line = _of_one_set(trials, names, pairings, settings)
@@ -39,7 +41,7 @@ def _grouped(trials: Sequence[Trial], label: Callable[[Trial], str]) -> dict[str
 
 
 def _of_one_set(
-    trials: Sequence[Trial], names: Names, pairings: Sequence[Pairing], settings: EvaluationSettings
+    trials: Sequence[Trial], names: MetricNames, pairings: Sequence[Pairing], settings: EvaluationSettings
 ) -> Metrics:
     tokens = sum(sum(trial.episode.is_action) for trial in trials)
     trials = [trial for trial in trials if trial.episode.ending != "budget"]
@@ -61,7 +63,7 @@ def _of_one_set(
     return line
 
 
-def _out_of_the_way(key: str, names: Names) -> str:
+def _out_of_the_way(key: str, names: MetricNames) -> str:
     """A reward may give a figure of its own under one of the names that we give it."""
     stem, _, name = key.rpartition("/")
     return f"{stem}/own_{name}" if name in ("gain", "prompts", "weight") and stem in names.parts else key

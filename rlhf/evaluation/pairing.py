@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rlhf.episode import Failure
-from rlhf.evaluation.trials import Names, Trial
+from rlhf.evaluation.trials import MetricNames, Trial
 
 # A measure → a row's key → the mean of its valid scores.
 # `failed/MEASURE` → a row's key → the share of its episodes that count as the worst, unless that is 0.
@@ -17,7 +17,7 @@ RowScores = dict[str, dict[str, float]]
 FAILED = "failed/"
 
 
-def row_scores(trials: Sequence[Trial], names: Names) -> RowScores:
+def row_scores(trials: Sequence[Trial], names: MetricNames) -> RowScores:
     scores: RowScores = {}
     for measure in names.measures:
         scores[measure], scores[FAILED + measure] = _by_row(trials, measure)

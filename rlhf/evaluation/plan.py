@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from rlhf.config.evaluation import EvaluationSettings
 from rlhf.env.connected import ConnectedEnv
 from rlhf.evaluation.evaluators import Evaluator, HeldOutPolicy, run_evaluator
-from rlhf.evaluation.metrics import figures
+from rlhf.evaluation.metrics import evaluation_metrics
 from rlhf.evaluation.pairing import Pairing, RowScores
 from rlhf.evaluation.runner import EvaluationBatch, EvaluationRunner
-from rlhf.evaluation.trials import Names, Trial
+from rlhf.evaluation.trials import MetricNames, Trial
 from rlhf.hooks.events import CallbackOutput
 from rlhf.metrics.summary import Metrics, joined, without_nan
 from rlhf.utils.seeding import Stream, generator
@@ -22,7 +22,7 @@ class Executor(Protocol):
     """The processes that do an evaluation's work, as the one that directs it sees them."""
 
     @property
-    def names(self) -> Names: ...
+    def names(self) -> MetricNames: ...
 
     def roll_out(
         self, iteration: int, name: str, numbers: Sequence[int], budget: int | None
@@ -40,7 +40,7 @@ class InProcessExecutor:
     ask: Callable[..., Any]
 
     @property
-    def names(self) -> Names:
+    def names(self) -> MetricNames:
         return self.runner.names
 
     def roll_out(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> list[EvaluationBatch]:
@@ -52,7 +52,7 @@ class InProcessExecutor:
 
 @dataclass
 class Measurement:
-    names: Names
+    names: MetricNames
     trials: list[Trial] = field(default_factory=list)
     callback_outputs: list[CallbackOutput] = field(default_factory=list)
     custom: list[Metrics] = field(default_factory=list)  # from each evaluator
@@ -60,7 +60,7 @@ class Measurement:
 
     def metrics(self, baseline: RowScores, settings: EvaluationSettings, anchor: RowScores | None = None) -> Metrics:
         """Without the prefix `eval/`. Where the baseline has no rewards, the merit is relative to `anchor`."""
-        line = figures(self.trials, self.names, baseline, settings) if settings.built_in else {}
+        line = evaluation_metrics(self.trials, self.names, baseline, settings) if settings.built_in else {}
         if settings.built_in:
             earlier = baseline if baseline.get("reward") else anchor or {}
             line["reward/merit"] = Pairing(self.trials, "reward", earlier).merit()
@@ -76,7 +76,7 @@ class EvaluationPlan:
     seed: int
     batch_size: int
 
-    def measure_here(
+    def measure_in_process(
         self,
         runner: EvaluationRunner,
         evaluators: Sequence[Evaluator],
@@ -85,7 +85,7 @@ class EvaluationPlan:
     ) -> Measurement:
         """Collective. Users' evaluators run on the main process alone, so they may do as they like."""
         runtime = runner.spec.policy.runtime
-        return runtime.led(
+        return runtime.run_from_main(
             lambda ask: self.measure(InProcessExecutor(runner, evaluators, ask), iteration, has_time), runner.call
         )
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from rlhf.evaluation.plan import Measurement
-from rlhf.evaluation.reward_hacking import History
+from rlhf.evaluation.reward_hacking import EvaluationHistory
 from rlhf.evaluation.setup import EvaluationSetup
 from rlhf.hooks.loading import stored_entry
 from rlhf.metrics.changes import EPISODES, EVALUATORS, JUDGES, MARK, PASS_SCORE, REWARD
@@ -15,7 +15,7 @@ from rlhf.session.run_logger import Record
 from rlhf.session.samples import samples_of
 from rlhf.session.session import RunSession
 from rlhf.utils import specs
-from rlhf.utils.code_identity import UsersCode
+from rlhf.utils.code_identity import CodeFingerprint
 
 
 class EvaluationResults:
@@ -27,7 +27,7 @@ class EvaluationResults:
         self.overlap = overlap
         self.session = session
         self.settings = setup.config.evaluation
-        self._history = History()
+        self._history = EvaluationHistory()
         self._evaluators = session.runtime.on_main(self._evaluator_digests)
         self._changed_settings: list[str] = []  # a resume may change these freely, but old scores then do not compare
 
@@ -65,8 +65,8 @@ class EvaluationResults:
             for what in changes:
                 self._history.change(what, min(session.last_evaluation, done))
         if REWARD in changes or EPISODES in changes:
-            session.stopping.forget_the_reward()
-            session.checkpoints.scores.start_afresh(session.checkpoints.existing())
+            session.stopping.reset_reward_progress()
+            session.checkpoints.scores.reset(session.checkpoints.existing())
         scored = done if steps is None else done + 1  # an unfinished update keeps the scores that it has
         session.record(Record({what + MARK: scored for what in by_edits if what != JUDGES}))
         if by_edits:
@@ -79,7 +79,7 @@ class EvaluationResults:
     def _evaluator_digests(self) -> list[str]:
         digests = []
         for entry in self.settings.evaluators:
-            code = UsersCode(specs.load(entry.spec, "evaluator") if isinstance(entry.spec, str) else entry.spec)
+            code = CodeFingerprint(specs.load(entry.spec, "evaluator") if isinstance(entry.spec, str) else entry.spec)
             self.session.folder.on_close.append(code.run_has_ended)
             digests.append(entry_digest(masked(stored_entry(entry)), code.digest))
         return digests
@@ -89,7 +89,7 @@ class EvaluationResults:
         return {"scores": scores, "evaluators": self._evaluators, "pass_score": self.settings.pass_score}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._history = History(**json.loads(state["scores"]))
+        self._history = EvaluationHistory(**json.loads(state["scores"]))
         if state["pass_score"] not in ("unknown", self.settings.pass_score):
             self._changed_settings.append(PASS_SCORE)
         if not set(state["evaluators"]) <= set(self._evaluators):  # one more evaluator changes nothing

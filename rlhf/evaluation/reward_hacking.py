@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rlhf.evaluation.pairing import FAILED, Pairing, RowScores, row_scores
 from rlhf.evaluation.statistics import interval
-from rlhf.evaluation.trials import Names, Trial
+from rlhf.evaluation.trials import MetricNames, Trial
 from rlhf.metrics.changes import changed_after
 from rlhf.metrics.degradation import REMEDY
 from rlhf.metrics.summary import mean
@@ -14,7 +14,7 @@ FALSE_ALARMS = 0.05  # the chance, over a whole run, that a judge which stays le
 
 
 def overoptimisation(
-    trials: Sequence[Trial], names: Names, earlier: RowScores, since: str, look: int = 1
+    trials: Sequence[Trial], names: MetricNames, earlier: RowScores, since: str, look: int = 1
 ) -> Iterator[tuple[str, str]]:
     """Each judge that has fallen by more than chance while the reward has risen, and a warning.
 
@@ -36,7 +36,7 @@ def overoptimisation(
 
 
 @dataclass
-class History:
+class EvaluationHistory:
     """What a run's later evaluations are compared with."""
 
     baseline: RowScores = field(default_factory=dict)
@@ -59,7 +59,7 @@ class History:
         self.peaks = {measure: peak for measure, peak in self.peaks.items() if holds(measure) and holds("reward")}
         self.anchor = self.anchor if holds("reward") else {}
 
-    def add(self, iteration: int, trials: Sequence[Trial], names: Names) -> dict[str, str]:
+    def add(self, iteration: int, trials: Sequence[Trial], names: MetricNames) -> dict[str, str]:
         """Returns a warning for each judge that has fallen since the start, or since its best."""
         scores, look = row_scores(trials, names), max(self.count, 1)
         warnings = dict(overoptimisation(trials, names, self.baseline, "the start", look))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from rlhf.env.connected import ConnectedEnv
 from rlhf.episode import ENVIRONMENT, Episode, EpisodeId, Prompt
-from rlhf.evaluation.trials import Names
+from rlhf.evaluation.trials import MetricNames
 from rlhf.hooks.events import CallbackOutput, CallbackSetup, EventDispatcher
 from rlhf.rewards.scorer import Scorer
 from rlhf.rollout.runner import RolloutRunner
@@ -34,14 +34,14 @@ class EvaluationRunner:
         return next(iter(self.specs.values()))
 
     @property
-    def names(self) -> Names:
+    def names(self) -> MetricNames:
         spec = self.spec
         rewards = spec.scorer.names if spec.scorer else []
         judges = spec.judges.names if spec.judges else []
         weights = [reward.entry.weight for reward in spec.scorer.rewards] if spec.scorer else []
         if spec.env.has_environment:
-            return Names([*rewards, ENVIRONMENT], judges, [*weights, 1.0])
-        return Names(rewards, judges, weights)
+            return MetricNames([*rewards, ENVIRONMENT], judges, [*weights, 1.0])
+        return MetricNames(rewards, judges, weights)
 
     def roll_out(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> EvaluationBatch:
         """These episodes of the held-out set `name`. Episode n of a set of P prompts is of the row n mod P."""
@@ -67,7 +67,7 @@ class EvaluationRunner:
         def local_scores() -> list[float | None]:
             scorer.check_columns(prompts[0].columns)
             episodes = [
-                env.with_completion(row, completions[row]) for row in runtime.share(range(len(env)), lambda _: 1)
+                env.with_completion(row, completions[row]) for row in runtime.local_share(range(len(env)), lambda _: 1)
             ]
             return [scores.score for scores in scorer.score(episodes)]
 

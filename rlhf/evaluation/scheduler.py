@@ -85,7 +85,7 @@ class EvaluationScheduler:
                 else:
                     with self._leaving_no_trace():
                         evaluators = self.setup.hooks.evaluators
-                        measurement = self.setup.plan.measure_here(self.runner, evaluators, iteration, has_time)
+                        measurement = self.setup.plan.measure_in_process(self.runner, evaluators, iteration, has_time)
                 record = self.results.record_of(iteration, measurement)
         session.record_evaluation(iteration, record)
 

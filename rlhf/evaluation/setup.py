@@ -97,7 +97,12 @@ class EvaluationSetup:
 
         def scorer(entries: list[RewardEntry], data_sets: list[Sequence[Prompt]]) -> Scorer:
             settings = config.model_copy(update={"reward": entries})
-            options = (envs[0].chat, runtime.pass_tokens(config.micro_batch_tokens), config.trust_remote_code, runtime)
+            options = (
+                envs[0].chat,
+                runtime.tokens_per_micro_batch(config.micro_batch_tokens),
+                config.trust_remote_code,
+                runtime,
+            )
             made = Scorer(settings, *options, self.source.tokenizer.decode, config.system_prompt)
             made.adapt_to(data_sets)
             return made

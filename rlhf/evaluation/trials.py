@@ -45,7 +45,7 @@ class Trial(NamedTuple):
         return None if isinstance(found, Failure) else found
 
 
-class Names(NamedTuple):
+class MetricNames(NamedTuple):
     rewards: Sequence[str] = ()
     judges: Sequence[str] = ()
     weights: Sequence[float] = ()  # of the rewards

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf.errors import TrainingError
 from rlhf.evaluation.runner import EvaluationBatch
-from rlhf.evaluation.trials import Names
+from rlhf.evaluation.trials import MetricNames
 from rlhf.metrics.summary import Metrics
 from rlhf.runtime.worker import Died, Worker
 from rlhf.utils.daemon_executor import in_background
@@ -24,7 +24,7 @@ class WorkerPool:
     def __init__(self, builders: Sequence[Callable[[], Callable[..., Any]]], threads: int) -> None:
         self.snapshot: Path | None = None  # the checkpoint to evaluate, or None for the untrained model
         self.notices: list[str] = []
-        self.names = Names()
+        self.names = MetricNames()
         self._workers = [Worker(builder, threads) for builder in builders]
         self._closed = False
         self._ready = in_background(lambda: self._each([("names",)] * len(self._workers))[0])

@@ -27,7 +27,7 @@ from rlhf.inference.local_engine import LocalEngine
 from rlhf.metrics.console import show_notices
 from rlhf.models.reference import InitialPolicy
 from rlhf.models.trainable_policy import TrainablePolicy
-from rlhf.optim.optimizer import fill_trained
+from rlhf.optim.optimizer import load_trained_weight
 from rlhf.runtime import gpu_affinity, hardware
 from rlhf.runtime.processes import Runtime
 from rlhf.storage import checkpoint_format
@@ -159,7 +159,7 @@ class _Evaluating:
             raise UsageError(f"'{self.policy.model.name_or_path}' has changed since the run began. Put it back.")
         for name, weight in self.policy.module.actor.named_parameters("actor"):
             if weight.requires_grad:
-                fill_trained(weight, name, saved["optimizer"]["weights"])
+                load_trained_weight(weight, name, saved["optimizer"]["weights"])
         state.restore(self.hooks.connectors, saved["hooks"]["connectors"][0])
         state.restore(self.hooks.callbacks, saved["hooks"]["callbacks"][0])
         self.loaded = snapshot

@@ -13,7 +13,7 @@ from rlhf.hooks import reducers
 from rlhf.hooks.interfaces import Reducer
 from rlhf.hooks.state import state_of
 from rlhf.metrics.summary import Metrics, finite
-from rlhf.utils.isolation import INTERRUPTIONS, modes_kept
+from rlhf.utils.isolation import INTERRUPTIONS, preserve_modes
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class MetricsLogger:
                 series = self._series[key] = _Series(method, self._reducer(method))
             series.fresh += values
 
-    @modes_kept()
+    @preserve_modes()
     def reduce(self) -> Metrics:
         """A figure for each key that was ever logged."""
         line: Metrics = {}
@@ -101,7 +101,7 @@ class MetricsLogger:
         rows = {key: (s.method, state_of(s.reducer), s.fresh, s.in_window) for key, s in self._series.items()}
         return {"series": json.dumps(rows)}
 
-    @modes_kept()
+    @preserve_modes()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._series = {}
         for key, (method, kept, fresh, in_window) in json.loads(state["series"]).items():

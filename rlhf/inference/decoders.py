@@ -70,7 +70,7 @@ class ReadyMaskDecoder(CachedDecoder):
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)
-        self._attends_plainly = model_utils.attends_plainly(network.model)
+        self._attends_plainly = model_utils.has_plain_attention(network.model)
 
     def _step_mask(self) -> Tensor:
         return self.mask[:, None, None, :].bool() if self._attends_plainly else self.mask

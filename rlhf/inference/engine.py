@@ -66,7 +66,7 @@ class PolicyWeights(Iterator[tuple[str, Tensor]]):
 
     def __next__(self) -> tuple[str, Tensor]:
         name, weight = next(self._trained)
-        return name, sharding.joined(weight.detach())
+        return name, sharding.full_tensor(weight.detach())
 
 
 class Engine(ABC):

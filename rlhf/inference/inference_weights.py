@@ -20,13 +20,13 @@ class _Layer(NamedTuple):
     def copy(self, compute: torch.dtype) -> model_utils.Forward:
         weight, bias, adapter = matrix(self.base), self.base.bias, self.adapter
         if adapter is None:
-            return matmul.prepared(weight, bias, compute)
+            return matmul.prepacked_linear(weight, bias, compute)
         a, b = adapter.a.weight, adapter.b.weight * adapter.scale
         if compute == torch.float32:
-            return matmul.prepared(torch.addmm(weight, b, a), bias, compute)
+            return matmul.prepacked_linear(torch.addmm(weight, b, a), bias, compute)
         # Merged in half precision, part of a young adapter would be rounded away. So B joins the base as more columns.
-        narrow = matmul.prepared(a, None, compute)
-        joined = matmul.prepared(torch.cat([weight.to(compute), b.to(compute)], dim=1), bias, compute)
+        narrow = matmul.prepacked_linear(a, None, compute)
+        joined = matmul.prepacked_linear(torch.cat([weight.to(compute), b.to(compute)], dim=1), bias, compute)
         return lambda inputs: joined(torch.cat([rounded := inputs.to(compute), narrow(rounded)], dim=-1))
 
 
@@ -41,14 +41,14 @@ class InferenceWeights:
             # Autocast keeps its cast of a trained weight, but casts a frozen one again at every token.
             cast_often = weight.dtype != compute and not weight.requires_grad
             size = weight.numel() * compute.itemsize
-            if (cast_often or matmul.can_prepare(device_type, compute)) and self.size + size <= room:
+            if (cast_often or matmul.can_prepack(device_type, compute)) and self.size + size <= room:
                 self._layers.append(layer)
                 self.size += size
         head = model.get_output_embeddings()
         self.of_head = (  # in half precision, the head makes a copy of its own
             type(head) is nn.Linear
             and compute == torch.float32
-            and matmul.can_prepare(device_type, compute)
+            and matmul.can_prepack(device_type, compute)
             and self.size + 4 * head.weight.numel() <= room
         )
         self.size += 4 * head.weight.numel() if self.of_head else 0

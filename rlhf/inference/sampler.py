@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.batch import by_side
+from rlhf.batch import split_at_length
 from rlhf.chat.completions import CompletionDecoder
 from rlhf.config.model import PolicySettings
 from rlhf.errors import UsageError
@@ -113,7 +113,7 @@ class Sampler:
         waves = []
         for is_cached in (True, False):
             alike = [index for index, row in enumerate(rows) if bool(row.kv_cache and row.kv_cache.tokens) == is_cached]
-            for side in by_side(lengths, alike, self.network.longrope_switch):
+            for side in split_at_length(lengths, alike, self.network.longrope_switch):
                 for wave in self.footprint.waves([lengths[i] for i in side], rows[0].request.max_tokens, budget):
                     waves.append([rows[side[index]] for index in wave])
         return waves

@@ -19,7 +19,7 @@ from rich.text import Text
 
 from rlhf.errors import counted
 from rlhf.metrics.changes import MARK
-from rlhf.metrics.regressions import PART, falls, weighted_name, weights_in, without_prefix
+from rlhf.metrics.regressions import PART, regressions, weighted_name, weights_in, without_prefix
 
 Record = Mapping[str, Any]
 
@@ -200,7 +200,7 @@ def print_result(
     escape_unencodable_output()
     console = Console()
     if before or after:
-        fallen = falls(without_prefix(before), without_prefix(after))
+        fallen = regressions(without_prefix(before), without_prefix(after))
         for fall in fallen:
             console.print(Text(f"warning: {printable(fall.text)}", "bold red"), soft_wrap=True)
         console.print(_metrics_table(before, after, headings, {f"eval/{key}" for fall in fallen for key in fall.keys}))

@@ -10,13 +10,13 @@ SYMPTOMS = (
     ("text/duplicates", 0.5, "of the completions are copies of another"),
     ("text/truncated", 0.5, "of the completions reach max_new_tokens"),
 )
-TEXT_FIGURES = ("episodes", "text/distinct_2", *(key for key, _, _ in SYMPTOMS))
+TEXT_METRICS = ("episodes", "text/distinct_2", *(key for key, _, _ in SYMPTOMS))
 REMEDY = "Read the completions. Then mend the reward, or raise kl.coef."
 SAMENESS = ("text/distinct_2", "text/duplicates")
 UNLESS_FIXED = "Read the completions. Unless the task's answers have a fixed form, mend the reward or raise kl.coef."
 
 
-def rot(first: Metrics, now: Metrics) -> dict[str, str]:
+def degradation_warnings(first: Metrics, now: Metrics) -> dict[str, str]:
     """By figure, a warning for each way in which the text has degraded since `first`."""
     if min(first.get("episodes") or 0, now.get("episodes") or 0) < FEWEST_EPISODES:
         return {}

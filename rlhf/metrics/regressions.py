@@ -15,7 +15,7 @@ WEIGHT = "/weight"
 INVALID = "reward/invalid"
 
 
-class Fall(NamedTuple):
+class Regression(NamedTuple):
     keys: list[str]  # the metrics that fell: the mean and, if that spans all held-out sets, each set's that fell too
     text: str
 
@@ -50,7 +50,7 @@ def is_mostly_invalid(line: Line) -> bool:
     return line.get("reward/merit") is None and 2 * (line.get(INVALID) or 0) > (line.get("episodes") or math.inf)
 
 
-def falls(before: Line, after: Line) -> list[Fall]:
+def regressions(before: Line, after: Line) -> list[Regression]:
     """The rewards that got worse. Each single reward comes before the total."""
     regressions = []
     for name, weight in weights_in(after).items():
@@ -58,13 +58,15 @@ def falls(before: Line, after: Line) -> list[Fall]:
     regressions += _falls_of("reward/mean", "reward", "held-out reward", False, before, after)
     if is_mostly_invalid(after):
         share = f"{after[INVALID]:,.0f} of {after['episodes']:,.0f}"
-        regressions.append(Fall([INVALID], f"{share} held-out episodes have no valid reward, so no gain can be shown."))
+        regressions.append(
+            Regression([INVALID], f"{share} held-out episodes have no valid reward, so no gain can be shown.")
+        )
     return regressions
 
 
-def _falls_of(key: str, stem: str, name: str, is_penalty: bool, before: Line, after: Line) -> list[Fall]:
+def _falls_of(key: str, stem: str, name: str, is_penalty: bool, before: Line, after: Line) -> list[Regression]:
     """One fall over all the held-out sets or, if there is none, one for each set in which the reward fell."""
-    by_set: dict[str, Fall] = {}
+    by_set: dict[str, Regression] = {}
     for held_out in ["", *sets_in(after)]:
         prefix = f"{held_out}/" if held_out else ""
         change = _change(prefix + key, prefix + stem, before, after)
@@ -72,9 +74,11 @@ def _falls_of(key: str, stem: str, name: str, is_penalty: bool, before: Line, af
             continue
         what = f"{name}, whose weight is negative, rose" if is_penalty else f"{name} fell"
         where = f" on the set '{held_out}'" if held_out else ""
-        by_set[held_out] = Fall([prefix + key], f"The {what} by {number(abs(change.size))}{where} ({change.evidence}).")
+        by_set[held_out] = Regression(
+            [prefix + key], f"The {what} by {number(abs(change.size))}{where} ({change.evidence})."
+        )
     if "" in by_set:
-        return [Fall([fall.keys[0] for fall in by_set.values()], by_set[""].text)]
+        return [Regression([fall.keys[0] for fall in by_set.values()], by_set[""].text)]
     return list(by_set.values())
 
 

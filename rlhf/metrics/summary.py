@@ -15,7 +15,7 @@ from rlhf.errors import UsageError
 Metrics = dict[str, float | None]  # no data is None, never NaN or 0
 
 # Of the figures that a reward or an environment gives for only one episode of a batch, so that it cannot bloat the log.
-MOST_RARE_FIGURES = 256
+MAX_RARE_METRICS = 256
 LONGEST_RARE_NAME = 200
 
 
@@ -80,7 +80,7 @@ def averaged(episodes: Sequence[Episode], reward_names: Sequence[str]) -> dict[s
 def _extras(episodes: Sequence[Episode], reward_names: Sequence[str]) -> list[str]:
     counts = Counter(name for episode in episodes for name in episode.parts if name not in reward_names)
     rare = sorted(name for name, count in counts.items() if count == 1 and len(name) <= LONGEST_RARE_NAME)
-    return sorted([*(name for name, count in counts.items() if count > 1), *rare[:MOST_RARE_FIGURES]])
+    return sorted([*(name for name, count in counts.items() if count > 1), *rare[:MAX_RARE_METRICS]])
 
 
 def _repeated_trigrams(ids: list[int]) -> list[float]:

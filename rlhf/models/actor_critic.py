@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import Batch, by_side
+from rlhf.batch import Batch, split_at_length
 from rlhf.config.model import PolicySettings
 from rlhf.models.critic import ValueHead
 from rlhf.models.log_probs import action_log_probs
@@ -54,7 +54,9 @@ class ActorCritic(nn.Module):
         trunk = self.critic if self.critic is not None and not self.critic.packs else self.actor
         sides = [rows]
         for own in filter(None, [self.actor, self.critic]):  # each may have a switch of its own
-            sides = [part for side in sides for part in by_side(batch.lengths.tolist(), side, own.longrope_switch)]
+            sides = [
+                part for side in sides for part in split_at_length(batch.lengths.tolist(), side, own.longrope_switch)
+            ]
         return [plan for side in sides for plan in trunk.micro_batches(batch, budget, side)]
 
 

@@ -14,7 +14,7 @@ from rlhf.errors import UsageError
 from rlhf.models import model_utils, pretrained
 from rlhf.models.loading import ModelSource, language_model_class, load_model
 from rlhf.models.network import Backbone
-from rlhf.models.trainable_weights import choose_weights, refuse_idle_settings
+from rlhf.models.trainable_weights import refuse_idle_settings, set_trainable_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
@@ -106,7 +106,7 @@ def load_critic(
         fingerprint = model_utils.fingerprint(model)
         score = copy.deepcopy(model.score).float().requires_grad_(False) if hasattr(model, "score") else None
         refuse_idle_settings(model, settings, source.is_new_run)
-        choose_weights(model, settings, seed)
+        set_trainable_weights(model, settings, seed)
     trunk = Backbone(model)
     for child, module in list(trunk.model.named_children()):
         if module is not trunk.model.base_model:  # an output layer, which a critic never runs
@@ -118,7 +118,7 @@ def _copy_of(policy: Any, sharded: bool) -> Any:
     """Frozen weights are the policy's own. Sharding copies each weight that it splits, so those start as views."""
     reused: dict[int, Any] = {}
     for weight in policy.parameters():
-        if sharded and sharding.can_split(weight):
+        if sharded and sharding.can_shard(weight):
             reused[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
         elif not weight.requires_grad:
             reused[id(weight)] = weight

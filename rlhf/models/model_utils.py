@@ -61,7 +61,7 @@ def weights_in_blocks(model: Any) -> set[Tensor]:
     return {weight for block in blocks(model) for weight in block.parameters()}
 
 
-def attends_plainly(model: Any) -> bool:
+def has_plain_attention(model: Any) -> bool:
     """Whether each block attends to all that came before, with torch's attention, and has no other memory of it."""
     config = model.config.get_text_config()
     if model.config._attn_implementation != "sdpa" or any(getattr(config, name, None) for name in SET_IN_LATE):

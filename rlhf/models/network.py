@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from rlhf.batch import Batch, by_side, micro_batches, packed_batches
+from rlhf.batch import Batch, micro_batches, packed_batches, split_at_length
 from rlhf.models import model_utils, pretrained
 from rlhf.models.activation_checkpointing import checkpoint_activations
 from rlhf.models.centred_head import centred
@@ -84,7 +84,7 @@ class Backbone(nn.Module):
     def _inputs(self, batch: Batch, whole_rows: bool) -> tuple[dict[str, Tensor], Tensor]:
         """For one pass. And [B, T]: where each token that it reads is among its flattened outputs."""
         if self.packs:
-            packing = self.packing(batch.whole_tokens() if whole_rows else batch.read_tokens())
+            packing = self.packing(batch.unpadded_tokens() if whole_rows else batch.input_tokens())
             return packing.inputs(), packing.places
         tokens = batch.tokens if whole_rows else batch.tokens[:, :-1]
         places = torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape)
@@ -97,10 +97,10 @@ class Backbone(nn.Module):
         """These rows, for `action_hidden_states`."""
         lengths = batch.lengths.tolist()
         if self.packs:
-            plan = partial(packed_batches, batch.read_tokens(), batch.groups.tolist(), budget)
+            plan = partial(packed_batches, batch.input_tokens(), batch.groups.tolist(), budget)
         else:
             plan = partial(micro_batches, lengths, budget)
-        return [own for side in by_side(lengths, rows, self.longrope_switch) for own in plan(side)]
+        return [own for side in split_at_length(lengths, rows, self.longrope_switch) for own in plan(side)]
 
 
 class Network(Backbone):
@@ -127,7 +127,7 @@ class Network(Backbone):
         if is_bare and torch.is_autocast_enabled(self.device.type):
             project = centred(layer, self.typical_hidden_state, keeps_level=bool(self._cap))
         elif is_bare and copied:
-            project = matmul.prepared(layer.weight, layer.bias, torch.float32)
+            project = matmul.prepacked_linear(layer.weight, layer.bias, torch.float32)
         elif is_bare:
             project = partial(matmul.linear, weight=layer.weight, bias=layer.bias)
         return lambda hidden_states: self.finish(project(hidden_states).float())

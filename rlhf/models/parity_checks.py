@@ -70,7 +70,7 @@ def enable_fast_paths(trunk: Backbone, probe: list[int]) -> None:
 
         trunk.fuses_adapters = model_utils.has_adapter(trunk.model)
         trunk.fuses_adapters = trunk.fuses_adapters and is_exact()
-        trunk.packs = model_utils.attends_plainly(trunk.model)
+        trunk.packs = model_utils.has_plain_attention(trunk.model)
         trunk.packs = trunk.packs and is_exact()
 
 
@@ -90,7 +90,7 @@ def mismatch(measure_error: Callable[[], float], network: Backbone) -> str | Non
     try:
         error = measure_error()
     except Exception as exception:  # an architecture that we have never seen may fail in any way
-        if memory.ran_out(exception):
+        if memory.is_out_of_memory(exception):
             raise
         return brief(exception)
     tolerance = 0.05 if torch.is_autocast_enabled(network.device.type) else 2e-4

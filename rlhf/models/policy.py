@@ -23,7 +23,7 @@ class Policy:
     def __init__(self, source: ModelSource, micro_batch_tokens: int | None, runtime: Runtime) -> None:
         self.runtime = runtime
         self.tokenizer = source.tokenizer
-        self.micro_batch_tokens = runtime.pass_tokens(micro_batch_tokens)
+        self.micro_batch_tokens = runtime.tokens_per_micro_batch(micro_batch_tokens)
         self.probe = probe_tokens(source)
         self.model: Any = self._load(source)
         with self.for_inference(), pretrained.quiet():
@@ -33,7 +33,7 @@ class Policy:
         model = source.load(self.runtime.dtype, self.runtime.device)
         self.fingerprint = model_utils.fingerprint(model)
         fuse_activations(model)
-        checked_network(model)
+        causal_network(model)
         return nn.Module.to(model, self.runtime.device).eval()  # transformers' own `to` refuses some quantised models
 
     @contextmanager
@@ -57,7 +57,7 @@ class Policy:
         return [by_row[row] for row in range(len(episodes))]
 
 
-def checked_network(model: Any) -> Network:
+def causal_network(model: Any) -> Network:
     network = Network(model)
     if network.output_layer is None:
         raise UsageError(

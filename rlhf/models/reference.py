@@ -84,7 +84,7 @@ class InitialPolicy(ModelReference):
 
     def __init__(self, network: Network, compute: torch.dtype, storage: Storage) -> None:
         super().__init__(network)
-        sharded = {weight for weight in model_utils.weights_in_blocks(network.model) if sharding.is_split(weight)}
+        sharded = {weight for weight in model_utils.weights_in_blocks(network.model) if sharding.is_sharded(weight)}
         self._offload = DiskOffload() if storage == "disk" else None
 
         def copy(weight: Tensor) -> Tensor:
@@ -104,8 +104,10 @@ class InitialPolicy(ModelReference):
         """
         with self._offload.loaded() if self._offload else nullcontext():
             for parameters, name, values in self._in_blocks:
-                parameters[name].detach().copy_(sharding.joined(values))
-            whole = {values: sharding.joined(values) for values in dict.fromkeys(item.values for item in self._others)}
+                parameters[name].detach().copy_(sharding.full_tensor(values))
+            whole = {
+                values: sharding.full_tensor(values) for values in dict.fromkeys(item.values for item in self._others)
+            }
             self._gathered = [item._replace(values=whole[item.values]) for item in self._others]
             try:
                 with super().loaded(policy_head):

@@ -100,7 +100,7 @@ class SavedAdapter:
                         weight.data = weight.data.float()
                 report = model.load_adapter(folder, "default", is_trainable=True, torch_device="cpu")
         except (ValueError, KeyError, IndexError, TypeError, RuntimeError) as error:
-            if memory.ran_out(error):
+            if memory.is_out_of_memory(error):
                 raise
             raise self.misfit(str(error)) from error
         # After a resize, peft saves a layer of `modules_to_save` a second time, under a name that it never reads.

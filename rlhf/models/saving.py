@@ -23,7 +23,7 @@ ADAPTER_PARTS = re.compile(r"\.(lora_|modules_to_save|original_module|trainable_
 
 
 def save(model: Any, source: ModelSource, weights: dict[str, Tensor], stop_ids: Collection[int], folder: Path) -> None:
-    """The model or its adapter, with `weights` from `whole_weights`."""
+    """The model or its adapter, with `weights` from `gather_weights`."""
     inner = model_utils.unwrapped(model)
     original = inner.generation_config
     inner.generation_config = _generation_config(original, stop_ids)
@@ -105,7 +105,7 @@ def _save_adapter(model: Any, source: ModelSource, weights: dict[str, Tensor], f
     config.save_pretrained(folder)
 
 
-def whole_weights(model: Any) -> dict[str, Tensor]:
+def gather_weights(model: Any) -> dict[str, Tensor]:
     """Collective. A tied weight stays one tensor. The blocks' matrices under an adapter are left out."""
     in_blocks = model_utils.weights_in_blocks(model) if model_utils.has_adapter(model) else set()
     weights: dict[str, Tensor] = {}
@@ -114,7 +114,7 @@ def whole_weights(model: Any) -> dict[str, Tensor]:
         if tensor in in_blocks and tensor.ndim > 1 and not tensor.requires_grad and not ADAPTER_PARTS.search(name):
             continue
         if id(tensor) not in seen:
-            seen[id(tensor)] = sharding.whole(tensor) if sharding.is_split(tensor) else tensor.detach()
+            seen[id(tensor)] = sharding.gather_to_main(tensor) if sharding.is_sharded(tensor) else tensor.detach()
         weights[name] = seen[id(tensor)]
     return weights
 

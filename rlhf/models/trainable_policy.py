@@ -15,9 +15,9 @@ from rlhf.models.lora import refuse_bypassed_entries
 from rlhf.models.network import Backbone, fuse_activations
 from rlhf.models.parity_checks import enable_fast_paths
 from rlhf.models.placement import place
-from rlhf.models.policy import Policy, checked_network
+from rlhf.models.policy import Policy, causal_network
 from rlhf.models.router_loss import RouterLoss
-from rlhf.models.trainable_weights import check_tuning, choose_weights
+from rlhf.models.trainable_weights import check_tuning, set_trainable_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
@@ -46,8 +46,8 @@ class TrainablePolicy(Policy):
         model = source.load(runtime.dtype, runtime.device, runtime.sharded)
         self.fingerprint = model_utils.fingerprint(model)
         fuse_activations(model)
-        choose_weights(model, config, config.seed)
-        network = checked_network(model)
+        set_trainable_weights(model, config, config.seed)
+        network = causal_network(model)
         critic, score, self.critic_fingerprint = load_critic(model, source, config, config.seed, runtime)
         width = critic.model.config.get_text_config().hidden_size if critic else network.output_layer.weight.shape[-1]
         head = ValueHead(width, score).to(runtime.device) if self._has_critic else None

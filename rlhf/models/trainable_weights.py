@@ -55,7 +55,7 @@ def skeleton_with_adapter(source: ModelSource, dtype: torch.dtype = torch.float3
     return model
 
 
-def choose_weights(model: Any, settings: ModelSettings, seed: int) -> None:
+def set_trainable_weights(model: Any, settings: ModelSettings, seed: int) -> None:
     """Add the adapter, set `requires_grad`, and switch dropout off."""
     if model_utils.has_adapter(model):
         model.set_adapter(model_utils.active_adapters(model)[0])  # an adapter loaded for inference is frozen

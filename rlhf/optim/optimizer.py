@@ -32,7 +32,7 @@ def lr_factor(decay: str, warmup: int, done: int, total: int) -> float:
     return decays[decay]
 
 
-def fill_trained(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows | None]) -> None:
+def load_trained_weight(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows | None]) -> None:
     """Copy a checkpoint's values into the weight. It has None for one that is to stay new."""
     if (rows := stored[name]) is not None:
         sharding.fill(weight, rows)
@@ -48,7 +48,7 @@ class Optimizer:
         self.critic = head + trunk
         rates = {"policy": 0.0, "head": VALUE_HEAD_LR if trunk else critic_rate, "trunk": critic_rate}
         groups: list[dict[str, Any]] = [
-            {"params": [w for w in weights if sharding.is_split(w) == split], "lr": rates[part], "part": part}
+            {"params": [w for w in weights if sharding.is_sharded(w) == split], "lr": rates[part], "part": part}
             for part, weights in zip(rates, (self.policy, head, trunk), strict=True)
             for split in (False, True)  # one fused step cannot take both kinds
         ]
@@ -85,7 +85,9 @@ class Optimizer:
     @staticmethod
     def _multiply_gradients(weights: list[nn.Parameter], factor: float) -> None:
         if weights and factor != 1:
-            torch._foreach_mul_([sharding.local(weight.grad) for weight in weights if weight.grad is not None], factor)
+            torch._foreach_mul_(
+                [sharding.local_shard(weight.grad) for weight in weights if weight.grad is not None], factor
+            )
 
     def _adapt_loss_scale(self, finite: bool) -> None:
         self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
@@ -104,7 +106,7 @@ class Optimizer:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, weight in self.weights.items():
-            fill_trained(weight, name, state["weights"])
+            load_trained_weight(weight, name, state["weights"])
             if saved := state["adam"][name]:
                 moments = {
                     key: sharding.fill(torch.empty_like(weight), saved[key]) for key in ("exp_avg", "exp_avg_sq")

@@ -15,7 +15,7 @@ from rlhf.metrics.changes import MARK, changed_after, changes_in
 from rlhf.metrics.regressions import PART, WEIGHT, without_prefix
 from rlhf.redaction import masked
 from rlhf.storage.run_files import CONFIG, LOGS, Record, command_of, model_iteration, records, without_keywords
-from rlhf.storage.run_settings import read_settings, trained_with
+from rlhf.storage.run_settings import checkpoint_settings, read_settings
 from rlhf.utils.yaml_files import read_yaml
 
 FINGERPRINTS = "fingerprints.json"
@@ -91,7 +91,7 @@ def _prefix(key: str) -> str:
 def read(folder: Path, otherwise: State = "unfinished") -> StoredRun:
     """`otherwise` is the run's state if it has not finished."""
     try:
-        settings = masked(read_settings(folder) if trained_with(folder) else read_yaml(folder / CONFIG))
+        settings = masked(read_settings(folder) if checkpoint_settings(folder) else read_yaml(folder / CONFIG))
         logs = [list(records(folder / name)) for name in LOGS]
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"'{folder}' is no run folder ({brief(error)}). Give the output of a run.") from None

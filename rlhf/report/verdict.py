@@ -7,7 +7,16 @@ from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 from rlhf.metrics.changes import changed_after, changes_in
-from rlhf.metrics.regressions import INVALID, PART, falls, is_mostly_invalid, number, sets_in, weighted_name, weights_in
+from rlhf.metrics.regressions import (
+    INVALID,
+    PART,
+    is_mostly_invalid,
+    number,
+    regressions,
+    sets_in,
+    weighted_name,
+    weights_in,
+)
 from rlhf.report.run import Metrics, StoredRun
 
 HARDLY_MOVED = 0.1  # nats of KL per sequence
@@ -74,7 +83,7 @@ def verdict_of(run: StoredRun) -> Verdict:
         tone, headline = _judge_loss(before, after)
         facts = _facts_of_supervised(before, after)
     in_headline = (INVALID, "reward/mean") if "reward/gain" in after else (INVALID,)
-    fallen = [fall.text for fall in falls(before, after) if fall.keys[0] not in in_headline]
+    fallen = [fall.text for fall in regressions(before, after) if fall.keys[0] not in in_headline]
     if fallen:
         tone = "bad"
         headline = " ".join([*fallen[:MOST_FALLS], headline])

@@ -99,20 +99,22 @@ class Classifier:
 
     def _make_reader(
         self, name: str, options: dict[str, Any], tokenizer: Any, system_prompt: str | None
-    ) -> model_input.Reader:
+    ) -> model_input.RewardEncoder:
         has_labels = self.label is not None
-        default_layout = self._trained_with.get("layout") or model_input.usual_layout(self.model, tokenizer, has_labels)
+        default_layout = self._trained_with.get("layout") or model_input.default_layout(
+            self.model, tokenizer, has_labels
+        )
         if default_layout == "text" and not self._trained_with and _cross_encoder_activation(self.model.config):
             default_layout = "pair"
         layout = options.get("layout", default_layout)
         possible = model_input.possible_layouts(tokenizer)
         if set(options) - {"layout"} or layout not in possible:
             raise UsageError(f"The reward model '{name}' got kwargs {options}. It takes 'layout', one of {possible}.")
-        return model_input.Reader(
+        return model_input.RewardEncoder(
             self.model,
             tokenizer,
             layout,
-            cuts_as_stock=bool(self._trained_with),
+            truncates_like_tokenizer=bool(self._trained_with),
             system_prompt=(system_prompt if layout == "chat" else None) or self._trained_with.get("system_prompt"),
             chat_template_kwargs=self._trained_with.get("chat_template_kwargs", {}),
         )

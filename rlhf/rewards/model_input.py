@@ -30,13 +30,13 @@ def possible_layouts(tokenizer: Any) -> list[str]:
     return [layout for layout in LAYOUTS if layout != "chat" or tokenizer.chat_template]
 
 
-def usual_layout(model: Any, tokenizer: Any, has_labels: bool = False) -> str:
+def default_layout(model: Any, tokenizer: Any, has_labels: bool = False) -> str:
     if tokenizer.chat_template:
         return "chat"
     return "text" if is_decoder(model) or has_labels else "pair"
 
 
-class Reader:
+class RewardEncoder:
     """Encodes texts in one of the `LAYOUTS`, and truncates them to the model's context window."""
 
     def __init__(
@@ -45,12 +45,12 @@ class Reader:
         tokenizer: Any,
         layout: str,
         separator: str = "",
-        cuts_as_stock: bool = False,
+        truncates_like_tokenizer: bool = False,
         system_prompt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] = {},
     ) -> None:
-        """With `cuts_as_stock`, a long text is truncated as the tokenizer would with `truncation=True`."""
-        self.cuts_as_stock = cuts_as_stock
+        """With `truncates_like_tokenizer`, a long text is truncated as the tokenizer would with `truncation=True`."""
+        self.truncates_like_tokenizer = truncates_like_tokenizer
         self.tokenizer = tokenizer
         self.layout = layout
         self.separator = separator
@@ -88,7 +88,7 @@ class Reader:
         if self.renderer:
             text = rendered(self.renderer, replace(prompt, content=content), answer, is_trained_on)
             ids = self.markup.encode(text)
-            return self._truncated(ids[-self.window :] if self.cuts_as_stock else ids)
+            return self._truncated(ids[-self.window :] if self.truncates_like_tokenizer else ids)
         messages = with_answer(content, answer)
         answer_start = len(messages) - len(as_messages(answer))
         try:
@@ -101,7 +101,7 @@ class Reader:
         if self.layout == "pair":
             needed = len(self.markup.encode(self.markup.escaped(completion)))
             needed += self.tokenizer.num_special_tokens_to_add(pair=True)
-            strategy = "only_first" if needed < self.window and not self.cuts_as_stock else "longest_first"
+            strategy = "only_first" if needed < self.window and not self.truncates_like_tokenizer else "longest_first"
             # Only in a batch does an empty completion still count as the second text of a pair.
             pair = self.tokenizer([question], [completion], truncation=strategy, **options)
             return {key: rows[0] for key, rows in pair.items()}

@@ -15,12 +15,12 @@ from rlhf.rewards.conventions import BUILT_IN_KEYWORDS, Case, Signature, Trainer
 from rlhf.rewards.event_loops import EventLoops
 from rlhf.rewards.remote import Remote, RemoteSignature
 from rlhf.rewards.reward import Outcome, Reward
-from rlhf.rewards.specs import is_url, load_function, made_function, names_a_function
-from rlhf.rewards.timeouts import Processes, call_here, is_async
+from rlhf.rewards.specs import build_reward, is_url, load_function, names_a_function
+from rlhf.rewards.timeouts import ProcessPool, call_in_process, is_async
 from rlhf.runtime import memory
 from rlhf.runtime.processes import Runtime
 from rlhf.utils.daemon_executor import in_background
-from rlhf.utils.isolation import isolated, modes_kept
+from rlhf.utils.isolation import isolated, preserve_modes
 from rlhf.utils.specs import name_of
 
 ASYNC_AT_ONCE = 16
@@ -77,7 +77,7 @@ class Scorer:
     def _add_remote(self, entry: RewardEntry, policy_chats: bool) -> None:
         remote = Remote(entry)
         signature = RemoteSignature(self._free_name(entry, remote.name), entry, policy_chats)
-        run = partial(call_here, remote, None, lambda error: isinstance(error, UsageError), loops=REMOTE_LOOPS)
+        run = partial(call_in_process, remote, None, lambda error: isinstance(error, UsageError), loops=REMOTE_LOOPS)
         self.rewards.append(Reward(signature, run, entry.concurrency or ASYNC_AT_ONCE, in_background=True))
         self.fingerprints.append(remote.url)
 
@@ -87,20 +87,25 @@ class Scorer:
         signature = Signature(self._free_name(entry, label or Path(model).name), classifier, plain)
         signature.reads_one_answer = True
         # Neither a refused prompt nor a lack of memory is the fault of a completion.
-        run = partial(call_here, classifier, None, lambda error: isinstance(error, UsageError) or memory.ran_out(error))
+        run = partial(
+            call_in_process,
+            classifier,
+            None,
+            lambda error: isinstance(error, UsageError) or memory.is_out_of_memory(error),
+        )
         self.rewards.append(Reward(signature, run, 1, in_background=False))
         self.classifiers.append(classifier)
         self.fingerprints.append(classifier.fingerprint)
 
     def _add_function(self, entry: RewardEntry) -> None:
         given = load_function(entry.spec) if isinstance(entry.spec, str) else entry.spec
-        name, function = self._free_name(entry, name_of(given)), made_function(given, entry.kwargs)
+        name, function = self._free_name(entry, name_of(given)), build_reward(given, entry.kwargs)
         self.functions[len(self.fingerprints)] = given
         self.fingerprints.append("")
         at_once = entry.concurrency or (ASYNC_AT_ONCE if is_async(function) else 1)
-        run: Callable[..., Any] = partial(call_here, function, entry.timeout, lambda _: False)
+        run: Callable[..., Any] = partial(call_in_process, function, entry.timeout, lambda _: False)
         if entry.timeout and not is_async(function):
-            run = Processes(name, partial(made_function, entry.spec, entry.kwargs), at_once, entry.timeout)
+            run = ProcessPool(name, partial(build_reward, entry.spec, entry.kwargs), at_once, entry.timeout)
         signature = Signature(name, function, entry if function is given else entry.model_copy(update={"kwargs": {}}))
         self.rewards.append(Reward(signature, run, at_once, bool(entry.timeout) or is_async(function) or at_once > 1))
 
@@ -145,7 +150,7 @@ class Scorer:
             cases.append(Case(*said, episode.columns, prompt, query, episode.messages))
         return cases
 
-    @modes_kept()
+    @preserve_modes()
     def _outcomes(self, cases: Sequence[Case], state: TrainerState) -> list[tuple[Outcome, ...]]:
         """For each case, one from each reward. Those that wait for something else run beside the rest."""
         wanted = threading.Event()

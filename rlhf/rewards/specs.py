@@ -32,7 +32,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     return function
 
 
-def made_function(spec: str | Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[..., Any]:
+def build_reward(spec: str | Callable[..., Any], keywords: Mapping[str, Any]) -> Callable[..., Any]:
     """The callable that scores: the function itself, or what it returns if it is a class or a factory."""
     function = load_function(spec) if isinstance(spec, str) else spec
     if not makes_a_reward(function, keywords):

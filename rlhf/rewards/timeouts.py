@@ -51,7 +51,7 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def call_here(
+def call_in_process(
     function: Callable[..., Any],
     timeout: float | None,
     should_raise: Callable[[BaseException], bool],
@@ -128,7 +128,7 @@ def too_slow(timeout: float | None) -> Failure:
     return Failure(f"took over {timeout:g} s")
 
 
-class Processes:
+class ProcessPool:
     """A pool of subprocesses with a copy of the function each. Unlike a thread, one that times out can be killed."""
 
     def __init__(self, name: str, make_function: Callable[[], Callable[..., Any]], count: int, timeout: float) -> None:
@@ -161,4 +161,4 @@ def _build_handler(pickled: bytes, placement: Placement) -> Callable[[RewardCall
     """Runs in the subprocess. The handler takes a call, or None as a ping."""
     placement.adopt()  # first, since unpickling imports the user's modules
     function = cloudpickle.loads(pickled)()
-    return lambda call: None if call is None else call_here(function, None, lambda _: False, call)
+    return lambda call: None if call is None else call_in_process(function, None, lambda _: False, call)

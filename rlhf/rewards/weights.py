@@ -35,7 +35,7 @@ class RewardWeights:
             values = weight.data.to(torch.float32 if weight in head_weights else dtype)
             if reward_device == "offload":
                 offloaded[weight] = values
-            elif is_sharded and sharding.can_split(weight):
+            elif is_sharded and sharding.can_shard(weight):
                 offloaded[weight] = sharding.split(values, runtime)
             else:
                 weight.data = values.to(self.device)

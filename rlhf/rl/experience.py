@@ -52,14 +52,14 @@ def _with_values(batch: Batch, experience: Experience, policy: TrainablePolicy, 
     rows = list(local)
     hidden_states: list[Tensor] = []
 
+    @memory.advice("reference")
     def moments() -> list[tuple[Moments, Moments]]:
         if not local:
             return []
         if critic is None:
             hidden_states.extend(of_policy[episode.id] for episode in local.values())
         else:
-            with memory.advice("reference"):
-                hidden_states.extend(policy.hidden_states(list(local.values()), critic))
+            hidden_states.extend(policy.hidden_states(list(local.values()), critic))
         flat = torch.cat(hidden_states)
         returns = rewards_to_go(batch.rewards[rows], batch.mask[rows], gamma)[batch.mask[rows]]
         return [(Moments.of(flat), Moments.of(returns - head.start(flat).cpu()))]

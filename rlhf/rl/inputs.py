@@ -13,10 +13,10 @@ from rlhf.env.encoding import PromptEncoder
 from rlhf.errors import UsageError
 from rlhf.evaluation.held_out import (
     HELD_OUT_PROMPTS,
+    evaluated_rows,
     held_out_fingerprint,
-    played_rows,
-    point_out_overlap,
     read_held_out,
+    warn_of_overlap,
 )
 from rlhf.evaluation.setup import EvaluationSetup, Hooks, read_options
 from rlhf.rl.algorithm_choice import chosen
@@ -53,7 +53,7 @@ def read_inputs(config: Config) -> Inputs:
     _point_out_odd_settings(config)
     has_one_prompt = config.eval_prompts is None and training is rows  # `hold_out` has said so
     says_so = config.evaluation.every > 0 and not has_one_prompt
-    shared = point_out_overlap(training, held_out, says_so, env.has_environment)
+    shared = warn_of_overlap(training, held_out, says_so, env.has_environment)
     return Inputs(evaluation, env, rows, shared, algorithm, stored)
 
 
@@ -68,7 +68,7 @@ def split(rows: Prompts, config: Config, options: ReadOptions, stored: StoredDat
     if seeded := stored.seeded_split(rows, HELD_OUT_PROMPTS, config.seed, by_columns):
         return seeded[0], {"": seeded[1]}
     training, held_out = hold_out(rows, by_columns)
-    return training, {"": played_rows(training, held_out, by_columns)}
+    return training, {"": evaluated_rows(training, held_out, by_columns)}
 
 
 def _refuse_idle_settings(config: Config, env: ConnectedEnv) -> None:

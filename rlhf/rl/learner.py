@@ -142,14 +142,14 @@ class Learner:
     def _rows_by_rank(self, batch: Batch, rows: list[int]) -> list[list[int]]:
         """Only a packed pass gains from a group that stays on one process."""
         if all(backbone.packs for backbone in (self.module.actor, self.module.critic) if backbone is not None):
-            return grouped_shares(batch.whole_tokens(), batch.groups.tolist(), rows, self.runtime.size)
-        return balanced_shares(batch.lengths.tolist(), rows, self.runtime.size)
+            return grouped_shares(batch.unpadded_tokens(), batch.groups.tolist(), rows, self.runtime.world_size)
+        return balanced_shares(batch.lengths.tolist(), rows, self.runtime.world_size)
 
     def backward(self, batch: Batch, rows: list[int], kl_coef: float, train_actor: bool) -> list[float]:
         """Collective: add this process's part of the minibatch's gradient. Returns each mean in MEASURED."""
         unmasked = self._unmasked(batch, rows)
         actions = int(batch.mask[unmasked].sum())  # of all processes: an action weighs the same, wherever it runs
-        budget = self.runtime.pass_tokens(self.config.micro_batch_tokens)
+        budget = self.runtime.tokens_per_micro_batch(self.config.micro_batch_tokens)
         plans = [self.module.micro_batches(batch, budget, share) for share in self._rows_by_rank(batch, unmasked)]
 
         def micro_batch_loss(micro_batch: list[int]) -> tuple[Tensor, Tensor]:

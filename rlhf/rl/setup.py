@@ -29,13 +29,13 @@ from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import tracker
 from rlhf.session import first_release
 from rlhf.session.fingerprints import RunIdentity, tokenizer_digest
-from rlhf.session.launch import of_this_launch, require_the_same_everywhere
+from rlhf.session.launch import launch_settings, require_same_on_all_ranks
 from rlhf.session.resume import checkpoint_to_resume
 from rlhf.session.run_folder import RunFolder
 from rlhf.session.session import SessionSetup
 from rlhf.session.stored_settings import run_folder, stored_model
 from rlhf.utils import specs
-from rlhf.utils.code_identity import UsersCode
+from rlhf.utils.code_identity import CodeFingerprint
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
     fingerprints["tokens, stop tokens or chat template"] = tokenizer_digest(
         env.tokenizer, env.fingerprinted_stop_ids, env.chat
     )
-    require_the_same_everywhere(
+    require_same_on_all_ranks(
         dotted(folder.settings) | fingerprints | {"local engine": config.engine == LOCAL}, runtime
     )
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
@@ -84,7 +84,7 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
         reference = storage and InitialPolicy(policy.network, runtime.dtype, storage)
         engine = users_engine or LocalEngine(policy, config)
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
-        require_the_same_everywhere(fingerprints, runtime)
+        require_same_on_all_ranks(fingerprints, runtime)
         runtime.gather(lambda: workers[0].workers().wait_until_ready() if workers else None)
         on_error.pop_all()
 
@@ -129,7 +129,7 @@ def _reward_fingerprints(
     return runtime.on_main(lambda: fingerprints | {"on_invalid_reward": config.on_invalid_reward})
 
 
-def _users_code(config: Config, inputs: Inputs, scorer: Scorer) -> dict[str, UsersCode]:
+def _users_code(config: Config, inputs: Inputs, scorer: Scorer) -> dict[str, CodeFingerprint]:
     """By setting: all that decides what is learned, or how it is scored."""
     hooks = inputs.evaluation.hooks
     loaded: dict[str, Any] = {f"reward[{index}]": function for index, function in scorer.functions.items()}
@@ -144,7 +144,7 @@ def _users_code(config: Config, inputs: Inputs, scorer: Scorer) -> dict[str, Use
             loaded[name] = spec
         elif not is_url(spec) and names_a_function(spec):
             loaded[name] = specs.load(spec, name)
-    return {name: UsersCode(value) for name, value in loaded.items()}
+    return {name: CodeFingerprint(value) for name, value in loaded.items()}
 
 
 def _resolved(config: Config, source: ModelSource, env: TextEnv, algorithm: Algorithm, runtime: Runtime) -> Config:
@@ -153,7 +153,7 @@ def _resolved(config: Config, source: ModelSource, env: TextEnv, algorithm: Algo
     critic = config.critic.model_copy(update={"model": critic_model(config), "learning_rate": critic_rate})
     resolved: dict[str, Any] = {"prompt_format": "chat" if env.chat else "text", "learning_rate": rate}
     resolved |= {"critic": critic} if algorithm.needs_critic else {}
-    return config.model_copy(update=resolved | of_this_launch(config, runtime))
+    return config.model_copy(update=resolved | launch_settings(config, runtime))
 
 
 def critic_model(config: Config) -> str:

@@ -43,7 +43,7 @@ class Trainer:
         if not isinstance(config, Config):
             raise UsageError(f"Trainer got a {type(config).__name__}. Give it rlhf.Config(**settings).")
         runtime = Runtime(config)
-        with runtime.together(), runtime.loading():
+        with runtime.failing_together(), runtime.loading():
             console.show_notices(runtime.is_main, config.progress)
             inputs = read_inputs(config)
             check_before_loading(inputs)
@@ -139,4 +139,4 @@ class Trainer:
 
     def _model_writer(self) -> Callable[[Path], None]:
         stop_ids = self.session.setup.identity.stop_ids
-        return partial(saving.save, self.model, self._source, saving.whole_weights(self.model), stop_ids)
+        return partial(saving.save, self.model, self._source, saving.gather_weights(self.model), stop_ids)

@@ -57,7 +57,9 @@ class RolloutRunner:
         """Every process gives the same fresh episodes. One that has not ended within `budget` tokens is not scored."""
         spec = self.spec
         spec.policy.model.eval()  # the user holds the model too, and may have changed its mode
-        local = self.runtime.share(episodes, lambda e: len(e.tokens) + spec.env.max_new_tokens, attrgetter("group"))
+        local = self.runtime.local_share(
+            episodes, lambda e: len(e.tokens) + spec.env.max_new_tokens, attrgetter("group")
+        )
         with self._stage("sample", spec.engine.awake()):
             sampled = self._attempt("sample", partial(sample_episodes, spec, local, self.events, budget))
         hidden_states = {}

@@ -42,7 +42,7 @@ def sample_episodes(
     with ExitStack() as stack:
         # Connectors, callbacks and environments run between the turns, and must leave torch's modes as they are.
         with isolated(spec.policy.model):
-            respond = stack.enter_context(env.playing(episodes, spec.seed, budget))
+            respond = stack.enter_context(env.running(episodes, spec.seed, budget))
             for episode in episodes:
                 events.fire("on_episode_start", episode)
         while live := [episode for episode in episodes if episode.ending is None]:

@@ -21,7 +21,7 @@ class CpuOffload:
         """Inside, the weights are unsharded and on the device. If they are sharded, entering is collective."""
         try:
             for weight, values in self._weights:
-                weight.data = sharding.joined(values).to(self.device)
+                weight.data = sharding.full_tensor(values).to(self.device)
             yield
         finally:
             self._release()

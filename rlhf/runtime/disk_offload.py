@@ -23,7 +23,7 @@ class DiskOffload:
     @torch.no_grad()  # with gradients on, a DTensor's local shard is a new view at each call
     def put(self, tensor: Tensor) -> Tensor:
         """Offloads this rank's shard of the tensor, which must share its memory with no other tensor."""
-        local = sharding.local(tensor)
+        local = sharding.local_shard(tensor)
         saved = local.to("cpu", copy=True)
         try:
             self._file.write(_bytes_of(saved))

@@ -12,7 +12,7 @@ import psutil
 import torch
 from accelerate import PartialState
 
-from rlhf.errors import UsageError, speaks
+from rlhf.errors import UsageError, should_print
 from rlhf.runtime import gpu_affinity
 from rlhf.runtime.hardware import launcher_flag, local_world_size, world_size
 from rlhf.runtime.terminal import outlive_the_terminal
@@ -73,7 +73,7 @@ def _prepare_to_exit() -> None:
     print_traceback = sys.excepthook
 
     def print_once(kind: Any, error: BaseException, traceback: Any) -> None:
-        if speaks(error) is False:
+        if should_print(error) is False:
             time.sleep(2)  # the launcher kills every rank when one exits, and another has yet to print
         else:
             print_traceback(kind, error, traceback)

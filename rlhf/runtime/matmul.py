@@ -36,20 +36,20 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(inputs, weight, bias)
 
 
-def can_prepare(device_type: str, dtype: torch.dtype) -> bool:
+def can_prepack(device_type: str, dtype: torch.dtype) -> bool:
     if not HAS_ONEDNN or device_type != "cpu":
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def prepared(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+def prepacked_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """[out, in], [out] → that layer in `dtype`, without gradients.
 
     A matmul on a CPU first repacks the weights, which for a few rows takes as long as the rest. This packs them once.
     """
     weight = weight.detach().to(dtype)
     bias = None if bias is None else bias.detach().to(dtype)
-    if not can_prepare(weight.device.type, dtype):
+    if not can_prepack(weight.device.type, dtype):
         return partial(F.linear, weight=weight, bias=bias)
     packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_BATCH_SIZE)
     matmul = torch.ops.mkldnn._linear_pointwise.default

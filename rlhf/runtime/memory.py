@@ -28,12 +28,12 @@ def capacity(device: torch.device) -> int:
     return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
 
 
-def pass_tokens(micro_batch_tokens: int | None, device_type: str) -> int:
+def tokens_per_micro_batch(micro_batch_tokens: int | None, device_type: str) -> int:
     """The tokens of a micro-batch. The default is lower on a CPU, whose matmuls gain little from more rows."""
     return micro_batch_tokens or (768 if device_type == "cpu" else 4096)
 
 
-def ran_out(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Whether this is an out-of-memory error. Only CUDA's allocator has an exception class for it."""
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "std::bad_alloc")
     from_torch = type(error) is RuntimeError or type(error).__module__.startswith("torch")
@@ -48,7 +48,7 @@ def advice(stage: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not ran_out(error):
+        if not is_out_of_memory(error):
             raise
         traceback.clear_frames(error.__traceback__)  # they hold the tensors, and saving the run needs a little room
         raise TrainingError(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlhf.batch import consecutive_shares
 from rlhf.config.runtime import RuntimeSettings
-from rlhf.errors import TrainingError, UsageError, brief, speaks, spoken_by
+from rlhf.errors import TrainingError, UsageError, brief, mark_printer, should_print
 from rlhf.runtime import hardware, interrupts, launch, memory
 from rlhf.runtime.watchdog import Watchdog, watchdog
 
@@ -29,9 +29,9 @@ class Runtime:
         device_type = device.type if device else hardware.choose_device_type(settings.device)
         state = launch.connect(device_type)
         self.rank: int = state.process_index
-        self.size: int = state.num_processes
+        self.world_size: int = state.num_processes
         self.local_size = hardware.local_world_size()
-        self.on_one_machine = self.size == self.local_size
+        self.on_one_machine = self.world_size == self.local_size
         self.device: torch.device = device or (state.device if device_type == "cuda" else torch.device(device_type))
         if device and device_type == "cuda":
             torch.cuda.set_device(device.index or 0)
@@ -39,7 +39,7 @@ class Runtime:
         self.sharded = torch.distributed.is_initialized() and hardware.launcher_flag("ACCELERATE_USE_FSDP")
         self.precision = hardware.choose_precision(settings.precision, self.device)
         self.dtype = hardware.DTYPES[self.precision]
-        self._watchdog = watchdog() if self.size > 1 else Watchdog(0, {})
+        self._watchdog = watchdog() if self.world_size > 1 else Watchdog(0, {})
         if device_type == "cpu":
             torch.set_num_threads(hardware.choose_threads(settings.cpu_threads))
 
@@ -47,8 +47,8 @@ class Runtime:
         text = self.device.type
         if text == "cpu":
             text += f" × {torch.get_num_threads()}"
-        if self.size > 1:
-            text = f"{self.size} {'sharded' if self.sharded else 'replicated'} processes, {text}"
+        if self.world_size > 1:
+            text = f"{self.world_size} {'sharded' if self.sharded else 'replicated'} processes, {text}"
         return f"{text}, {self.precision}"
 
     @property
@@ -67,35 +67,35 @@ class Runtime:
             if self.device.type == "cpu":
                 hardware.keep_freed_memory(True)
 
-    def pass_tokens(self, micro_batch_tokens: int | None) -> int:
-        return memory.pass_tokens(micro_batch_tokens, self.device.type)
+    def tokens_per_micro_batch(self, micro_batch_tokens: int | None) -> int:
+        return memory.tokens_per_micro_batch(micro_batch_tokens, self.device.type)
 
     def autocast(self) -> torch.autocast:
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
 
-    def share(
+    def local_share(
         self, items: Sequence[Item], cost: Callable[[Item], int], group: Callable[[Item], int] = lambda _: 0
     ) -> Sequence[Item]:
         """This rank's shard, of about equal cost. The shards, joined in rank order, are the items in their order.
 
         Neighbours of one `group` stay together, unless that unbalances the shards.
         """
-        return items[consecutive_shares(list(map(cost, items)), list(map(group, items)), self.size)[self.rank]]
+        return items[consecutive_shares(list(map(cost, items)), list(map(group, items)), self.world_size)[self.rank]]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         """Wrap code with collectives in this. If a rank fails or dies inside, all exit, and one prints the cause."""
         with self._watchdog.watching():
             try:
                 yield
             except Exception as error:
-                if self.size == 1 or speaks(error) is not None:
+                if self.world_size == 1 or should_print(error) is not None:
                     raise
-                death, should_print = self._watchdog.report_failure()
+                death, is_printer = self._watchdog.report_failure()
                 if death:
-                    raise spoken_by(TrainingError(death), should_print) from error
-                spoken_by(error, should_print)
+                    raise mark_printer(TrainingError(death), is_printer) from error
+                mark_printer(error, is_printer)
                 raise
 
     def gather(self, work: Callable[[], Item]) -> list[Item]:
@@ -163,13 +163,15 @@ class Runtime:
         except Exception as error:
             local_error = error
             problem = self._picklable(error)
-        outcomes: list[tuple[Any, Any]] = [(result, problem)] if self.size == 1 else gather_object([(result, problem)])
+        outcomes: list[tuple[Any, Any]] = (
+            [(result, problem)] if self.world_size == 1 else gather_object([(result, problem)])
+        )
         for rank, (_, problem) in enumerate(outcomes):
             if isinstance(problem, Exception):
-                return [], spoken_by(local_error or problem, rank == self.rank)
+                return [], mark_printer(local_error or problem, rank == self.rank)
         for _, problem in outcomes:
             if problem is not None:
-                return [], spoken_by(interrupts.as_error(cast(int, problem)), self.is_main)
+                return [], mark_printer(interrupts.as_error(cast(int, problem)), self.is_main)
         return [result for result, _ in outcomes], None
 
     def _picklable(self, error: Exception) -> Exception:
@@ -183,7 +185,7 @@ class Runtime:
         """Collective: rank 0 does the work, and all ranks get its result or its exception."""
         return cast(Item, self.gather(lambda: work() if self.is_main else None)[0])
 
-    def led(self, lead: Callable[[Callable[..., Any]], Item], work: Callable[..., Any]) -> Item:
+    def run_from_main(self, lead: Callable[[Callable[..., Any]], Item], work: Callable[..., Any]) -> Item:
         """Collective: rank 0 runs `lead(ask)`, and all ranks get its result or its exception, as from `attempt`.
 
         Each `ask(*request)` has every rank run `work(*request)`, which may be collective.
@@ -217,7 +219,7 @@ class Runtime:
 
     def sum_in_place(self, tensors: Sequence[Tensor]) -> None:
         """Collective: replaces each tensor with its sum over the ranks, in a few large all-reduces."""
-        if self.size == 1:
+        if self.world_size == 1:
             return
         bucket: list[Tensor] = []
         for index, tensor in enumerate(tensors, 1):

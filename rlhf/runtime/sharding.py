@@ -20,24 +20,24 @@ Rows = Tensor | list[Tensor]  # a tensor, or its consecutive pieces along the fi
 
 
 def _mesh(runtime: Runtime) -> DeviceMesh:
-    return init_device_mesh(runtime.device.type, (runtime.size,))
+    return init_device_mesh(runtime.device.type, (runtime.world_size,))
 
 
-def can_split(weight: Tensor) -> bool:
+def can_shard(weight: Tensor) -> bool:
     return weight.ndim > 1 and weight.is_floating_point()
 
 
 def shard_block(block: nn.Module, runtime: Runtime) -> None:
     half = None if runtime.dtype == torch.float32 else runtime.dtype
     precision = MixedPrecisionPolicy(half, torch.float32 if half else None, cast_forward_inputs=False)
-    replicated = {weight for weight in block.parameters() if not can_split(weight)}
+    replicated = {weight for weight in block.parameters() if not can_shard(weight)}
     fully_shard(block, mesh=_mesh(runtime), mp_policy=precision, ignored_params=replicated)
 
 
 def shard_root(root: nn.Module, left_whole: nn.Module, runtime: Runtime) -> None:
     """Shards the weights outside the blocks, once the blocks are sharded. `root(None)` must do nothing."""
     units = _units(root)
-    replicated = {weight for weight in root.parameters() if not can_split(weight)} | set(left_whole.parameters())
+    replicated = {weight for weight in root.parameters() if not can_shard(weight)} | set(left_whole.parameters())
     fully_shard(root, mesh=_mesh(runtime), reshard_after_forward=False, ignored_params=replicated)
     # By default the backward pass prefetches by the history of forward calls, and sampling makes that history differ
     # between ranks. A fixed order keeps their collectives in step.
@@ -75,7 +75,7 @@ def reduce_in_backward(root: nn.Module, reduces: bool) -> None:
         root.set_requires_gradient_sync(reduces)
 
 
-def is_split(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
@@ -84,19 +84,19 @@ def split(tensor: Tensor, runtime: Runtime) -> Tensor:
     return distribute_tensor(tensor, _mesh(runtime), [Shard(0)], src_data_rank=None).clone()
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's shard, which shares the tensor's memory."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def joined(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Collective: returns the full tensor on every rank."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
+def gather_to_main(tensor: Tensor) -> Tensor:
     """Collective: returns the full tensor on rank 0's CPU. The other ranks get an empty one, to save memory."""
-    full = joined(tensor.detach())
+    full = full_tensor(tensor.detach())
     return torch.empty(0) if torch.distributed.is_initialized() and torch.distributed.get_rank() else full.cpu()
 
 
@@ -104,7 +104,7 @@ def whole(tensor: Tensor) -> Tensor:
 def fill(target: Tensor, rows: Rows) -> Tensor:
     """Copies this rank's rows into `target`, however they were sharded before. No other rows are read."""
     pieces = rows if isinstance(rows, list) else [rows]
-    shard = local(target)
+    shard = local_shard(target)
     start = 0
     shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
     if shape != target.shape:
@@ -125,9 +125,9 @@ def reduce_gradients(parameters: Sequence[nn.Parameter], runtime: Runtime) -> No
         if parameter.grad is None:  # a rank may have had no rows, or routed no token to this expert
             parameter.grad = torch.zeros_like(parameter)
     gradients = [cast(Tensor, parameter.grad) for parameter in parameters]
-    if averaged_by_fsdp := [local(gradient) for gradient in gradients if is_split(gradient)]:
-        torch._foreach_mul_(averaged_by_fsdp, runtime.size)
-    runtime.sum_in_place([gradient for gradient in gradients if not is_split(gradient)])
+    if averaged_by_fsdp := [local_shard(gradient) for gradient in gradients if is_sharded(gradient)]:
+        torch._foreach_mul_(averaged_by_fsdp, runtime.world_size)
+    runtime.sum_in_place([gradient for gradient in gradients if not is_sharded(gradient)])
 
 
 def gradient_norm(parameters: Sequence[nn.Parameter], runtime: Runtime) -> float:
@@ -136,7 +136,7 @@ def gradient_norm(parameters: Sequence[nn.Parameter], runtime: Runtime) -> float
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
             # Sum row by row, because on a CPU one fp32 sum over a whole embedding loses the third digit.
-            squares[int(is_split(gradient))] += torch.linalg.vector_norm(local(gradient), dim=-1).square().sum()
+            squares[int(is_sharded(gradient))] += torch.linalg.vector_norm(local_shard(gradient), dim=-1).square().sum()
     if runtime.sharded:
         runtime.sum_in_place([squares[1:]])
     return float(squares.sum().sqrt())

@@ -32,14 +32,14 @@ class CheckpointScores:
         whole = _between_iterations(found)
         return [self.best(found), *map(whole.get, [*self.former, *self.lost])]
 
-    def start_afresh(self, found: list[Path]) -> None:
+    def reset(self, found: list[Path]) -> None:
         """The reward has changed."""
         if best := self.best(found):
             self.former.append(Position.of(best).iteration)
         self.former += self.lost
         self.by_iteration, self.lost = {}, []
 
-    def forget_the_deleted(self, found: list[Path], iteration: int) -> None:
+    def drop_deleted(self, found: list[Path], iteration: int) -> None:
         """`iteration` may be about to be saved."""
         kept = {iteration, *_between_iterations(found)}
         self.by_iteration = {number: value for number, value in self.by_iteration.items() if number in kept}

@@ -123,6 +123,6 @@ class CallbackHandler:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """On another number of processes, all get the first one's."""
-        rank = self.runtime.rank if len(saved["callbacks"]) == self.runtime.size else 0
+        rank = self.runtime.rank if len(saved["callbacks"]) == self.runtime.world_size else 0
         loggers = {name: saved[name] for name in ("logger", "evaluation_logger")}
         self._restore(loggers | {kind: saved[kind][rank] for kind in self._hooks})

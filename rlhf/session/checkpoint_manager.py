@@ -44,7 +44,7 @@ class CheckpointManager:
         return self.runtime.on_main(lambda: checkpoint_format.saved(self.folder.checkpoints))
 
     def save(self, position: Position, extra: State) -> None:
-        self.scores.forget_the_deleted(self.existing(), position.iteration)
+        self.scores.drop_deleted(self.existing(), position.iteration)
         state = {"position": position._asdict(), **self._header(), **extra}
         state |= {name: component.state_dict() for name, component in self._components.items()}
 
@@ -61,7 +61,7 @@ class CheckpointManager:
             state[key]  # only other commands read some of these, and a checkpoint that lacks one is refused now
         for name, component in self._components.items():
             component.load_state_dict(state[name])
-        self.scores.forget_the_deleted(self.existing(), Position.of_state(state).iteration)
+        self.scores.drop_deleted(self.existing(), Position.of_state(state).iteration)
 
     def _header(self) -> State:
         # The settings are text, since a user's key may be one that the format gives a meaning.

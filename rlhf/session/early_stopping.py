@@ -70,7 +70,7 @@ class EarlyStopping:
         if limits.no_gain is not None and self._without_gain >= limits.no_gain:
             self.stop(f"{OF_THE_REWARD} has not gained in {self._without_gain} evaluations (stop_when.no_gain)")
 
-    def forget_the_reward(self) -> None:
+    def reset_reward_progress(self) -> None:
         """It has changed, so what the old one reached says nothing."""
         self._best, self._without_gain = None, 0
         if self.reason and self.reason.startswith(OF_THE_REWARD):

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.episode import Episode, Failure
 from rlhf.errors import TrainingError
-from rlhf.metrics.degradation import FEWEST_EPISODES, TEXT_FIGURES, rot
+from rlhf.metrics.degradation import FEWEST_EPISODES, TEXT_METRICS, degradation_warnings
 from rlhf.metrics.summary import Metrics
 from rlhf.rewards.shaping import RewardedEpisode, is_flat
 from rlhf.session.truncation import LONGEST_NOTICE, cut
@@ -81,14 +81,18 @@ class HealthMonitor:
             self._once(
                 f"The reward '{key.split('/', 2)[2]}' returned None for a whole batch. Check the columns that it reads."
             )
-        first = self._first_text.setdefault("train", {key: metrics[key] for key in TEXT_FIGURES})
-        symptoms = rot(first, metrics)
+        first = self._first_text.setdefault("train", {key: metrics[key] for key in TEXT_METRICS})
+        symptoms = degradation_warnings(first, metrics)
         self._rot_streaks = {key: self._rot_streaks.get(key, 0) + 1 for key in symptoms}
         self.warn({key: text for key, text in symptoms.items() if self._rot_streaks[key] >= ROT_PATIENCE})
 
     def observe_evaluation(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
         self.report_failures(episodes)
-        self.warn(rot(self._first_text.setdefault("eval", {key: metrics[key] for key in TEXT_FIGURES}), metrics))
+        self.warn(
+            degradation_warnings(
+                self._first_text.setdefault("eval", {key: metrics[key] for key in TEXT_METRICS}), metrics
+            )
+        )
 
     def observe_update(self, metrics: Metrics) -> str | None:
         """Returns why the run must stop, if it must."""

@@ -27,7 +27,7 @@ EACH_PROCESS_MAY_CHOOSE = (
 )
 
 
-def require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> None:
+def require_same_on_all_ranks(values: dict[str, Any], runtime: Runtime) -> None:
     compared = {name: value for name, value in values.items() if name not in EACH_PROCESS_MAY_CHOOSE}
     first, *others = runtime.gather(lambda: compared)
     for rank, other in enumerate(others, 1):
@@ -38,7 +38,7 @@ def require_the_same_everywhere(values: dict[str, Any], runtime: Runtime) -> Non
             )
 
 
-def of_this_launch(settings: FolderSettings, runtime: Runtime) -> dict[str, Any]:
+def launch_settings(settings: FolderSettings, runtime: Runtime) -> dict[str, Any]:
     """Collective: the settings that are left to the machine, resolved."""
     output = str(Path(settings.output or runtime.on_main(fresh_output)).resolve())
     return {"output": output, "device": runtime.device.type, "precision": runtime.precision}

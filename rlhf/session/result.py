@@ -8,7 +8,7 @@ from typing import Any
 from rlhf.config.training import FolderSettings
 from rlhf.metrics import console
 from rlhf.metrics.changes import changed_after, changes_in
-from rlhf.metrics.regressions import falls, without_prefix
+from rlhf.metrics.regressions import regressions, without_prefix
 from rlhf.metrics.summary import Metrics
 from rlhf.report import html
 from rlhf.session.run_logger import RunLogger
@@ -32,7 +32,7 @@ class Result:
 def result_of(config: FolderSettings, journal: RunLogger, model: Any, tokenizer: Any, stopped: str | None) -> Result:
     """Collective."""
     folder, last = journal.folder, journal.last_written
-    with journal.runtime.together():
+    with journal.runtime.failing_together():
         before, after = journal.evaluation(0), journal.evaluation(last)
         pairs, lines = journal.before_and_after(), journal.read("metrics.jsonl")
         warnings = [record["text"] for record in journal.read("warnings.jsonl")]
@@ -43,7 +43,7 @@ def result_of(config: FolderSettings, journal: RunLogger, model: Any, tokenizer:
     }
     if changed_after("reward/mean", changes) >= 0:
         pairs = [({key: value for key, value in old.items() if key != "reward"}, new) for old, new in pairs]
-    fallen = [fall.text for fall in falls(without_prefix(before), without_prefix(after))]
+    fallen = [fall.text for fall in regressions(without_prefix(before), without_prefix(after))]
     if not config.progress:
         for text in fallen:
             log.warning(text)

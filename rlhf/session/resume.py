@@ -16,13 +16,13 @@ from rlhf.errors import UsageError
 from rlhf.redaction import masked
 from rlhf.rewards.specs import is_url
 from rlhf.session.fingerprints import RunIdentity
-from rlhf.session.reward_edits import edited, may_mend_a_reward
+from rlhf.session.reward_edits import edited, may_fix_a_reward
 from rlhf.session.run_folder import DAMAGED, LOCK, RunFolder
 from rlhf.storage import checkpoint_format, disk
 from rlhf.storage.checkpoint_format import Position
 from rlhf.storage.migrations import State
 from rlhf.storage.run_files import command_of, model_iteration
-from rlhf.storage.run_settings import is_run_folder, trained_with
+from rlhf.storage.run_settings import checkpoint_settings, is_run_folder
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def checkpoint_to_resume(folder: RunFolder, config: Tree) -> Path | None:
         raise UsageError(f"resume is 'must', but '{path}' has no checkpoint. Check output, or use 'auto'.")
     if not found:
         return None
-    whole = newest_whole(found, "There is none before it. Restore a copy, or train to another output.")
+    whole = newest_intact(found, "There is none before it. Restore a copy, or train to another output.")
     folder.damaged = found[found.index(whole) + 1 :]
     return whole
 
@@ -65,14 +65,14 @@ def refuse_another_run(folder: RunFolder, state: State, identity: RunIdentity, i
                 f"Choose another output or, to resume, give the same as then.{hint}"
             )
     for name in edited(state["reward_fingerprints"], identity.reward_fingerprints):
-        if not folder.settings["allow_reward_edit"] and not (state["reward_failed"] and may_mend_a_reward(name)):
+        if not folder.settings["allow_reward_edit"] and not (state["reward_failed"] and may_fix_a_reward(name)):
             raise UsageError(
                 f"'{folder.path}' holds a run with another reward: {name} has changed. "
                 "Choose another output, undo the change, or set allow_reward_edit to go on with it."
             )
 
 
-def newest_whole(found: list[Path], otherwise: str) -> Path:
+def newest_intact(found: list[Path], otherwise: str) -> Path:
     notices: list[str] = []
     for path in reversed(found):
         if (damage := checkpoint_format.damage(path)) is None:
@@ -97,7 +97,7 @@ def _refuse_to_overwrite(folder: RunFolder, resume: str, found: list[Path]) -> N
 
 def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool, tree: type[Tree]) -> None:
     # The user may have edited config.yaml, and given it as this run's settings.
-    settings = masked(trained_with(folder.path) or folder.stored_settings())
+    settings = masked(checkpoint_settings(folder.path) or folder.stored_settings())
     if (command := command_of(settings)) != command_of(folder.settings):
         raise UsageError(f"'{folder.path}' holds a run of `rlhf {command}`. Choose another output.")
     stored = _comparable(settings, has_checkpoint, tree)

@@ -12,7 +12,7 @@ def edited(stored: Mapping[str, str | None], fingerprints: Mapping[str, str]) ->
     return [name for name, fingerprint in fingerprints.items() if stored[name] not in (None, fingerprint)]
 
 
-def may_mend_a_reward(name: str) -> bool:
+def may_fix_a_reward(name: str) -> bool:
     """Whether a change to this fingerprint can be the remedy for a reward's failure."""
     return bool(re.search(r"reward|environment|tools|connectors", name))
 

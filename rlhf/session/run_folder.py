@@ -21,7 +21,7 @@ from rlhf.session import model_folder
 from rlhf.session.model_folder import write_model
 from rlhf.storage import checkpoint_format, disk, own_runs
 from rlhf.storage.run_files import CONFIG, LOGS, model_iteration, records
-from rlhf.storage.run_settings import is_whole, read_settings, trained_with
+from rlhf.storage.run_settings import checkpoint_settings, is_whole, read_settings
 from rlhf.utils.yaml_files import read_yaml
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ class RunFolder:
 
     def _has_its_settings(self) -> bool:
         try:
-            return is_whole(read_yaml(self.config), trained_with(self.path) or {})
+            return is_whole(read_yaml(self.config), checkpoint_settings(self.path) or {})
         except UsageError:
             return False
 

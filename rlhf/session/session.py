@@ -136,7 +136,7 @@ class RunSession:
     @contextmanager
     def _saving_on_stop(self, loop: Loop) -> Iterator[None]:
         """Save a checkpoint when a signal or an error stops the run, if every process has come to the same point."""
-        with interrupts.caught(), self.runtime.together():
+        with interrupts.caught(), self.runtime.failing_together():
             try:
                 yield
             except BaseException as error:

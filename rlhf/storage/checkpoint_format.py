@@ -56,11 +56,11 @@ def save(path: Path, state: State, runtime: Runtime) -> None:
             return {key: without_tensors(inner, f"{name}/{key}") for key, inner in value.items()}
         if not isinstance(value, Tensor):
             return value
-        if sharding.is_split(value) or runtime.is_main:
-            tensors[name] = sharding.local(value.detach())
-        return {"$pieces" if sharding.is_split(value) else "$tensor": name}
+        if sharding.is_sharded(value) or runtime.is_main:
+            tensors[name] = sharding.local_shard(value.detach())
+        return {"$pieces" if sharding.is_sharded(value) else "$tensor": name}
 
-    files = [f"tensors-{rank}.safetensors" for rank in range(runtime.size if runtime.sharded else 1)]
+    files = [f"tensors-{rank}.safetensors" for rank in range(runtime.world_size if runtime.sharded else 1)]
     document = {"format_version": FORMAT_VERSION, "tensor_files": files, "state": without_tensors(state, "")}
     draft = disk.draft_of(path)
 

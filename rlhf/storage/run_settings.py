@@ -23,13 +23,13 @@ def is_run_folder(folder: Path) -> bool:
     has_settings = (folder / CONFIG).is_file()
     has_checkpoint = any(folder.glob("checkpoints/iteration-*"))
     return (has_settings and (folder / LOGS[0]).exists()) or (
-        has_checkpoint and (has_settings or bool(trained_with(folder)))
+        has_checkpoint and (has_settings or bool(checkpoint_settings(folder)))
     )
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """Those of config.yaml, which the user may have edited. What it has lost is taken from the newest checkpoint."""
-    kept = trained_with(folder)
+    kept = checkpoint_settings(folder)
     try:
         settings = read_yaml(folder / CONFIG)
     except UsageError:
@@ -53,7 +53,7 @@ def settings_of_run(path: Path, is_own: Callable[[Path, Mapping[str, Any]], bool
     """
     if path.name != CONFIG or not is_run_folder(path.parent):
         return None
-    kept = trained_with(path.parent)
+    kept = checkpoint_settings(path.parent)
     if kept is not None and not is_own(path.parent, kept):
         settings = read_yaml(path)
         return relocated(settings, path.parent) if isinstance(settings, dict) else None
@@ -63,7 +63,7 @@ def settings_of_run(path: Path, is_own: Callable[[Path, Mapping[str, Any]], bool
     return read_settings(path.parent)
 
 
-def trained_with(folder: Path) -> dict[str, Any] | None:
+def checkpoint_settings(folder: Path) -> dict[str, Any] | None:
     """The settings in its newest checkpoint. The first release's have none."""
     for state in checkpoint_states(folder):
         with suppress(KeyError, TypeError, ValueError):

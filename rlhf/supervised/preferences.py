@@ -32,7 +32,7 @@ from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised import reward_model
 from rlhf.supervised.ranking import Judgement, ranking_metrics, ranking_verdicts
-from rlhf.supervised.task import Task, Unit
+from rlhf.supervised.task import PassUnit, Task
 from rlhf.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
@@ -79,12 +79,12 @@ class Preferences(Task):
         self.model = model = reward_model.load(self.source, config, runtime.dtype, runtime.device, runtime.sharded)
         self.fingerprint = vars(model)[reward_model.FINGERPRINT]
         earlier = getattr(model.config, model_input.TRAINED_WITH, {})
-        usual = earlier.get("layout") or model_input.usual_layout(model, self.tokenizer)
+        usual = earlier.get("layout") or model_input.default_layout(model, self.tokenizer)
         layout = usual if config.layout == "auto" else config.layout
         separators = (config.separator, earlier.get("separator"), self._usual_separator(training))
         separator = next(option for option in separators if option is not None)
         self.config = config.model_copy(update={"layout": layout, "separator": separator})
-        self.reader = model_input.Reader(
+        self.reader = model_input.RewardEncoder(
             model, self.tokenizer, layout, separator, True, config.system_prompt, config.chat_template_kwargs
         )
         if self.reader.window <= self.tokenizer.num_special_tokens_to_add(pair=True) + 1:
@@ -164,26 +164,28 @@ class Preferences(Task):
     def groups(self, examples: Sequence[Comparison]) -> Sequence[int]:
         return [e.cluster if len(e.texts) == 2 else -1 - place for place, e in enumerate(examples)]
 
-    def units(self, examples: Sequence[Comparison]) -> list[Unit]:
-        by_group, units = defaultdict(list), list[Unit]()
+    def units(self, examples: Sequence[Comparison]) -> list[PassUnit]:
+        by_group, units = defaultdict(list), list[PassUnit]()
         for group, example in zip(self.groups(examples), examples, strict=True):
             by_group[group].append(example)
         for members in by_group.values():
             units.append(self._unit(members[:1]))
             for member in members[1:]:
                 joined = self._unit([*units[-1].content, member])
-                fits = joined.texts * joined.width <= self.runtime.pass_tokens(self.config.micro_batch_tokens)
+                fits = joined.texts * joined.width <= self.runtime.tokens_per_micro_batch(
+                    self.config.micro_batch_tokens
+                )
                 units[-1:] = [joined] if fits else [units[-1], self._unit([member])]
         return units
 
-    def _unit(self, members: list[Comparison]) -> Unit:
+    def _unit(self, members: list[Comparison]) -> PassUnit:
         texts = {text for member in members for text in member.texts}
-        return Unit(members, len(texts), max(map(self._width, texts)), len(members))
+        return PassUnit(members, len(texts), max(map(self._width, texts)), len(members))
 
     def _inputs(self, texts: Sequence[int]) -> dict[str, Any]:
         return self.reader.inputs([self.texts[text] for text in texts], self.runtime.device)
 
-    def loss(self, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
+    def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
         members: list[Comparison] = [member for unit in units for member in unit.content]
         places = {text: place for place, text in enumerate(dict.fromkeys(t for m in members for t in m.texts))}
         with self.runtime.autocast():
@@ -201,11 +203,11 @@ class Preferences(Task):
         return {"loss": loss, "accuracy": right / decided if decided else None}
 
     def _scores(self, texts: Sequence[int]) -> list[float]:
-        def of_units(units: list[Unit]) -> list[float]:
+        def of_units(units: list[PassUnit]) -> list[float]:
             with self.runtime.autocast():
                 return self.module(self._inputs([unit.content for unit in units])).tolist()
 
-        return self.measure([Unit(text, 1, self._width(text), 1) for text in texts], of_units)
+        return self.measure([PassUnit(text, 1, self._width(text), 1) for text in texts], of_units)
 
     def evaluate(self, examples: Sequence[Comparison]) -> Metrics:
         texts = sorted({text for example in examples for text in example.texts})
@@ -237,7 +239,7 @@ class Preferences(Task):
 
     def writer(self) -> Callable[[Path], None]:
         trained = ((name, weight) for name, weight in self.module.named_parameters() if weight.requires_grad)
-        weights = {name: sharding.whole(weight) for name, weight in trained}
+        weights = {name: sharding.gather_to_main(weight) for name, weight in trained}
         return partial(reward_model.save, self.config, weights, self.fingerprint, self.outside)
 
     def state_dict(self) -> dict[str, Any]:

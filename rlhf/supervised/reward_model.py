@@ -16,8 +16,8 @@ from rlhf.models.loading import ModelSource, adapter_base, has_checkpoint
 from rlhf.models.lora import refuse_bypassed_entries
 from rlhf.models.network import fuse_activations
 from rlhf.models.placement import place
-from rlhf.models.trainable_weights import choose_weights, refuse_idle_settings
-from rlhf.optim.optimizer import fill_trained
+from rlhf.models.trainable_weights import refuse_idle_settings, set_trainable_weights
+from rlhf.optim.optimizer import load_trained_weight
 from rlhf.rewards import model_input
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
@@ -109,7 +109,7 @@ def last_layer(model: Any) -> nn.Linear:
 
 def _choose_weights(model: Any, config: RewardConfig) -> None:
     """An adapter goes on the trunk alone, and the head is always trained in full."""
-    choose_weights(model.base_model, config, config.seed)
+    set_trainable_weights(model.base_model, config, config.seed)
     heads(model).requires_grad_(True)
 
 
@@ -160,7 +160,7 @@ def save(
     _choose_weights(model, config)
     for name, weight in model.named_parameters("actor"):
         if weight.requires_grad:
-            fill_trained(weight, name, weights)
+            load_trained_weight(weight, name, weights)
     if config.lora.rank:
         _merge_adapter(model.base_model)
     of_reading = {"layout": config.layout, "separator": config.separator, "offset": offset}

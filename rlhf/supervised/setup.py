@@ -11,7 +11,7 @@ from rlhf.data.held_out import hashes, hold_out, unique_rows
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.errors import UsageError
-from rlhf.evaluation.held_out import point_out_overlap
+from rlhf.evaluation.held_out import warn_of_overlap
 from rlhf.hooks import reducers
 from rlhf.hooks.events import CallbackSetup
 from rlhf.hooks.interfaces import Callback
@@ -20,7 +20,7 @@ from rlhf.metrics.console import show_notices
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import tracker
 from rlhf.session.fingerprints import RunIdentity, tokenizer_digest
-from rlhf.session.launch import of_this_launch, require_the_same_everywhere
+from rlhf.session.launch import launch_settings, require_same_on_all_ranks
 from rlhf.session.resume import checkpoint_to_resume
 from rlhf.session.session import SessionSetup
 from rlhf.session.stored_data import StoredData
@@ -45,11 +45,11 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     show_notices(runtime.is_main, config.progress)
     data, training, held_out, stored = read_data(config)
     has_one_prompt = len(data) == 1 and training is data[config.data_setting]  # `hold_out` has said so
-    overlap = point_out_overlap(training, {"": held_out}, config.evaluation.every != 0 and not has_one_prompt)
+    overlap = warn_of_overlap(training, {"": held_out}, config.evaluation.every != 0 and not has_one_prompt)
     trackers = [tracker(entry) for entry in config.report_to]
     callbacks = make_all(config.callbacks, Callback)
     reducer_table = reducers.table(config.reducers)
-    config = config.model_copy(update=of_this_launch(config, runtime))
+    config = config.model_copy(update=launch_settings(config, runtime))
     assert isinstance(config, RewardConfig | SftConfig)
     task = Preferences(config, runtime) if isinstance(config, RewardConfig) else Sft(config, runtime)
     fingerprints = _fingerprints(training, held_out)
@@ -63,7 +63,7 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     task.config = task.config.model_copy(update={"learning_rate": rate})
     folder = run_folder(task.config, data, {"": held_out}, task.tokenizer)
     fingerprints["weights"] = task.fingerprint
-    require_the_same_everywhere(dotted(folder.settings) | fingerprints, runtime)
+    require_same_on_all_ranks(dotted(folder.settings) | fingerprints, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
     session_setup = SessionSetup(
         task.config,

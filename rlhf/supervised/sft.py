@@ -25,13 +25,13 @@ from rlhf.models.lora import refuse_bypassed_entries
 from rlhf.models.network import Network, fuse_activations
 from rlhf.models.parity_checks import probe_tokens, verified_network
 from rlhf.models.placement import place
-from rlhf.models.policy import checked_network
+from rlhf.models.policy import causal_network
 from rlhf.models.router_loss import RouterLoss
-from rlhf.models.trainable_weights import check_tuning, choose_weights
+from rlhf.models.trainable_weights import check_tuning, set_trainable_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.demonstrations import Demonstration, encode_all
-from rlhf.supervised.task import Task, Unit
+from rlhf.supervised.task import PassUnit, Task
 
 
 class SftModel(nn.Module):
@@ -87,8 +87,8 @@ class Sft(Task):
             stop_tokens.refuse_unreachable(model, config, self.tokenizer, self.stop_ids, ends)
         self.fingerprint = model_utils.fingerprint(model)
         fuse_activations(model)
-        choose_weights(model, config, config.seed)
-        self.module = SftModel(checked_network(model), config.gradient_checkpointing)
+        set_trainable_weights(model, config, config.seed)
+        self.module = SftModel(causal_network(model), config.gradient_checkpointing)
         place(model, runtime)
         if runtime.sharded:
             sharding.shard_root(self.module, nn.Module(), runtime)
@@ -107,21 +107,23 @@ class Sft(Task):
         ids = [encoder.marker_id(end)] if end else []
         return [id for id in ids if any(id in text.tokens for example in examples for text in example.texts)]
 
-    def units(self, examples: Sequence[Demonstration]) -> list[Unit]:
-        return [Unit(text, 1, len(text.tokens), sum(text.is_action)) for example in examples for text in example.texts]
+    def units(self, examples: Sequence[Demonstration]) -> list[PassUnit]:
+        return [
+            PassUnit(text, 1, len(text.tokens), sum(text.is_action)) for example in examples for text in example.texts
+        ]
 
-    def loss(self, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
+    def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
         losses, router_losses = self._losses(units)
         return (losses + router_losses).sum(), losses.sum()[None]
 
-    def _losses(self, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
+    def _losses(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
         texts = (unit.content for unit in units)
         episodes = [Episode(EpisodeId(), 0, 0, text.tokens.tolist(), list(map(bool, text.is_action))) for text in texts]
         with self.runtime.autocast():
             return self.module(Batch.of(episodes).select(range(len(units)), self.runtime.device))
 
     def evaluate(self, examples: Sequence[Demonstration]) -> Metrics:
-        def by_unit(units: list[Unit]) -> list[list[float]]:
+        def by_unit(units: list[PassUnit]) -> list[list[float]]:
             return [own.tolist() for own in self._losses(units)[0].cpu().split([unit.items for unit in units])]
 
         losses = self.measure(self.units(examples), by_unit)
@@ -131,4 +133,4 @@ class Sft(Task):
         return figures | {"tokens": len(clusters), "prompts": len(set(clusters))}
 
     def writer(self) -> Callable[[Path], None]:
-        return partial(saving.save, self.model, self.source, saving.whole_weights(self.model), self.stop_ids)
+        return partial(saving.save, self.model, self.source, saving.gather_weights(self.model), self.stop_ids)

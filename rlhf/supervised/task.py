@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import balanced_shares, by_side, micro_batches
+from rlhf.batch import balanced_shares, micro_batches, split_at_length
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
 from rlhf.metrics.summary import Metrics
@@ -21,7 +21,7 @@ from rlhf.runtime import memory, sharding
 from rlhf.runtime.processes import Runtime
 
 
-class Unit(NamedTuple):
+class PassUnit(NamedTuple):
     """What must go through the model in one pass."""
 
     content: Any
@@ -54,10 +54,10 @@ class Task(ABC):
         return range(len(examples))
 
     @abstractmethod
-    def units(self, examples: Sequence[Any]) -> list[Unit]: ...
+    def units(self, examples: Sequence[Any]) -> list[PassUnit]: ...
 
     @abstractmethod
-    def loss(self, units: Sequence[Unit]) -> tuple[Tensor, Tensor]:
+    def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
         """Summed over the items, and the sums of some figures."""
 
     def step_metrics(self, means: Sequence[float]) -> Metrics:
@@ -86,17 +86,21 @@ class Task(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         pass
 
-    def plans(self, units: Sequence[Unit]) -> list[MicroBatches]:
+    def plans(self, units: Sequence[PassUnit]) -> list[MicroBatches]:
         widths, heights = [unit.width for unit in units], [unit.texts for unit in units]
-        shares = balanced_shares(np.multiply(widths, heights).tolist(), range(len(units)), self.runtime.size)
-        budget = self.runtime.pass_tokens(self.config.micro_batch_tokens)
+        shares = balanced_shares(np.multiply(widths, heights).tolist(), range(len(units)), self.runtime.world_size)
+        budget = self.runtime.tokens_per_micro_batch(self.config.micro_batch_tokens)
         switch = pretrained.longrope_switch(self.source.config)
         return [
-            [rows for side in by_side(widths, share, switch) for rows in micro_batches(widths, budget, side, heights)]
+            [
+                rows
+                for side in split_at_length(widths, share, switch)
+                for rows in micro_batches(widths, budget, side, heights)
+            ]
             for share in shares
         ]
 
-    def measure(self, units: Sequence[Unit], work: Callable[[list[Unit]], Sequence[Any]]) -> list[Any]:
+    def measure(self, units: Sequence[PassUnit], work: Callable[[list[PassUnit]], Sequence[Any]]) -> list[Any]:
         """Collective. `work` has a result for each unit of a micro-batch. Returns them for all, in their order."""
 
         def own_results() -> dict[int, Any]:

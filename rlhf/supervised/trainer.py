@@ -38,7 +38,7 @@ class SupervisedTrainer:
     def __init__(self, config: SupervisedConfig) -> None:
         hardware.expect_varied_shapes()
         runtime = Runtime(config)
-        with runtime.together(), runtime.loading():
+        with runtime.failing_together(), runtime.loading():
             self.task, self.examples, self.held_out, self._overlap, setup = set_up(config, runtime)
             self.config = self.task.config
             self.batch_size = min(config.batch_size, len(self.examples))

@@ -47,7 +47,7 @@ OF_A_TIMER = re.compile(r".*(start|beg[aiu]n|time|last).*|_?t0?", re.IGNORECASE)
 _before_running: dict[str, str] = {}  # the digest that a run has left → the one that it began with
 
 
-class UsersCode:
+class CodeFingerprint:
     """A function, class or object, as it is when a run begins."""
 
     def __init__(self, value: Any) -> None:

@@ -21,8 +21,8 @@ INTERRUPTIONS = (KeyboardInterrupt, Cancelled)  # these are never the failure of
 
 @contextmanager
 def isolated(model: Any = None) -> Iterator[None]:
-    """Like `modes_kept`, but `SystemExit` and the like become an Exception, so that the run is saved and stopped."""
-    with modes_kept(model):
+    """Like `preserve_modes`, but `SystemExit` and the like become an Exception, for which the run is saved."""
+    with preserve_modes(model):
         try:
             yield
         except (Exception, *INTERRUPTIONS):
@@ -34,7 +34,7 @@ def isolated(model: Any = None) -> Iterator[None]:
 
 
 @contextmanager
-def modes_kept(model: Any = None) -> Iterator[None]:
+def preserve_modes(model: Any = None) -> Iterator[None]:
     """On leaving, restores the working directory, torch's global modes and the model's train mode.
 
     Several of them belong to the whole process. So this goes around a set of concurrent calls, and not around each.
@@ -84,9 +84,9 @@ class Modes:
                 write(value)
 
     @contextmanager
-    def in_force(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         """Applies the snapshot temporarily. This is for our own code, when a user's code calls it."""
-        with modes_kept(self._model), self.autograd():
+        with preserve_modes(self._model), self.autograd():
             self.restore()
             yield
 

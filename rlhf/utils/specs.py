@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from rlhf.errors import UsageError, brief, suggestion
-from rlhf.utils.isolation import INTERRUPTIONS, modes_kept
+from rlhf.utils.isolation import INTERRUPTIONS, preserve_modes
 from rlhf.utils.script_imports import make_importable, run_file
 
 
@@ -28,7 +28,7 @@ def load(spec: str, role: str) -> Any:
     if source.endswith(".py") and not Path(source).expanduser().is_file():
         raise UsageError(f"The {role} file '{source}' does not exist. Check the path; we are in {Path.cwd()}.")
     try:
-        with modes_kept():
+        with preserve_modes():
             module = run_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import(source)
     except INTERRUPTIONS:
         raise

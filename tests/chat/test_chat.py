@@ -220,7 +220,7 @@ def test_a_system_prompt_that_only_an_open_question_has_is_kept():
 
 def test_a_prefilled_answer_is_continued_and_a_reward_model_reads_it_whole():
     tokenizer, judge = tiny.tokenizer(tiny.TEMPLATE, pad_token="<pad>"), tiny.classifier("llama")
-    (episode,), _ = dialogues.played(
+    (episode,), _ = dialogues.rolled_out(
         ["b<end>"],
         prompts=[conversation("q", "So a")],
         batch_size=1,
@@ -238,7 +238,7 @@ def test_a_rows_template_options_override_the_runs_in_every_turn():
     row = {"prompt": "q", "chat_template_kwargs": {"lead": "!"}}
     environment = dialogues.replying(dialogues.going("r"), dialogues.ending(1))
     settings = {"prompts": [row], "batch_size": 1, "stop": [], "chat_template_kwargs": {"lead": "?"}}
-    (episode,), _ = dialogues.played(["a<end>", "b<end>"], environment=environment, **settings)
+    (episode,), _ = dialogues.rolled_out(["a<end>", "b<end>"], environment=environment, **settings)
     assert dialogues.text_of(episode) == "<bos>user:q<end>!assistant:a<end>user:r<end>!assistant:b<end>"
 
 
@@ -277,7 +277,7 @@ def test_markers_that_are_ordinary_text_are_taught_with_an_eos_and_never_scored(
     ]
     environment = dialogues.replying(dialogues.going("r"), dialogues.ending(1))
     settings = {"prompts": ["q"], "batch_size": 1, "stop": [], "max_new_tokens": 20, "template": CHATML}
-    (episode,), _ = dialogues.played(["a<|im_end|>\n<eos>"] * 2, environment=environment, **settings)
+    (episode,), _ = dialogues.rolled_out(["a<|im_end|>\n<eos>"] * 2, environment=environment, **settings)
     assert environment.last.heard == ["a", "a"] and dialogues.text_of(episode).count("<|im_end|>") == 4
 
 
@@ -302,7 +302,7 @@ def test_special_tokens_in_what_continues_a_lone_text_are_tokens_and_a_logged_en
 def test_a_completion_that_a_reward_models_template_refuses_costs_only_its_episode():
     strict = "{{ raise_exception('empty') if not messages[-1].content }}" + tiny.TEMPLATE
     judge = tiny.save("judge", tiny.classifier("llama"), tiny.tokenizer(strict, pad_token="<pad>"))
-    (episode,), _ = dialogues.played(["<end>"], reward=judge, batch_size=1, stop=[], iterations=2)
+    (episode,), _ = dialogues.rolled_out(["<end>"], reward=judge, batch_size=1, stop=[], iterations=2)
     assert "empty" in episode.failure.cause and not episode.failure.blameless
 
 
@@ -346,7 +346,7 @@ def test_reasoning_can_be_told_from_the_answer(name, sampled, completion):
 def test_special_tokens_that_mark_reasoning_are_in_the_text(marks, connects, completion):
     settings = {"model": tiny.model(vocab_size=262), "tokenizer": make_tokenizer(tiny.TEMPLATE, *marks), "stop": []}
     settings |= {"connectors": [rlhf.StripReasoning(*marks)] * connects, "batch_size": 1}
-    (episode,), _ = dialogues.played(["3".join(marks) + "4<end>"], **settings)
+    (episode,), _ = dialogues.rolled_out(["3".join(marks) + "4<end>"], **settings)
     assert episode.completion == completion
 
 
@@ -354,7 +354,7 @@ def test_a_span_of_the_answer_falls_on_its_token():
     tokenizer = published.tokenizer("mistral_large_4")
     settings = {"model": tiny.model(vocab_size=len(tokenizer)), "tokenizer": tokenizer, "stop": [], "batch_size": 1}
     reward = lambda completion: {"spans": [(0, 1, 5.0)]}  # noqa: E731
-    (episode,), _ = dialogues.played(["[THINK]ab[/THINK]ab<eos>"], prompts=["q"], reward=reward, **settings)
+    (episode,), _ = dialogues.rolled_out(["[THINK]ab[/THINK]ab<eos>"], prompts=["q"], reward=reward, **settings)
     assert tiny.token_rewards([episode])[0] == [0, 0, 0, 0, 5, 0, 0]
 
 
@@ -433,7 +433,7 @@ def test_a_reward_model_learns_from_tool_calls_and_scores_as_it_was_trained():
     result = labelled.train("train-reward", base, preferences=rows, eval_preferences=rows, epochs=8, **options)
     assert result.after["eval/accuracy"] == 1
     settings = {"prompts": [{"prompt": "q", "tools": [TOOL]}], "batch_size": 1, "stop": [], "template": WITH_TOOLS}
-    (episode,), _ = dialogues.played(["a<end>"], reward=str(result.output / "model"), **settings)
+    (episode,), _ = dialogues.rolled_out(["a<end>"], reward=str(result.output / "model"), **settings)
     stock = tf.AutoModelForSequenceClassification.from_pretrained(result.output / "model")
     inputs = tokenizer.apply_chat_template(
         conversation("S", "q", "a", first="system"), [TOOL], tone="!", return_tensors="pt"

@@ -8,6 +8,7 @@ import pytest
 import transformers as tf
 
 import rlhf
+from rlhf.cli import flags as flags_parser
 from rlhf.cli import main
 from rlhf.commands.check import check
 from rlhf.config.training import CheckSettings
@@ -82,7 +83,7 @@ def test_the_weights_on_paper_are_those_that_a_run_holds(arguments, tuning, crit
     reward = tiny.save("reward", tiny.classifier("llama"), tiny.tokenizer(tiny.TEMPLATE))
     arguments += ["--reward", reward, "--critic.model", critic, *tuning.split()]
     held = report(capsys, *arguments, "--no_weights")["memory"]["held"]
-    run = rlhf.Trainer(rlhf.flags.parse(arguments, "", "", {}).config)
+    run = rlhf.Trainer(flags_parser.parse(arguments, "", "", {}).config)
     next(iter(run))
     policy, adam = run.policy, run.learner.optimizer.adam
     assert [held["policy"], held["policy"] + held["critic"], held["reward models"]] == pytest.approx(

@@ -81,7 +81,7 @@ def test_the_hooks_and_the_evaluator_of_the_manual_run():
 def test_so_do_its_algorithm_environment_and_dense_reward():
     names = examples("algorithms", "turns", "rewards")
     own = {"algorithm": names["BestOfGroup"], "environment": names["Guess"], "reward": names["tidy"]}
-    episodes, metrics = dialogues.played(["no<end>", "a!!b!<end>"], **own, max_turns=2, stop=[])
+    episodes, metrics = dialogues.rolled_out(["no<end>", "a!!b!<end>"], **own, max_turns=2, stop=[])
     assert set(map(sum, tiny.token_rewards(episodes))) == {1 - 2 * 0.5} and metrics["update/steps"] == 1
     assert metrics["reward/part/environment/success"] == 0 and metrics["reward/flat_groups"] == 1
 

@@ -18,7 +18,7 @@ OPENINGS = ["This film is", "I went in expecting a", "The plot", "From the first
 
 def test_pitfall_11_distilgpt2_in_bf16():
     run = tiny.trainer(model="distilbert/distilgpt2", prompts=OPENINGS, precision="bf16", stop=[], max_new_tokens=12)
-    episodes = tiny.play(run)
+    episodes = tiny.roll_out(run)
     stock = [log_prob for episode in episodes for log_prob in tiny.stock_log_probs(run.model, episode)]
     sampled = [log_prob for episode in episodes for log_prob in episode.stats.log_probs]
     error = sum(abs(a - b) for a, b in zip(sampled, stock, strict=True)) / len(stock)
@@ -49,7 +49,7 @@ def test_a_chat_model_with_lora_ends_its_turn():
         batch_size=2,
         max_new_tokens=24,
     )
-    capital = tiny.play(run, [0], temperature=None)[0]
+    capital = tiny.roll_out(run, [0], temperature=None)[0]
     assert capital.ending == "stop_token" and "Paris" in capital.completion and "<|" not in capital.completion
     assert next(iter(run))["policy/ratio_error"] < 1e-4
 

@@ -14,14 +14,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import rlhf
 from rlhf.cli import main
 from tests import dialogues, tiny
-from tests.dialogues import Chatter, ending, going, played, replying, text_of
+from tests.dialogues import Chatter, ending, going, replying, rolled_out, text_of
 
 ONE = {"prompts": ["hi"], "batch_size": 1, "reward": [], "stop": []}
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_pitfall_2_the_ratio_is_one_on_every_turn(architecture, caplog):
-    episodes, metrics = played(
+    episodes, metrics = rolled_out(
         environment=Chatter, architecture=architecture, template=dialogues.REWRITING, temperature=0.8
     )
     network = dialogues.settings(architecture=architecture)["model"]
@@ -64,7 +64,7 @@ def test_neither_lack_of_memory_nor_decoding_ahead_changes_an_episode(other):
 def test_only_the_policys_tokens_are_actions_and_none_is_rewritten():
     environment = replying(going("why?", 0.25), going([{"role": "user", "content": "so <end>"}]), ending(2, "bye"))
     script = ["one<end>", "cut off ", "three<eos>"]
-    (episode,), metrics = played(script, **ONE, environment=environment, template=dialogues.REWRITING)
+    (episode,), metrics = rolled_out(script, **ONE, environment=environment, template=dialogues.REWRITING)
     assert text_of(episode) == (
         "user:hi<end>\nassistant:one<end>\nuser:why?<end>\nassistant:cut off <end>\n"
         "user:so <end><end>\nassistant:three<eos>"
@@ -86,7 +86,7 @@ def test_only_the_policys_tokens_are_actions_and_none_is_rewritten():
 
 
 def test_without_a_template_text_is_appended_as_it_is():
-    (episode,), _ = played(
+    (episode,), _ = rolled_out(
         ["a\n", "b\n"], **ONE | {"stop": "\n"}, environment=replying(going("> "), ending(1)), template=None
     )
     assert text_of(episode) == "hia\n> b\n"
@@ -101,7 +101,7 @@ def test_an_environment_that_speaks_in_messages_hears_messages_and_rewards_get_t
         {"spec": lambda prompts, completions: seen.append((prompts, completions)) or [3], "messages": own}
         for own in (True, False)
     ]
-    (episode,), metrics = played(["a<end>", "c<end>"], **ONE | {"reward": rewards}, environment=environment)
+    (episode,), metrics = rolled_out(["a<end>", "c<end>"], **ONE | {"reward": rewards}, environment=environment)
     said = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "qabc", strict=True)]
     assert environment.last.heard == said[1::2] and seen == [([said[:1]], [said[1:]]), ([said[:1]], ["c"])]
     assert (episode.score, metrics["reward/part/environment"]) == (7, 1)
@@ -110,7 +110,7 @@ def test_an_environment_that_speaks_in_messages_hears_messages_and_rewards_get_t
 def test_a_reward_model_reads_the_whole_conversation(tmp_path):
     judge = tiny.classifier("llama")
     folder = tiny.save(tmp_path / "reward", judge, tokenizer := tiny.tokenizer(tiny.TEMPLATE, pad_token="<pad>"))
-    (episode,), _ = played(
+    (episode,), _ = rolled_out(
         ["a<end>", "c<end>"], **ONE | {"reward": folder}, environment=replying(going("b"), ending(None))
     )
     ids = tokenizer("<bos>user:hi<end>assistant:a<end>user:b<end>assistant:c<end>", return_tensors="pt")
@@ -128,13 +128,15 @@ def test_a_reward_model_reads_the_whole_conversation(tmp_path):
     ids=["by the environment", "turns", "tokens", "context"],
 )
 def test_a_truncated_episode_keeps_its_rewards(steps, limits, turns):
-    (episode,), metrics = played(["x<end>"] * 9, **ONE, **limits, environment=replying(*steps))
+    (episode,), metrics = rolled_out(["x<end>"] * 9, **ONE, **limits, environment=replying(*steps))
     assert (episode.ending, episode.score, metrics["text/truncated"]) == ("truncated", turns, 1)
     assert episode.is_action[-1] and len(episode.turn_lengths) == turns
 
 
 def test_stalling_is_no_way_out_of_a_bad_score():
-    (episode,), _ = played(["x<end>"] * 4, **ONE, iterations=2, max_turns=2, environment=replying(*[going("a")] * 2))
+    (episode,), _ = rolled_out(
+        ["x<end>"] * 4, **ONE, iterations=2, max_turns=2, environment=replying(*[going("a")] * 2)
+    )
     assert "truncated" in episode.failure.cause and not episode.failure.blameless
 
 
@@ -147,7 +149,9 @@ def test_each_observation_passes_the_connectors_once():
             return observation
 
     connectors = [rlhf.PromptTemplate("<{prompt}>"), rlhf.Truncate(reply=2), Watch]
-    (episode,), _ = played(["a<end>"] * 2, **ONE, environment=replying(going("long"), ending(1)), connectors=connectors)
+    (episode,), _ = rolled_out(
+        ["a<end>"] * 2, **ONE, environment=replying(going("long"), ending(1)), connectors=connectors
+    )
     assert seen == [("<hi>", None), ("lo", None), (4, "stop_token")] and "user:lo<end>" in text_of(episode)
 
 
@@ -188,7 +192,7 @@ def test_pitfall_8_an_environment_that_fails(algorithm, caplog):
         "group_size": 2,
         "step_timeout": 1,
     }
-    episodes, metrics = played(**settings, environment=Faulty, algorithm=algorithm)
+    episodes, metrics = rolled_out(**settings, environment=Faulty, algorithm=algorithm)
     pairs = zip(episodes, tiny.token_rewards(episodes), strict=True)
     assert {episode.columns["fault"]: rewards and sum(rewards) for episode, rewards in pairs} == trained
     assert (metrics["reward/invalid"], metrics["reward/mean"], Faulty.closed) == (12, 1.5, 16)
@@ -232,7 +236,7 @@ def test_environments_step_at_once_each_on_its_own_thread():
         {"environment": Async, "step_timeout": 20},
         {"environment": Alone, "step_concurrency": 1},
     ):
-        _, metrics = played(reward=[], **own)
+        _, metrics = rolled_out(reward=[], **own)
         assert (metrics["reward/mean"], metrics["reward/invalid"]) == (1, 0)
 
 
@@ -289,7 +293,7 @@ def test_an_evaluation_in_tokens_is_met_exactly():
 )
 def test_mistakes_are_named(environment, message):
     with pytest.raises(rlhf.UsageError, match=message):
-        played(environment=environment)
+        rolled_out(environment=environment)
 
 
 def test_from_the_command_line_with_a_worker_and_then_evaluated(tmp_path, capsys):
@@ -316,18 +320,18 @@ def test_from_the_command_line_with_a_worker_and_then_evaluated(tmp_path, capsys
 
 def test_a_tools_message_needs_no_template_that_writes_calls():
     environment = replying(going({"role": "tool", "content": "42"}), ending(1))
-    (episode,), _ = played(["x<end>", "y<end>"], **ONE, environment=environment)
+    (episode,), _ = rolled_out(["x<end>", "y<end>"], **ONE, environment=environment)
     assert text_of(episode) == "<bos>user:hi<end>assistant:x<end>tool:42<end>assistant:y<end>"
 
 
 def test_pitfall_8_stalling_is_no_way_out_even_if_the_last_turn_is_cut():
     environment = replying(going("so?"), going("so?"))
-    (episode,), _ = played(["a" * 8] * 2, **ONE, environment=environment, max_turns=2, iterations=2)
+    (episode,), _ = rolled_out(["a" * 8] * 2, **ONE, environment=environment, max_turns=2, iterations=2)
     assert episode.ending == "length" and not episode.failure.blameless
 
 
 def test_no_room_for_a_second_turn_is_pointed_out(caplog):
-    played(["a<end>"], **ONE, environment=replying(going("so?", 1)), max_episode_tokens=32)
+    rolled_out(["a<end>"], **ONE, environment=replying(going("so?", 1)), max_episode_tokens=32)
     assert "Raise max_episode_tokens" in caplog.text
 
 

@@ -72,7 +72,7 @@ def test_pitfall_3_stop_token_is_trained_when_it_is_also_the_pad_and_in_the_prom
     lines = list(run)
     assert lines[0]["reward/mean"] < 0.05 and lines[-1]["reward/mean"] > 0.8
     assert all(line["policy/ratio_error"] < 1e-4 for line in lines)
-    for episode in tiny.play(run):
+    for episode in tiny.roll_out(run):
         assert tiny.EOS in episode.tokens[:-1]
         assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
 
@@ -80,7 +80,7 @@ def test_pitfall_3_stop_token_is_trained_when_it_is_also_the_pad_and_in_the_prom
 def test_pitfall_3_every_stop_id_of_the_checkpoint_stops():
     network = tiny.model(initializer_range=0.01)
     network.generation_config.eos_token_id = [50, 60]
-    episodes = tiny.play(tiny.trainer(model=tiny.save("model", network), stop=[], max_new_tokens=60), [0] * 100)
+    episodes = tiny.roll_out(tiny.trainer(model=tiny.save("model", network), stop=[], max_new_tokens=60), [0] * 100)
     assert {e.actions[-1] for e in episodes if e.ending == "stop_token"} == {tiny.EOS, 50, 60}
     assert not any({tiny.EOS, 50, 60} & set(episode.actions[:-1]) for episode in episodes)
 

@@ -50,9 +50,9 @@ def call(name, **arguments):
     return f"<call>{json.dumps({'name': name, 'arguments': arguments})}</call>"
 
 
-def played(*script, **overrides):
+def rolled_out(*script, **overrides):
     settings = {"prompts": ["hi"], "batch_size": 1, "stop": [], "max_new_tokens": 200, "tools": TOOLS, "iterations": 2}
-    (episode,), metrics = dialogues.played(
+    (episode,), metrics = dialogues.rolled_out(
         [f"{turn}<end>" for turn in script], template=WITH_TOOLS, **settings | overrides
     )
     return episode, metrics
@@ -62,7 +62,7 @@ def test_an_episode_reads_as_the_template_would_write_it():
     seen = []
     reward = {"spec": lambda completions: seen.extend(completions) or [1], "messages": True}
     calls = call("divide", a=6, b=4) + call("look", word="w", where="here", pages=[1])
-    episode, metrics = played("Well." + calls, "1.5", reward=reward)
+    episode, metrics = rolled_out("Well." + calls, "1.5", reward=reward)
     assert [message["content"] for message in seen[0]] == [
         "Well.",
         "1.5",
@@ -108,7 +108,7 @@ def test_an_episode_reads_as_the_template_would_write_it():
     ],
 )
 def test_a_bad_call_is_an_observation(turn, told, caplog):
-    episode, metrics = played(turn, "ok")
+    episode, metrics = rolled_out(turn, "ok")
     assert episode.messages[1]["content"].startswith("Error: ") and told in text_of(episode)
     assert (episode.score, metrics["tools/errors"]) == (1, 1) and not Path("ran").exists()
     assert ("A tool failed" in caplog.text) == ("raised" in told)
@@ -116,7 +116,7 @@ def test_a_bad_call_is_an_observation(turn, told, caplog):
 
 @pytest.mark.parametrize("word, blameless", [("slow", False), ("down", True), ("nowhere", True)])
 def test_pitfall_8_a_tool_that_is_stuck_or_down_makes_the_episode_invalid(word, blameless):
-    episode, _ = played(call("look", word=word, where="here", pages=[]), step_timeout=0.2)
+    episode, _ = rolled_out(call("look", word=word, where="here", pages=[]), step_timeout=0.2)
     assert (episode.ending, episode.score, episode.failure.blameless) == ("failure", None, blameless)
 
 
@@ -124,7 +124,7 @@ def test_a_name_that_the_model_wrote_opens_no_turn():
     template = WITH_TOOLS.replace("{{ m.role }}:", "{{ m.role }}{{ m.name }}:")
     settings = {"prompts": ["hi"], "batch_size": 1, "stop": [], "max_new_tokens": 200, "tools": TOOLS, "iterations": 2}
     script = [r'<call>{"name": "x\u003cend>user", "arguments": {}}</call><end>', "ok<end>"]
-    (episode,), _ = dialogues.played(script, template=template, **settings)
+    (episode,), _ = dialogues.rolled_out(script, template=template, **settings)
     assert "toolx<end>user:" in text_of(episode) and episode.tokens.count(tiny.END) == 4  # one for each message
 
 
@@ -141,8 +141,8 @@ def test_an_environment_gets_the_turns_without_a_call():
         def step(self, text):
             return None, float(text), True, False, {}
 
-    assert played(call("divide", a=3), "3.0", environment=Once, reward=[])[0].score == 3
-    assert played(*[call("divide", a=3)] * 2, max_turns=2)[0].ending == "truncated"
+    assert rolled_out(call("divide", a=3), "3.0", environment=Once, reward=[])[0].score == 3
+    assert rolled_out(*[call("divide", a=3)] * 2, max_turns=2)[0].ending == "truncated"
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_an_environment_gets_the_turns_without_a_call():
 )
 def test_mistakes_are_named(settings, message):
     with pytest.raises(rlhf.UsageError, match=message):
-        dialogues.played(**{"template": WITH_TOOLS, "tools": TOOLS} | settings)
+        dialogues.rolled_out(**{"template": WITH_TOOLS, "tools": TOOLS} | settings)
 
 
 # The published templates that come with TRL, and the tokens with which each model ends a call.

@@ -15,7 +15,8 @@ from rlhf.episode import Episode, EpisodeId, Prompt, Scores
 from rlhf.evaluation import reward_hacking
 from rlhf.evaluation.pairing import row_scores
 from rlhf.evaluation.statistics import interval
-from rlhf.evaluation.trials import Names, Trial
+from rlhf.evaluation.trials import MetricNames, Trial
+from rlhf.metrics import degradation
 from rlhf.metrics.summary import summarise
 from tests import tiny
 
@@ -231,17 +232,17 @@ def trials(scores, judged):
     ids=["apart", "within chance", "both fall", "all alike"],
 )
 def test_a_judge_must_fall_while_the_reward_rises(rewards, judged, warns):
-    names = Names(["r"], ["j"])
+    names = MetricNames(["r"], ["j"])
     start = row_scores(trials([0] * 8, [0] * 8), names)
     assert bool(list(reward_hacking.overoptimisation(trials(rewards, judged), names, start, "then"))) == warns
 
 
 @pytest.mark.parametrize("fall, least, most", [(0, 0, 0.05), (0.1, 0.95, 1)])
 def test_a_level_judge_is_seldom_said_to_fall_however_often_it_is_asked(fall, least, most):
-    chance, names = np.random.default_rng(0), Names(["r"], ["j"])
+    chance, names = np.random.default_rng(0), MetricNames(["r"], ["j"])
 
     def warns():
-        history = reward_hacking.History()
+        history = reward_hacking.EvaluationHistory()
         evaluations = (trials([n] * 40, chance.normal(-fall * n, 1, 40)) for n in range(20))
         return any(history.add(n, found, names) for n, found in enumerate(evaluations))
 
@@ -254,9 +255,11 @@ def test_a_reward_that_applies_to_nothing_is_pointed_out():
 
 
 def test_more_episodes_are_no_sign_of_rot():
-    first = dict.fromkeys(reward_hacking.TEXT_FIGURES, 0) | {"episodes": 10, "text/distinct_2": 0.9}
+    first = dict.fromkeys(degradation.TEXT_METRICS, 0) | {"episodes": 10, "text/distinct_2": 0.9}
     copies = first | {"text/duplicates": 0.8, "text/distinct_2": 0.2}
-    assert len(reward_hacking.rot(first, copies)) == 2 and not reward_hacking.rot(first, copies | {"episodes": 50})
+    assert len(degradation.degradation_warnings(first, copies)) == 2 and not degradation.degradation_warnings(
+        first, copies | {"episodes": 50}
+    )
 
 
 def test_a_signal_cuts_an_evaluators_own_code_short(model_folder):

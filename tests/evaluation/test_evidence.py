@@ -15,19 +15,20 @@ from rlhf.config.evaluation import EvaluationSettings
 from rlhf.episode import Dialogue, Episode, EpisodeId, Failure, Prompt, Scores, TokenStats
 from rlhf.evaluation.metrics import check_columns, figures
 from rlhf.evaluation.pairing import Pairing, row_scores
-from rlhf.evaluation.reward_hacking import History
-from rlhf.evaluation.trials import Names, Trial
+from rlhf.evaluation.reward_hacking import EvaluationHistory
+from rlhf.evaluation.trials import MetricNames, Trial
 from rlhf.metrics import console
 from rlhf.metrics.changes import changed_after
-from rlhf.metrics.regressions import falls
+from rlhf.metrics.regressions import regressions
 from rlhf.metrics.summary import summarise
 from rlhf.report import charts, comparability
 from rlhf.report.run import read
 from rlhf.report.verdict import verdict_of
-from rlhf.session.reward_edits import may_mend_a_reward, what_changes
+from rlhf.session.reward_edits import may_fix_a_reward, what_changes
 from rlhf.session.samples import samples_of
 from rlhf.storage import checkpoint_format
 from tests import tiny
+from tests.old_formats import as_version_1
 from tests.reported import evaluation, run_folder
 
 HELD_OUT = [str(number) for number in range(12)]
@@ -95,22 +96,24 @@ def lines(before, after, names):
 def test_worse_follows_the_weight_and_a_reward_is_paired_where_it_applies(weight, change, said):
     before = trials([{"a": 0.0, "b": 5.0}] * 4 + [{"a": 0.0}] * 6)
     after = trials([{"a": 0.0, "b": 5.0 + change}] * 4 + [{"a": 0.0}] * 6)
-    first, last = lines(before, after, Names(["a", "b"], [], [1, weight]))
+    first, last = lines(before, after, MetricNames(["a", "b"], [], [1, weight]))
     assert (last["reward/part/b/gain"], last["reward/part/b/prompts"]) == (change, 4)
-    assert [f"{said} by 1 (on each of 4 prompts)" in fall.text for fall in falls(first, last)] == [True] * bool(said)
+    assert [f"{said} by 1 (on each of 4 prompts)" in fall.text for fall in regressions(first, last)] == [True] * bool(
+        said
+    )
 
 
 def test_a_rewards_own_figure_is_not_taken_for_its_gain():
     same = trials([{"a": 0.0, "b": 1.0, "b/gain": -7.0}] * 4)
-    first, last = lines(same, same, Names(["a", "b"], [], [1, 1]))
-    assert (last["reward/part/b/gain"], last["reward/part/b/own_gain"]) == (0, -7) and not falls(first, last)
+    first, last = lines(same, same, MetricNames(["a", "b"], [], [1, 1]))
+    assert (last["reward/part/b/gain"], last["reward/part/b/own_gain"]) == (0, -7) and not regressions(first, last)
 
 
 def test_a_fall_on_one_set_is_not_hidden_by_a_rise_on_another():
     def both(old, new):
         return trials([{"a": 0.0, "b": old}] * 5, "old") + trials([{"a": 0.0, "b": new}] * 5, "new")
 
-    (fall,) = falls(*lines(both(1.0, 0.0), both(0.0, 1.0), Names(["a", "b"], [], [1, 1])))
+    (fall,) = regressions(*lines(both(1.0, 0.0), both(0.0, 1.0), MetricNames(["a", "b"], [], [1, 1])))
     assert fall.text.startswith("The reward 'b' fell by 1 on the set 'old'")
 
 
@@ -127,7 +130,7 @@ def test_a_fall_on_one_set_is_not_hidden_by_a_rise_on_another():
     ],
 )
 def test_survivors_and_easy_prompts_show_no_gain(before, after, gain, merit):
-    names = Names(["r"])
+    names = MetricNames(["r"])
     assert lines(trials(before), trials(after), names)[1]["reward/gain"] == pytest.approx(gain)
     assert Pairing(trials(after), "reward", row_scores(trials(before), names)).merit() == pytest.approx(merit)
 
@@ -175,12 +178,12 @@ def test_an_edited_environment_or_judge_voids_only_what_it_scores():
     for trial in before:
         trial.episode.scores = trial.episode.scores._replace(judges={"j": 1.0})
     for name, left in (("the code of evaluation.judges[0]", {"reward"}), ("the code of environment", set())):
-        history = History()
-        history.add(0, before, Names(["r"], ["j"]))
+        history = EvaluationHistory()
+        history.add(0, before, MetricNames(["r"], ["j"]))
         for what in what_changes(name, ["r"]):
             history.change(what, 0)
         assert {"reward", "judge/j"} & history.baseline.keys() == left
-    assert not what_changes("the code of algorithm", ["r"]) and not may_mend_a_reward("the code of algorithm")
+    assert not what_changes("the code of algorithm", ["r"]) and not may_fix_a_reward("the code of algorithm")
 
 
 def test_another_evaluator_starts_afresh(model_folder):
@@ -212,15 +215,12 @@ def test_what_each_metric_depends_on(key, changes_with):
 
 
 @pytest.mark.parametrize("has_merits", [True, False])
-def test_a_cut_log_loses_no_best_checkpoint(model_folder, monkeypatch, has_merits):
+def test_a_cut_log_loses_no_best_checkpoint(model_folder, has_merits):
     evaluation = {"every": 1, "built_in": False, "evaluators": lambda policy: {"reward/mean": policy.iteration == 2}}
     settings = {"model": model_folder, "output": "run", "evaluation": evaluation, "checkpoint.keep": 1}
     tiny.train(**settings, iterations=3)
-    if not has_merits:  # as an earlier release stored them
-        load = checkpoint_format.load
-        monkeypatch.setattr(
-            checkpoint_format, "load", lambda path: {k: v for k, v in load(path).items() if k != "merits"}
-        )
+    if not has_merits:
+        as_version_1("run")
         assert best() == 2
     log = Path("run/metrics.jsonl")
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:2]))

@@ -117,10 +117,15 @@ def test_episodes_of_such_an_engine_are_scored_as_the_stock_model_scores_them(ll
 def test_ppo_learns_with_such_an_engine_given_by_its_spec_and_resumes_with_the_local_one(llama):
     engine = {"spec": f"{Path(__file__).with_name('stock_engine.py')}:StockEngine", "kwargs": {"model": llama}}
     settings = {"model": llama, "prompt_format": "text", "stop": [], "max_new_tokens": 1, "batch_size": 64}
-    settings |= {"learning_rate": 5e-3, "evaluation": {"samples": 20}, "kl": {"coef": 0.001}, "output": "run"}
-    result = tiny.train(**settings, engine=engine, iterations=20)
+    settings |= {
+        "learning_rate": 5e-3,
+        "evaluation": {"samples": 20, "every": 30},
+        "kl": {"coef": 0.001},
+        "output": "run",
+    }
+    result = tiny.train(**settings, engine=engine, iterations=30)
     assert result.after["eval/reward/mean"] > result.before["eval/reward/mean"] + 0.3
-    assert tiny.train(**settings, iterations=21).metrics[-1]["reward/mean"] > 0.4
+    assert tiny.train(**settings, iterations=31).metrics[-1]["reward/mean"] > 0.4
 
 
 @pytest.mark.parametrize("shift, weight", [(-0.05, math.exp(0.05)), (0.05, math.exp(-0.05))])
@@ -165,7 +170,7 @@ def test_an_engine_that_reads_stop_strings_otherwise_changes_no_ending(llama):
     """One stops too often, and the other never."""
     for stops in (list("abcdefgh"), []):
         engine = changing_requests(lambda request, stops=stops: replace(request, stop_strings=stops))(llama)
-        episodes, _ = dialogues.played(model=llama, engine=engine, stop=list("xyzXYZ"), batch_size=32)
+        episodes, _ = dialogues.rolled_out(model=llama, engine=engine, stop=list("xyzXYZ"), batch_size=32)
         for episode in episodes:
             text = tiny.tokenizer().decode(episode.actions)
             assert not set(text[:-1]) & set("xyzXYZ") and (episode.ending == "stop_string") == (text[-1] in "xyzXYZ")

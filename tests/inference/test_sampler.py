@@ -25,7 +25,7 @@ def test_pitfall_1_generation_config_does_not_bias_the_sample(temperature):
     shipped = {"top_k": 1, "repetition_penalty": 5.0, "min_new_tokens": 5, "eos_token_id": tiny.EOS}
     Path(folder, "generation_config.json").write_text(json.dumps(shipped))
     run = tiny.trainer(model=folder, max_new_tokens=1, temperature=temperature)
-    episodes = tiny.play(run, [1] * 4000, temperature)
+    episodes = tiny.roll_out(run, [1] * 4000, temperature)
     expected = tiny.stock_distributions(network, episodes[0], temperature)[0].exp()
     assert_frequencies([episode.actions[0] for episode in episodes], expected)
     assert (run.run().output / "model" / "model.safetensors").exists()
@@ -41,7 +41,7 @@ def test_draw_is_exact_and_never_picks_an_impossible_token():
 
 def test_each_position_has_its_own_randomness():
     network = tiny.model(initializer_range=1e-4, tie_word_embeddings=False)  # all tokens are equally likely
-    episodes = tiny.play(tiny.trainer(model=network, stop=[], max_new_tokens=2), [0] * 500)
+    episodes = tiny.roll_out(tiny.trainer(model=network, stop=[], max_new_tokens=2), [0] * 500)
     assert sum(len(set(episode.actions)) == 1 for episode in episodes) < 15
 
 
@@ -81,10 +81,10 @@ def test_pitfall_17_what_a_user_adds_to_the_output_layer_counts(precision, way):
 def test_pitfall_4_a_row_alone_equals_that_row_in_a_ragged_batch(architecture):
     network = tiny.model(architecture)
     run = tiny.trainer(model=network)
-    together = tiny.play(run)
+    together = tiny.roll_out(run)
     assert len({len(episode.actions) for episode in together}) > 2
     for row, episode in enumerate(together):
-        (alone,) = tiny.play(run, {row: row})
+        (alone,) = tiny.roll_out(run, {row: row})
         assert alone.tokens == episode.tokens
         assert alone.stats.log_probs == pytest.approx(episode.stats.log_probs, abs=1e-4)
         assert alone.stats.log_probs == pytest.approx(episode.stats.reference_log_probs, abs=1e-4)
@@ -96,16 +96,16 @@ def test_finished_rows_are_dropped_and_a_shared_prompt_is_read_once():
     run = tiny.trainer(max_new_tokens=20)
     shapes = []
     run.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
-    episodes = tiny.play(run, [2] * 6 + [3] * 6)
+    episodes = tiny.roll_out(run, [2] * 6 + [3] * 6)
     assert shapes[0] == (1, len(tiny.PROMPTS[2] + tiny.PROMPTS[3]))
     assert sum(rows for rows, width in shapes if width == 1) == sum(len(e.actions) - 1 for e in episodes)
 
 
 def test_looking_rarely_as_on_a_gpu_gives_the_same_episodes():
     run = tiny.trainer(max_new_tokens=19, stop=[250, "e", "ab"])
-    often = tiny.play(run, list(range(7)) * 6)
+    often = tiny.roll_out(run, list(range(7)) * 6)
     run.rollouts.spec.engine.sampler.steps_per_sync = 4
-    rarely = tiny.play(run, list(range(7)) * 6)
+    rarely = tiny.roll_out(run, list(range(7)) * 6)
     assert set(Counter(episode.ending for episode in often)) == {"stop_token", "stop_string", "length"}
     for one, other in zip(often, rarely, strict=True):
         assert (one.tokens, one.ending) == (other.tokens, other.ending)
@@ -147,5 +147,5 @@ def test_host_reads_do_not_grow_with_the_number_of_tokens(architecture, monkeypa
 
 def test_greedy_takes_the_likeliest_token():
     run = tiny.trainer()
-    for episode in tiny.play(run, temperature=None):
+    for episode in tiny.roll_out(run, temperature=None):
         assert episode.actions == tiny.stock_distributions(run.model, episode).argmax(-1).tolist()

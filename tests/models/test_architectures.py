@@ -10,7 +10,7 @@ from tests import tiny
 
 def assert_trains_exactly(network, **settings):
     run = tiny.trainer(model=network, learning_rate=1e-3, temperature=0.8, group_size=2, **settings)
-    for episode in tiny.play(run, temperature=0.8):
+    for episode in tiny.roll_out(run, temperature=0.8):
         assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(network, episode, 0.8), abs=1e-4)
     first, second = run
     assert first["policy/ratio_error"] < 1e-4 and second["policy/ratio_error"] < 1e-4

@@ -68,7 +68,7 @@ def ragged_episodes():
     return [Episode(EpisodeId(), 0, 0, *row) for row in rows]
 
 
-@pytest.mark.parametrize("recomputes", [False, True], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("gradient_checkpointing", [False, True], ids=["kept", "recomputed"])
 @pytest.mark.parametrize("attention", ["_row_by_row", "_all_at_once"])
 @pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen2"])
@@ -137,7 +137,7 @@ def test_a_model_with_a_window_or_a_state_does_not_pack(architecture):
 def test_what_sets_in_late_is_not_missed(architecture, options):
     network = tiny.model(architecture, num_local_experts=2, **options)
     prompts = ["ab" * 28, "cd" * 30] if architecture == "mixtral" else tiny.PROMPTS
-    for episode in tiny.play(tiny.trainer(model=network, prompts=prompts, stop=[])):
+    for episode in tiny.roll_out(tiny.trainer(model=network, prompts=prompts, stop=[])):
         expected = pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
         assert episode.stats.reference_log_probs == expected
         assert architecture != "mixtral" or episode.stats.log_probs == expected
@@ -192,7 +192,7 @@ def test_copies_take_at_most_half_of_the_samplers_budget():
     free, bound = (moved(lora={"rank": 2}, sampler_memory_gb=gb) for gb in (None, 4e-5))
     sampler = bound.rollouts.spec.engine.sampler
     assert sampler.weights.size <= 2e4 and sampler.weights.size + sampler.budget == 4e4
-    assert [episode.tokens for episode in tiny.play(bound)] == [episode.tokens for episode in tiny.play(free)]
+    assert [episode.tokens for episode in tiny.roll_out(bound)] == [episode.tokens for episode in tiny.roll_out(free)]
 
 
 def test_half_precision_samples_from_an_adapter_too_small_to_merge():
@@ -245,7 +245,7 @@ def test_a_layer_with_a_hook_is_neither_merged_nor_fused(caplog):
     network.add_adapter(LoraConfig(r=2, target_modules=["up_proj"]))
     network.model.layers[0].mlp.up_proj.base_layer.register_forward_hook(lambda _, __, output: 2 * output)
     run = tiny.trainer(model=network)
-    for episode in tiny.play(run):
+    for episode in tiny.roll_out(run):
         assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
     assert next(iter(run))["policy/ratio_error"] < 1e-4 and len(caplog.messages) == int(matmul.HAS_ONEDNN)
 
@@ -277,7 +277,7 @@ def test_kept_distributions_spare_a_product_and_give_the_same_figures(steps_per_
         for module in ("models.reference", "rollout.token_stats"):
             monkeypatch.setattr(f"rlhf.{module}.distribution", counting)
         monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 8 * 5 * tiny.VOCABULARY)
-        return tiny.play(run, temperature=0.7), sum(rows)
+        return tiny.roll_out(run, temperature=0.7), sum(rows)
 
     (kept, fewer), (again, more) = played(), played(sampler_memory_gb=2e-4)
     assert 2 * fewer == more == 2 * sum(len(episode.actions) for episode in kept)

@@ -315,7 +315,7 @@ def longrope():
 def test_pitfall_4_under_longrope_rows_of_either_side_have_their_own_log_probs(capsys):
     model = longrope()
     run = tiny.trainer(model=model, prompts=["a", "to be", "x" * 17, "y" * 30], eval_prompts=["held"])
-    for episode in tiny.play(run):
+    for episode in tiny.roll_out(run):
         assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(model, episode), abs=1e-4)
     line = next(iter(run))
     assert line["kl/mean"] < 1e-5 and line["policy/ratio_error"] < 1e-4

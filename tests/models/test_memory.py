@@ -18,7 +18,7 @@ from tests import launching, tiny
 
 
 def bytes_kept_for_backward(run):
-    batch, storages = Batch.of(tiny.play(run)), {}
+    batch, storages = Batch.of(tiny.roll_out(run)), {}
 
     def note(tensor):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -64,7 +64,7 @@ def test_the_samplers_budget_bounds_its_cache_and_copies_and_changes_no_episode(
 
         monkeypatch.setattr(network, "run", measuring)
         caches.clear()
-        return [episode.tokens for episode in tiny.play(run)], max(
+        return [episode.tokens for episode in tiny.roll_out(run)], max(
             caches
         ) + run.rollouts.spec.engine.sampler.weights.size
 
@@ -79,7 +79,7 @@ def test_an_offloaded_reward_model_holds_one_block_at_a_time_and_scores_the_same
     for block in model_utils.blocks(model):
         block.mlp.register_forward_hook(lambda *_: present.append([b.mlp.up_proj.weight.numel() > 0 for b in stack]))
     stack = model_utils.blocks(model)
-    assert [e.score for e in tiny.play(offloaded)] == [e.score for e in tiny.play(kept)]
+    assert [e.score for e in tiny.roll_out(offloaded)] == [e.score for e in tiny.roll_out(kept)]
     assert present and present == [[True, False], [False, True]] * (len(present) // 2)
     assert sum(weight.numel() for weight in model.parameters()) == 0
 
@@ -95,7 +95,7 @@ def test_a_4_bit_base_learns_and_stays_as_it_was(precision):
     assert lines[0]["kl/mean"] < 0.02 and all(line["policy/ratio_error"] < 0.05 for line in lines)
     first, last = (sum(line["reward/mean"] for line in part) / 3 for part in (lines[:3], lines[-3:]))
     assert last > first + 0.05
-    assert len(tiny.play(run, [0])) == 1  # bitsandbytes has another kernel for a single row
+    assert len(tiny.roll_out(run, [0])) == 1  # bitsandbytes has another kernel for a single row
 
 
 def test_an_adapter_fetches_no_kernel_from_the_hub(model_folder):

@@ -52,7 +52,7 @@ def test_pitfall_17_chunked_logits_and_their_gradients_are_the_models_own(head, 
     monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 5 * tiny.VOCABULARY)
     rows_seen, finish = [], module.actor.finish
     module.actor.finish = lambda logits: rows_seen.append(len(logits)) or finish(logits)
-    episodes = tiny.play(run, range(5), 0.7)
+    episodes = tiny.roll_out(run, range(5), 0.7)
     assert max(rows_seen) == 5
     rows_seen.clear()
     batch = Batch.of(episodes)
@@ -77,7 +77,7 @@ def test_pitfall_17_chunked_logits_and_their_gradients_are_the_models_own(head, 
 @pytest.mark.parametrize("head", ["soft cap", "scale", "bias"])
 def test_pitfall_17_centred_half_precision_head_keeps_cap_scale_and_bias(head):
     run = tiny.trainer(model=HEADS[head](), precision="bf16")
-    for episode in tiny.play(run):
+    for episode in tiny.roll_out(run):
         assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(run.model, episode), abs=0.15)
 
 
@@ -122,7 +122,7 @@ def test_pitfall_16_reference_is_the_policy_at_step_0_also_after_a_resume(start)
     assert first.run().metrics[1]["kl/mean"] < 1e-5
     for run in (first, trainer(3)):
         assert run.iteration == 2
-        for episode in tiny.play(run, temperature=0.9):
+        for episode in tiny.roll_out(run, temperature=0.9):
             p, q = (Categorical(logits=tiny.stock_distributions(m, episode, 0.9)) for m in (run.model, original))
             assert episode.stats.reference_log_probs == pytest.approx(
                 tiny.stock_log_probs(original, episode, 0.9), abs=1e-4

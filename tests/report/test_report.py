@@ -109,7 +109,7 @@ def test_each_token_has_its_own_text_kl_and_advantage():
 
     twice = replying(going("so?", 1), ending(1, "so?"))
     settings = {"prompts": ["hi"], "batch_size": 1, "stop": [], "environment": twice, "algorithm": Counting}
-    (episode,), _ = dialogues.played(["a€<end>", "b<end>"], **settings, output="run")
+    (episode,), _ = dialogues.rolled_out(["a€<end>", "b<end>"], **settings, output="run")
     (sample,) = tiny.read_lines("run/samples.jsonl")
     assert sample["tokens"] == ["a", "", "", "€", "<end>", "user:so?<end>assistant:", "b", "<end>"]
     assert sample["token_advantages"] == [1, 2, 3, 4, 5, None, 6, 7]

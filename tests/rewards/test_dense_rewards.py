@@ -13,7 +13,7 @@ from tests.dialogues import ending, going, replying
 
 def played(result, *script, **overrides):
     settings = {"prompts": ["hi"], "batch_size": 1, "stop": [], "max_new_tokens": 40, "iterations": 2}
-    return dialogues.played(script, **settings | {"reward": lambda completion: result} | overrides)[0][0]
+    return dialogues.rolled_out(script, **settings | {"reward": lambda completion: result} | overrides)[0][0]
 
 
 def paid(episode):

@@ -120,7 +120,7 @@ def test_vf_coef_scales_the_value_gradient_in_a_shared_trunk_only():
         run = tiny.trainer(critic={"vf_coef": vf_coef})
         module = run.policy.module
         torch.nn.init.ones_(module.value_head.weight)
-        module(Batch.of(tiny.play(run))).values.sum().backward()
+        module(Batch.of(tiny.roll_out(run))).values.sum().backward()
         return run.model.transformer.ln_f.weight.grad, module.value_head.weight.grad
 
     (full, head), (quarter, same_head), (none, _) = map(value_gradients, (1, 0.25, 0))
@@ -132,7 +132,7 @@ def test_vf_coef_scales_the_value_gradient_in_a_shared_trunk_only():
 def test_critic_from_the_reward_model_starts_at_its_scores(tuning):
     scorer = tiny.classifier("llama")
     run = tiny.trainer(reward=tiny.save("scorer", scorer), critic={"model": "reward"}, iterations=3, **tuning)
-    module, (episode,) = run.policy.module, tiny.play(run, [3])
+    module, (episode,) = run.policy.module, tiny.roll_out(run, [3])
     expected = [scorer(torch.tensor([episode.tokens[:end]])).logits.item() for end in episode.action_positions]
     assert module(Batch.of([episode])).values[0].tolist() == pytest.approx(expected, abs=1e-4)
     before = tiny.weights(module.critic)
@@ -153,7 +153,7 @@ def test_critic_by_name_must_read_the_policys_tokens():
 
 def test_padding_that_holds_garbage_changes_no_loss():
     run = tiny.trainer()
-    clean = Batch.of(tiny.play(run))
+    clean = Batch.of(tiny.roll_out(run))
     clean = replace(clean, advantages=torch.ones(clean.mask.shape), values=torch.zeros(clean.mask.shape))
     padding = torch.arange(clean.tokens.shape[1]) >= clean.lengths[:, None]
     names = ("log_probs", "reference_log_probs", "values", "advantages", "returns")

@@ -23,7 +23,7 @@ class TokensOnly(Reference):
 def test_without_distributions_the_kl_is_the_k3_estimate():
     run, other = tiny.trainer(micro_batch_tokens=40), tiny.model(seed=1)
     run.rollouts.spec = replace(run.rollouts.spec, reference=TokensOnly(other))
-    for episode in tiny.play(run, temperature=0.8):
+    for episode in tiny.roll_out(run, temperature=0.8):
         of_policy, of_other = (torch.tensor(tiny.stock_log_probs(model, episode, 0.8)) for model in (run.model, other))
         assert episode.stats.reference_log_probs == pytest.approx(of_other.tolist(), abs=1e-4)
         ratio = (of_other - of_policy).exp()

@@ -101,7 +101,7 @@ def test_a_checkpoint_moves_between_devices(models, on_the_cpu, devices):
 @pytest.mark.parametrize("where", ["cpu", "offload", *(f"cuda:{index}" for index in range(min(GPUS, 2)))])
 def test_a_reward_model_scores_the_same_wherever_it_is(models, where):
     found, expected = (
-        [episode.score for episode in tiny.play(tiny.trainer(reward=str(models / "reward"), **settings))]
+        [episode.score for episode in tiny.roll_out(tiny.trainer(reward=str(models / "reward"), **settings))]
         for settings in ({"device": DEVICE, "reward_device": where}, {})
     )
     assert found == pytest.approx(expected, abs=0.1 if where == "cpu" else 1e-4)  # elsewhere it may take bf16

@@ -16,7 +16,7 @@ import yaml
 import rlhf
 from rlhf.storage import checkpoint_format
 from rlhf.utils import specs
-from rlhf.utils.code_identity import UsersCode
+from rlhf.utils.code_identity import CodeFingerprint
 from tests import launching, tiny
 
 EVERY_ITERATION = {"iterations": 4, "kl": {"target": 0.1}, "checkpoint": {"every": 1}, "evaluation": {"every": 0}}
@@ -192,7 +192,7 @@ def test_an_edit_is_noticed_however_the_file_binds_the_name(definition):
     def digest(value, script=""):
         rest = f"score = lambda text: text in W\nif __name__ == '__main__':\n    W = {script!r}"
         Path("reward.py").write_text(f"{definition.format(value)}\n{rest}")
-        return UsersCode(specs.load("reward.py:score", "reward")).digest
+        return CodeFingerprint(specs.load("reward.py:score", "reward")).digest
 
     assert digest("digits") == digest("digits", script="other") != digest("printable")
 
@@ -204,7 +204,7 @@ def test_lambdas_differ_by_their_tuples_and_sets():
         lambda t: t in {"a", "e"},
         lambda t: t in {"c", "e"},
     ]
-    assert len({UsersCode(function).digest for function in lambdas}) == 4
+    assert len({CodeFingerprint(function).digest for function in lambdas}) == 4
 
 
 @pytest.mark.parametrize(

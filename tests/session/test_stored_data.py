@@ -12,8 +12,8 @@ from rlhf.cli import main
 from rlhf.data.held_out import text_hash
 from rlhf.session import first_release
 from rlhf.session.stored_data import StoredData
-from rlhf.storage import disk
 from tests import labelled, tiny
+from tests.old_formats import as_version_1
 
 QUIET = {"device": "cpu", "precision": "fp32", "cpu_threads": 1, "progress": False}
 ROWS = [{"prompt": f"p{number}"} for number in range(20)]
@@ -50,11 +50,7 @@ def as_of_the_first_release():
     del settings["encoding"]
     Path("run/config.yaml").write_text(yaml.safe_dump(settings), "utf-8")
     Path("run/held_out.jsonl").unlink()
-    for file in Path("run/checkpoints").glob("*/state.json"):
-        document, checksums = json.loads(file.read_text()), file.with_name("checksums.json")
-        del document["state"]["journal"]["settings"], document["state"]["journal"]["log_marks"]
-        file.write_text(json.dumps(document))
-        checksums.write_text(json.dumps(json.loads(checksums.read_text()) | {file.name: disk.checksum(file)}))
+    as_version_1("run")
 
 
 def test_a_held_out_prompt_is_played_once_however_often_it_is_copied(model_folder):

@@ -1,9 +1,9 @@
 """Every release opens and resumes the runs in tests/stored, which earlier ones wrote. Those files never change."""
 
-import hashlib
 import json
 import re
 import shutil
+import sys
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -21,6 +21,7 @@ from rlhf.config.supervised import SftConfig
 from rlhf.storage.migrations import FORMAT_VERSION
 from rlhf.supervised.trainer import SupervisedTrainer
 from tests import tiny
+from tests.old_formats import rewrite_state
 
 STORED = tiny.ROOT / "tests" / "stored"
 
@@ -84,6 +85,7 @@ def test_v1_exports(v1):
     assert torch.allclose(*(model(input_ids=torch.arange(20)[None]).logits for model in models), atol=1e-4)
 
 
+IS_OTHER_PYTHON = sys.version_info[:2] != (3, 11)  # a reward's fingerprint is of its bytecode
 RUNS = [("v1", "grpo", "train"), ("v1", "sft", "sft"), ("v1", "reward", "train-reward")]
 RUNS += [("v2", "stopped", "train"), ("v2", "finished", "train"), ("v2", "sft", "sft")]
 
@@ -94,7 +96,9 @@ def test_a_stored_run_resumes_and_exports_and_its_checkpoints_are_not_changed(ve
     before = tiny.contents(f"{run}/checkpoints")
     logged = Path(run, "metrics.jsonl").read_text()
     main(["export", run, "--output", "exported"])
-    longer = ["--iterations", "4"] if command == "train" else ["--epochs", "4"]
+    longer = (
+        ["--iterations", "4", f"--allow_reward_edit={IS_OTHER_PYTHON}"] if command == "train" else ["--epochs", "4"]
+    )
     main([command, f"{run}/config.yaml", *longer, "--resume", "must", "--checkpoint.keep", "9"])
     assert Path(run, "metrics.jsonl").read_text().startswith(logged)
     assert [line["iteration"] for line in tiny.read_lines(Path(run, "metrics.jsonl"))] == list(range(5))
@@ -115,10 +119,7 @@ def remove_key(checkpoint, original, path):
     document = json.loads(original)
     *above, key = path
     del reduce(getitem, above, document["state"])[key]
-    (checkpoint / "state.json").write_text(json.dumps(document))
-    checksums = json.loads((checkpoint / "checksums.json").read_text())
-    checksums["state.json"] = hashlib.sha256((checkpoint / "state.json").read_bytes()).hexdigest()
-    (checkpoint / "checksums.json").write_text(json.dumps(checksums))
+    rewrite_state(checkpoint, document)
 
 
 @pytest.mark.parametrize("run", ["stopped", "sft"])
@@ -132,7 +133,9 @@ def test_a_checkpoint_that_lacks_any_key_is_refused_by_that_name(run):
         remove_key(checkpoint, original, path)
         with pytest.raises(rlhf.UsageError, match=re.escape(f"lacks the key '{path[-1]}'")):
             settings = stored_settings(run)
-            SupervisedTrainer(SftConfig(**settings)) if run == "sft" else rlhf.Trainer(rlhf.Config(**settings))
+            SupervisedTrainer(SftConfig(**settings)) if run == "sft" else rlhf.Trainer(
+                rlhf.Config(**settings | {"allow_reward_edit": IS_OTHER_PYTHON})
+            )
 
 
 @pytest.mark.parametrize(

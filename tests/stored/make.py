@@ -4,6 +4,7 @@
 and `sft` a supervised one.
 """
 
+import json
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import rlhf
 from tests import launching, tiny
+from tests.old_formats import rewrite_state
 
 REWARD = "def length(completions):\n    return [len(text.encode()) for text in completions]\n"
 COMMON = {
@@ -54,6 +56,10 @@ def make(folder):
     rlhf.sft(model="base", data=tiny.ANSWERS, output="sft", epochs=1, precision="fp32")
     for file in (*Path().glob("*/config.yaml"), *Path().glob("*/model/*.json"), *Path().glob("*/model/*.md")):
         file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+    for file in Path().glob("*/checkpoints/*/state.json"):
+        rewrite_state(file.parent, json.loads(file.read_text().replace(f"{Path.cwd()}/", "")))
+    for file in (*Path().glob("*/report.html"), *Path().glob("*/.lock")):
+        file.unlink()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import rlhf
 from rlhf.cli import main
 from rlhf.supervised.ranking import Judgement, ranking_metrics, ranking_verdicts
 from tests import labelled, tiny
-from tests.data.test_held_out import place
+from tests.data.test_held_out import hash_position
 
 
 @pytest.fixture(scope="module")
@@ -173,7 +173,7 @@ def test_it_is_the_critics_start_and_keeps_its_window(bases):
 
 
 def held_out_rows(rows):
-    return sum(place(row["prompt"]) < 0.1 for row in rows)
+    return sum(hash_position(row["prompt"]) < 0.1 for row in rows)
 
 
 def test_the_split_is_by_prompt_and_an_answer_is_read_once_in_a_batch(bases):

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 import rlhf
-from rlhf.utils.code_identity import UsersCode
+from rlhf.utils.code_identity import CodeFingerprint
 from tests import tiny
 
 
 def digest(source, value):
     exec(source.replace("VALUE", value), names := {"__name__": "__main__"})
-    return UsersCode(names["reward"]).digest
+    return CodeFingerprint(names["reward"]).digest
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_project_that_knows_its_own_folder_may_be_renamed():
     def in_folder(name):
         file = Path(name, "r.py").resolve()
         exec(compile("def reward(c): return HERE", file, "exec"), names := {"HERE": file.parent})
-        return UsersCode(names["reward"]).digest
+        return CodeFingerprint(names["reward"]).digest
 
     assert in_folder("project") == in_folder("renamed")
 

@@ -235,9 +235,9 @@ def test_a_huge_reply_is_cut_by_a_connector_or_ends_the_episode_unread(form, mon
     monkeypatch.setattr(Markup, "encode", lambda self, text, **k: read.append(len(text)) or encode(self, text, **k))
     environment = replying(going(form("word " * 1_000_000), 1), ending(1))
     settings = {"environment": environment, "reward": [], "prompts": ["hi"], "batch_size": 1, "iterations": 2}
-    (episode,), _ = dialogues.played(**settings)
+    (episode,), _ = dialogues.rolled_out(**settings)
     assert (episode.truncated, episode.score) == (True, 1) and sum(read) < 20_000
-    (episode,), _ = dialogues.played(**settings, connectors=rlhf.Truncate(reply=9))
+    (episode,), _ = dialogues.rolled_out(**settings, connectors=rlhf.Truncate(reply=9))
     assert episode.score == 2 and "user:word word<end>" in dialogues.text_of(episode)
 
 

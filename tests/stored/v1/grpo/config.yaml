@@ -1,0 +1,134 @@
+model: base
+tokenizer: null
+trust_remote_code: false
+lora:
+  rank: 2
+  alpha: 32
+  target_modules: all-linear
+  modules_to_save: null
+top_layers: null
+load_in_4bit: false
+gradient_checkpointing: false
+critic:
+  model: shared
+  learning_rate: null
+  warmup: 0
+  cliprange: 1.0
+  vf_coef: 0.1
+temperature: 1.0
+sampler_memory_gb: null
+prompts: prompts.jsonl
+eval_prompts: null
+prompt_column: null
+reward:
+- spec: reward.py:length
+  name: null
+  weight: 1.0
+  kwargs: {}
+  columns: {}
+  messages: null
+  timeout: null
+  concurrency: null
+reward_device: auto
+on_invalid_reward: auto
+invalid_reward_patience: 3
+missing_eos_penalty: 0.0
+prompt_format: text
+chat_template_kwargs: {}
+max_new_tokens: 6
+max_prompt_tokens: null
+stop:
+- 200
+- 201
+- 202
+- 203
+- 204
+- 205
+- 206
+- 207
+- 208
+- 209
+- 210
+- 211
+- 212
+- 213
+- 214
+- 215
+- 216
+- 217
+- 218
+- 219
+environment: null
+tools: []
+max_turns: 8
+max_episode_tokens: null
+step_timeout: null
+step_concurrency: 64
+micro_batch_tokens: null
+lr_scheduler_type: linear
+max_grad_norm: 1.0
+seed: 0
+iterations: 4
+batch_size: 4
+group_size: 2
+update_epochs: 1
+minibatches: 2
+learning_rate: 0.01
+warmup_iterations: 0
+algorithm: grpo
+cliprange: 0.2
+cliprange_high: null
+importance_sampling_level: token
+loss_aggregation: token_mean
+scale_rewards: group
+whiten_advantages: false
+mask_truncated_completions: false
+resample_rounds: 0
+gamma: 1.0
+lam: 0.95
+entropy_coef: 0.0
+kl:
+  coef: 0.05
+  target: null
+  horizon: 128
+  placement: loss
+  early_stop: null
+output: grpo
+resume: auto
+checkpoint:
+  every: 0
+  keep: 2
+report_to: []
+progress: false
+allow_reward_edit: false
+stop_when:
+  reward: null
+  kl: null
+  tokens: null
+  seconds: null
+  no_gain: null
+  min_gain: 0.0
+connectors:
+- spec: rlhf:MeanStdFilter
+  kwargs: {}
+callbacks: []
+reducers: {}
+device: cpu
+precision: fp32
+cpu_threads: null
+evaluation:
+  every: 2
+  duration: null
+  unit: episodes
+  samples: 1
+  parallel: false
+  workers: null
+  devices: []
+  greedy: false
+  temperature: null
+  max_new_tokens: null
+  judges: []
+  evaluators: []
+  built_in: true
+  by: []
+  pass_score: null

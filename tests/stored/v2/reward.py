@@ -1,0 +1,2 @@
+def length(completions):
+    return [len(text.encode()) for text in completions]

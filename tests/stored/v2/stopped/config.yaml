@@ -1,0 +1,137 @@
+model: base
+revision: null
+tokenizer: null
+chat_template: null
+trust_remote_code: false
+lora:
+  rank: null
+  alpha: 32
+  target_modules: all-linear
+  modules_to_save: null
+top_layers: null
+load_in_4bit: false
+gradient_checkpointing: false
+critic:
+  model: separate
+  learning_rate: 0.01
+  warmup: 0
+  cliprange: 1.0
+  vf_coef: 0.1
+temperature: 1.0
+sampler_memory_gb: null
+engine: local
+encoding: utf-8-sig
+prompts: prompts.jsonl
+eval_prompts: null
+prompt_column: null
+reward:
+- spec: reward.py:length
+  name: null
+  weight: 1.0
+  kwargs: {}
+  columns: {}
+  messages: null
+  timeout: null
+  concurrency: null
+reward_device: auto
+on_invalid_reward: auto
+invalid_reward_patience: 3
+missing_eos_penalty: 0.0
+chat_template_kwargs: {}
+system_prompt: null
+prompt_format: text
+max_new_tokens: 6
+max_prompt_tokens: null
+stop:
+- 200
+- 201
+- 202
+- 203
+- 204
+- 205
+- 206
+- 207
+- 208
+- 209
+- 210
+- 211
+- 212
+- 213
+- 214
+- 215
+- 216
+- 217
+- 218
+- 219
+environment: null
+tools: []
+max_turns: 8
+max_episode_tokens: null
+step_timeout: null
+step_concurrency: 64
+micro_batch_tokens: null
+lr_scheduler_type: linear
+max_grad_norm: 1.0
+seed: 0
+iterations: 4
+batch_size: 4
+group_size: 1
+update_epochs: 1
+minibatches: 2
+learning_rate: 0.01
+warmup_iterations: 0
+algorithm: ppo
+cliprange: 0.2
+cliprange_high: null
+importance_sampling_level: token
+loss_aggregation: token_mean
+scale_rewards: group
+whiten_advantages: true
+mask_truncated_completions: false
+resample_rounds: 0
+gamma: 1.0
+lam: 0.95
+entropy_coef: 0.0
+kl:
+  coef: 0.05
+  target: 0.1
+  horizon: 128
+  placement: reward
+  early_stop: null
+output: stopped
+resume: auto
+checkpoint:
+  every: 50
+  keep: 2
+report_to: []
+progress: true
+allow_reward_edit: false
+stop_when:
+  reward: null
+  kl: null
+  tokens: null
+  seconds: null
+  no_gain: null
+  min_gain: 0.0
+callbacks: []
+reducers: {}
+connectors: []
+device: cpu
+precision: fp32
+cpu_threads: null
+evaluation:
+  every: 2
+  duration: null
+  unit: episodes
+  samples: 1
+  parallel: false
+  workers: null
+  devices: []
+  greedy: false
+  temperature: null
+  max_new_tokens: null
+  judges: []
+  evaluators: []
+  built_in: true
+  by: []
+  pass_score: null
