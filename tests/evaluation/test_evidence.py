@@ -89,7 +89,7 @@ def trials(outcomes, held_out=""):
 
 def lines(before, after, names):
     settings = EvaluationSettings()
-    return figures(before, names, {}, settings), figures(after, names, row_scores(before, names), settings)
+    return evaluation_metrics(before, names, {}, settings), figures(after, names, row_scores(before, names), settings)
 
 
 @pytest.mark.parametrize("weight, change, said", [(1, -1, "fell"), (1, 1, ""), (-2, 1, "rose"), (-2, -1, "")])
