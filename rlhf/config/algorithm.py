@@ -1,6 +1,8 @@
+"""The settings of the RL algorithm and of the KL penalty."""
+
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rlhf.config.base import Settings, as_entry
 from rlhf.config.hooks import HookEntry
@@ -11,16 +13,16 @@ BUILT_IN = ("ppo", "grpo", "rloo")
 
 
 class KLSettings(Settings):
-    coef: float = Field(default=0.05, ge=0)
-    """Reward given up for each nat of KL from the starting model. With `kl.target`, its first value."""
-    target: float | None = Field(default=None, gt=0)
-    """KL in nats per sequence. If set, the coefficient adapts to hold the KL there."""
-    horizon: int = Field(default=128, gt=0)
+    coef: NonNegativeFloat = 0.05
+    """The KL penalty for each nat of KL from the reference model. With `kl.target`, its initial value."""
+    target: PositiveFloat | None = None
+    """The target KL, in nats per sequence. If set, the coefficient adapts to hold the KL there."""
+    horizon: PositiveInt = 128
     """The adaptive coefficient changes by at most about 20% in this many episodes."""
     placement: Literal["reward", "loss", None] = None
-    """Whether the penalty is part of each token's reward, or a term of the loss. By default, the algorithm's own."""
-    early_stop: float | None = Field(default=None, gt=0)
-    """End an iteration's updates once the policy is this many nats per token from the one that sampled."""
+    """Whether the KL penalty is part of each token's reward, or a term of the loss. The algorithm sets the default."""
+    early_stop: PositiveFloat | None = None
+    """End an iteration's updates once the KL from the policy that sampled is this many nats per token."""
 
 
 def _name_or_entry(value: Any) -> Any:
@@ -37,29 +39,29 @@ def _name_or_entry(value: Any) -> Any:
 class AlgorithmSettings(Settings):
     algorithm: Annotated[Any, BeforeValidator(_name_or_entry)] = "ppo"
     """`ppo`, `grpo`, `rloo`, or your own `rlhf.Algorithm`: an object, a class, a spec, or `{spec, kwargs}`."""
-    cliprange: float = Field(default=0.2, gt=0)
-    """ε: a probability ratio gains nothing outside 1 ± ε."""
-    cliprange_high: float | None = Field(default=None, gt=0)
-    """Another ε for the upper end."""
+    cliprange: PositiveFloat = 0.2
+    """The clip range ε: the objective gains nothing from a probability ratio outside 1 ± ε."""
+    cliprange_high: PositiveFloat | None = None
+    """A separate ε for the upper bound, as in DAPO. By default, `cliprange`."""
     importance_sampling_level: Literal["token", "sequence", "product", None] = None
-    """Each token's own ratio, their geometric mean, or their product. By default, the algorithm's own."""
+    """Use each token's probability ratio, their geometric mean, or their product. The algorithm sets the default."""
     loss_aggregation: Literal["token_mean", "sequence_mean", "sequence_sum", "constant", None] = None
-    """How the tokens' losses become one. By default, the algorithm's own."""
+    """How the per-token losses are reduced to one. The algorithm sets the default."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """GRPO divides its advantages by the standard deviation of these rewards."""
+    """Whether GRPO divides advantages by the standard deviation of the group's rewards, or of the batch's."""
     whiten_advantages: bool | None = None
-    """Give an iteration's advantages mean 0 and variance 1. By default, only PPO does."""
+    """Normalise an iteration's advantages to mean 0 and variance 1. By default, only PPO does."""
     mask_truncated_completions: bool = False
-    """Leave episodes that were cut off out of the loss. They still count in their group's baseline."""
-    resample_rounds: int = Field(default=0, ge=0)
-    """Up to this many times in an iteration, groups whose rewards are all equal give way to other prompts."""
+    """Leave truncated episodes out of the loss. They still count in their group's baseline."""
+    resample_rounds: NonNegativeInt = 0
+    """Dynamic sampling: up to N times an iteration, replace groups whose rewards are all equal with new prompts."""
     gamma: float = Field(default=1.0, ge=0, le=1)
-    """PPO's discount for each token."""
+    """PPO's discount factor per token."""
     lam: float = Field(default=0.95, ge=0, le=1)
-    """GAE's λ: 1 trusts the rewards that followed, and 0 the critic."""
-    entropy_coef: float = Field(default=0.0, ge=0)
+    """GAE's λ: 1 relies only on the observed rewards, and 0 only on the critic."""
+    entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus in the loss."""
-    kl: KLSettings = Field(default_factory=KLSettings)
+    kl: KLSettings = KLSettings()
 
     @property
     def clip_ranges(self) -> tuple[float, float]:

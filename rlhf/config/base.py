@@ -1,4 +1,4 @@
-"""What every branch of the tree of settings has in common."""
+"""The base class of all settings, and the marks that say which ones a resume may change."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -18,9 +18,9 @@ PathAsText = BeforeValidator(path_as_text)
 MAY_CHANGE = "may change on a resume"
 FINGERPRINTED = "a checkpoint compares its content, so its files may move"
 
-T = TypeVar("T")
-MayChange = Annotated[T, MAY_CHANGE]  # it changes the training by rounding at most, or only says where it stops
-DataSource = Annotated[Any, PathAsText, FINGERPRINTED]
+Value = TypeVar("Value")
+MayChange = Annotated[Value, MAY_CHANGE]  # affects only rounding, reporting, or when the training stops
+Source = Annotated[Any, PathAsText, FINGERPRINTED]  # data or a model: a path, a hub name, or an object in memory
 
 
 class Settings(BaseModel):
@@ -36,21 +36,21 @@ class Settings(BaseModel):
 
     @classmethod
     def leaves(cls) -> Iterator[tuple[str, FieldInfo]]:
-        """Every setting, under its dotted name."""
+        """Yields every setting with its dotted name, those of nested groups included."""
         for name, field in cls.model_fields.items():
-            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
-                yield from ((f"{name}.{inner}", leaf) for inner, leaf in field.annotation.leaves())
+            if isinstance(field.default, Settings):
+                yield from ((f"{name}.{inner}", leaf) for inner, leaf in field.default.leaves())
             else:
                 yield name, field
 
     @classmethod
     def marked(cls, mark: str) -> set[str]:
-        """The dotted names of the settings that have this mark."""
+        """Returns the dotted names of the settings that have this mark."""
         return {name for name, field in cls.leaves() if mark in field.metadata}
 
 
 def as_list(value: Any) -> Any:
-    """Lets a setting that takes several items take a lone one."""
+    """Lets a setting that takes a list take a single item too."""
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -62,6 +62,7 @@ def as_entries(value: Any) -> list[Any]:
 
 
 def as_entry(value: Any) -> Any:
+    """Turns a bare spec into `{"spec": spec}`."""
     if isinstance(value, Mapping | Settings):
         return value
     return {"spec": os.fspath(value) if isinstance(value, os.PathLike) else value}

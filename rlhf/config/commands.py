@@ -1,6 +1,8 @@
+"""The settings of `rlhf evaluate` and `rlhf generate`, most of which they share with `rlhf train`."""
+
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import PositiveInt
 from pydantic.fields import FieldInfo
 
 from rlhf.config.base import PathAsText, Settings
@@ -12,30 +14,50 @@ class ComparisonSettings(Settings):
     model: Annotated[Any, PathAsText]
     """A hub name, a model or adapter folder, a run folder or one of its checkpoints, or a loaded model."""
     baseline: Annotated[Any, PathAsText] = "auto"
-    """The same. `auto` is a run's starting model, an adapter's base, or else none. null: none."""
+    """The model to compare with, in the same forms, or null. `auto` is a run's initial model or an adapter's base."""
     checkpoint: str | None = None
-    """Of a run folder: `last`, `best` or an iteration. By default its `model/`, or else the last."""
+    """Which checkpoint of a run folder: `last`, `best` or an iteration. By default its `model/`, or else the last."""
     prompts: Any = None
-    """In the forms that `eval_prompts` takes. By default, a run's held-out prompts."""
+    """The prompts, in any form that `eval_prompts` takes. By default, a run's held-out prompts."""
     output: Annotated[str | None, PathAsText] = None
     """A new folder for the results. By default, a fresh one under `evaluations/`."""
-    count: int = Field(default=8, gt=0)
+    count: PositiveInt = 8
     """How many of the prompts to show."""
 
 
-# Of a run's settings, these say how its model is prompted and sampled,
+# These settings of a run say how its model is prompted and sampled.
 SAMPLING = (
-    *("encoding", "system_prompt"),
-    *("prompt_column", "prompt_format", "chat_template_kwargs", "max_prompt_tokens", "connectors", "load_in_4bit"),
-    *("max_new_tokens", "stop", "temperature", "evaluation.greedy", "seed", "batch_size", "micro_batch_tokens"),
+    "encoding",
+    "system_prompt",
+    "prompt_column",
+    "prompt_format",
+    "chat_template_kwargs",
+    "max_prompt_tokens",
+    "connectors",
+    "load_in_4bit",
+    "max_new_tokens",
+    "stop",
+    "temperature",
+    "evaluation.greedy",
+    "seed",
+    "batch_size",
+    "micro_batch_tokens",
     *TurnSettings.model_fields,
 )
-# these how it is measured,
+# These say how its completions are scored.
 MEASURING = (
-    *("reward", "on_invalid_reward", "evaluation.judges", "evaluation.evaluators", "evaluation.built_in"),
-    *("evaluation.duration", "evaluation.unit", "evaluation.samples", "evaluation.by", "evaluation.pass_score"),
+    "reward",
+    "on_invalid_reward",
+    "evaluation.judges",
+    "evaluation.evaluators",
+    "evaluation.built_in",
+    "evaluation.duration",
+    "evaluation.unit",
+    "evaluation.samples",
+    "evaluation.by",
+    "evaluation.pass_score",
 )
-# and these are never taken from it, since it may be someone else's.
+# These are never taken from a run folder, since it may be someone else's.
 LOCAL = (
     "tokenizer",
     "chat_template",
@@ -50,7 +72,9 @@ LOCAL = (
 
 
 def comparison_fields(command: str) -> dict[str, FieldInfo]:
-    own, of_runs = dict(ComparisonSettings.leaves()), dict(Config.leaves())
-    del own["count" if command == "evaluate" else "output"]
-    shared = (*SAMPLING, *((*MEASURING, "reward_device") if command == "evaluate" else ()), *LOCAL)
-    return own | {name: of_runs[name] for name in shared}
+    """Returns the settings that `evaluate` or `generate` takes, by dotted name."""
+    fields = dict(ComparisonSettings.leaves())
+    del fields["count" if command == "evaluate" else "output"]
+    scoring = (*MEASURING, "reward_device") if command == "evaluate" else ()
+    train_fields = dict(Config.leaves())
+    return fields | {name: train_fields[name] for name in SAMPLING + scoring + LOCAL}

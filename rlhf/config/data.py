@@ -1,15 +1,19 @@
+"""The settings that say where the prompts come from."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from rlhf.config.base import FINGERPRINTED, DataSource, MayChange, Settings, path_as_text
+from rlhf.config.base import FINGERPRINTED, MayChange, Settings, Source, path_as_text
 
 UTF_8 = "utf-8-sig"  # with or without a byte order mark
 
 
 def _paths_as_text(value: Any) -> Any:
-    return {name: path_as_text(v) for name, v in value.items()} if isinstance(value, Mapping) else path_as_text(value)
+    if isinstance(value, Mapping):
+        return {name: path_as_text(source) for name, source in value.items()}
+    return path_as_text(value)
 
 
 def _text_codec(name: str) -> str:
@@ -22,13 +26,13 @@ def _text_codec(name: str) -> str:
 
 class EncodingSettings(Settings):
     encoding: MayChange[Annotated[str, AfterValidator(_text_codec)]] = UTF_8
-    """Of the data's text files, as Python names it, such as `cp1252` or `utf-16`."""
+    """The encoding of the data's text files, as Python names it, such as `cp1252` or `utf-16`."""
 
 
 class DataSettings(EncodingSettings):
-    prompts: DataSource
+    prompts: Source
     """A file, folder, glob or hub data set (`NAME:CONFIG#SPLIT`), a list of those or of rows, or a table in memory."""
     eval_prompts: Annotated[Any, BeforeValidator(_paths_as_text), FINGERPRINTED] = None
-    """Held-out prompts in the same forms, or several sets by name. By default about a tenth, at most 256."""
+    """Held-out prompts in the same forms, or several named sets. By default about a tenth of `prompts`, at most 256."""
     prompt_column: str | None = None
     """The column that holds the prompt, if it has none of the usual names. Or a template, as in `{title}: {text}`."""

@@ -1,3 +1,5 @@
+"""The setting that chooses the inference engine."""
+
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -14,4 +16,4 @@ def _local_or_entry(value: Any) -> Any:
 
 class EngineSettings(Settings):
     engine: MayChange[Annotated[Any, BeforeValidator(_local_or_entry)]] = LOCAL
-    """What samples: `local`, or your own `rlhf.Engine` as an object, a class, a spec, or `{spec, kwargs}`."""
+    """The inference engine: `local`, or your own `rlhf.Engine` as an object, a class, a spec, or `{spec, kwargs}`."""

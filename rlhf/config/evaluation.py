@@ -1,12 +1,14 @@
+"""The settings of the evaluations that run during training."""
+
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlhf.config.base import MayChange, Settings, as_list
 from rlhf.config.hooks import HookEntries
 from rlhf.config.rewards import RewardEntries
 
-MetricNames = Annotated[list[str], BeforeValidator(as_list)]
+Strings = Annotated[list[str], BeforeValidator(as_list)]
 
 
 def _count_or_auto(value: Any) -> Any:
@@ -16,36 +18,36 @@ def _count_or_auto(value: Any) -> Any:
 
 
 class EvaluationSettings(Settings):
-    every: MayChange[int] = Field(default=20, ge=0)
+    every: MayChange[NonNegativeInt] = 20
     """Evaluate every N iterations, and before the first and after the last. 0: never."""
     duration: Annotated[int | Literal["auto"] | None, BeforeValidator(_count_or_auto)] = None
-    """So many `unit`s of each held-out set, or `auto`: as long as a training step. By default, each prompt once."""
+    """How many `unit`s to sample of each held-out set. `auto`: for one training step. By default, each prompt once."""
     unit: Literal["episodes", "tokens"] = "episodes"
     """What `duration` counts. Tokens are those of the completions."""
-    samples: int = Field(default=1, gt=0)
-    """Without a `duration`, play each prompt this many times."""
+    samples: PositiveInt = 1
+    """Completions for each prompt, if `duration` is not set."""
     parallel: MayChange[bool] = False
-    """Evaluate in worker processes, while the training goes on."""
-    workers: MayChange[int | None] = Field(default=None, gt=0)
-    """Worker processes. By default one for each of `devices`, else one if `parallel`, else none."""
-    devices: MayChange[MetricNames] = Field(default_factory=list)
-    """The workers take these in turn, such as `["cuda:6", "cuda:7"]`. By default, the first training process's."""
+    """Evaluate in worker processes, while the training continues."""
+    workers: MayChange[PositiveInt | None] = None
+    """The number of worker processes. By default one for each of `devices`, else one if `parallel`, else none."""
+    devices: MayChange[Strings] = Field(default_factory=list)
+    """The workers' devices, assigned round-robin, such as `["cuda:6", "cuda:7"]`. By default, that of rank 0."""
     greedy: bool = False
-    """Take the likeliest token instead of sampling."""
-    temperature: float | None = Field(default=None, gt=0)
-    """By default, the training's."""
-    max_new_tokens: int | None = Field(default=None, gt=0)
-    """By default, the training's."""
+    """Decode greedily instead of sampling."""
+    temperature: PositiveFloat | None = None
+    """The sampling temperature in evaluations. By default, `temperature`."""
+    max_new_tokens: PositiveInt | None = None
+    """The most tokens in an evaluation's completion. By default, `max_new_tokens`."""
     judges: RewardEntries = Field(default_factory=list)
-    """Rewards that are only measured, in the forms that `reward` takes."""
+    """Rewards that are reported but never trained on, in the forms that `reward` takes."""
     evaluators: MayChange[HookEntries] = Field(default_factory=list)
-    """Functions that can generate and score, and return figures of their own."""
+    """Your own evaluation functions, which can generate and score, and return metrics."""
     built_in: bool = True
-    """Play the held-out prompts. With false, only the `evaluators` run."""
-    by: MayChange[MetricNames] = Field(default_factory=list)
-    """Columns of the held-out data, for each of whose values the reward is reported apart."""
+    """Sample and score the held-out prompts. With false, only the `evaluators` run."""
+    by: MayChange[Strings] = Field(default_factory=list)
+    """Columns of the held-out data. The reward is also reported for each of their values."""
     pass_score: MayChange[float | None] = None
-    """The score that passes, for pass@k. By default 1, and pass@k is then reported only for repeated prompts."""
+    """The score that counts as a pass in pass@k. If unset it is 1, and only repeated prompts get pass@k."""
 
     @property
     def worker_count(self) -> int:

@@ -1,3 +1,5 @@
+"""The settings that plug in the user's code: callbacks, reducers and connectors."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -24,11 +26,11 @@ def _by_name(value: Any) -> Any:
 
 class CallbackSettings(Settings):
     callbacks: MayChange[HookEntries] = Field(default_factory=list)
-    """Objects that are told of each event of the run, in this order."""
+    """`rlhf.Callback`s, which are called in this order at each event of the run."""
     reducers: Annotated[dict[str, Any], BeforeValidator(_by_name)] = Field(default_factory=dict)
-    """Name → a function, class or spec. These add to the reducers of `run.log` and the timers, or replace them."""
+    """Maps names to functions, classes or specs, which add to or replace the reducers of `run.log` and the timers."""
 
 
 class HookSettings(CallbackSettings):
     connectors: HookEntries = Field(default_factory=list)
-    """Steps that change each observation, action and reward, in this order."""
+    """`rlhf.Connector`s, which transform each observation, action and reward, in this order."""

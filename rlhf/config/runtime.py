@@ -1,6 +1,8 @@
+"""The settings of the hardware: device, precision and threads."""
+
 from typing import Literal
 
-from pydantic import Field
+from pydantic import PositiveInt
 
 from rlhf.config.base import MayChange, Settings
 
@@ -9,6 +11,6 @@ class RuntimeSettings(Settings):
     device: MayChange[Literal["auto", "cpu", "cuda", "mps"]] = "auto"
     """Where to train. `auto` takes a GPU if there is one."""
     precision: MayChange[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
-    """Of matrix products; trained weights are always fp32. `auto` is bf16 where the hardware has it, else fp32."""
-    cpu_threads: MayChange[int | None] = Field(default=None, gt=0)
-    """For each process on a CPU. By default torch's choice, or an even share of the cores under `accelerate launch`."""
+    """The precision of matmuls. Trained weights are always fp32. `auto` is bf16 where supported, else fp32."""
+    cpu_threads: MayChange[PositiveInt | None] = None
+    """Threads for each CPU process. By default torch's choice, or an even share under `accelerate launch`."""

@@ -1,8 +1,10 @@
-from typing import Annotated, Any, ClassVar, Literal, Self
+"""The settings of `rlhf sft` and `rlhf train-reward`."""
 
-from pydantic import Field, model_validator
+from typing import ClassVar, Literal, Self
 
-from rlhf.config.base import FINGERPRINTED, DataSource, MayChange, PathAsText, Settings
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rlhf.config.base import MayChange, Settings, Source
 from rlhf.config.data import EncodingSettings
 from rlhf.config.env import FormatSettings, TemplateSettings
 from rlhf.config.hooks import CallbackSettings
@@ -13,66 +15,68 @@ from rlhf.config.tree import Tree
 
 
 class HeldOutSettings(Settings):
-    every: MayChange[int | None] = Field(default=None, ge=0)
+    every: MayChange[NonNegativeInt | None] = None
     """Evaluate every N iterations, and before the first and after the last. By default after each epoch. 0: never."""
 
 
 class SupervisedConfig(
     RuntimeSettings, CallbackSettings, FolderSettings, StepSettings, EncodingSettings, ModelSettings, Tree
 ):
-    """An iteration is one optimiser step."""
+    """The settings that the supervised trainers share. For them, an iteration is one optimiser step."""
 
-    data_setting: ClassVar[str]
+    data_setting: ClassVar[str]  # the name of the setting that holds the training data
 
     prompt_column: str | None = None
     """The column that holds the prompt, if it has none of the usual names. Or a template, as in `{title}: {text}`."""
     answer_column: str | None = None
     """The column that holds the answer, if it has none of the usual names."""
-    max_length: int | None = Field(default=None, gt=0)
-    """The most tokens of a prompt with its answer. By default, the model's context."""
+    max_length: PositiveInt | None = None
+    """The most tokens of a prompt with its answer. By default, the model's context length."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Fixes the order of the rows, and any new weights."""
-    epochs: MayChange[float] = Field(default=2, gt=0)
-    """Passes over the data. A fraction will do."""
-    batch_size: int = Field(default=32, gt=0)
-    """Rows in an optimiser step, over all processes together."""
-    learning_rate: float | None = Field(default=None, gt=0)
-    """Adam's peak rate. By default 3e-4 for an adapter, else (2e-4 for top blocks, 3e-5 for all) × 768 / width."""
+    """Seeds the order of the rows, and the initialisation of any new weights."""
+    epochs: MayChange[PositiveFloat] = 2
+    """Passes over the data. It may be a fraction."""
+    batch_size: PositiveInt = 32
+    """The global batch size: rows in an optimiser step, over all processes."""
+    learning_rate: PositiveFloat | None = None
+    """Peak learning rate. By default 3e-4 for LoRA, else (2e-4 for top blocks, 3e-5 for all) × 768 / hidden size."""
     warmup_ratio: float = Field(default=0.1, ge=0, lt=1)
-    """The rate rises linearly over this share of the run."""
-    evaluation: HeldOutSettings = Field(default_factory=HeldOutSettings)
+    """The learning rate warms up linearly over this share of the run."""
+    evaluation: HeldOutSettings = HeldOutSettings()
 
 
 class SftConfig(SupervisedConfig, FormatSettings):
-    command, data_setting = "sft", "data"
+    command = "sft"
+    data_setting = "data"
 
-    data: DataSource
+    data: Source
     """Prompts with their answers, or conversations, from any source that `prompts` takes."""
-    eval_data: DataSource = None
+    eval_data: Source = None
     """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
 
 
 class RewardConfig(SupervisedConfig, TemplateSettings):
-    command, data_setting = "train-reward", "preferences"
+    command = "train-reward"
+    data_setting = "preferences"
 
-    model: Annotated[Any, PathAsText, FINGERPRINTED]
+    model: Source
     """The hub name or folder of an encoder, a decoder or a reward model."""
-    preferences: DataSource
-    """Pairs, or answers with a thumb up or down, from any source that `prompts` takes."""
-    eval_preferences: DataSource = None
+    preferences: Source
+    """Chosen and rejected pairs, or answers with a thumb up or down, from any source that `prompts` takes."""
+    eval_preferences: Source = None
     """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
     label_column: str | None = None
     """The column that holds the thumb, if it has none of the usual names."""
     keep_head: bool | None = None
-    """Go on from the model's own score. By default only from a decoder's, or one that this command trained."""
-    new_layers: int | None = Field(default=None, ge=0)
-    """Start the top N blocks afresh. By default a third of an encoder's, if all are trained and the head is new."""
-    learning_rate: float | None = Field(default=None, gt=0)
-    """Adam's peak rate. By default as in `rlhf sft`, but 5e-5 × 768 / width for all of an encoder."""
+    """Keep the model's existing score head. By default only a decoder's, or one that this command trained."""
+    new_layers: NonNegativeInt | None = None
+    """Reinitialise the top N blocks. By default a third of an encoder's, if all are trained and the head is new."""
+    learning_rate: PositiveFloat | None = None
+    """Peak learning rate. By default as in `rlhf sft`, but 5e-5 × 768 / hidden size for a whole encoder."""
     layout: Literal["auto", "chat", "pair", "text", "completion"] = "auto"
-    """How the model reads the two texts. `auto` is `chat` with a template, else `pair` or a decoder's `text`."""
+    """How prompt and answer are joined. `auto` is `chat` with a template, else `pair`, or `text` for a decoder."""
     separator: str | None = None
-    """Between the two, in the layout `text`. By default a blank line, unless most answers continue their prompt."""
+    """Joins prompt and answer in the `text` layout. By default a blank line, unless most answers continue a prompt."""
 
     @model_validator(mode="after")
     def _trains_what_is_new(self) -> Self:

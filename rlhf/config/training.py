@@ -1,31 +1,33 @@
+"""The settings of the training loop: batches, the optimiser, checkpoints, early stopping and the run folder."""
+
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlhf.config.base import MayChange, PathAsText, Settings
 from rlhf.config.hooks import HookEntries
 
 
 class CheckpointSettings(Settings):
-    every: MayChange[int] = Field(default=50, ge=0)
+    every: MayChange[NonNegativeInt] = 50
     """Save every N iterations, after the last, and at the best evaluation. 0: only when the run is stopped early."""
-    keep: MayChange[int] = Field(default=2, gt=0)
+    keep: MayChange[PositiveInt] = 2
     """How many of the newest checkpoints to keep, besides the one with the best evaluation."""
 
 
 class StopSettings(Settings):
     reward: MayChange[float | None] = None
     """Stop when the held-out reward, with invalid episodes counted as the worst, is at least this."""
-    kl: MayChange[float | None] = Field(default=None, gt=0)
+    kl: MayChange[PositiveFloat | None] = None
     """Stop when an iteration's `kl/mean` is at least this."""
-    tokens: MayChange[int | None] = Field(default=None, gt=0)
+    tokens: MayChange[PositiveInt | None] = None
     """Stop when the training has sampled this many tokens."""
-    seconds: MayChange[float | None] = Field(default=None, gt=0)
+    seconds: MayChange[PositiveFloat | None] = None
     """Stop when the run has taken this long, over all its resumes."""
-    no_gain: MayChange[int | None] = Field(default=None, gt=0)
+    no_gain: MayChange[PositiveInt | None] = None
     """Stop after this many evaluations in a row that do not beat the best held-out reward."""
-    min_gain: MayChange[float] = Field(default=0.0, ge=0)
-    """By how much an evaluation must beat it, for `no_gain`."""
+    min_gain: MayChange[NonNegativeFloat] = 0.0
+    """The margin by which an evaluation must beat the best reward, for `no_gain`."""
 
 
 class FolderSettings(Settings):
@@ -33,17 +35,17 @@ class FolderSettings(Settings):
     """The run folder. By default, a fresh one under `runs/`."""
     resume: MayChange[Literal["auto", "never", "must"]] = "auto"
     """Whether to continue the run in `output`. A run is never overwritten."""
-    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    checkpoint: CheckpointSettings = CheckpointSettings()
     report_to: MayChange[HookEntries] = Field(default_factory=list)
-    """Trackers that get the metrics too: `tensorboard`, `wandb`, `mlflow`, or one of Accelerate's `GeneralTracker`s."""
+    """Trackers to log metrics to: `tensorboard`, `wandb`, `mlflow`, or one of Accelerate's `GeneralTracker`s."""
     progress: MayChange[bool] = True
-    """Show progress and the closing table. Warnings are always shown."""
+    """Show the progress bar and the final table. Warnings are always shown."""
 
 
 class RunSettings(FolderSettings):
     allow_reward_edit: MayChange[bool] = False
     """Resume although your code, a reward model or `on_invalid_reward` has changed. Old scores are not compared."""
-    stop_when: StopSettings = Field(default_factory=StopSettings)
+    stop_when: StopSettings = StopSettings()
 
 
 class CheckSettings(Settings):
@@ -51,40 +53,40 @@ class CheckSettings(Settings):
 
     no_weights: bool = False
     """Load no weights, and estimate only memory. `--device cuda` then needs no GPU."""
-    processes: int | None = Field(default=None, gt=0)
+    processes: PositiveInt | None = None
     """Estimate memory for this many processes. By default, those of this launch."""
     sharded: bool = False
     """Estimate memory for a sharded run."""
-    device_gb: float | None = Field(default=None, gt=0)
+    device_gb: PositiveFloat | None = None
     """Estimate memory for a device of this size. By default this one's, or 80 for a GPU that is not here."""
 
 
 class StepSettings(Settings):
-    micro_batch_tokens: MayChange[int | None] = Field(default=None, gt=0)
-    """The most tokens in one pass: by default 4096, or 768 on a CPU. It bounds memory, and never changes results."""
+    micro_batch_tokens: MayChange[PositiveInt | None] = None
+    """The most tokens in a micro-batch: by default 4096, or 768 on a CPU. It bounds memory, and changes no result."""
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate decays towards 0 at the end of the run."""
-    max_grad_norm: float = Field(default=1.0, gt=0)
-    """The gradient is clipped to this norm. A critic's is clipped apart from the policy's."""
+    """How the learning rate decays towards 0 at the end of the run."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The gradient is clipped to this norm. The critic's and the policy's are clipped separately."""
 
 
 class LearnerSettings(StepSettings):
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Fixes the order of prompts, every sampled token, and a new adapter."""
-    iterations: MayChange[int] = Field(default=100, gt=0)
-    """Rounds of sampling and updating."""
-    batch_size: int = Field(default=32, gt=0)
-    """Episodes in an iteration, over all processes together."""
-    group_size: int | None = Field(default=None, gt=0)
-    """Episodes for each prompt, which give each other a baseline. By default 1 for PPO, 8 for GRPO and 4 for RLOO."""
-    update_epochs: int = Field(default=1, gt=0)
+    """Seeds the order of the prompts, the sampling, and the initialisation of a new adapter."""
+    iterations: MayChange[PositiveInt] = 100
+    """The length of the run. Each iteration samples a batch and updates the policy on it."""
+    batch_size: PositiveInt = 32
+    """The global batch size: episodes in an iteration, over all processes."""
+    group_size: PositiveInt | None = None
+    """Episodes for each prompt, which are each other's baseline. By default 1 for PPO, 8 for GRPO and 4 for RLOO."""
+    update_epochs: PositiveInt = 1
     """Passes over an iteration's episodes."""
-    minibatches: int = Field(default=1, gt=0)
-    """Optimiser steps in each pass."""
-    learning_rate: float | None = Field(default=None, gt=0)
-    """Adam's peak rate. By default 3e-4 for LoRA, else (1e-4 for top blocks, 3e-5 for all) × min(768 / width, 1)."""
-    warmup_iterations: int = Field(default=0, ge=0)
-    """The policy's rate rises linearly over this many of its iterations."""
+    minibatches: PositiveInt = 1
+    """Optimiser steps in each of those passes."""
+    learning_rate: PositiveFloat | None = None
+    """Peak learning rate. Default: 3e-4 for LoRA, else (1e-4 for top blocks, 3e-5 for all) × min(768 / width, 1)."""
+    warmup_iterations: NonNegativeInt = 0
+    """The policy's learning rate warms up linearly over the first N iterations that train it."""
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:

@@ -1,10 +1,9 @@
-"""The tree of settings. Each component's part is defined beside it, in its `settings.py`."""
+"""`Config` joins the groups of settings into one tree. This also merges trees, and explains validation errors."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
-from pydantic.fields import Field
 
 from rlhf.config.algorithm import AlgorithmSettings
 from rlhf.config.base import Settings, as_list
@@ -28,20 +27,21 @@ class Tree(Settings):
     command: ClassVar[str] = "train"
 
     def __init__(self, **settings: Any) -> None:
-        masked(settings_with_keywords(settings))  # so that not even a refusal of these settings quotes a secret
+        masked(settings_with_keywords(settings))  # registers the secrets, so that no validation error quotes one
         try:
             super().__init__(**merged(settings))
         except ValidationError as error:
             raise UsageError(explain(error, type(self))) from None
 
     @model_validator(mode="after")
-    def _has_its_objects(self) -> Self:
+    def _has_no_placeholders(self) -> Self:
+        """Refuses the placeholders that a stored config.yaml has for in-memory objects and for secrets."""
         flat = dotted(dict(self))
-        given = {name: [entry.spec for entry in flat[name]] for name in ENTRIES if name in flat}
-        given |= {name: [flat[name]] for name in ("model", "tokenizer")}
-        given |= {name: [flat[name].spec] for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)}
-        given["reducers"] = list(flat.get("reducers", {}).values())
-        if lost := [f"{name} {value}" for name, values in given.items() for value in values if is_description(value)]:
+        specs = [(name, entry.spec) for name in ENTRIES for entry in flat.get(name, ())]
+        specs += [(name, flat[name]) for name in ("model", "tokenizer")]
+        specs += [(name, flat[name].spec) for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)]
+        specs += [("reducers", spec) for spec in flat.get("reducers", {}).values()]
+        if lost := [f"{name} {spec}" for name, spec in specs if is_description(spec)]:
             raise ValueError(
                 f"What is in <brackets> was an object in memory, which a file cannot hold: {', '.join(lost)}. "
                 f"Give the setting {lost[0].partition(' ')[0]} again"
@@ -53,7 +53,7 @@ class Tree(Settings):
         return self
 
 
-# The last base's settings are listed first.
+# The help, the manual and config.yaml list the last base's settings first.
 class Config(
     RuntimeSettings,
     HookSettings,
@@ -70,17 +70,17 @@ class Config(
 ):
     """Every setting of a run. It needs `model`, and either `prompts` and `reward` or an `environment`.
 
-    Give a branch as a dict, `kl={"coef": 0.1}`, or by dotted names, `**{"kl.coef": 0.1}`.
+    Give a group as a dict, `kl={"coef": 0.1}`, or by dotted names, `**{"kl.coef": 0.1}`.
     """
 
-    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
+    evaluation: EvaluationSettings = EvaluationSettings()
 
     @model_validator(mode="before")
     @classmethod
-    def _has_tasks(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("environment") is not None and given.get("prompts") is None:
-            return given | {"prompts": [NO_PROMPT.format(number) for number in range(TASKS)]}
-        return given
+    def _add_placeholder_prompts(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("environment") is not None and values.get("prompts") is None:
+            return values | {"prompts": [NO_PROMPT.format(number) for number in range(TASKS)]}
+        return values
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -97,25 +97,29 @@ class Config(
         return self
 
 
+# The settings that take a list of entries, and those that take a single one.
 ENTRIES: dict[str, type[BaseModel]] = {
     "reward": RewardEntry,
     "evaluation.judges": RewardEntry,
     **dict.fromkeys(("evaluation.evaluators", "connectors", "callbacks", "report_to", "tools"), HookEntry),
 }
 LONE_ENTRIES = ("algorithm", "environment", "engine")
-BRANCHES = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}
+BRANCHES = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}  # the groups, such as `kl`
 
 
 def settings_with_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that may hold the user's own keywords, with each entry as a dict."""
+    """Returns the settings that may hold the user's keyword arguments, and so secrets, with each entry as a dict."""
     flat = dotted(settings)
-    of_entries = {name: as_list(flat[name]) for name in (*ENTRIES, *LONE_ENTRIES) if name in flat}
-    plain = {name: [dict(e) if isinstance(e, BaseModel) else e for e in own] for name, own in of_entries.items()}
-    return plain | {"chat_template_kwargs": flat.get("chat_template_kwargs")}
+    entries = {
+        name: [dict(entry) if isinstance(entry, BaseModel) else entry for entry in as_list(flat[name])]
+        for name in (*ENTRIES, *LONE_ENTRIES)
+        if name in flat
+    }
+    return entries | {"chat_template_kwargs": flat.get("chat_template_kwargs")}
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings, dotted or nested, as one nested dict. A later layer wins, setting by setting."""
+    """Merges layers of settings, dotted or nested, into one nested dict. A later layer wins, setting by setting."""
     tree: dict[str, Any] = {}
     for name, value in (item for layer in layers for item in dotted(layer).items()):
         branch, dot, leaf = name.partition(".")
@@ -127,6 +131,7 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattens the groups, so that `{"kl": {"coef": 1}}` becomes `{"kl.coef": 1}`."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         if name in BRANCHES and (value is None or isinstance(value, Mapping | BaseModel)):
@@ -148,6 +153,7 @@ TRL_NAMES = {
 
 
 def unknown_setting(name: str, program: str = "rlhf train", known: Iterable[str] = ()) -> str:
+    """Returns the message for a setting that does not exist, with the likeliest one that does."""
     names = list(known) or [leaf for leaf, _ in Config.leaves()]
     same_leaf = [leaf for leaf in names if leaf.endswith(f".{name}") or name.endswith(f".{leaf}")]
     same_leaf += [leaf for leaf in names if leaf == TRL_NAMES.get(name)]
@@ -156,31 +162,34 @@ def unknown_setting(name: str, program: str = "rlhf train", known: Iterable[str]
 
 
 def explain(error: ValidationError, tree: type[Tree] = Config) -> str:
-    """One sentence for the first fault. A misspelt name comes first, since it also makes the right one missing."""
-    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    path = [str(part) for part in fault["loc"]]
+    """Describes the first validation error. A misspelt name comes first, since it also makes the right one missing."""
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    path = [str(part) for part in problem["loc"]]
     name = ".".join(path[: 2 if path[:1] and path[0] in BRANCHES else 1])
-    if name in ENTRIES and len(inside := path[name.count(".") + 1 :]) > 1:
-        place, key, keys = f"{name}[{inside[0]}]", inside[1], list(ENTRIES[name].model_fields)
-        if fault["type"] == "extra_forbidden":
+    inside = path[name.count(".") + 1 :]  # in a list of entries, the index and then the key
+    if name in ENTRIES and len(inside) > 1:
+        entry = f"{name}[{inside[0]}]"
+        key = inside[1]
+        keys = list(ENTRIES[name].model_fields)
+        if problem["type"] == "extra_forbidden":
             hint = suggestion(key, keys) or " Put the arguments of its function or class in 'kwargs'."
-            return f"{place} has no setting '{key}'.{hint} It takes {keys}."
-        if key == "spec" and fault["type"] == "missing":
-            return f"{place} has no 'spec'. Add that."
+            return f"{entry} has no setting '{key}'.{hint} It takes {keys}."
+        if key == "spec" and problem["type"] == "missing":
+            return f"{entry} has no 'spec'. Add that."
         if key == "spec":
-            return f"The reward {fault['input']!r:.60} is neither a callable nor a spec. Give one of those."
-        name = f"{place}.{key}"
+            return f"The reward {problem['input']!r:.60} is neither a callable nor a spec. Give one of those."
+        name = f"{entry}.{key}"
     if name in LONE_ENTRIES and len(path) > 1:
-        return f"'{name}' is a spec, or a mapping of 'spec' and 'kwargs'. Its '{path[1]}' is wrong: {fault['msg']}."
-    match fault["type"]:
+        return f"'{name}' is a spec, or a mapping of 'spec' and 'kwargs'. Its '{path[1]}' is wrong: {problem['msg']}."
+    match problem["type"]:
         case "extra_forbidden":
             return unknown_setting(name, f"rlhf {tree.command}", dict(tree.leaves()))
         case "missing":
             *others, last = (leaf for leaf, field in tree.leaves() if field.is_required() or leaf == "reward")
             return f"The setting '{name}' is required. A run needs {', '.join(others)} and {last}."
         case "value_error":
-            return f"{fault['ctx']['error']}."
+            return f"{problem['ctx']['error']}."
         case "model_type":
             leaves = [leaf for leaf, _ in tree.leaves() if leaf.startswith(f"{name}.")]
-            return f"'{name}' is a group of settings, not {fault['input']!r:.60}. Set one of {leaves}."
-    return f"The setting '{name}' cannot be {fault['input']!r:.60}. {fault['msg'].replace('Input', 'It', 1)}."
+            return f"'{name}' is a group of settings, not {problem['input']!r:.60}. Set one of {leaves}."
+    return f"The setting '{name}' cannot be {problem['input']!r:.60}. {problem['msg'].replace('Input', 'It', 1)}."

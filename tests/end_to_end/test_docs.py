@@ -4,6 +4,7 @@ import re
 
 import rlhf
 from rlhf.cli.flags import choices
+from rlhf.config.base import MAY_CHANGE
 from rlhf.config.hooks import HookEntry
 from rlhf.config.rewards import RewardEntry
 from rlhf.config.supervised import RewardConfig, SftConfig
@@ -15,6 +16,8 @@ INTRODUCTION = """# Settings
 
 One tree serves Python (`kl={"coef": 0.1}`), YAML (`kl: {coef: 0.1}`) and flags (`--kl.coef 0.1`). As a flag's value,
 `null` unsets a setting, and a list or mapping is JSON. A relative path starts at the working directory.
+
+A resume may change the settings that are marked ↻. [Checkpoints](checkpoints.md#resuming) has the rules for the others.
 """
 
 
@@ -24,7 +27,8 @@ def table(settings, keep=lambda name, field: True):
         default = field.get_default(call_default_factory=True)
         shown = "required" if field.is_required() else "" if default in (None, [], {}) else f"`{default}`".lower()
         options = f" One of `{'`, `'.join(choices(field))}`." if choices(field) else ""
-        lines.append(f"| `{name}` | {shown} | {field.description}{options} |")
+        mark = " ↻" if MAY_CHANGE in field.metadata else ""
+        lines.append(f"| `{name}`{mark} | {shown} | {field.description}{options} |")
     return "\n".join(lines) + "\n"
 
 
