@@ -58,7 +58,7 @@ def digest(source, value):
         "class S:\n    def b(self): return VALUE\ns = S()\ns.a = 1\ndef reward(c): return s.a + s.b()",
     ],
 )
-def test_an_edit_to_anything_that_it_reaches_is_noticed(source):
+def test_an_edit_to_anything_that_a_reward_reaches_changes_its_digest(source):
     assert digest(source, "1") == digest(source, "1") != digest(source, "2")
 
 
@@ -83,7 +83,7 @@ def test_an_edit_to_anything_that_it_reaches_is_noticed(source):
         "import pathlib\nOUT = pathlib.Path('out')\nif VALUE > 1: OUT.mkdir()\ndef reward(c): return OUT",
     ],
 )
-def test_what_changes_no_score_is_no_edit(source):
+def test_an_edit_that_changes_no_score_keeps_the_digest(source):
     assert digest(source, "1") == digest(source, "2")
 
 

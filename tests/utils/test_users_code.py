@@ -61,7 +61,7 @@ def modes():
     )
 
 
-def test_modes_that_users_code_leaves_changed_change_nothing():
+def test_global_modes_that_user_code_changes_do_not_affect_training():
     def train(output, act):
         model = tiny.model("gpt2", resid_pdrop=0.5, max_position_embeddings=256)
         act_without_model = partial(act, None)  # these have no way to reach it
@@ -109,7 +109,7 @@ def test_modes_that_users_code_leaves_changed_change_nothing():
         "with tempfile.TemporaryDirectory() as folder: os.chdir(folder)",
     ],
 )
-def test_importing_a_file_changes_no_mode(line):
+def test_importing_a_users_file_changes_no_global_mode(line):
     Path("mine.py").write_text(f"import os, tempfile, torch\n{line}\nscore = len")
     before = modes()
     specs.load("mine.py:score", "reward")
