@@ -1,4 +1,4 @@
-"""Running the user's hooks so that none can leave the processes out of step, or the run's state half changed."""
+"""Runs the user's callbacks, so that a failing one can neither desynchronise the ranks nor corrupt the run's state."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,11 +12,12 @@ from rlhf.hooks.metrics_logger import MetricsLogger
 from rlhf.metrics.summary import Metrics, joined
 from rlhf.runtime.processes import Runtime
 from rlhf.session.early_stopping import EarlyStopping
+from rlhf.storage.migrations import State
 from rlhf.utils.isolation import isolated
 
 
 class CallbackHandler:
-    """Every method is collective. It also keeps the state of the connectors and the algorithm, which are hooks too."""
+    """Every method is collective. This also checkpoints the connectors and the algorithm, which are hooks too."""
 
     def __init__(
         self,
@@ -29,13 +30,12 @@ class CallbackHandler:
         self.setup = setup
         self.runtime = runtime
         self._stopping = stopping
-        self._training_logger = MetricsLogger(setup.reducers)
-        self._evaluation_logger = MetricsLogger(setup.reducers)
+        self._loggers = {name: MetricsLogger(setup.reducers) for name in ("logger", "evaluation_logger")}
         self._hooks = {"callbacks": setup.callbacks, "connectors": connectors, "algorithm": algorithms}
         self._error: BaseException | None = None
 
     def fire(self, event: str, iteration: int, *arguments: Any) -> None:
-        """An exception is kept for `stop_if_asked`, since the run may not be at a point where it can be saved."""
+        """Calls the callbacks. An exception is deferred to `stop_if_asked`, since the run may not be savable here."""
         if self._listens(event):
             evaluating = event.startswith("on_evaluation")
             events = EventDispatcher(self.setup, iteration, evaluating)
@@ -44,17 +44,16 @@ class CallbackHandler:
             self.merge(self.runtime.gather(events.output), evaluating)
 
     def merge(self, outputs: Iterable[CallbackOutput], evaluating: bool) -> None:
-        """Take in what callbacks have logged, and any request to stop."""
-        logger = self._evaluation_logger if evaluating else self._training_logger
+        """Takes in the metrics that callbacks have logged on each rank, and any request to stop."""
         for logged, stop_reason in outputs:
             self._stopping.stop(stop_reason)
             with self._deferring_errors():
-                logger.merge([logged], "eval/" if evaluating else "")
+                self._logger(evaluating).merge([logged], "eval/" if evaluating else "")
 
     def finish_line(self, event: str, iteration: int, metrics: Metrics) -> Metrics:
-        """Show the callbacks a line's metrics, and return it with what has been logged for it, the timers included."""
+        """Passes a line's metrics to the callbacks. Returns the line with what they have logged, and reduced timers."""
         evaluating = event == "on_evaluation_end"
-        logger = self._evaluation_logger if evaluating else self._training_logger
+        logger = self._logger(evaluating)
         line = dict(metrics)
         with self._deferring_errors():
             for key in metrics:
@@ -63,10 +62,11 @@ class CallbackHandler:
                     logger.log(key, line.pop(key))
             if not evaluating:
                 logger.log("time/iteration_ema", metrics.get("time/iteration"), "ema")
-        if self._listens(event):  # they see a copy's result, since they may add to the same keys
+        if self._listens(event):  # reduce a copy, since the callbacks may still log to the same keys
             self.fire(event, iteration, {"iteration": iteration} | deepcopy(logger).reduce() | line)
         logged = logger.reduce()
         with self._deferring_errors():
+            # This only raises if a callback's key clashes with a built-in one.
             joined(line | {"iteration": iteration}, logged, "A callback logged")
         return line | {key: value for key, value in logged.items() if key not in (*line, "iteration")}
 
@@ -78,7 +78,10 @@ class CallbackHandler:
 
     @contextmanager
     def starting(self, event: str, iteration: int) -> Iterator[None]:
-        """Around the work that this event begins. If it fails, a resume does it again, so the hooks are put back."""
+        """Fires the event, and wraps the work that it begins.
+
+        If the work fails, a resume repeats it, event included. So the hooks' state is rolled back.
+        """
         before = self._local_state()
         reason = self._stopping.reason
         try:
@@ -86,12 +89,15 @@ class CallbackHandler:
             self.stop_if_asked()
             yield
         except BaseException:
-            self._restore(before)
+            self._restore(before, before)
             self._stopping.reason = reason
             raise
 
     def connectors_state(self) -> str:
         return state.dump(self._hooks["connectors"])
+
+    def _logger(self, evaluating: bool) -> MetricsLogger:
+        return self._loggers["evaluation_logger" if evaluating else "logger"]
 
     def _listens(self, event: str) -> bool:
         return any(overrides(callback, event) for callback in self.setup.callbacks)
@@ -103,26 +109,22 @@ class CallbackHandler:
         except (Exception, KeyboardInterrupt) as error:
             self._error = self._error or error
 
-    def _local_state(self) -> dict[str, Any]:
-        loggers = {
-            "logger": self._training_logger.state_dict(),
-            "evaluation_logger": self._evaluation_logger.state_dict(),
-        }
+    def _local_state(self) -> State:
+        loggers = {name: logger.state_dict() for name, logger in self._loggers.items()}
         return loggers | {kind: state.dump(hooks) for kind, hooks in self._hooks.items()}
 
-    def _restore(self, local: dict[str, Any]) -> None:
-        self._training_logger.load_state_dict(local["logger"])
-        self._evaluation_logger.load_state_dict(local["evaluation_logger"])
+    def _restore(self, logger_states: State, hook_states: State) -> None:
+        for name, logger in self._loggers.items():
+            logger.load_state_dict(logger_states[name])
         for kind, hooks in self._hooks.items():
-            state.restore(hooks, local[kind])
+            state.restore(hooks, hook_states[kind])
 
-    def state_dict(self) -> dict[str, Any]:
-        """Each process has hooks of its own."""
+    def state_dict(self) -> State:
+        """Gathers the hooks' state from every rank, since each has its own instances."""
         by_rank = self.runtime.gather(self._local_state)
         return by_rank[0] | {kind: [local[kind] for local in by_rank] for kind in self._hooks}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """On another number of processes, all get the first one's."""
+    def load_state_dict(self, saved: State) -> None:
+        """If the number of ranks has changed, every rank gets the state of rank 0."""
         rank = self.runtime.rank if len(saved["callbacks"]) == self.runtime.world_size else 0
-        loggers = {name: saved[name] for name in ("logger", "evaluation_logger")}
-        self._restore(loggers | {kind: saved[kind][rank] for kind in self._hooks})
+        self._restore(saved, {kind: saved[kind][rank] for kind in self._hooks})

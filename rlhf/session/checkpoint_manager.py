@@ -1,8 +1,9 @@
-"""Checkpointing: what goes into a checkpoint, and which ones are kept. storage/checkpoint_format.py has the format."""
+"""Decides what goes into a checkpoint, and which ones are kept. storage/checkpoint_format.py has the format."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf.runtime.processes import Runtime
@@ -14,30 +15,32 @@ from rlhf.storage.checkpoint_format import Position, Stateful
 from rlhf.storage.migrations import State
 
 
+@dataclass
 class CheckpointManager:
     """Every method that touches the disk is collective.
 
     The data's position, the schedule and all randomness follow from the iteration, so they need no state.
     """
 
-    def __init__(self, folder: RunFolder, identity: RunIdentity, keep: int, runtime: Runtime) -> None:
-        self.folder = folder
-        self.identity = identity
-        self.keep = keep
-        self.runtime = runtime
+    folder: RunFolder
+    identity: RunIdentity
+    keep: int  # how many of the newest checkpoints are kept
+    runtime: Runtime
+
+    def __post_init__(self) -> None:
         self.scores = CheckpointScores()
         self.pinned: Path | None = None  # a checkpoint that a pending evaluation needs
         self._components: dict[str, Stateful] = {"scores": self.scores}
 
     def register(self, **components: Stateful) -> None:
-        """Checkpoints hold their state under these names."""
+        """Adds components whose state is saved and loaded, each under its keyword."""
         self._components |= components
 
     def path(self, position: Position) -> Path:
         return self.folder.checkpoints / position.name
 
     def pin(self, iteration: int | None) -> None:
-        """Keep the checkpoint of this iteration, and no longer the one pinned before. The untrained model has none."""
+        """Protects this iteration's checkpoint from pruning, in place of the last one pinned. Iteration 0 has none."""
         self.pinned = self.path(Position(iteration)) if iteration else None
 
     def existing(self) -> list[Path]:
@@ -47,24 +50,19 @@ class CheckpointManager:
         self.scores.drop_deleted(self.existing(), position.iteration)
         state = {"position": position._asdict(), **self._header(), **extra}
         state |= {name: component.state_dict() for name, component in self._components.items()}
-
-        def prepare() -> None:
-            self.folder.open(position.iteration)
-            self.folder.sync_logs()
-
-        self.runtime.on_main(prepare)
+        self.runtime.on_main(lambda: self.folder.sync_logs(position.iteration))
         checkpoint_format.save(self.path(position), state, self.runtime)
         self.prune(position.iteration)
 
     def load(self, state: State) -> None:
         for key in self._header():
-            state[key]  # only other commands read some of these, and a checkpoint that lacks one is refused now
+            state[key]  # refuses a checkpoint that lacks the key now, and not later in the command that reads it
         for name, component in self._components.items():
             component.load_state_dict(state[name])
         self.scores.drop_deleted(self.existing(), Position.of_state(state).iteration)
 
     def _header(self) -> State:
-        # The settings are text, since a user's key may be one that the format gives a meaning.
+        # The settings are stored as text, since a user's key could clash with the format's own, such as `$tensor`.
         return self.identity._asdict() | {"settings": json.dumps(self.folder.settings)}
 
     def prune(self, iteration: int) -> None:
@@ -76,14 +74,14 @@ class CheckpointManager:
             for path in existing[: -self.keep]:
                 if path not in needed:
                     self.folder.open(iteration)
-                    disk.remove(path)
+                    disk.remove_checkpoint(path)
 
         self.runtime.on_main(delete)
 
     @contextmanager
     def temporary(self, iteration: int) -> Iterator[Path]:
-        """A checkpoint for workers that evaluate while the training waits. It has only what they read."""
-        path = self.folder.checkpoints / f".snapshot-{iteration}.old"  # so that what a kill leaves is cleared away
+        """Saves a snapshot for the workers of a blocking evaluation, with only what they read, and then deletes it."""
+        path = self.folder.checkpoints / f".snapshot-{iteration}.old"  # this name marks it as a leftover to delete
         state = {
             "optimizer": {"weights": self._components["optimizer"].state_dict()["weights"]},
             "hooks": self._components["hooks"].state_dict(),

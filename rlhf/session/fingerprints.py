@@ -1,4 +1,4 @@
-"""Digests of what a run depends on. A resume compares them, and so does a report that shows several runs."""
+"""Computes digests of what a run depends on. A resume compares them, and so does a report of several runs."""
 
 import hashlib
 import json
@@ -14,12 +14,12 @@ from rlhf.storage import disk
 
 
 class RunIdentity(NamedTuple):
-    """What each checkpoint says of its run. Stored runs depend on the fingerprints' names, which messages quote."""
+    """What each checkpoint stores to identify its run. The fingerprints' names are stored, so they cannot change."""
 
     fingerprints: dict[str, str]  # of the data, the tokenizer and the starting weights
     reward_fingerprints: dict[str, str]  # of the reward models and the user's code
     stop_ids: list[int]
-    fingerprinted_stop_ids: list[int]  # any other follows from the chat template
+    fingerprinted_stop_ids: list[int]  # those in the tokenizer's digest; the others follow from the chat template
 
 
 def write_fingerprints(folder: RunFolder, identity: RunIdentity) -> None:
@@ -38,22 +38,24 @@ def write_fingerprints(folder: RunFolder, identity: RunIdentity) -> None:
         REWARD: _digest([*map(entry_digest, entries), code[REWARD]]),
         JUDGES: _digest([*map(entry_digest, settings["evaluation"].get("judges", [])), code[JUDGES]]),
     }
-    with disk.atomically(folder.path / FINGERPRINTS) as draft:
-        draft.write_text(json.dumps(digests, indent=1), encoding="utf-8")
+    disk.write_text(folder.path / FINGERPRINTS, json.dumps(digests, indent=1))
 
 
 def tokenizer_digest(tokenizer: Any, stop_ids: Iterable[int], chat: bool) -> str:
-    """Of the template and not of what it renders, which may hold today's date."""
+    """Digests the vocabulary, the stop ids and the chat template. The rendered template may hold today's date."""
     parts = [tokenizer.get_vocab(), sorted(stop_ids), chat and tokenizer.chat_template]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+    return text_digest(json.dumps(parts, sort_keys=True))
 
 
 def entry_digest(entry: Mapping[str, Any], code: str = "") -> str:
-    """Of a reward's or a hook's entry as it is stored. Its file may move."""
-    kept = {key: value for key, value in entry.items() if key not in ("timeout", "concurrency")}
-    return _digest([kept | {"spec": Path(entry["spec"]).name}, code])
+    """Digests a reward's or a hook's stored entry, without its file's folder or the settings that change no score."""
+    relevant = {key: value for key, value in entry.items() if key not in ("timeout", "concurrency")}
+    return _digest([relevant | {"spec": Path(entry["spec"]).name}, code])
 
 
 def _digest(value: Any) -> str:
-    text = json.dumps(value, skipkeys=True, default=lambda other: type(other).__name__)
+    return text_digest(json.dumps(value, skipkeys=True, default=lambda other: type(other).__name__))
+
+
+def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,19 +1,19 @@
-"""What the checkpoints of the first release hold that is now made otherwise: its split, and its digests of code."""
+"""Recomputes the first release's held-out split and code digests, so that its checkpoints can be resumed."""
 
 import ast
-import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import CodeType
-from typing import Any, cast
+from typing import Any
 
 from rlhf.config.tree import Config
 from rlhf.data.held_out import MAX_HELD_OUT
 from rlhf.data.prompts import Prompts
 from rlhf.rewards.specs import is_url, names_a_function, stored_spec
+from rlhf.session.fingerprints import text_digest
 from rlhf.utils.code_identity import PREFIX
 from rlhf.utils.seeding import Stream, generator
 
@@ -22,66 +22,69 @@ PLAIN = str | int | float | tuple | frozenset  # a list or a dict may be a cache
 
 
 def hold_out(prompts: Prompts, seed: int, by_columns: bool) -> tuple[Prompts, Prompts]:
-    """A seeded tenth of the distinct prompts, with all their copies."""
-    of_rows = prompts.clusters(by_columns)
-    if (distinct := max(of_rows) + 1) == 1:
+    """Splits off a seeded tenth of the distinct prompts, with all their copies. Returns (training, held-out)."""
+    cluster_of_row = prompts.clusters(by_columns)
+    distinct = max(cluster_of_row) + 1
+    if distinct == 1:
         return prompts, prompts
     count = min(max(distinct // 10, 1), MAX_HELD_OUT)
-    held = set(generator(seed, Stream.HOLD_OUT).permutation(distinct)[:count].tolist())
-    training = prompts.select(row for row, number in enumerate(of_rows) if number not in held)
-    return training, prompts.select(row for row, number in enumerate(of_rows) if number in held)
+    held_out = set(generator(seed, Stream.HOLD_OUT).permutation(distinct)[:count].tolist())
+    training = prompts.select(row for row, cluster in enumerate(cluster_of_row) if cluster not in held_out)
+    return training, prompts.select(row for row, cluster in enumerate(cluster_of_row) if cluster in held_out)
 
 
 def with_its_digests(fingerprints: dict[str, str], config: Config, state: Mapping[str, Any]) -> dict[str, str]:
-    """Where a checkpoint's `state` has a digest of the first release, there is now one to compare with that."""
-    entries: dict[str, Any] = {f"the code or model of reward[{n}]": entry for n, entry in enumerate(config.reward)}
-    entries |= {f"the code of tools[{n}]": entry for n, entry in enumerate(config.tools)}
-    entries |= {"the code of environment": config.environment} if config.environment else {}
+    """Where the checkpoint has a first-release digest, puts one that is computed the same way in `fingerprints`.
+
+    `state` is empty if there is no checkpoint.
+    """
+    if not state:
+        return fingerprints
+    specs: dict[str, Any] = {f"the code or model of reward[{n}]": entry.spec for n, entry in enumerate(config.reward)}
+    specs |= {f"the code of tools[{n}]": entry.spec for n, entry in enumerate(config.tools)}
+    specs["the code of environment"] = config.environment and config.environment.spec
     updated = dict(fingerprints)
-    for name, stored in state.get("reward_fingerprints", {}).items():
-        spec = entries[name].spec if name in entries else None
+    for name, stored in state["reward_fingerprints"].items():
+        spec: Any = specs.get(name)
         is_code = spec is not None and not is_url(spec) and (not isinstance(spec, str) or names_a_function(spec))
         if is_code and not stored.startswith(PREFIX):
-            updated[name] = stored and _code_digest(cast(Any, spec))  # none, if it was taken for a library's
+            updated[name] = stored and _code_digest(spec)  # stays empty if it counted as a library's code
             updated[f"{name}, or what it calls"] = fingerprints[name]
     return updated
 
 
 def _code_digest(spec: str | Callable[..., Any]) -> str:
-    """Empty for a library's function, which is known by its name so that the library may be upgraded."""
+    """Returns "" for a library's function, which is known by its name so that the library may be upgraded."""
     stored = stored_spec(spec)
     if stored.startswith("<"):
-        return _digest(_identity(spec))
+        return text_digest(_identity(spec))
     where, _, name = stored.rpartition(":")
     file = where if where.endswith(".py") else getattr(sys.modules.get(where), "__file__", None)
-    if (
-        not file
-        or not file.endswith(".py")
-        or INSTALLED & set(Path(file).parts)
-        or Path(file).parent.name == "reward_models"
-    ):
+    path = Path(file or "")
+    if path.suffix != ".py" or INSTALLED & set(path.parts) or path.parent.name == "reward_models":
         return ""
-    return _digest(_source_behind(name.partition(".")[0], Path(file)))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return text_digest(_source_behind(name.partition(".")[0], path))
 
 
 def _source_behind(name: str, file: Path) -> str:
     """The statements that define the name, or anything that it uses, without their comments and layout."""
     statements = ast.parse(file.read_bytes()).body
     wanted: set[str] = set()
-    reached, used = {name}, []
+    reached = {name}
+    used = []
     while reached - wanted:
         wanted |= reached
         used = [statement for statement in statements if _defined_by(statement) & wanted]
-        reached = {node.id for statement in used for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        reached = _names_in(*used)
     return "\n".join(map(ast.unparse, used))
 
 
+def _names_in(*trees: ast.AST) -> set[str]:
+    return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
 def _defined_by(node: ast.AST) -> set[str]:
-    """The names that a statement binds or may change. A script's own block does not run when it is imported."""
+    """The names that a statement binds or may change. A `__main__` block does not run on import, so binds none."""
     match node:
         case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
             return {name}
@@ -90,10 +93,10 @@ def _defined_by(node: ast.AST) -> set[str]:
         case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))):
             return set()
         case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
-            return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+            return _names_in(node)
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner))):
-            return {inner.id for inner in ast.walk(owner) if isinstance(inner, ast.Name)}
-        case ast.Lambda() | ast.comprehension():  # their variables are their own
+            return _names_in(owner)
+        case ast.Lambda() | ast.comprehension():  # their variables are local
             return set()
     return set().union(*map(_defined_by, ast.iter_child_nodes(node)))
 
@@ -114,7 +117,9 @@ def _identity(value: Any) -> str:
     if isinstance(value, PLAIN):
         return repr(value)
     if isinstance(value, type):
-        members = (item for own in value.__mro__ if own.__module__ == value.__module__ for item in vars(own).values())
+        members = (
+            item for base in value.__mro__ if base.__module__ == value.__module__ for item in vars(base).values()
+        )
         unwrapped = (item.fget if isinstance(item, property) else getattr(item, "__func__", item) for item in members)
         return repr([_identity(item) for item in unwrapped if inspect.isfunction(item) or isinstance(item, PLAIN)])
     attributes = getattr(getattr(value, "__self__", value), "__dict__", {}).values()

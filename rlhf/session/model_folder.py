@@ -1,4 +1,4 @@
-"""`model/`: writing it without losing what the user has put there, and telling whether it is still whole."""
+"""Writes a run's `model/` without losing the files that the user has put there, and checks it for damage."""
 
 import json
 import logging
@@ -24,8 +24,13 @@ WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json
 
 
 def write_model(path: Path, run: Path, iteration: int, connectors: str, write: Callable[[Path], None]) -> None:
-    """`connectors` is their state, without which the model may not get the prompts that it was trained on."""
-    note = {"iteration": iteration} | ({} if connectors == "{}" else {"connectors": connectors})
+    """Writes the model folder atomically: the weights through `write`, a model card, and a note with checksums.
+
+    `connectors` is the connectors' state, without which the model may not get the prompts that it was trained on.
+    """
+    note: dict[str, object] = {"iteration": iteration}
+    if connectors != "{}":
+        note["connectors"] = connectors
     with disk.atomically(path) as draft:
         draft.mkdir(parents=True)
         write(draft)
@@ -34,14 +39,14 @@ def write_model(path: Path, run: Path, iteration: int, connectors: str, write: C
         except Exception as error:  # the weights matter more
             log.warning(f"The model has no card ({brief(error)}).")
         disk.follow_umask(draft)
-        files = {str(file.relative_to(draft)): disk.checksum(file) for file in _files(draft)}
-        (draft / MODEL_NOTE).write_text(json.dumps(note | {"files": files}), encoding="utf-8")
+        note["files"] = {str(file.relative_to(draft)): disk.checksum(file) for file in _files(draft)}
+        (draft / MODEL_NOTE).write_text(json.dumps(note), encoding="utf-8")
         if path.is_dir():
             _carry_over(path, draft)
 
 
 def damage(path: Path) -> str | None:
-    """What is wrong with a saved model, if anything."""
+    """Says what is wrong with a saved model, or returns None if it is intact."""
     if not (path / MODEL_NOTE).is_file():
         return f"{MODEL_NOTE} is missing"
     if (checksums := _checksums(path)) is None:
@@ -57,24 +62,23 @@ def damage(path: Path) -> str | None:
 
 
 def _carry_over(old: Path, new: Path) -> None:
-    """What the user has added stays. What they have edited stays under another name."""
+    """Copies what the user has added to the old folder. A file that they have edited gets the prefix `earlier-`."""
     checksums = _checksums(old)
     for file in _files(old):
         name = str(file.relative_to(old))
         if name == MODEL_NOTE or (WEIGHTS.fullmatch(name) and (checksums is None or name in checksums)):
             continue
-        if checksums is None:  # the first release kept none, and only its card is likely to be edited
+        if checksums is None:  # the first release stored no checksums, and only its card is likely to be edited
             is_ours = (new / name).exists() and name != CARD
         else:
             is_ours = file.is_file() and checksums.get(name) == disk.checksum(file)
         if not is_ours:
-            place = new / name
-            while place.exists():
-                place = place.with_name(f"earlier-{place.name}")
-            place.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(file, place, follow_symlinks=False)
-    for folder in (item for item in old.rglob("*") if item.is_dir() and not item.is_symlink()):
-        (new / folder.relative_to(old)).mkdir(parents=True, exist_ok=True)
+            target = disk.unused_path(new / name, "earlier-")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, target, follow_symlinks=False)
+    for item in old.rglob("*"):
+        if item.is_dir() and not item.is_symlink():  # empty folders too
+            (new / item.relative_to(old)).mkdir(parents=True, exist_ok=True)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -82,10 +86,11 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _checksums(path: Path) -> dict[str, str] | None:
-    """Only of files inside it, since the folder may be someone else's."""
+    """Returns the note's checksums, if it has any. Paths that lead outside are dropped: the note may be anyone's."""
     with suppress(OSError, ValueError, KeyError, TypeError):
+        root = path.resolve()
         listed = dict(json.loads((path / MODEL_NOTE).read_bytes())["files"])
-        return {name: own for name, own in listed.items() if (path / name).resolve().is_relative_to(path.resolve())}
+        return {name: digest for name, digest in listed.items() if (path / name).resolve().is_relative_to(root)}
     return None
 
 

@@ -1,4 +1,4 @@
-"""Keeps the run's report.html current. It can never end a run."""
+"""Keeps the run's report.html up to date. A failure to write it never ends the run."""
 
 import logging
 import time
@@ -16,7 +16,8 @@ SHARE_OF_TIME = 0.01  # a long run's report takes seconds, and so is written les
 
 class ReportWriter:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._has_warned = folder, False
+        self._folder = folder
+        self._has_warned = False
         self._due = time.monotonic() + SHORTEST_PAUSE
 
     def refresh(self) -> None:
@@ -24,7 +25,7 @@ class ReportWriter:
             self.write("running")
 
     def write(self, state: State) -> None:
-        began = time.monotonic()
+        start = time.monotonic()
         try:
             html.write([read(self._folder, state)], self._folder / html.NAME)
         except Exception as error:
@@ -32,4 +33,4 @@ class ReportWriter:
                 log.warning(f"{html.NAME} could not be written ({brief(error)}). `rlhf report` makes it from the logs.")
             self._has_warned = True
         now = time.monotonic()
-        self._due = now + max(SHORTEST_PAUSE, (now - began) / SHARE_OF_TIME)
+        self._due = now + max(SHORTEST_PAUSE, (now - start) / SHARE_OF_TIME)

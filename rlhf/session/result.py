@@ -1,4 +1,4 @@
-"""What a finished run returns, and shows."""
+"""Builds the `Result` that a finished run returns, and prints its summary."""
 
 import logging
 from dataclasses import dataclass, field
@@ -11,7 +11,8 @@ from rlhf.metrics.changes import changed_after, changes_in
 from rlhf.metrics.regressions import regressions, without_prefix
 from rlhf.metrics.summary import Metrics
 from rlhf.report import html
-from rlhf.session.run_logger import RunLogger
+from rlhf.session.run_logger import SHOWN, RunLogger
+from rlhf.session.samples import Sample
 
 log = logging.getLogger(__name__)
 
@@ -29,28 +30,48 @@ class Result:
     config: Any = field(default=None, repr=False)  # the settings, with every default resolved
 
 
-def result_of(config: FolderSettings, journal: RunLogger, model: Any, tokenizer: Any, stopped: str | None) -> Result:
-    """Collective."""
-    folder, last = journal.folder, journal.last_written
-    with journal.runtime.failing_together():
-        before, after = journal.evaluation(0), journal.evaluation(last)
-        pairs, lines = journal.before_and_after(), journal.read("metrics.jsonl")
-        warnings = [record["text"] for record in journal.read("warnings.jsonl")]
-    warnings += journal.health.unwritten  # of a finished run that is only reported again
+def result_of(config: FolderSettings, logger: RunLogger, model: Any, tokenizer: Any, stopped: str | None) -> Result:
+    """Collective: reads the result back from the run's logs, and prints it on rank 0."""
+    folder = logger.folder
+    with logger.runtime.failing_together():
+        lines = logger.read("metrics.jsonl")
+        samples = logger.read("samples.jsonl")
+        warnings = [record["text"] for record in logger.read("warnings.jsonl")]
+    warnings += logger.health.unwritten  # a finished run that is resumed writes no more lines
+    after = _evaluation(lines, logger.last_written)
     changes = changes_in(after, "eval/")
     before = {
-        key: None if changed_after(key.removeprefix("eval/"), changes) >= 0 else value for key, value in before.items()
+        key: None if changed_after(key.removeprefix("eval/"), changes) >= 0 else value
+        for key, value in _evaluation(lines, 0).items()
     }
+    pairs = _before_and_after(samples, logger.last_written)
     if changed_after("reward/mean", changes) >= 0:
         pairs = [({key: value for key, value in old.items() if key != "reward"}, new) for old, new in pairs]
     fallen = [fall.text for fall in regressions(without_prefix(before), without_prefix(after))]
     if not config.progress:
         for text in fallen:
             log.warning(text)
-    elif journal.runtime.is_main:
+    elif logger.runtime.is_main:
         notes = [f"warning: {text}" for text in warnings]
-        notes += [f"Stopped after iteration {last}: {stopped}."] if stopped else []
-        places = [f"The report is {report}"] if (report := folder.path / html.NAME).exists() else []
-        places += [f"The trained model is in {folder.model}"]
-        console.print_result(before, after, pairs, [*notes, *places])
+        if stopped:
+            notes.append(f"Stopped after iteration {logger.last_written}: {stopped}.")
+        if (folder.path / html.NAME).exists():
+            notes.append(f"The report is {folder.path / html.NAME}")
+        console.print_result(before, after, pairs, [*notes, f"The trained model is in {folder.model}"])
     return Result(folder.path, before, after, lines, model, tokenizer, stopped, fallen + warnings, config)
+
+
+def _evaluation(lines: list[Metrics], iteration: int) -> Metrics:
+    """Returns an iteration's `eval/` metrics, which are empty if it was not evaluated."""
+    lines = [line for line in lines if line["iteration"] == iteration]
+    return {key: value for line in lines for key, value in line.items() if key.startswith("eval/")}
+
+
+def _before_and_after(samples: list[Sample], last_iteration: int) -> list[tuple[Sample, Sample]]:
+    """Pairs the first and last completion of a few held-out prompts: the first prompts, not the best."""
+    samples = samples[::-1]  # so that the dicts keep each prompt's first sample
+    before, after = (
+        {repr(s["prompt"]): s for s in samples if s["split"] == "eval" and s["iteration"] == iteration}
+        for iteration in (0, last_iteration)
+    )
+    return [(before[prompt], after[prompt]) for prompt in reversed(before) if prompt in after][:SHOWN]

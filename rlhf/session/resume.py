@@ -1,4 +1,4 @@
-"""Whether a run may use its output folder, and from which checkpoint it goes on. Nothing here writes."""
+"""Decides whether a run may use its output folder, and which checkpoint it resumes from. Nothing here writes."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from rlhf.algorithms.algorithm import defaults_of
 from rlhf.algorithms.ppo_grpo_rloo import PPO
-from rlhf.config.base import FINGERPRINTED, MAY_CHANGE, as_list
+from rlhf.config.base import FINGERPRINTED, MAY_CHANGE, Settings, as_list
 from rlhf.config.rewards import RewardEntry
 from rlhf.config.tree import Config, Tree, dotted
 from rlhf.errors import UsageError
@@ -28,30 +28,33 @@ log = logging.getLogger(__name__)
 
 
 def checkpoint_to_resume(folder: RunFolder, config: Tree) -> Path | None:
-    """Refuses a folder in which this run would destroy anything."""
-    path, found, resume = folder.path, checkpoint_format.saved(folder.checkpoints), folder.settings["resume"]
+    """Returns the newest intact checkpoint, or None for a new run. Refuses to overwrite anything."""
+    path = folder.path
+    checkpoints = checkpoint_format.saved(folder.checkpoints)
+    resume = folder.settings["resume"]
     if folder.config.is_file() or is_run_folder(path):
-        _refuse_to_overwrite(folder, resume, found)
-        _refuse_other_settings(folder, bool(found), type(config))
-        folder.expect(found)
+        _refuse_to_overwrite(folder, resume, checkpoints)
+        _refuse_other_settings(folder, bool(checkpoints), type(config))
+        folder.expect(checkpoints)
     elif path.is_dir() and any(item.name != LOCK and not disk.is_leftover(item) for item in path.iterdir()):
         raise UsageError(f"The output folder '{path}' holds files, but no run. Choose an empty or new one.")
-    parent = next(place for place in (path, *path.parents) if place.exists())
+    parent = next(filter(Path.exists, (path, *path.parents)))
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UsageError(f"Cannot write a run to '{path}': '{parent}' is no writable folder. Change output.")
-    if resume == "must" and not found:
-        raise UsageError(f"resume is 'must', but '{path}' has no checkpoint. Check output, or use 'auto'.")
-    if not found:
+    if not checkpoints:
+        if resume == "must":
+            raise UsageError(f"resume is 'must', but '{path}' has no checkpoint. Check output, or use 'auto'.")
         return None
-    whole = newest_intact(found, "There is none before it. Restore a copy, or train to another output.")
-    folder.damaged = found[found.index(whole) + 1 :]
-    return whole
+    intact = newest_intact(checkpoints, "There is none before it. Restore a copy, or train to another output.")
+    folder.damaged = checkpoints[checkpoints.index(intact) + 1 :]
+    return intact
 
 
 def refuse_another_run(folder: RunFolder, state: State, identity: RunIdentity, iterations: int) -> None:
-    """Raise unless a run of this identity and length may go on from this checkpoint's state."""
+    """Raises unless the checkpoint belongs to a run of this identity, and is not past its last iteration."""
     position = Position.of_state(state)
-    if position.iteration + (position.steps is not None) > iterations:
+    begun = position.iteration if position.steps is None else position.iteration + 1
+    if begun > iterations:
         more = "" if position.steps is None else " and a part of the next"
         setting = "epochs" if "epochs" in folder.settings else "iterations"
         raise UsageError(
@@ -72,9 +75,10 @@ def refuse_another_run(folder: RunFolder, state: State, identity: RunIdentity, i
             )
 
 
-def newest_intact(found: list[Path], otherwise: str) -> Path:
+def newest_intact(checkpoints: list[Path], otherwise: str) -> Path:
+    """Returns the newest undamaged checkpoint. If there is none, the error ends with the advice in `otherwise`."""
     notices: list[str] = []
-    for path in reversed(found):
+    for path in reversed(checkpoints):
         if (damage := checkpoint_format.damage(path)) is None:
             for notice in notices:
                 log.warning(f"{notice} {path.name} is used instead.")
@@ -83,11 +87,11 @@ def newest_intact(found: list[Path], otherwise: str) -> Path:
     raise UsageError(f"{' '.join(notices)} {otherwise}")
 
 
-def _refuse_to_overwrite(folder: RunFolder, resume: str, found: list[Path]) -> None:
-    # A run that fell back on an earlier checkpoint is on its way to the same model.
-    reached = [*found[-1:], *(folder.checkpoints.glob(f"{DAMAGED}*") if found else ())]
+def _refuse_to_overwrite(folder: RunFolder, resume: str, checkpoints: list[Path]) -> None:
+    # Damaged checkpoints count too: a run that fell back on an earlier one is on its way to the same model.
+    reached = [checkpoints[-1], *folder.checkpoints.glob(f"{DAMAGED}*")] if checkpoints else []
     furthest = max((Position.of(path).iteration for path in reached), default=0)
-    # A model whose note is damaged is of the last iteration that was logged.
+    # If the model's note is damaged, assume that it was saved at the last logged iteration.
     logged = (line["iteration"] for line in folder.read("metrics.jsonl", math.inf))
     is_further = folder.model.exists() and (model_iteration(folder.model) or max(logged, default=math.inf)) > furthest
     if resume == "never" or is_further:
@@ -101,15 +105,15 @@ def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool, tree: type[T
     if (command := command_of(settings)) != command_of(folder.settings):
         raise UsageError(f"'{folder.path}' holds a run of `rlhf {command}`. Choose another output.")
     stored = _comparable(settings, has_checkpoint, tree)
-    free = tree.marked(MAY_CHANGE) | (tree.marked(FINGERPRINTED) if has_checkpoint else {"on_invalid_reward"})
+    may_change = tree.marked(MAY_CHANGE) | (tree.marked(FINGERPRINTED) if has_checkpoint else {"on_invalid_reward"})
     changes = [
         f"{name} was {stored.get(name)!r} and is now {value!r}"
         for name, value in _comparable(folder.settings, has_checkpoint, tree).items()
-        if stored.get(name) != value and name not in free
+        if stored.get(name) != value and name not in may_change
     ]
-    for name, text in () if has_checkpoint else folder.data_files.items():
-        if (folder.path / name).exists() and (folder.path / name).read_bytes() != text.encode():
-            changes.append(f"the rows of {name} differ")
+    if not has_checkpoint:  # a checkpoint has the data's fingerprints instead
+        changed = folder.changed_data_files()
+        changes += [f"the rows of {name} differ" for name in changed if (folder.path / name).exists()]
     if changes:
         raise UsageError(
             f"'{folder.path}' holds a run with other settings: {'; '.join(changes)}. "
@@ -118,34 +122,34 @@ def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool, tree: type[T
 
 
 def _comparable(settings: Mapping[str, Any], has_checkpoint: bool, tree: type[Tree]) -> dict[str, Any]:
-    """Flat, and with each reward's keys apart, so that a message can name the one that differs.
+    """Flattens the settings, down to each reward's keys, so that a message can name the one that differs.
 
     A setting that the release which stored them did not have counts as its default.
     """
-    defaults, entry_defaults = (
-        {name: field.get_default(call_default_factory=True) for name, field in kind.leaves()}
-        for kind in (tree, RewardEntry)
-    )
     if tree is not Config:
-        return defaults | dotted(settings)
-    flat = defaults | defaults_of(PPO) | dotted(settings)
+        return _defaults(tree) | dotted(settings)
+    flat = _defaults(tree) | defaults_of(PPO) | dotted(settings)
     entries = flat.pop("reward")
     flat["the number of rewards"] = len(entries)
     for index, entry in enumerate(entries):
         flat |= {
             f"reward[{index}].{key}": value
-            for key, value in (entry_defaults | entry).items()
+            for key, value in (_defaults(RewardEntry) | entry).items()
             if key not in RewardEntry.marked(MAY_CHANGE)
         }
     for name in ("critic.model", *(f"reward[{index}].spec" for index in range(len(entries)))):
-        if has_checkpoint and Path(flat[name]).is_absolute():  # it knows the content of that file or folder
+        if has_checkpoint and Path(flat[name]).is_absolute():  # the checkpoint has a fingerprint of its content
             flat[name] = Path(flat[name]).name
-        elif has_checkpoint and is_url(flat[name]):  # and the address, which may change after a failure
+        elif has_checkpoint and is_url(flat[name]):  # a fingerprint covers the URL too, and a failed one may change
             flat[name] = "a URL"
             flat[name.removesuffix("spec") + "kwargs"] = None
     for name in ("connectors", "evaluation.judges", "tools", "environment", "algorithm"):  # their files may move
         if not isinstance(flat[name], str):
-            own = as_list(flat[name])
-            flat[name] = [(Path(e["spec"]).name, e["kwargs"], *filter(None, [e.get("name")])) for e in own]
+            entries = as_list(flat[name])
+            flat[name] = [(Path(e["spec"]).name, e["kwargs"], *filter(None, [e.get("name")])) for e in entries]
     flat["reducers"] = {name: Path(spec).name for name, spec in flat["reducers"].items()}
     return flat
+
+
+def _defaults(settings: type[Settings]) -> dict[str, Any]:
+    return {name: field.get_default(call_default_factory=True) for name, field in settings.leaves()}

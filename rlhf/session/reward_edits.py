@@ -1,4 +1,4 @@
-"""What a resume has changed in how a run is measured."""
+"""Works out which rewards were edited before a resume, and which metrics that makes incomparable."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,8 +21,8 @@ def what_changes(name: str, rewards: Sequence[str]) -> list[str]:
     """The metrics that depend on this fingerprint, as `rlhf.metrics.changes` names them."""
     if re.search(r"algorithm|on_invalid_reward|callbacks|reducers", name):  # they score no held-out episode
         return []
-    if found := re.search(r"\breward\[(\d+)\]", name):
-        return [REWARD, PART + rewards[int(found[1])]]
+    if match := re.search(r"\breward\[(\d+)\]", name):
+        return [REWARD, PART + rewards[int(match[1])]]
     if "judges" in name:
         return [JUDGES]
     return [EVALUATORS] if "evaluators" in name else [EPISODES]

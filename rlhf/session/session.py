@@ -1,4 +1,4 @@
-"""A run from its start to its saved model: the run folder, logging, checkpoints, signals and callbacks.
+"""`RunSession` takes a run from its start to its saved model: run folder, logging, checkpoints, signals, callbacks.
 
 A trainer writes its loop as a generator, and gives it to `RunSession.drive`. Every method is collective.
 """
@@ -25,11 +25,11 @@ from rlhf.session.checkpoint_manager import CheckpointManager
 from rlhf.session.early_stopping import EarlyStopping
 from rlhf.session.fingerprints import RunIdentity, write_fingerprints
 from rlhf.session.health import HealthMonitor, RewardFailing
+from rlhf.session.model_folder import write_model
 from rlhf.session.result import Result, result_of
 from rlhf.session.resume import refuse_another_run
 from rlhf.session.run_folder import RunFolder
 from rlhf.session.run_logger import Record, RunLogger
-from rlhf.session.tracking import reporting_status
 from rlhf.storage import checkpoint_format
 from rlhf.storage.checkpoint_format import Position
 from rlhf.storage.migrations import State
@@ -56,11 +56,11 @@ class SessionSetup(NamedTuple):
 
 class RunSession:
     def __init__(self, setup: SessionSetup, runtime: Runtime, steps_done: Callable[[], int | None]) -> None:
-        """`steps_done` tells how far the next iteration's update has got. It is None until that has begun."""
+        """`steps_done` returns the optimiser steps done in the current update, or None between updates."""
         self.setup = setup
         self.runtime = runtime
         self.folder = setup.folder
-        self.iteration = 0  # how many are done
+        self.iteration = 0  # how many iterations are done
         self.last_evaluation = -1  # the last iteration whose evaluation has been recorded
         self.health = HealthMonitor(setup.invalid_reward_patience, runtime.precision)
         self.logger = RunLogger(setup.folder, self.health, setup.trackers, runtime)
@@ -70,7 +70,7 @@ class RunSession:
         self.checkpoints.register(health=self.health, logger=self.logger, hooks=self.callbacks, stopping=self.stopping)
         self._steps_done = steps_done
         self._show: Callable[[Metrics], None] = lambda _: None
-        self._saved: tuple[object, bool] | None = None  # what the newest checkpoint holds
+        self._saved: tuple[object, bool] | None = None  # the newest checkpoint's `_contents` and `reward_failed`
         self._has_started = False
         self._has_ended = False
         self._has_fingerprints = False
@@ -96,12 +96,15 @@ class RunSession:
         state = checkpoint_format.load(self.setup.checkpoint)
         refuse_another_run(self.folder, state, self.setup.identity, self.setup.iterations)
         self.checkpoints.load(state)
-        done, steps = position = Position.of_state(state)
+        position = Position.of_state(state)
+        done, steps = position
         self.iteration = self.logger.last_written = done
         self.last_evaluation = self.folder.last_evaluation = state["last_evaluation"]
         self._saved = self._contents(position), state["reward_failed"]
-        where = f"after iteration {done}" if steps is None else f"within iteration {done + 1}"
-        log.info(f"Resuming {where}" + (": the training is finished." if steps is None and self.is_last(done) else "."))
+        if steps is not None:
+            log.info(f"Resuming within iteration {done + 1}.")
+        else:
+            log.info(f"Resuming after iteration {done}{': the training is finished' if self.is_last(done) else ''}.")
         return state
 
     def run(self, loop: Loop) -> Result:
@@ -117,16 +120,18 @@ class RunSession:
         """Yield what the loop yields. The caller's own code runs in between, and there a signal acts as usual."""
         is_visible = self.setup.config.progress and self.runtime.is_main
         with (
-            closing(self.logger),
-            reporting_status(self.logger.trackers, lambda: self._has_ended),
+            self.logger.running(lambda: self._has_ended),
             closing(loop),
             console.progress(self.iteration, self.setup.iterations, is_visible) as self._show,
         ):
             while True:
                 with self._saving_on_stop(loop):
-                    self._start()
+                    if not self._has_started:
+                        self._has_started = True
+                        self.callbacks.fire("on_run_start", self.iteration)
+                        self.callbacks.stop_if_asked()
                     line = next(loop, None)
-                    if self.is_finished:  # the model is saved before the last line, at which the caller may leave
+                    if self.is_finished:  # save the model before the last yield, since the caller may break there
                         next(loop, None)
                     self.callbacks.stop_if_asked()
                 if line is None:
@@ -135,47 +140,44 @@ class RunSession:
 
     @contextmanager
     def _saving_on_stop(self, loop: Loop) -> Iterator[None]:
-        """Save a checkpoint when a signal or an error stops the run, if every process has come to the same point."""
+        """Save a checkpoint when a signal or an error stops the run, if every rank has stopped at the same point."""
         with interrupts.caught(), self.runtime.failing_together():
             try:
                 yield
             except BaseException as error:
-                vars(error)["rlhf_run"] = self.folder.path  # the command line says how to go on
+                vars(error)["rlhf_run"] = self.folder.path  # the command line says how to resume
                 loop.close()  # it may hold workers, whose memory and cores are better spent on saving
                 if self.runtime.stopped_cleanly(error) and self.position != Position(0):
                     self._save(reward_failed=isinstance(error, UsageError | RewardFailing))
                     log.warning(f"Stopped, and saved {self.checkpoints.path(self.position)}")
                 raise
 
-    def _start(self) -> None:
-        if not self._has_started:
-            self._has_started = True
-            self.callbacks.fire("on_run_start", self.iteration)
-            self.callbacks.stop_if_asked()
-
     def iterations(self) -> Iterator[int]:
-        """The numbers of those that remain. The first of a run is 1."""
+        """Yields the numbers of the remaining iterations. A run's first is 1."""
         while not self.is_finished:
             yield self.iteration + 1
 
     @contextmanager
     def timed(self, *stages: str) -> Iterator[None]:
-        """Add the seconds to the iteration's, and to those of any of its stages."""
+        """Adds the block's seconds to `time/iteration` and to each `time/STAGE`. The sum carries over a resume."""
         start = time.perf_counter()
         try:
             yield
         finally:
-            self.logger.add_seconds([f"time/{name}" for name in ("iteration", *stages)], time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            keys = [f"time/{stage}" for stage in ("iteration", *stages)]
+            self.record(Record({key: (self.logger.metrics.get(key) or 0) + seconds for key in keys}))
 
     def record(self, record: Record) -> None:
-        """Add to the line of the iteration that is under way."""
+        """Adds metrics and samples to the current iteration's line."""
         self.logger.add(record)
 
     def record_evaluation(self, iteration: int, record: Record) -> None:
-        """That of the iteration under way joins its line. Any other gets a line of its own."""
+        """Logs an evaluation. That of the current iteration joins its line, and any other gets a line of its own."""
         line = self.callbacks.finish_line("on_evaluation_end", iteration, record.metrics)
         self.stopping.observe_evaluation(iteration, line)
-        self.checkpoints.scores.note(iteration, selection_score(line, command_of(self.folder.settings) != "train"))
+        is_supervised = command_of(self.folder.settings) != "train"
+        self.checkpoints.scores.note(iteration, selection_score(line, is_supervised))
         self.last_evaluation = iteration
         if iteration > self.iteration:
             self.record(Record(line, record.samples))
@@ -197,20 +199,21 @@ class RunSession:
         return line
 
     def save_if_due(self) -> None:
-        """Every `checkpoint.every` iterations, after the last, and at the best evaluation so far."""
+        """Saves a checkpoint every `checkpoint.every` iterations, after the last, and at the best evaluation so far."""
         every = self.setup.config.checkpoint.every
         if self.is_due(every, self.iteration) or (every and self.checkpoints.scores.is_best(self.iteration)):
             self.save()
 
     def save(self) -> None:
-        """Nothing is saved of the untrained model, or of an update that a resumed run has yet to finish."""
+        """Saves a checkpoint, except of the untrained model or of an update that a resumed run has yet to finish."""
         if self.iteration and self._steps_done() is None:
             self._save(reward_failed=False)
 
     def _save(self, reward_failed: bool) -> None:
-        """A run whose reward has failed may be resumed with a changed one."""
+        """Saves unless the newest checkpoint is the same. With `reward_failed`, a resume may change the reward."""
         position = self.position
-        if self._saved in ((self._contents(position), reward_failed), (self._contents(position), True)):
+        contents = self._contents(position)
+        if self._saved in ((contents, reward_failed), (contents, True)):
             return
         self.callbacks.fire("on_checkpoint_start", self.iteration)
         self.checkpoints.save(position, {"reward_failed": reward_failed, "last_evaluation": self.last_evaluation})
@@ -229,9 +232,14 @@ class RunSession:
         self.checkpoints.prune(self.iteration)
         if self.runtime.on_main(self.folder.model_iteration) != self.iteration:
             write = make_writer()
-            self.runtime.on_main(
-                lambda: self.folder.save_model(self.iteration, self.callbacks.connectors_state(), write)
-            )
+
+            def save() -> None:
+                self.folder.open(self.iteration)
+                write_model(
+                    self.folder.model, self.folder.path, self.iteration, self.callbacks.connectors_state(), write
+                )
+
+            self.runtime.on_main(save)
         self.callbacks.stop_if_asked()
         if not self._has_ended:
             self._has_ended = True

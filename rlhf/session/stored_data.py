@@ -1,4 +1,8 @@
-"""What a run's folder says of the rows that it started from. Nothing here writes."""
+"""Checks a resumed run's data against what its checkpoint was trained on. Nothing here writes.
+
+The first release split, read and rendered some data differently. Its runs keep their split, and are refused if the
+text that they would now train on differs.
+"""
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +26,7 @@ MISRENDERED = "messages did not reach the model as they stand (a quoted marker, 
 
 
 class StoredData:
-    """`sources` are the run's data, and its held-out data or None. Without a checkpoint, nothing is known."""
+    """`sources` are the training data and the held-out data, which may be None. Without a checkpoint, all passes."""
 
     def __init__(
         self,
@@ -34,32 +38,33 @@ class StoredData:
     ) -> None:
         self.output = output
         self.sources = sources
-        self.how = column, options, labels
+        self.reading = column, options, labels
         self.state = next(checkpoint_states(Path(output)), {}) if output else {}  # of the newest checkpoint
-        self.fingerprints: dict[str, str] = self.state.get("fingerprints", {})
         self.is_of_first_release = False
-        if output and self.fingerprints:
+        if output and self.state:
             with suppress(UsageError):  # resuming says what is wrong with the folder
                 self.is_of_first_release = "encoding" not in read_settings(Path(output))
 
     def seeded_split(self, rows: Prompts, name: str, seed: int, by_columns: bool) -> tuple[Prompts, Prompts] | None:
-        """A run that the first release began keeps the split that it had. `name` is its held-out rows' fingerprint."""
-        if not self.fingerprints:
+        """Returns the first release's split, if the run began with it. `name` names the held-out rows' fingerprint."""
+        if not self.state:
             return None
         training, held_out = first_release.hold_out(rows, seed, by_columns)
-        if self.is_of_first_release or self.fingerprints.get(name) == held_out.digest():
+        if self.is_of_first_release or self.state["fingerprints"].get(name) == held_out.digest():
             return training, held_out
         return None
 
     def suspected(self) -> list[str]:
-        """What the release that stored the run may have misread."""
-        sources = [(source, place > 0) for place, source in enumerate(self.sources) if source is not None]
-        found = (misreadings.suspected_in(source, *self.how, is_held_out) for source, is_held_out in sources)
-        return list(dict.fromkeys(cause for causes in found for cause in causes)) if self.is_of_first_release else []
+        """Lists the ways in which the first release may have misread this data, if it began the run."""
+        causes: list[str] = []
+        for source, is_held_out in zip(self.sources, (False, True), strict=True):
+            if self.is_of_first_release and source is not None:
+                causes += misreadings.suspected_in(source, *self.reading, is_held_out)
+        return list(dict.fromkeys(causes))
 
     @contextmanager
     def explaining_refusals(self) -> Iterator[None]:
-        """Around the reading of rows that may have been accepted when the run began."""
+        """Wrap the reading of rows in this. It explains a refusal of rows that the first release accepted."""
         try:
             yield
         except UsageError as error:
@@ -69,7 +74,7 @@ class StoredData:
 
     @contextmanager
     def explaining_misrenderings(self) -> Iterator[None]:
-        """Around the rendering of such rows."""
+        """Wrap the rendering of rows in this, for the same purpose."""
         try:
             yield
         except RowRefused as error:
@@ -78,18 +83,20 @@ class StoredData:
             raise
 
     def refuse_if_misread(self, data: list[Prompts], fingerprints: Callable[[], Mapping[str, str]]) -> None:
-        """The rest of the run would be trained on other text than its first part."""
+        """Raises if the rest of the run would train on other text than its first part did."""
         if not self.is_of_first_release:
             return
         causes = [cause for rows in data for cause in misreadings.unseen_in(rows)]
-        if any(self.fingerprints.get(name, digest) != digest for name, digest in fingerprints().items()):
+        if any(self.state["fingerprints"].get(name, digest) != digest for name, digest in fingerprints().items()):
             causes += self.suspected()
         if causes:
             raise UsageError(self._refusal(list(dict.fromkeys(causes))))
 
     def refuse_if_misrendered(self, encoder: PromptEncoder, data: list[Prompts], answer: str | None = None) -> None:
-        """`answer` is the column of a demonstration's."""
-        for row in chain(*data) if self.is_of_first_release else ():
+        """Raises if a row is now rendered differently. `answer` is the column of a demonstration's answer."""
+        if not self.is_of_first_release:
+            return
+        for row in chain(*data):
             if _was_misrendered(row, as_messages(row.columns[answer], "assistant") if answer else [], encoder):
                 raise UsageError(self._refusal([f"{MISRENDERED}, as in {row.origin}"]))
 
@@ -109,14 +116,14 @@ def _was_misrendered(row: Prompt, answer: list[Message], encoder: PromptEncoder)
         return any(encoder.markup.pattern.search(message["content"]) for message in quoting)
     conversation = encoder.conversation(row, answer)
     try:
-        then = encoder.tokenizer.apply_chat_template(messages, tokenize=False, **conversation.options)
+        old_text = encoder.tokenizer.apply_chat_template(messages, tokenize=False, **conversation.options)
     except Exception:
         return True
-    now = conversation.render(conversation.messages)
-    if "".join(then.split()) != "".join(now.split()):
+    new_text = conversation.render(conversation.messages)
+    if "".join(old_text.split()) != "".join(new_text.split()):
         return True
-    prompt = conversation.render_prompt(conversation.messages[:-1]) if answer else now
+    prompt = conversation.render_prompt(conversation.messages[:-1]) if answer else new_text
     marks = encoder.renderer.syntax.reasoning
     opens_reasoning = marks is not None and prompt.rstrip().endswith(marks.start)
     has_more_than_text = bool(conversation.messages[-1].keys() & {"reasoning_content", "tool_calls"})
-    return not now.startswith(prompt) and (opens_reasoning or has_more_than_text)
+    return not new_text.startswith(prompt) and (opens_reasoning or has_more_than_text)

@@ -1,4 +1,4 @@
-"""Settings → config.yaml. Paths are stored whole, and data from memory as a file, so it repeats the run anywhere."""
+"""Prepares the settings for config.yaml: absolute paths, and in-memory data as files, so that it repeats the run."""
 
 import json
 import os
@@ -21,20 +21,21 @@ from rlhf.utils import specs
 
 
 def stored_model(model: Any) -> Any:
+    """Returns a folder's absolute path, a hub name, or a `<placeholder>` for a loaded model or tokenizer."""
     if isinstance(model, str):
         return str(Path(model).resolve()) if Path(model).is_dir() else model
     return model if model is None else f"<{type(model).__name__} {getattr(model, 'name_or_path', '')}".strip() + ">"
 
 
 def run_folder(config: Tree, data: Mapping[str, Prompts], held_out: HeldOut, tokenizer: Any) -> RunFolder:
-    """`data` is what each data setting gave, with a named set under `SETTING.NAME`."""
+    """Builds the run's `RunFolder`, and writes nothing. `data` has each data setting's rows, or `SETTING.NAME`'s."""
     flat = dotted(dict(config))
     files = {HELD_OUT: "".join(as_json_lines(held_out))}
     output = Path(flat["output"] or "")
 
     def stored_data(source: Any, name: str) -> Any:
         if isinstance(source, Mapping):
-            return {key: stored_data(own, f"{name}.{key}") for key, own in source.items()}
+            return {key: stored_data(named_source, f"{name}.{key}") for key, named_source in source.items()}
         if isinstance(source, str | None):
             return source and stored_source(source)
         if is_list_of_sources(source) and all(isinstance(item, str | os.PathLike) for item in source):
@@ -43,9 +44,9 @@ def run_folder(config: Tree, data: Mapping[str, Prompts], held_out: HeldOut, tok
         return str(output / f"{name}.jsonl")
 
     def stored(entry: Any) -> dict[str, Any]:
-        return (
-            dict(entry) | {"spec": stored_spec(entry.spec)} if isinstance(entry, RewardEntry) else stored_entry(entry)
-        )
+        if isinstance(entry, RewardEntry):
+            return dict(entry) | {"spec": stored_spec(entry.spec)}
+        return stored_entry(entry)
 
     flat |= {name: [stored(entry) for entry in flat[name]] for name in ENTRIES if name in flat}
     flat |= {name: stored(flat[name]) for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)}

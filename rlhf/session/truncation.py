@@ -1,4 +1,4 @@
-"""Cutting what is logged, so that no one episode can bloat a folder. Each cut says how much it left out."""
+"""Truncates what is logged, so that no single episode can bloat a run folder. Each cut says how much it left out."""
 
 import json
 from collections.abc import Sequence
@@ -12,37 +12,40 @@ MOST_MESSAGES = 64
 
 
 def cut(text: str, limit: int) -> str:
-    """Both ends are kept, since a question or an answer often comes last."""
-    text = without_known_secrets(text) if len(text) > limit else text  # one that is cut in two would not be known
+    """Cuts out the middle. Both ends are kept, since a question or an answer often comes last."""
+    if len(text) > limit:
+        text = without_known_secrets(text)  # a secret that is cut in two would no longer be recognised
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}[… {len(text) - limit // 2 * 2:,} characters cut …]{text[-(limit // 2) :]}"
 
 
 def cut_value(value: Any, limit: int) -> Any:
-    """One that is too long becomes text."""
+    """Returns the value itself if it is short enough, and otherwise its truncated JSON."""
     text = value if isinstance(value, str) else _as_text(value)
     return value if len(text) <= limit else cut(text, limit)
 
 
 def cut_messages(messages: Sequence[Message], limit: int) -> list[Message]:
-    """They stay messages. The short ones stay whole, and the long ones share the room that is left."""
+    """Truncates a conversation. The short messages stay whole, and the long ones share the room that is left."""
     kept = list(messages)
     if len(_as_text(kept)) <= limit:
         return kept
-    if (surplus := len(kept) - MOST_MESSAGES) > 0:
+    surplus = len(kept) - MOST_MESSAGES
+    if surplus > 0:
         kept[MOST_MESSAGES // 2 : -MOST_MESSAGES // 2] = [{"role": "log", "content": f"[… {surplus:,} messages cut …]"}]
     sizes = [len(_as_text(message)) for message in kept]
-    for left, place in zip(range(len(kept), 0, -1), sorted(range(len(kept)), key=sizes.__getitem__), strict=True):
-        room = limit // left
-        if sizes[place] > room:
-            kept[place] = _cut_message(kept[place], room)
-        limit -= min(sizes[place], room)
+    shortest_first = sorted(range(len(kept)), key=sizes.__getitem__)
+    for done, index in enumerate(shortest_first):
+        room = limit // (len(kept) - done)
+        if sizes[index] > room:
+            kept[index] = _cut_message(kept[index], room)
+        limit -= min(sizes[index], room)
     return kept
 
 
 def _cut_message(message: Message, limit: int) -> Message:
-    """Its other fields, such as tool calls, follow its content as text."""
+    """Truncates a message. Its other fields, such as tool calls, are appended to its content as text."""
     others = {key: value for key, value in message.items() if key not in ("role", "content")}
     text = str(message.get("content") or "") + (f" {_as_text(others)}" if others else "")
     return {"role": cut(str(message.get("role")), 100), "content": cut(text, limit)}

@@ -1,4 +1,4 @@
-"""The checkpoint format, which docs/checkpoints.md describes. A checkpoint appears whole, or not at all."""
+"""Saves, verifies and loads checkpoints, in the format that docs/checkpoints.md describes. Saving is atomic."""
 
 import json
 import re
@@ -15,19 +15,20 @@ from rlhf.runtime.processes import Runtime
 from rlhf.storage import disk
 from rlhf.storage.migrations import FORMAT_VERSION, State, StrictState, migrate
 
-STATE, CHECKSUMS = "state.json", "checksums.json"
+STATE = "state.json"
+CHECKSUMS = "checksums.json"
 
 
 class Stateful(Protocol):
     def state_dict(self) -> State: ...
 
     def load_state_dict(self, state: State) -> None:
-        """A tensor that was split comes as the list of its pieces. All are views of files: copy what is kept."""
+        """A sharded tensor arrives as the list of its shards. Tensors are views of files, so copy any that you keep."""
 
 
 class Position(NamedTuple):
-    iteration: int  # how many are done
-    steps: int | None = None  # of the next one's update, if that has begun
+    iteration: int  # how many iterations are done
+    steps: int | None = None  # optimiser steps done in the next iteration's update, or None if that has not begun
 
     @property
     def name(self) -> str:
@@ -43,12 +44,12 @@ class Position(NamedTuple):
 
 
 def saved(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Returns the checkpoints in this folder, oldest first."""
     return sorted(path for path in folder.glob("*") if re.fullmatch(r"iteration-\d{8}(-step-\d{6})?", path.name))
 
 
 def save(path: Path, state: State, runtime: Runtime) -> None:
-    """Collective. Each process writes its own rows of the split tensors, and the first one everything else."""
+    """Collective: each rank writes its shards of the sharded tensors, and rank 0 writes everything else."""
     tensors: dict[str, Tensor] = {}
 
     def without_tensors(value: Any, name: str) -> Any:
@@ -64,32 +65,32 @@ def save(path: Path, state: State, runtime: Runtime) -> None:
     document = {"format_version": FORMAT_VERSION, "tensor_files": files, "state": without_tensors(state, "")}
     draft = disk.draft_of(path)
 
-    def write_tensors() -> dict[str, str]:
+    def write_tensors() -> str | None:
+        """Returns the checksum of this rank's file, if it has one."""
         if runtime.rank >= len(files):
-            return {}
+            return None
         file = draft / files[runtime.rank]
         with disk.writing(path), ThreadPoolExecutor() as pool:
             draft.mkdir(parents=True, exist_ok=True)
             save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, file)
             checksum = pool.submit(disk.checksum, file)  # while we wait for the disk
             disk.sync(file)
-            return {file.name: checksum.result()}
+            return checksum.result()
 
-    def publish(shares: list[dict[str, str]]) -> None:
+    def publish(checksums_by_rank: list[str | None]) -> None:
         if missing := [name for name in files if not (draft / name).exists()]:
-            raise TrainingError(f"{draft / missing[0]} is not to be seen from the first machine. {disk.MUST_BE_SHARED}")
+            raise TrainingError(f"{draft / missing[0]} is not visible from the first machine. {disk.MUST_BE_SHARED}")
         with disk.writing(path):
             (draft / STATE).write_text(json.dumps(document, allow_nan=False), encoding="utf-8")
-            checksums = {name: digest for share in shares for name, digest in share.items()}
-            (draft / CHECKSUMS).write_text(
-                json.dumps(checksums | {STATE: disk.checksum(draft / STATE)}), encoding="utf-8"
-            )
+            checksums = dict(zip(files, checksums_by_rank, strict=False))
+            checksums[STATE] = disk.checksum(draft / STATE)
+            (draft / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
             disk.follow_umask(draft)
             disk.publish(path)
 
     try:
-        shares = runtime.gather(write_tensors)
-        runtime.on_main(lambda: publish(shares))
+        checksums_by_rank = runtime.gather(write_tensors)
+        runtime.on_main(lambda: publish(checksums_by_rank))
     except TrainingError:
         if runtime.is_main:
             disk.discard_draft(path)
@@ -97,32 +98,34 @@ def save(path: Path, state: State, runtime: Runtime) -> None:
 
 
 def damage(path: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
-    name = STATE
+    """Says what is wrong with a checkpoint, or returns None if it is intact."""
+    reading = STATE
     try:
         document = json.loads((path / STATE).read_bytes())
         if (version := document["format_version"]) > FORMAT_VERSION:
             raise UsageError(f"The checkpoint {path} has format version {version}, from a newer rlhf. Upgrade rlhf.")
-        files, name = [STATE, *document["tensor_files"]], CHECKSUMS
+        files = [STATE, *document["tensor_files"]]
+        reading = CHECKSUMS
         expected = json.loads((path / CHECKSUMS).read_bytes())
         if set(files) != set(expected) or not set(files) <= {file.name for file in path.iterdir()}:
             return "it lacks a file, or a checksum"
         with ThreadPoolExecutor() as pool:
-            found = list(pool.map(disk.checksum, [path / name for name in files]))
-        wrong = [name for name, checksum in zip(files, found, strict=True) if checksum != expected[name]]
-        return f"{wrong[0]} has been cut short or altered" if wrong else None
+            for name, checksum in zip(files, pool.map(disk.checksum, map(path.joinpath, files)), strict=True):
+                if checksum != expected[name]:
+                    return f"{name} has been cut short or altered"
+        return None
     except UsageError:
         raise
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-        return f"{name} cannot be read: {brief(error)}"
-    except OSError as error:  # it may be whole, and out of reach
+        return f"{reading} cannot be read: {brief(error)}"
+    except OSError as error:  # the checkpoint may be intact, so do not fall back on an older one
         raise UsageError(f"Cannot read the checkpoint {path} ({brief(error)}). Check its disk and rights.") from error
 
 
 def load(path: Path) -> State:
-    """Its state, in today's format. Ask for its `damage` first."""
+    """Returns the checkpoint's state, migrated to the current format. Call `damage` first to verify it."""
     if not path.is_dir():
-        raise UsageError(f"The checkpoint {path} is not to be seen from every machine. {disk.MUST_BE_SHARED}")
+        raise UsageError(f"The checkpoint {path} is not visible from every machine. {disk.MUST_BE_SHARED}")
     text = (path / STATE).read_bytes()
     files = [load_file(path / name) for name in json.loads(text)["tensor_files"]]
 

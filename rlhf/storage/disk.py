@@ -1,4 +1,4 @@
-"""Writes that survive a kill or a power cut at any moment: each is made under a hidden name, and then renamed."""
+"""Atomic writes, which survive a kill or a power cut: each goes to a hidden draft, which is then renamed."""
 
 import errno
 import hashlib
@@ -13,16 +13,17 @@ from rlhf.errors import TrainingError, brief
 
 MUST_BE_SHARED = "Put output on a file system that all the machines share."
 # Only what a run itself writes, since a user's `.env.old` may lie beside it.
-OWN_NAME = (
+WRITTEN_BY_A_RUN = (
     r"model|config\.yaml|report\.html|chat_template\.jinja|fingerprints\.json|\.\w+\.json"
     r"|(iteration|snapshot)-[\w-]+|[\w.-]+\.jsonl"
 )
-LEFTOVER = re.compile(rf"\.+({OWN_NAME})(\.partial|\.old)+")
-OF_A_CHECKPOINT = re.compile(r"state\.json|checksums\.json|tensors-\d+\.safetensors")
+LEFTOVER = re.compile(rf"\.+({WRITTEN_BY_A_RUN})(\.partial|\.old)+")
+CHECKPOINT_FILE = re.compile(r"state\.json|checksums\.json|tensors-\d+\.safetensors")
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failed write into a TrainingError that says how to recover."""
     try:
         yield
     except Exception as error:
@@ -32,7 +33,7 @@ def writing(path: Path) -> Iterator[None]:
         full = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
         raise TrainingError(
             f"Cannot write {path}{': the disk is full' if full else ''} ({brief(error)}). What was saved before is "
-            f"intact. {'Make room' if full else 'Mend that'}, and run the same command again."
+            f"intact. {'Make room' if full else 'Fix that'}, and run the same command again."
         ) from error
 
 
@@ -49,6 +50,7 @@ def discard_draft(path: Path) -> None:
 
 
 def clear_leftovers(folder: Path) -> None:
+    """Deletes the drafts and half-deleted files that a kill has left in this folder."""
     replaced = folder / ".model.old"
     if replaced.is_dir() and not (folder / "model").exists():  # a kill came between two renames
         replaced.rename(folder / "model")
@@ -57,7 +59,7 @@ def clear_leftovers(folder: Path) -> None:
 
 
 def follow_umask(folder: Path) -> None:
-    """Of a folder that we have just made. safetensors writes its files for their owner alone."""
+    """Gives the files of a new folder the umask's permissions. safetensors makes its files owner-only."""
     for file in folder.rglob("*"):
         if file.is_file():
             with suppress(PermissionError):  # some network file systems have no modes
@@ -80,8 +82,9 @@ def sync(path: Path) -> None:
 
 
 def publish(path: Path) -> None:
-    """The draft takes the place of `path`."""
-    draft, old = draft_of(path), path.with_name(f".{path.name}.old")
+    """Syncs the draft of `path` to disk, and renames it to `path`."""
+    draft = draft_of(path)
+    old = path.with_name(f".{path.name}.old")
     for item in (*draft.rglob("*"), draft):
         sync(item)
     if path.is_dir():
@@ -104,15 +107,28 @@ def atomically(path: Path) -> Iterator[Path]:
         discard_draft(path)
 
 
-def remove(folder: Path) -> None:
-    """A checkpoint. It is renamed first, so that a half-deleted one never passes for a whole one."""
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as draft:
+        draft.write_bytes(text.encode())
+
+
+def unused_path(path: Path, prefix: str) -> Path:
+    """Prefixes the name as often as it takes to make a path that does not exist."""
+    while path.exists():
+        path = path.with_name(prefix + path.name)
+    return path
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Renames it before deleting it, so that a half-deleted checkpoint is never taken for a complete one."""
     for item in folder.iterdir():
-        if not OF_A_CHECKPOINT.fullmatch(item.name):  # the user has put it there
-            (kept := folder.with_name(f"kept-from-{folder.name}")).mkdir(exist_ok=True)
+        if not CHECKPOINT_FILE.fullmatch(item.name):  # the user has put it there
+            kept = folder.with_name(f"kept-from-{folder.name}")
+            kept.mkdir(exist_ok=True)
             item.replace(kept / item.name)
-    doomed = folder.with_name(f".{folder.name}.old")
-    _delete(doomed)
-    _delete(folder.rename(doomed))
+    hidden = folder.with_name(f".{folder.name}.old")
+    _delete(hidden)
+    _delete(folder.rename(hidden))
 
 
 def _delete(path: Path) -> None:

@@ -1,9 +1,8 @@
-"""Bringing a checkpoint's state up to today's format. All that is known of older formats is here.
+"""Migrates a checkpoint's state to the current format. All that is known of older formats is here.
 
 The state is then read strictly: a key that is missing is refused, and never replaced by a fresh value.
 """
 
-import json
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -18,6 +17,8 @@ State = dict[str, Any]  # nested dicts of tensors and JSON values
 
 
 class StrictState(State):
+    """A dict of a checkpoint's state, in which a missing key is a UsageError."""
+
     def __init__(self, values: State, checkpoint: Path) -> None:
         super().__init__(values)
         self.checkpoint = checkpoint
@@ -30,14 +31,14 @@ class StrictState(State):
 
 
 def migrate(state: State, version: int, checkpoint: Path) -> State:
-    """Change the state in place, and return it. Its tensors may have been left out, but then so must `learner`."""
+    """Migrates the state in place, and returns it. A state without its tensors must also be without `learner`."""
     if version == 1:
         _from_version_1(state, checkpoint)
     return state
 
 
 class _MayLackExpertAdapters(StrictState):
-    """Version 1 put no adapter on a mixture's experts. Such an adapter stays new, and so adds nothing."""
+    """Version 1 put no adapter on MoE experts. Such an adapter keeps its initial weights, and so adds nothing."""
 
     def __missing__(self, key: str) -> None:
         if not re.search(r"(experts|(in|out)put_linear)\.(.*\.)?lora_[AB]\.", key):
@@ -55,13 +56,13 @@ def _from_version_1(state: State, checkpoint: Path) -> None:
     state["settings"] = logger.pop("settings", "null")
     state["scores"] = state.pop("merits", None) or _scores_from_log(lines, checkpoint, is_supervised)
     state.setdefault("fingerprinted_stop_ids", state["stop_ids"])
-    # It had no fingerprints of connectors, judges or the algorithm. None matches any.
+    # Version 1 had no fingerprints of connectors, judges or the algorithm. None matches any fingerprint.
     state["reward_fingerprints"] = defaultdict(lambda: None, {} if is_supervised else state["reward_fingerprints"])
 
     optimizer = state["optimizer"]
-    stepped = {name.partition(".")[0] for name in optimizer["adam"]}  # the policy is not, in the critic's warm-up
-    waiting = {name: None for name in optimizer["weights"] if name.partition(".")[0] not in stepped}
-    optimizer["adam"] = _MayLackExpertAdapters(optimizer["adam"] | waiting, checkpoint)
+    stepped = {name.partition(".")[0] for name in optimizer["adam"]}  # not the policy, during critic warm-up
+    unstepped = {name: None for name in optimizer["weights"] if name.partition(".")[0] not in stepped}
+    optimizer["adam"] = _MayLackExpertAdapters(optimizer["adam"] | unstepped, checkpoint)
     optimizer["weights"] = _MayLackExpertAdapters(optimizer["weights"], checkpoint)
 
     evaluation = state["evaluation"]
@@ -72,8 +73,13 @@ def _from_version_1(state: State, checkpoint: Path) -> None:
         state["trainer"] = {"concluded": done + (state["position"]["steps"] == 2)}
     if "value_features" in state:
         state["value_hidden_states"] = state["value_features"]
-    if "learner" in state and state["learner"]["update"] and (batch := state["learner"]["update"]["batch"]):
+    if batch := _batch_in_progress(state):
         batch["sampled_log_probs"] = batch["log_probs"]
+
+
+def _batch_in_progress(state: State) -> State | None:
+    update = state["learner"]["update"] if "learner" in state else None
+    return update and update["batch"]
 
 
 def _add_session_state(state: State, lines: list[Record]) -> None:
@@ -84,15 +90,15 @@ def _add_session_state(state: State, lines: list[Record]) -> None:
     tokens = sum(round(line.get("episodes", 0) * line.get("length/mean", 0)) for line in lines)
     state["stopping"] = {"tokens": tokens, "seconds": 0, "best": None, "without_gain": 0, "stop": [None, {}]}
     last = max((line["iteration"] for line in lines if "time/evaluation" in line), default=-1)
-    state["evaluation"] = {"last": last, "pending": None, "scores": json.dumps({})}
+    state["evaluation"] = {"last": last, "pending": None, "scores": "{}"}
     if "task" not in state:
         state["health"] |= {"flat_streak": 0, "warnings": [[], [], {}, {}]}
-        if "learner" in state and state["learner"]["update"] and (batch := state["learner"]["update"]["batch"]):
+        if batch := _batch_in_progress(state):
             batch["truncated"] = batch["lengths"] < 0  # all false, since such a run never read it
 
 
 def _scores_from_log(lines: list[Record], checkpoint: Path, is_supervised: bool) -> State:
-    """A checkpoint whose line of the log is lost may have been the best."""
+    """Rebuilds the checkpoints' scores. One whose log line is lost is marked so, since it may have been the best."""
     scores = {line["iteration"]: score for line in lines if (score := selection_score(line, is_supervised)) is not None}
     scores.pop(0, None)
     saved = {int(path.name[-8:]) for path in checkpoint.parent.glob("iteration-" + "[0-9]" * 8) if path <= checkpoint}

@@ -1,4 +1,7 @@
-"""Which runs the user has trained themselves. The proof is kept outside the runs, where no received folder reaches."""
+"""Records which runs the user has trained, and so can be trusted.
+
+The record is kept outside the run folders, so a folder from someone else cannot forge it.
+"""
 
 import hashlib
 import json
@@ -14,27 +17,27 @@ from rlhf.storage.run_settings import relocated
 
 log = logging.getLogger(__name__)
 
-ANYWHERE = Path("/run")  # so that a run is the same after a move or a copy
+ANYWHERE = Path("/run")  # stands for the run's folder, so that a moved or copied run is still recognised
 
 
 def remember(folder: Path, settings: Mapping[str, Any]) -> None:
     try:
-        proof = _proof(folder, settings)
-        proof.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        proof.touch()
-    except (OSError, RuntimeError) as error:  # a job may have no home
+        marker = _marker_file(folder, settings)
+        marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        marker.touch()
+    except (OSError, RuntimeError) as error:  # a batch job may have no home directory
         log.info(f"Cannot note that this run is yours ({brief(error)}). Evaluating it may need trust_remote_code.")
 
 
 def is_own(folder: Path, settings: Mapping[str, Any]) -> bool:
     try:
-        return _proof(folder, settings).is_file()
+        return _marker_file(folder, settings).is_file()
     except (OSError, RuntimeError):
         return False
 
 
-def _proof(folder: Path, settings: Mapping[str, Any]) -> Path:
-    """An empty file, named by all that says what an evaluation of the run would do."""
+def _marker_file(folder: Path, settings: Mapping[str, Any]) -> Path:
+    """Returns the path of an empty file, named by a digest of all that determines what evaluating the run would do."""
     digest = hashlib.sha256(json.dumps(relocated(settings, ANYWHERE), sort_keys=True, default=str).encode())
     if (folder / HELD_OUT).is_file():
         digest.update((folder / HELD_OUT).read_bytes())

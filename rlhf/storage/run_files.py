@@ -1,4 +1,4 @@
-"""Reading a run folder's files, also while they are being written."""
+"""Names a run folder's files, and reads them, also while they are being written."""
 
 import json
 import re
@@ -16,18 +16,20 @@ Record = dict[str, Any]
 
 
 def command_of(settings: Mapping[str, Any]) -> str:
-    """Which one a run with these settings belongs to."""
-    return "train-reward" if "preferences" in settings else "sft" if "data" in settings else "train"
+    """Returns the command that a run with these settings belongs to."""
+    if "preferences" in settings:
+        return "train-reward"
+    return "sft" if "data" in settings else "train"
 
 
 def is_stored_data(path: Path) -> bool:
     """Whether a run wrote this file, to keep the data that it was given in memory."""
-    is_named_so = re.fullmatch(r"(eval_)?(prompts|data|preferences)(\.[\w-]+)?\.jsonl", path.name)
-    return bool(is_named_so) and all(path.with_name(name).is_file() for name in (CONFIG, *LOGS))
+    has_data_name = re.fullmatch(r"(eval_)?(prompts|data|preferences)(\.[\w-]+)?\.jsonl", path.name)
+    return bool(has_data_name) and all(path.with_name(name).is_file() for name in (CONFIG, *LOGS))
 
 
 def model_iteration(model: Path) -> int | None:
-    """After how many iterations this model folder was saved."""
+    """Returns the iteration after which this model folder was saved, or None if its note cannot be read."""
     try:
         return int(json.loads((model / MODEL_NOTE).read_bytes())["iteration"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -35,7 +37,7 @@ def model_iteration(model: Path) -> int | None:
 
 
 def records(log: Path) -> Iterator[Record | None]:
-    """None for a damaged line. A last line without its newline was cut off by a crash, and is left out."""
+    """Yields each line of a log, or None for a damaged one. A last line that a crash has cut off is left out."""
     for line in log.read_bytes().split(b"\n")[:-1] if log.exists() else ():
         try:
             record = json.loads(line)
@@ -45,7 +47,7 @@ def records(log: Path) -> Iterator[Record | None]:
 
 
 def without_keywords(value: Any) -> Any:
-    """Settings that are fit to be passed on. A reward's or a hook's keywords may hold a secret."""
+    """Removes every `kwargs` from settings that are passed on, since a reward's or a hook's may hold a secret."""
     if isinstance(value, Mapping):
         return {key: without_keywords(inner) for key, inner in value.items() if key != "kwargs"}
     return [without_keywords(item) for item in value] if isinstance(value, list) else value

@@ -17,7 +17,7 @@ EVERY_ITERATION |= {"policy/ratio_error", "policy/grad_norm", "time/iteration"}
 
 
 @pytest.mark.parametrize("tuning", [{}, {"lora": {"rank": 2}}], ids=["all", "lora"])
-def test_twice_in_one_process_with_a_lambda_and_a_loaded_model(tuning):
+def test_training_runs_twice_in_one_process_with_a_lambda_and_a_loaded_model(tuning):
     network, outputs = tiny.model(), set()
     for precision in ("fp32", "bf16"):
         before, random_state = tiny.weights(network), torch.get_rng_state()
@@ -32,7 +32,7 @@ def test_twice_in_one_process_with_a_lambda_and_a_loaded_model(tuning):
     assert len(logging.getLogger("rlhf").handlers) == 1
 
 
-def test_run_folder():
+def test_a_run_writes_the_documented_files():
     result = tiny.train(iterations=5, evaluation={"every": 2})
     lines = tiny.read_lines(result.output / "metrics.jsonl")
     assert lines == result.metrics and [line["iteration"] for line in lines] == list(range(6))
@@ -69,7 +69,7 @@ def test_seed_changes_the_run():
     "width, top_layers, rate",
     [(32, None, 3e-5), (32, 1, 1e-4), (768, None, 3e-5), (1536, None, 1.5e-5), (1536, 1, 5e-5)],
 )
-def test_the_default_rate_falls_for_a_wide_model_and_does_not_rise_for_a_narrow_one(width, top_layers, rate):
+def test_the_default_learning_rate_falls_for_a_wide_model_and_does_not_rise_for_a_narrow_one(width, top_layers, rate):
     model = tiny.model("llama", hidden_size=width)
     run = tiny.trainer(model=model, top_layers=top_layers, learning_rate=None)
     assert run.config.learning_rate == pytest.approx(rate)
@@ -90,7 +90,7 @@ def test_stored_config_says_what_it_could_not_hold():
         rlhf.Config(**stored)
 
 
-def test_a_loop_that_breaks_goes_on_where_it_left():
+def test_iterating_again_after_a_break_continues_the_run():
     run = tiny.trainer(iterations=4)
     assert [next(iter(run))["iteration"] for _ in range(2)] == [1, 2]
     assert tiny.without_times(run.run().metrics) == tiny.without_times(tiny.train(iterations=4).metrics)
@@ -153,7 +153,7 @@ def test_lambdas_are_told_apart_by_their_code_and_bound_values():
         tiny.train(output="run", reward=counting("b"))
 
 
-def test_folders_that_cannot_be_used():
+def test_an_unusable_output_folder_is_refused():
     tiny.train(output="finished", checkpoint={"every": 0})
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("keep")
@@ -188,7 +188,7 @@ def test_a_rewards_mistake_in_mid_run_loses_no_iteration(bad_call, done):
     with pytest.raises(rlhf.UsageError, match="scores for"):
         tiny.train(reward=reward, output="run", iterations=3)
 
-    def reward(completions):  # mended, as in a notebook
+    def reward(completions):  # fixed, as in a notebook
         return tiny.lower_case(completions)
 
     run = tiny.trainer(reward={"spec": reward, "timeout": 50}, output="run", iterations=3)
@@ -231,7 +231,7 @@ def test_a_run_cut_short_at_its_checkpoint_gets_that_iterations_model():
     assert result.after == unbroken.after and saved_weights("run") == saved_weights("other")
 
 
-def test_work_that_has_no_checkpoint_is_not_overwritten_either():
+def test_a_run_without_a_checkpoint_is_not_overwritten():
     tiny.train(output="extended")
     tiny.train(output="extended", iterations=4, checkpoint={"every": 0})
     with pytest.raises(rlhf.UsageError, match="no checkpoint"):
@@ -241,6 +241,6 @@ def test_work_that_has_no_checkpoint_is_not_overwritten_either():
         tiny.trainer(output="begun", prompts=["other"])
 
 
-def test_a_warm_up_that_never_ends_is_pointed_out(caplog):
+def test_a_warm_up_as_long_as_the_run_gets_a_warning(caplog):
     tiny.trainer(warmup_iterations=2)
     assert caplog.messages[0].startswith("warmup_iterations")

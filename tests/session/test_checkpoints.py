@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import rlhf
+from rlhf.session.model_folder import write_model
 from rlhf.storage import checkpoint_format
 from rlhf.utils import specs
 from rlhf.utils.code_identity import CodeFingerprint
@@ -69,6 +70,13 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(file, how, cap
     assert {path.name: data for path, data in tiny.contents(last.with_name(f"damaged-{last.name}")).items()} == left
 
 
+@pytest.mark.parametrize("key", ["settings", "fingerprints", "reward_fingerprints"])
+def test_a_damaged_key_that_is_read_before_verification_falls_back_on_the_checkpoint_before(key):
+    state = stop_after(3) / "state.json"
+    state.write_text(state.read_text().replace(f'"{key}"', '"damaged"'))
+    assert tiny.trainer(output="run", **EVERY_ITERATION).iteration == 2
+
+
 def test_a_finished_run_whose_last_checkpoint_is_damaged_can_be_extended():
     settings = EVERY_ITERATION | {"lr_scheduler_type": "constant"}
     tiny.train(output="run", **settings)
@@ -77,7 +85,7 @@ def test_a_finished_run_whose_last_checkpoint_is_damaged_can_be_extended():
     assert tiny.outcome(extended.output) == tiny.outcome(unbroken.output)
 
 
-def test_with_no_whole_checkpoint_nothing_is_touched():
+def test_with_no_intact_checkpoint_the_folder_is_left_untouched():
     flip_a_bit(stop_after(1) / "tensors-0.safetensors")
     before = tiny.contents("run")
     with pytest.raises(rlhf.UsageError, match=r"iteration-00000001 is damaged .* none before it"):
@@ -119,11 +127,10 @@ def test_a_full_disk_stops_the_run_with_the_last_checkpoint_intact(written):
     assert tiny.outcome(resumed.output) == tiny.outcome(unbroken.output)
 
 
-def test_a_full_disk_at_the_very_end_costs_no_training():
+def test_a_full_disk_at_the_very_end_costs_no_training(monkeypatch):
     run = tiny.trainer(output="run", **EVERY_ITERATION)
-    save_model = run.session.folder.save_model
-    run.session.folder.save_model = no_file_beyond(50_000)(save_model)
-    with pytest.raises(rlhf.TrainingError, match="the disk is full"):
+    with monkeypatch.context() as patch, pytest.raises(rlhf.TrainingError, match="the disk is full"):
+        patch.setattr("rlhf.session.session.write_model", no_file_beyond(50_000)(write_model))
         run.run()
     assert not Path("run/model").exists()
     resumed = tiny.trainer(output="run", **EVERY_ITERATION)
@@ -145,7 +152,7 @@ def scripted(held_out_rewards):
         ([0, 1, 2, 3, 4, 5, 6], 1, [5, 6]),
     ],
 )
-def test_the_last_and_the_best_are_kept_across_a_resume(rewards, every, kept):
+def test_the_newest_and_the_best_checkpoints_are_kept_across_a_resume(rewards, every, kept):
     settings = EVERY_ITERATION | {"iterations": 6, "evaluation": {"every": 1}, "checkpoint": {"every": every}}
     reward = scripted(rewards)
     stop_after(4, reward=reward, **settings)
@@ -230,7 +237,7 @@ def test_a_change_inside_a_models_folder_is_noticed(settings, folder, change, me
         tiny.trainer(output="run", model="base", **EVERY_ITERATION | settings)
 
 
-def test_a_run_that_goes_on_in_fp16_scales_its_loss():
+def test_a_run_resumed_in_fp16_scales_its_loss():
     stop_after(1)
     assert tiny.trainer(output="run", precision="fp16", **EVERY_ITERATION).learner.optimizer.loss_scale == 1024
 
@@ -244,7 +251,7 @@ def test_a_reward_model_is_known_by_its_weights():
         tiny.trainer(output="run", reward=folder, iterations=3)
 
 
-def test_a_run_may_move_and_so_may_its_model_data_and_reward(model_folder):
+def test_a_run_resumes_after_its_folder_model_data_and_reward_have_moved(model_folder):
     tiny.write_prompts("rows.jsonl")
     Path("reward.py").write_text(REWARD.format(bonus=1, unused=1, comment=""))
     stop_after(2, model=model_folder, prompts="rows.jsonl", reward="reward.py:score")

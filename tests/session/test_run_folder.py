@@ -25,7 +25,7 @@ def train(model_folder):
 
 
 @pytest.mark.parametrize("move", [shutil.copytree, shutil.move])
-def test_a_copied_or_moved_run_goes_on_where_it_now_is(train, move):
+def test_a_copied_or_moved_run_resumes_in_its_new_folder(train, move):
     Path("own.jinja").write_text(tiny.TEMPLATE)
     train(chat_template="own.jinja")
     Path("own.jinja").unlink()
@@ -47,9 +47,8 @@ def test_extending_a_run_keeps_what_the_user_has_added_or_edited(train):
     assert all(Path("run", name).read_text() == name for name in added)
     assert Path("run/model/earlier-README.md").read_text() == "model/README.md"
     assert [path.parent.name for path in Path("run").rglob("note")] == ["kept-from-iteration-00000002"]
-    assert (
-        not list(Path("run/model").glob("earlier-*.json")) and "4 iterations" in Path("run/model/README.md").read_text()
-    )
+    assert not list(Path("run/model").glob("earlier-*.json"))
+    assert "4 iterations" in Path("run/model/README.md").read_text()
 
 
 def test_a_kill_while_the_model_is_replaced_loses_none_of_the_users_files(train):
@@ -72,7 +71,7 @@ def test_a_kill_while_the_model_is_replaced_loses_none_of_the_users_files(train)
         "model/rlhf.json",
     ],
 )
-def test_damage_is_noticed_and_mended_by_the_same_command(train, name, harm, caplog):
+def test_rerunning_the_command_reports_and_repairs_a_damaged_file(train, name, harm, caplog):
     train()
     file = Path("run", name)
     whole = file.read_bytes()
@@ -151,7 +150,7 @@ def test_a_run_that_has_lost_its_settings_file_is_exported(train):
     assert Path("exported/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
 
 
-def test_a_users_file_under_the_name_of_the_kept_rows_is_not_lost(train):
+def test_a_users_file_named_like_the_held_out_file_is_set_aside(train):
     train()
     rows = Path("run/held_out.jsonl").read_text()
     Path("run/held_out.jsonl").write_text("mine")

@@ -53,7 +53,7 @@ def as_of_the_first_release():
     as_version_1("run")
 
 
-def test_a_held_out_prompt_is_played_once_however_often_it_is_copied(model_folder):
+def test_a_duplicated_held_out_prompt_is_sampled_once(model_folder):
     rows = [row | {"copy": copy} for copy in range(5) for row in ROWS]
     held = sum(text_hash(row["prompt"]) < 2**64 / 10 for row in ROWS) or 1
     assert train(model_folder, rows).before["eval/episodes"] == held
@@ -63,7 +63,7 @@ def test_a_held_out_prompt_is_played_once_however_often_it_is_copied(model_folde
     assert (len(loop.examples), len(loop.held_out)) == (5 * (20 - held), held)
 
 
-def test_a_run_that_began_with_every_copy_keeps_them(model_folder, seeded_split):
+def test_a_run_that_began_with_duplicate_held_out_prompts_keeps_them(model_folder, seeded_split):
     train(model_folder, ROWS * 3)
     as_of_the_first_release()
     assert [train(model_folder, ROWS * 3, count).after["eval/episodes"] for count in (2, 3)] == [6, 6]
@@ -99,7 +99,7 @@ def test_a_run_on_a_guessed_encoding_resumes_once_it_is_named(model_folder, seed
 
 
 @pytest.mark.parametrize("column", [{"system": "S"}, {"images": ["a.png"]}])
-def test_a_run_that_missed_a_column_is_refused_with_the_way_on(model_folder, column, seeded_split):
+def test_a_first_release_run_that_missed_a_column_is_refused_with_advice(model_folder, column, seeded_split):
     train(model_folder, write("p.jsonl", ROWS))
     write("p.jsonl", [row | column for row in ROWS])
     with pytest.raises(rlhf.UsageError, match=r"other prompts|only text") as refusal:
@@ -112,7 +112,7 @@ def test_a_run_that_missed_a_column_is_refused_with_the_way_on(model_folder, col
     assert tiny.contents(Path("run")) == before
 
 
-def test_also_where_the_digest_of_its_rows_is_unchanged(model_folder, seeded_split):
+def test_a_missed_column_is_refused_even_if_the_data_digest_is_unchanged(model_folder, seeded_split):
     rows = [row | {"chat_template_kwargs": {"tone": "terse"}} for row in ROWS]
     model = tiny.save(
         Path("chat"), tiny.model(), tiny.tokenizer("{{ tone }}{% for m in messages %}{{ m.content }}{% endfor %}")
@@ -123,7 +123,7 @@ def test_also_where_the_digest_of_its_rows_is_unchanged(model_folder, seeded_spl
         train(model, rows, 2)
 
 
-def test_and_one_that_imitated_unrated_answers(model_folder):
+def test_a_first_release_sft_run_that_trained_on_unrated_answers_is_refused(model_folder):
     rows = [row | {"completion": "a", "thumbs": "up"} for row in ROWS]
     labelled.train("sft", model_folder, data=rows, output="run")
     as_of_the_first_release()
@@ -132,7 +132,7 @@ def test_and_one_that_imitated_unrated_answers(model_folder):
         labelled.train("sft", model_folder, data=rows, output="run", epochs=2)
 
 
-def test_a_connector_that_shows_a_column_is_left_to_it(model_folder):
+def test_a_column_that_a_connector_shows_does_not_block_a_resume(model_folder):
     rows = [{"question": "Q", "context": "P"}]
     template = rlhf.PromptTemplate("{context}: {prompt}")
     train(model_folder, rows, eval_prompts=rows, connectors=[template])
@@ -140,7 +140,7 @@ def test_a_connector_that_shows_a_column_is_left_to_it(model_folder):
 
 
 @pytest.mark.parametrize("text, resumes", [("plain", True), ("a <end> b", False)])
-def test_a_run_whose_messages_were_rendered_otherwise_is_refused_with_the_way_on(text, resumes, seeded_split):
+def test_a_run_whose_messages_were_rendered_differently_is_refused_with_advice(text, resumes, seeded_split):
     folder = tiny.save("chat", tiny.model(), tiny.tokenizer(tiny.TEMPLATE))
     train(folder, [text, "other"])
     as_of_the_first_release()

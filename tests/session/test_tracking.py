@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 
 import rlhf
 from rlhf.runtime.trackers import Tracker
-from rlhf.session.tracking import BackgroundTracker
 from tests import labelled, launching, tiny
 
 
@@ -57,7 +56,7 @@ ODD = st.sampled_from([math.nan, math.inf, -math.inf, None, np.float32("nan"), n
 
 @settings(max_examples=8)
 @given(evaluated=ODD, reduced=ODD, logged=st.lists(ODD, max_size=3))
-def test_pitfall_14_no_sink_receives_a_nan(evaluated, reduced, logged):
+def test_pitfall_14_no_tracker_receives_a_nan(evaluated, reduced, logged):
     class Logs(rlhf.Callback):
         def on_iteration_end(self, run, metrics):
             json.dumps(dict(metrics), allow_nan=False)
@@ -80,7 +79,7 @@ def test_pitfall_14_no_sink_receives_a_nan(evaluated, reduced, logged):
 
 
 @pytest.mark.parametrize("method", ["start", "store_init_configuration", "log", "log_table", "finish"])
-def test_a_failing_sink_never_ends_a_run(method, caplog):
+def test_a_failing_tracker_never_ends_a_run(method, caplog):
     broken, sound = Recorder(), Recorder()
     setattr(broken, method, lambda *_, **__: sys.exit("no quota"))
     result = tiny.train(report_to=[broken, sound], iterations=7)
@@ -88,10 +87,10 @@ def test_a_failing_sink_never_ends_a_run(method, caplog):
     assert sum("Recorder failed with SystemExit: no quota" in message for message in caplog.messages) == 1
 
 
-def test_nor_does_a_stuck_one_hold_it_up(monkeypatch, caplog):
+def test_a_stuck_tracker_does_not_stall_the_run(monkeypatch, caplog):
     stuck, release = Recorder(), threading.Event()
     stuck.log = lambda *_, **__: release.wait()
-    monkeypatch.setattr(BackgroundTracker.close, "__defaults__", (0.1,))
+    monkeypatch.setattr("rlhf.session.tracking.CLOSE_TIMEOUT", 0.1)
     assert len(tiny.train(report_to=stuck).metrics) == 3 and "does not answer" in caplog.text
     release.set()
 
@@ -133,7 +132,7 @@ def test_a_tracker_learns_how_the_run_ended(command, models, statuses, monkeypat
     assert statuses == ["FINISHED", "KILLED", "FAILED", "KILLED"]
 
 
-def test_a_break_after_the_last_iteration_is_no_stop(statuses):
+def test_a_break_after_the_last_iteration_is_reported_as_finished(statuses):
     next(iter(tiny.trainer(report_to=Recorder(), iterations=1)))
     assert statuses == ["FINISHED"]
 
@@ -147,7 +146,7 @@ def mlflow(monkeypatch):
     return mlflow
 
 
-def test_a_copy_gets_its_own_mlflow_run_and_the_variables_are_obeyed(mlflow, model_folder, monkeypatch):
+def test_mlflow_obeys_its_variables_and_a_copied_folder_gets_its_own_run(mlflow, model_folder, monkeypatch):
     client = mlflow.MlflowClient()
     os.environ["MLFLOW_EXPERIMENT_ID"] = experiment = client.create_experiment("mine")
     settings = {"model": model_folder, "report_to": "mlflow", "evaluation.every": 0}
@@ -232,7 +231,7 @@ def test_no_tracker_stores_the_command_line(tracked):
     assert not [path for path in tracked.rglob("*") if path.is_file() and b"sk-planted" in path.read_bytes()]
 
 
-def test_tensorboard_reads_the_figures_back(tracked):
+def test_tensorboard_stores_the_logged_metrics(tracked):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(tracked / "run" / "tensorboard")).Reload()
@@ -243,7 +242,7 @@ def test_tensorboard_reads_the_figures_back(tracked):
     assert events.Tensors("status/text_summary")[-1].tensor_proto.string_val == [b"FINISHED"]
 
 
-def test_mlflow_reads_the_figures_back(tracked, monkeypatch):
+def test_mlflow_stores_the_logged_metrics(tracked, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | OFFLINE)
     import mlflow
 
@@ -257,7 +256,7 @@ def test_mlflow_reads_the_figures_back(tracked, monkeypatch):
     assert "<b>held</b>" in json.loads(Path(table).read_text())["data"][-4] and run.data.params["kl.coef"] == "0.05"
 
 
-def test_wandb_reads_the_figures_back(tracked):
+def test_wandb_stores_the_logged_metrics(tracked):
     files, found = sorted(tracked.glob("run/wandb/offline-run-*/*.wandb")), {}
     for file in files:
         command = [sys.executable, "-m", "wandb", "leet", "history", file, "--keys", "*"]

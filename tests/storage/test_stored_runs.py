@@ -38,12 +38,13 @@ def tensors_of_the_stopped_run():
     return {name: torch.cat([first[name], second[name]]) if name in second else first[name] for name in first}
 
 
-def test_todays_format_has_stored_runs():
+def test_the_current_format_has_stored_runs():
     assert (STORED / f"v{FORMAT_VERSION}").is_dir()
 
 
-def test_v1_is_restored_whole(v1):
-    tensors, run = tensors_of_the_stopped_run(), rlhf.Trainer(rlhf.Config(**stored_settings("stopped")))
+def test_a_v1_checkpoint_restores_weights_optimizer_and_batch(v1):
+    tensors = tensors_of_the_stopped_run()
+    run = rlhf.Trainer(rlhf.Config(**stored_settings("stopped")))
     state = json.loads(Path("stopped/checkpoints/iteration-00000002-step-000001/state.json").read_text())["state"]
     optimizer = run.learner.optimizer
     assert len(optimizer.weights) == sum(name.startswith("/optimizer/weights/") for name in tensors)
@@ -61,7 +62,7 @@ def stored_settings(run):
 
 
 @pytest.mark.parametrize("run", ["stopped", "finished"])
-def test_v1_resumes(v1, run):
+def test_a_v1_run_resumes_and_keeps_its_logs(v1, run):
     before = {name: Path(run, name).read_text() for name in ("metrics.jsonl", "samples.jsonl")}
     main(["train", f"{run}/config.yaml", "--iterations", "4", "--resume", "must"])
     assert all(Path(run, name).read_text().startswith(text) for name, text in before.items())
@@ -72,7 +73,7 @@ def test_v1_resumes(v1, run):
     assert lines[3]["policy/ratio_error"] < 1e-4 and lines[3]["kl/mean"] > 0.01
 
 
-def test_v1_exports(v1):
+def test_a_v1_run_exports_its_trained_weights(v1):
     main(["export", "stopped", "--output", "whole"])
     tensors = tensors_of_the_stopped_run()
     for name, weight in tf.AutoModelForCausalLM.from_pretrained("whole").named_parameters():
@@ -132,10 +133,10 @@ def test_a_checkpoint_that_lacks_any_key_is_refused_by_that_name(run):
     for path in paths:
         remove_key(checkpoint, original, path)
         with pytest.raises(rlhf.UsageError, match=re.escape(f"lacks the key '{path[-1]}'")):
-            settings = stored_settings(run)
-            SupervisedTrainer(SftConfig(**settings)) if run == "sft" else rlhf.Trainer(
-                rlhf.Config(**settings | {"allow_reward_edit": IS_OTHER_PYTHON})
-            )
+            if run == "sft":
+                SupervisedTrainer(SftConfig(**stored_settings(run)))
+            else:
+                rlhf.Trainer(rlhf.Config(**stored_settings(run) | {"allow_reward_edit": IS_OTHER_PYTHON}))
 
 
 @pytest.mark.parametrize(
