@@ -1,8 +1,11 @@
-"""Episodes as padded tensors. B is episodes, T tokens, A actions."""
+"""A batch holds episodes as padded tensors, and its rows are split into micro-batches and between ranks.
+
+B is episodes, T tokens and A actions.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Self
 
@@ -12,7 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.episode import Episode
 
-IMBALANCE = 0.1  # how far a process's work may be off the mean, to keep a group whole
+MicroBatches = list[list[int]]  # each micro-batch as its rows
+
+IMBALANCE = 0.1  # how far a rank's work may be off the mean, to keep a group whole
 
 
 def padded(rows: Iterable[Sequence[float]], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -22,7 +27,10 @@ def padded(rows: Iterable[Sequence[float]], dtype: torch.dtype = torch.float32) 
 
 @dataclass(frozen=True)
 class Batch:
-    """Padding is on the right, where a causal model cannot see it. What it holds means nothing: select by `mask`."""
+    """Episodes as tensors, padded on the right, where a causal model cannot see it.
+
+    What the padding holds means nothing, so select by `mask`.
+    """
 
     tokens: Tensor  # [B, T] long
     lengths: Tensor  # [B] long: tokens in each episode
@@ -91,12 +99,14 @@ class Batch:
 
     def select(self, rows: Sequence[int], device: torch.device) -> Self:
         """Those rows on that device, without the padding that only other rows needed."""
-        chosen = {field.name: getattr(self, field.name)[list(rows)] for field in fields(self)}
-        tokens, actions = int(chosen["lengths"].max()), int(chosen["mask"].sum(1).max())
-        for name, tensor in chosen.items():
-            trimmed = tensor if tensor.ndim == 1 else tensor[:, : tokens if name == "tokens" else actions]
-            chosen[name] = trimmed.to(device)
-        return type(self)(**chosen)
+        selected = {name: tensor[list(rows)] for name, tensor in vars(self).items()}
+        token_width = int(selected["lengths"].max())
+        action_width = int(selected["mask"].sum(1).max())
+        for name, tensor in selected.items():
+            if tensor.ndim == 2:
+                tensor = tensor[:, : token_width if name == "tokens" else action_width]
+            selected[name] = tensor.to(device)
+        return type(self)(**selected)
 
     def scatter(self, flat: Tensor) -> Tensor:
         """[N], one number for each action in reading order → [B, A], zero at padding."""
@@ -105,12 +115,12 @@ class Batch:
 
 def micro_batches(
     lengths: Sequence[int], budget: int, rows: Iterable[int] | None = None, heights: Sequence[int] = ()
-) -> list[list[int]]:
-    """Rows of like length together, at most `budget` tokens with their padding. A longer row goes alone.
+) -> MicroBatches:
+    """Group rows of similar length, within `budget` tokens with their padding. A longer row goes alone.
 
     `heights` says how many texts each row stands for, if not one.
     """
-    batches: list[list[int]] = []
+    batches: MicroBatches = []
     filled = 0
     for row in sorted(range(len(lengths)) if rows is None else rows, key=lambda row: -lengths[row]):
         # Past a third of padding, a new batch is cheaper than a wide one.
@@ -126,22 +136,25 @@ def micro_batches(
 
 def packed_batches(
     tokens: Sequence[list[int]], groups: Sequence[int], budget: int, rows: Iterable[int]
-) -> list[list[int]]:
-    """For a model that skips padding, and reads a shared beginning once. So a group stays together.
+) -> MicroBatches:
+    """Micro-batches for a model that skips padding and reads a shared prefix once, so a group stays together.
 
     Attention does see the padding, and may have twice the budget.
     """
-    rows, longest = list(rows), dict[int, int]()
+    rows = list(rows)
+    longest: dict[int, int] = {}  # by group
     for row in rows:
         longest[groups[row]] = max(longest.get(groups[row], 0), len(tokens[row]))
-    batches: list[list[int]] = []
+    batches: MicroBatches = []
     filled = width = 0
     for row in sorted(rows, key=lambda row: (-longest[groups[row]], groups[row])):
-        batch, length = batches[-1] if batches else [], len(tokens[row])
+        batch = batches[-1] if batches else []
+        length = len(tokens[row])
         new = length - common_length(tokens[batch[-1]], tokens[row]) if batch else length
         if batch and filled + new <= budget and max(width, length) * (len(batch) + 1) <= 2 * budget:
             batch.append(row)
-            filled, width = filled + new, max(width, length)
+            filled += new
+            width = max(width, length)
         else:
             batches.append([row])
             filled = width = length
@@ -157,13 +170,13 @@ def split_at_length(lengths: Sequence[int], rows: Iterable[int], switch: int | N
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """Of their beginnings."""
-    differing = (place for place, (own, its) in enumerate(zip(one, other, strict=False)) if own != its)
+    """The length of the two sequences' common prefix."""
+    differing = (index for index, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
     return next(differing, min(len(one), len(other)))
 
 
 def balanced_shares(lengths: Sequence[int], rows: Iterable[int], count: int) -> list[list[int]]:
-    """The rows in `count` shares of about as many tokens each. Some are empty if there are too few rows."""
+    """Split the rows between `count` ranks, with about as many tokens each. With too few rows, some get none."""
     shares: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
     for row in sorted(rows, key=lambda row: -lengths[row]):
@@ -176,33 +189,32 @@ def balanced_shares(lengths: Sequence[int], rows: Iterable[int], count: int) -> 
 def grouped_shares(
     tokens: Sequence[list[int]], groups: Sequence[int], rows: Iterable[int], count: int
 ) -> list[list[int]]:
-    """`balanced_shares` for a model that reads a group's common beginning once, in each share that has a row of it.
+    """`balanced_shares` for a model that reads a group's prefix once on each rank that has a row of that group.
 
-    A group is split only where a share would otherwise be too heavy, and the split makes it lighter.
+    A group is split only where a rank's load would otherwise be too heavy, and the split makes it lighter.
     """
     members: dict[int, list[int]] = {}
     for row in rows:
         members.setdefault(groups[row], []).append(row)
-    common = {group: min(common_length(tokens[own[0]], tokens[row]) for row in own) for group, own in members.items()}
+    prefix_lengths = {
+        group: min(common_length(tokens[siblings[0]], tokens[row]) for row in siblings)
+        for group, siblings in members.items()
+    }
 
     def load(share: list[int]) -> int:
-        beginnings = sum(common[group] for group in {groups[row] for row in share})
-        return beginnings + sum(len(tokens[row]) - common[groups[row]] for row in share)
+        prefixes = sum(prefix_lengths[group] for group in {groups[row] for row in share})
+        return prefixes + sum(len(tokens[row]) - prefix_lengths[groups[row]] for row in share)
 
-    whole = list(members.values())
-    parts = balanced_shares(list(map(load, whole)), range(len(whole)), count)
-    shares = [[row for index in part for row in whole[index]] for part in parts]
-    loads = list(map(load, shares))
-    while max(loads) > (1 + IMBALANCE) * sum(loads) / count:
-        heaviest = loads.index(max(loads))
-        lightest = loads.index(min(loads))
-        giving = shares[heaviest][:-1]
-        taking = shares[lightest] + shares[heaviest][-1:]
-        if load(taking) >= loads[heaviest]:
+    whole_groups = list(members.values())
+    parts = balanced_shares(list(map(load, whole_groups)), range(len(whole_groups)), count)
+    shares = [[row for index in part for row in whole_groups[index]] for part in parts]
+    while True:
+        heaviest = max(shares, key=load)
+        lightest = min(shares, key=load)
+        is_balanced = load(heaviest) <= (1 + IMBALANCE) * sum(map(load, shares)) / count
+        if is_balanced or load(lightest + heaviest[-1:]) >= load(heaviest):
             break
-        for index, share in ((heaviest, giving), (lightest, taking)):
-            shares[index] = share
-            loads[index] = load(share)
+        lightest.append(heaviest.pop())
     return [sorted(share, key=lambda row: -len(tokens[row])) for share in shares]
 
 
@@ -210,13 +222,13 @@ def consecutive_shares(costs: Sequence[int], groups: Sequence[int], count: int) 
     """`count` slices of about equal cost. A cut moves to the edge of a group, if one is near."""
     ends = [0, *accumulate(costs)]
     middles = [(start + end) / 2 for start, end in pairwise(ends)]
-    edges = [place for place in range(1, len(groups)) if groups[place - 1] != groups[place]]
+    edges = [index for index in range(1, len(groups)) if groups[index - 1] != groups[index]]
     mean = ends[-1] / count
 
     def cut(ideal: float) -> int:
-        plain = bisect_left(middles, ideal)
-        near = {place: distance for place in edges if (distance := abs(ends[place] - ideal)) <= IMBALANCE * mean}
-        return plain if plain in near else min(near, key=near.__getitem__, default=plain)
+        exact = bisect_left(middles, ideal)
+        near = {index: distance for index in edges if (distance := abs(ends[index] - ideal)) <= IMBALANCE * mean}
+        return exact if exact in near else min(near, key=near.__getitem__, default=exact)
 
     cuts = [0, *(cut(ends[-1] * rank / count) for rank in range(1, count)), len(costs)]
     return [slice(start, end) for start, end in pairwise(cuts)]

@@ -1,1 +1,1 @@
-"""Tensors in, tensors out. No model, file or process."""
+"""The mathematics of the algorithms lives here, as functions of tensors that touch no model, file or process."""

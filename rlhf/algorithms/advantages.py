@@ -1,4 +1,4 @@
-"""Credit assignment. Tensors are [B, A] unless marked, and each row's actions come before its padding."""
+"""Advantages assign credit to actions. Tensors are [B, A] unless marked, and are padded on the right."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""What an algorithm is: its advantages and its per-token loss. The learner owns the rest, denominators included."""
+"""An algorithm defines its advantages and its per-token loss. The learner owns the rest, denominators included."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from rlhf.hooks.interfaces import Hook
 class Algorithm(Hook):
     """B is episodes, and A actions. What a tensor holds outside `batch.mask` means nothing."""
 
-    needs_critic = False  # to fill in `batch.values`
-    needs_reference = False  # to fill in `batch.reference_log_probs` even when kl.coef is 0
+    needs_critic = False  # whether to fill in `batch.values`
+    needs_reference = False  # whether to fill in `batch.reference_log_probs` even when kl.coef is 0
 
     # What each of these settings is if the user leaves it unset.
     group_size = 1
@@ -25,7 +25,7 @@ class Algorithm(Hook):
     config: Any  # the run's settings, resolved. It is set before either method is called
 
     def advantages(self, batch: Batch) -> Tensor:
-        """→ [B] or [B, A]. Once in an iteration, every process gives it the whole batch, on the CPU."""
+        """→ [B] or [B, A]. Every rank calls it once an iteration, with the whole batch on the CPU."""
         raise NotImplementedError
 
     def loss(self, log_probs: Tensor, batch: Batch) -> Tensor:

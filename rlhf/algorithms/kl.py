@@ -1,4 +1,4 @@
-"""Measuring KL, and setting its price."""
+"""The KL from the reference is measured here, and the coefficient of its penalty is controlled."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ LOWEST_LOG_PROB = -1e4  # a model may rule a token out with −inf, and 0 × inf
 
 
 def kl_and_entropy(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, V], [N, V] → the exact KL(p ‖ q) [N], and the entropy of p [N]. It overwrites both, as they are large.
+    """[N, V], [N, V] → the exact KL(p ‖ q) [N] and the entropy of p [N]. It overwrites its large inputs.
 
-    This KL is for reports: as a reward, it has the wrong gradient.
+    This KL is only for metrics: as a reward, it has the wrong gradient.
     """
     p = log_p.clamp_(min=LOWEST_LOG_PROB).exp()
     minus_kl = log_q.clamp_(min=LOWEST_LOG_PROB).sub_(log_p).mul_(p).sum(-1)

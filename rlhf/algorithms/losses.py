@@ -1,4 +1,4 @@
-"""Per-token losses. The learner masks and averages them."""
+"""These losses are per token. The learner masks and averages them."""
 
 import torch
 from torch import Tensor
@@ -35,5 +35,5 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
 
 
 def sampling_correction(old_log_probs: Tensor, sampled_log_probs: Tensor) -> Tensor:
-    """min(π_old / μ, 2) for each token: truncated importance sampling, for an engine that rounds otherwise."""
+    """min(π_old / μ, 2) for each token: truncated importance sampling, for an engine with other rounding."""
     return log_ratio(old_log_probs, sampled_log_probs).exp().clamp(max=2)

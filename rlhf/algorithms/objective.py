@@ -1,4 +1,4 @@
-"""What is the same around every algorithm: the KL penalty, whitening, the critic's targets and the denominators."""
+"""The objective adds what all algorithms share: the KL penalty, whitening, the critic's targets and denominators."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,14 +15,15 @@ from rlhf.batch import Batch
 from rlhf.errors import UsageError
 from rlhf.utils.isolation import isolated
 
-UNFILLED = "To read values, set needs_critic. To read reference_log_probs when kl.coef is 0, set needs_reference."
+UNFILLED_HINT = "To read values, set needs_critic. To read reference_log_probs when kl.coef is 0, set needs_reference."
 
 
 class Objective:
-    """`penalised` and `with_advantages` get an iteration's whole batch, from all processes; `loss` gets any rows."""
+    """`penalised` and `with_advantages` get an iteration's whole batch, from all ranks; `loss` gets any rows."""
 
     def __init__(self, algorithm: Algorithm) -> None:
-        self.algorithm, self.config = algorithm, algorithm.config
+        self.algorithm = algorithm
+        self.config = algorithm.config
 
     def penalised(self, batch: Batch, kl_coef: float) -> Batch:
         """Charge each action its sampled log π_old − log π_ref, whose policy gradient is that of the KL."""
@@ -31,41 +32,48 @@ class Objective:
         return replace(batch, rewards=batch.rewards - kl_coef * (batch.log_probs - batch.reference_log_probs))
 
     def with_advantages(self, batch: Batch) -> Batch:
-        config, mask = self.config, batch.mask
+        config = self.config
+        mask = batch.mask
         with isolated():
-            found = self._checked(self.algorithm.advantages(batch.copy()), "advantages", mask.shape[:1], mask.shape)
-        if found.ndim == 1:
-            found = (divided_by_spread(found - found.mean(), found) if config.whiten_advantages else found)[:, None]
-        elif config.whiten_advantages and found[mask].isfinite().all():
-            found = whiten(found, mask)
-        batch = replace(batch, advantages=torch.where(mask, found.detach().float(), 0))
+            advantages = self.algorithm.advantages(batch.copy())
+        advantages = self._checked(advantages, "advantages", mask.shape[:1], mask.shape)
+        if advantages.ndim == 1:
+            if config.whiten_advantages:
+                advantages = divided_by_spread(advantages - advantages.mean(), advantages)
+            advantages = advantages[:, None]
+        elif config.whiten_advantages and advantages[mask].isfinite().all():
+            advantages = whiten(advantages, mask)
+        batch = replace(batch, advantages=torch.where(mask, advantages.detach().float(), 0))
         if not batch.advantages.isfinite().all():
             raise UsageError(
                 f"{type(self.algorithm).__name__}.advantages returned a number that is not finite. Allow for a group "
-                "of one, and for equal rewards. " + UNFILLED
+                "of one, and for equal rewards. " + UNFILLED_HINT
             )
         if not self.algorithm.needs_critic:
             return batch
         return replace(batch, returns=batch.values + gae(batch.rewards, batch.values, mask, config.gamma, config.lam))
 
     def loss(self, log_probs: Tensor, batch: Batch, kl_coef: float) -> Tensor:
-        """[B, A] → [B, A]"""
+        """Log-probs [B, A] → the per-token loss [B, A], with the KL penalty if that is placed in the loss."""
         loss = self._checked(self.algorithm.loss(log_probs, batch), "loss", batch.mask.shape)
         if log_probs.requires_grad and not loss.requires_grad:
             raise UsageError(
                 f"{type(self.algorithm).__name__}.loss has no gradient. Compute it from its argument log_probs: "
                 "batch.log_probs are those that were sampled."
             )
-        if self._reads_what_is_unfilled(loss, log_probs, batch):
-            raise UsageError(f"{type(self.algorithm).__name__}.loss is not finite. {UNFILLED}")
+        if self._reads_unfilled_field(loss, log_probs, batch):
+            raise UsageError(f"{type(self.algorithm).__name__}.loss is not finite. {UNFILLED_HINT}")
         if self.config.kl.placement != "loss" or not kl_coef:
             return loss
         # Without the ratio, the estimate's gradient would be that of KL(π_ref ‖ π), the other way round.
         ratio = log_ratio(log_probs, batch.log_probs).exp()
         return loss + kl_coef * ratio * estimated_kl(log_probs, batch.reference_log_probs)
 
-    def _reads_what_is_unfilled(self, loss: Tensor, log_probs: Tensor, batch: Batch) -> bool:
-        """Any other loss that is not finite only costs its step."""
+    def _reads_unfilled_field(self, loss: Tensor, log_probs: Tensor, batch: Batch) -> bool:
+        """Whether a user's loss is NaN because it reads a field that was never filled in.
+
+        Any other loss that is not finite only makes the optimiser skip its step.
+        """
         if type(self.algorithm).loss is Algorithm.loss or not loss[batch.mask].isnan().all():
             return False
         filled = {name: getattr(batch, name).nan_to_num() for name in ("values", "reference_log_probs")}
@@ -84,9 +92,9 @@ class Objective:
 
     def _checked(self, result: Any, method: str, *shapes: torch.Size) -> Tensor:
         if not isinstance(result, Tensor) or result.shape not in shapes:
-            found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.60}"
+            description = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"{result!r:.60}"
             raise UsageError(
-                f"{type(self.algorithm).__name__}.{method} returned {found}. "
+                f"{type(self.algorithm).__name__}.{method} returned {description}. "
                 f"Make it return a tensor of the shape {' or '.join(str(list(shape)) for shape in shapes)}."
             )
         return result if result.is_floating_point() else result.float()

@@ -1,4 +1,4 @@
-"""The algorithms that come with the library."""
+"""PPO, GRPO and RLOO are the algorithms that come with the library."""
 
 import torch
 from torch import Tensor
@@ -16,11 +16,11 @@ class PPO(Algorithm):
     whiten_advantages = True
 
     def advantages(self, batch: Batch) -> Tensor:
-        gamma, lam = self.config.gamma, self.config.lam
-        # The other episodes of a group show how far the critic misjudges their prompt. That is no merit of this one.
-        surprise = rewards_to_go(batch.rewards, batch.mask, gamma)[:, 0] - batch.values[:, 0]
-        baseline = on_last_action(mean_of_the_others(surprise, batch.groups), batch.mask)
-        return gae(batch.rewards - baseline, batch.values, batch.mask, gamma, lam)
+        gamma = self.config.gamma
+        # The other episodes of a group show how far the critic misjudges their prompt, so that is subtracted.
+        value_errors = rewards_to_go(batch.rewards, batch.mask, gamma)[:, 0] - batch.values[:, 0]
+        baseline = on_last_action(mean_of_the_others(value_errors, batch.groups), batch.mask)
+        return gae(batch.rewards - baseline, batch.values, batch.mask, gamma, self.config.lam)
 
 
 class GRPO(Algorithm):
@@ -30,7 +30,8 @@ class GRPO(Algorithm):
     kl_placement = "loss"
 
     def advantages(self, batch: Batch) -> Tensor:
-        rewards, scale = batch.episode_rewards.double(), self.config.scale_rewards
+        rewards = batch.episode_rewards.double()
+        scale = self.config.scale_rewards
         totals, sizes = group_sums(rewards, batch.groups)
         centred = rewards - totals / sizes
         if scale == "none":

@@ -1,4 +1,4 @@
-"""Masked statistics. They select and never multiply, so a NaN at a masked position stays there."""
+"""These statistics select by the mask and never multiply by it, so a NaN at a masked position cannot spread."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """0 if nothing is selected."""
+    """The mean over the mask, or 0 if it selects nothing."""
     return masked_sum(values, mask) / mask.sum().clamp(min=1)
 
 

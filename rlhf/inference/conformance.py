@@ -1,6 +1,6 @@
 """The conformance suite, which every engine must pass. Its expected values come from the model's own forward pass."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from rlhf.errors import UsageError
 from rlhf.inference.engine import Completion, Engine, PolicyWeights, Request
 
 TEXT = "The engine reads these plain words, and then goes on with them."
-MOST_DEVIATIONS = 4  # standard deviations. A sound engine exceeds this about once in 15,000 checks
+MAX_DEVIATIONS = 4  # standard deviations. A sound engine exceeds this about once in 15,000 checks
 
 
 @torch.no_grad()
@@ -20,7 +20,9 @@ def check_engine(engine: Engine, model: Any, tokenizer: Any, tolerance: float = 
     `model` stands in for the learner: the engine's model, loaded in fp32, perhaps with a peft adapter. Its weights are
     changed, and put back at the end. `tolerance` is for the mean error of a completion's log-probs.
     """
-    suite = _Suite(engine, model.eval(), tokenizer, tolerance)
+    ids = tokenizer.encode(TEXT)
+    requests = [Request(id, ids[: 1 + id % 8], max_tokens=12, temperature=0.7, seed_key=(id,)) for id in range(48)]
+    suite = _Suite(engine, model.eval(), tokenizer, tolerance, requests)
     trained = {weight: weight.clone() for weight in model.parameters() if weight.requires_grad}
     noise = torch.Generator().manual_seed(0)
     try:
@@ -28,8 +30,11 @@ def check_engine(engine: Engine, model: Any, tokenizer: Any, tolerance: float = 
         with engine.awake():
             suite.check_sampling()
             suite.check_stopping()
-            suite.check_queue()
-            request = replace(suite.requests[0], may_continue=True)
+            # An aborted request gets no completion, and requests with different settings may share the queue.
+            engine.submit(requests[0])
+            engine.abort(0)
+            suite.complete(requests[1], replace(requests[2], max_tokens=3, temperature=1.0))
+            request = replace(requests[0], may_continue=True)
             for turn in range(3):
                 if turn == 2:  # the last turn must not use the KV cache of the old weights
                     for weight in trained:
@@ -43,20 +48,19 @@ def check_engine(engine: Engine, model: Any, tokenizer: Any, tolerance: float = 
         suite.update_weights()
 
 
-def _require(holds: Any, rule: str) -> None:
-    if not holds:
+def _require(condition: Any, rule: str) -> None:
+    if not condition:
         raise UsageError(f"The engine breaks this rule: {rule}.")
 
 
+@dataclass
 class _Suite:
-    def __init__(self, engine: Engine, model: Any, tokenizer: Any, tolerance: float) -> None:
-        self.engine = engine
-        self.model = model
-        self.tokenizer = tokenizer
-        self.tolerance = tolerance
-        self.version = 0
-        ids = tokenizer.encode(TEXT)
-        self.requests = [Request(id, ids[: 1 + id % 8], 12, 0.7, (id,)) for id in range(48)]
+    engine: Engine
+    model: Any
+    tokenizer: Any
+    tolerance: float
+    requests: list[Request]
+    version: int = 0
 
     def update_weights(self) -> None:
         self.version += 1
@@ -69,7 +73,7 @@ class _Suite:
         return (logits / (request.temperature or 1)).log_softmax(-1)
 
     def complete(self, *requests: Request) -> list[Completion]:
-        """Their completions, each checked by itself."""
+        """Run the requests to their end, and check the rules that hold for every completion."""
         for request in requests:
             self.engine.submit(request)
         ended: list[Completion] = []
@@ -99,7 +103,7 @@ class _Suite:
         means = (log_probs.exp() * log_probs).sum(-1, keepdim=True)
         spread = (log_probs.exp() * (log_probs - means).square()).sum().sqrt()
         excess = sum(sum(completion.log_probs) for completion in completions) - means.sum()
-        _require(excess.abs() < MOST_DEVIATIONS * spread, "tokens are drawn from the whole of softmax(logits / T)")
+        _require(excess.abs() < MAX_DEVIATIONS * spread, "tokens are drawn from the whole of softmax(logits / T)")
         _require(completions[0].tokens != completions[8].tokens, "another seed gives another completion")
         _require(self.complete(requests[3])[0].tokens == completions[3].tokens, "a seed fixes it, in any batch")
         greedy = replace(requests[7], temperature=0)
@@ -123,8 +127,3 @@ class _Suite:
                 (stopped,) = self.complete(replace(request, stop_strings=[text]))
                 has_stopped = stopped.finish_reason == "stop_string" and len(stopped.tokens) <= len(tokens)
                 _require(has_stopped and text in self.tokenizer.decode(stopped.tokens), "a stop string ends it")
-
-    def check_queue(self) -> None:
-        self.engine.submit(self.requests[0])
-        self.engine.abort(0)
-        self.complete(self.requests[1], replace(self.requests[2], max_tokens=3, temperature=1.0))

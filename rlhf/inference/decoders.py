@@ -1,61 +1,51 @@
-"""Ways to get the next position's features for a batch of growing sequences, fastest first."""
+"""A decoder runs the prefill and the decode steps for a batch of growing sequences. The parity checks choose one."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.batch import padded
-from rlhf.inference.kv_cache import KVCacheLayer, moved_places
+from rlhf.inference.kv_cache import KVCacheLayer
 from rlhf.models import model_utils
 from rlhf.models.network import Network
 from rlhf.models.packing import by_rows
 
 
-class Decoder(Protocol):
-    def __init__(self, network: Network) -> None: ...
-
-    def prefill(self, contexts: Sequence[Sequence[int]]) -> Tensor:
-        """→ [B, H]"""
-
-    def decode(self, tokens: Tensor) -> Tensor:
-        """[B] → [B, H]"""
-
-    def keep(self, rows: Tensor) -> None:
-        """Go on with only these rows, in this order. A row may be repeated."""
-
-
+@dataclass
 class CachedDecoder:
-    """The model's cache, with contexts padded on the left."""
+    """Uses the model's own KV cache, with prompts padded on the left. Every decoder has its three public methods."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self.cache: Any = None
+    network: Network
+    cache: Any = None
+    _prepares_mask = False
 
-    def prefill(self, contexts: Sequence[Sequence[int]]) -> Tensor:
-        tokens, positions = self._padded(contexts)
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        """Read the prompts. Returns the hidden state after each [B, H]."""
+        tokens, positions = self._padded(prompts)
         return self._run(tokens, self.mask, positions)
 
-    def _padded(self, contexts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    def _padded(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """Sets the mask, and returns the tokens [B, T] and their positions [B, T]."""
         device = self.network.device
-        tokens = padded((context[::-1] for context in contexts), torch.long).flip(1).to(device)
-        self.mask = padded(([1] * len(context) for context in contexts), torch.long).flip(1).to(device)
+        tokens = padded((prompt[::-1] for prompt in prompts), torch.long).flip(1).to(device)
+        self.mask = padded(([1] * len(prompt) for prompt in prompts), torch.long).flip(1).to(device)
         return tokens, (self.mask.cumsum(1) - 1).clamp(min=0)
 
     def decode(self, tokens: Tensor) -> Tensor:
+        """Append a token [B] to each row. Returns the hidden state after it [B, H]."""
         positions = self.mask.sum(1, keepdim=True)
         self.mask = F.pad(self.mask, (0, 1), value=1)
-        return self._run(tokens[:, None], self._step_mask(), positions)
+        mask = self.mask[:, None, None, :].bool() if self._prepares_mask else self.mask
+        return self._run(tokens[:, None], mask, positions)
 
     def keep(self, rows: Tensor) -> None:
+        """Go on with only these rows, in this order. A row may be repeated."""
         self.cache.reorder_cache(rows)  # unlike batch_select_indices, it also works on recurrent layers
         self.mask = self.mask[rows]
-
-    def _step_mask(self) -> Tensor:
-        return self.mask
 
     def _run(self, tokens: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
         cache = {self.network.cache_name: self.cache}
@@ -65,23 +55,20 @@ class CachedDecoder:
         return hidden_states[:, -1]
 
 
+@dataclass
 class ReadyMaskDecoder(CachedDecoder):
-    """Hands full attention its finished mask. transformers reads an unfinished one on the host, at every token."""
+    """Hands full attention a ready 4D mask. transformers would read a 2D one on the host, at every token."""
 
-    def __init__(self, network: Network) -> None:
-        super().__init__(network)
-        self._attends_plainly = model_utils.has_plain_attention(network.model)
-
-    def _step_mask(self) -> Tensor:
-        return self.mask[:, None, None, :].bool() if self._attends_plainly else self.mask
+    def __post_init__(self) -> None:
+        self._prepares_mask = model_utils.has_plain_attention(self.network.model)
 
 
 class PackedDecoder(ReadyMaskDecoder):
-    """For a network that packs. It reads the contexts so, and its cache grows and shrinks in place."""
+    """The fastest, for a network that packs. Its prefill is packed, and its KV cache grows and shrinks in place."""
 
-    def prefill(self, contexts: Sequence[Sequence[int]]) -> Tensor:
-        _, positions = self._padded(contexts)
-        packing = self.network.packing(contexts)
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        _, positions = self._padded(prompts)
+        packing = self.network.packing(prompts)
         hidden_states, self.cache = self.network.run(**packing.inputs(), use_cache=True)
         places = packing.places.gather(1, positions)
         for index, layer in enumerate(self.cache.layers):
@@ -89,22 +76,23 @@ class PackedDecoder(ReadyMaskDecoder):
         return hidden_states[0, places[:, -1]]
 
     def keep(self, rows: Tensor) -> None:
-        mask, moved = self.mask[rows], moved_places(rows)
+        mask = self.mask[rows]
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
         padding = mask.shape[1] - int(mask.sum(1).max())
         for layer in self.cache.layers:
             layer.keep(rows, moved, padding)
         self.mask = mask[:, padding:]
 
 
+@dataclass
 class PlainDecoder:
-    """No cache: the whole sequence runs again for each token, exactly as it does in training."""
+    """The fallback, without a KV cache: the whole sequence runs again for each token, exactly as in training."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    network: Network
 
-    def prefill(self, contexts: Sequence[Sequence[int]]) -> Tensor:
-        self.tokens = padded(contexts, torch.long).to(self.network.device)
-        self.lengths = torch.tensor([len(context) for context in contexts], device=self.network.device)
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        self.tokens = padded(prompts, torch.long).to(self.network.device)
+        self.lengths = self.network.tensor([len(prompt) for prompt in prompts])
         return self._run()
 
     def decode(self, tokens: Tensor) -> Tensor:
@@ -113,8 +101,12 @@ class PlainDecoder:
         return self._run()
 
     def keep(self, rows: Tensor) -> None:
-        self.tokens, self.lengths = self.tokens[rows], self.lengths[rows]
+        self.tokens = self.tokens[rows]
+        self.lengths = self.lengths[rows]
 
     def _run(self) -> Tensor:
         rows = torch.arange(len(self.tokens), device=self.tokens.device)
         return self.network.hidden_states(self.tokens)[rows, self.lengths - 1]
+
+
+Decoder = CachedDecoder | PlainDecoder

@@ -61,7 +61,7 @@ class PolicyWeights(Iterator[tuple[str, Tensor]]):
 
     def __init__(self, model: Any) -> None:
         # With an adapter, the names are those that the model has after `model.add_adapter(adapter_config)`.
-        self.adapter_config = model_utils.adapter_config(model) if model_utils.has_adapter(model) else None
+        self.adapter_config = model_utils.adapter_config(model)
         self._trained = (item for item in model_utils.unwrapped(model).named_parameters() if item[1].requires_grad)
 
     def __next__(self) -> tuple[str, Tensor]:
@@ -92,7 +92,7 @@ class Engine(ABC):
         """Sample with these weights from now on, and forget any KV cache of the old ones."""
 
     def awake(self) -> AbstractContextManager[object]:
-        """Around each rollout. An engine on the learner's device gives its memory back at the end."""
+        """Wraps each rollout. An engine on the learner's device gives its memory back at the end."""
         return nullcontext()
 
     def close(self) -> None:  # noqa: B027

@@ -1,6 +1,5 @@
-"""The bytes that one token costs in a model, from the shapes of its blocks. docs/scaling.md explains the terms."""
+"""A token's cost in bytes is estimated from the shapes of a model's blocks. docs/scaling.md explains the terms."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,51 +16,43 @@ class MemoryFootprint:
     mlp_width: int  # M: the outputs of a block's widening layers, a gate included
     cache_width: int  # keys and values, in one block
     vocabulary: int
-    size: int  # bytes in a number that comes out of a product
+    size: int  # bytes in a number that a matmul returns
 
     @classmethod
     def of(cls, model: Any, compute: torch.dtype) -> Self:
-        config, stack = model.config.get_text_config(), model_utils.blocks(model)
+        config = model.config.get_text_config()
+        blocks = model_utils.blocks(model)
         width = getattr(config, "hidden_size", None) or model.get_input_embeddings().weight.shape[-1]
         heads = getattr(config, "num_attention_heads", None) or 1
         head_width = getattr(config, "head_dim", None) or width // heads
         cache_width = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_width
         # GPT-2's family and DistilBERT name it otherwise, and leave it unset for 4 H.
         names = ("intermediate_size", "n_inner", "ffn_dim", "hidden_dim")
-        inner = next((value for name in names if isinstance(value := getattr(config, name, None), int)), 4 * width)
-        if chosen := getattr(config, "num_experts_per_tok", None):
+        inner = next((size for name in names if isinstance(size := getattr(config, name, None), int)), 4 * width)
+        if active_experts := getattr(config, "num_experts_per_tok", None):
             shared = getattr(config, "shared_expert_intermediate_size", None) or 0
-            inner = chosen * (getattr(config, "moe_intermediate_size", None) or inner) + shared
-        gated = any("gate" in name or "w3" in name for block in stack[-1:] for name, _ in block.named_modules())
-        return cls(len(stack) or 1, width, inner * (1 + gated), cache_width, config.vocab_size, compute.itemsize)
+            inner = active_experts * (getattr(config, "moe_intermediate_size", None) or inner) + shared
+        gated = any("gate" in name or "w3" in name for block in blocks[-1:] for name, _ in block.named_modules())
+        mlp_width = 2 * inner if gated else inner
+        return cls(len(blocks) or 1, width, mlp_width, cache_width, config.vocab_size, compute.itemsize)
 
     @property
     def in_passing(self) -> int:
-        """Alive at once inside a block, in a pass without gradients."""
+        """A token's temporary activations inside a block, in a forward pass without gradients."""
         return 4 * 4 * self.width + 2 * self.size * self.mlp_width
 
     @property
     def saved(self) -> int:
-        """What one block keeps for the backward pass. Its norms work in fp32."""
+        """A token's activations that one block saves for the backward pass. Its norms work in fp32."""
         return 4 * 4 * self.width + self.size * (6 * self.width + 2 * self.mlp_width)
 
     def sampling(self, rows: int, context: int, new_tokens: int) -> int:
-        """Bytes for so many rows at once: their cache, the pass over their contexts, and one step's logits."""
+        """Bytes to sample so many rows at once: their KV cache, their prefill, and one decode step's logits."""
         # One block's cache is copied to lengthen it. Rotary keys come out in fp32.
         cache = (self.depth + 1) * self.cache_width * (self.size + 4) // 2 * (context + new_tokens + ROOM)
         return rows * (cache + context * self.in_passing + 4 * 4 * self.vocabulary)
 
     def distributions(self, tokens: int, budget: int) -> int:
-        """Bytes for which a sampler with this budget keeps so many tokens' log-probs, or 0 if it does not."""
+        """Bytes in which a sampler with this budget keeps so many tokens' distributions, or 0 if they do not fit."""
         size = 4 * self.vocabulary * tokens
         return size if size <= budget // 4 else 0
-
-    def waves(self, contexts: Sequence[int], new_tokens: int, budget: int) -> list[list[int]]:
-        """Rows to sample together, longest context first, within `budget` bytes. A row that exceeds it goes alone."""
-        waves: list[list[int]] = []
-        for row in sorted(range(len(contexts)), key=lambda row: -contexts[row]):
-            if waves and self.sampling(len(waves[-1]) + 1, contexts[waves[-1][0]], new_tokens) <= budget:
-                waves[-1].append(row)
-            else:
-                waves.append([row])
-        return waves

@@ -1,9 +1,8 @@
-"""An episode's keys and values between its turns, so that a turn reads only what is new."""
+"""An episode's KV cache is kept between its turns, so that a turn prefills only what is new."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
@@ -16,47 +15,38 @@ class KVCache:
     layers: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # keys and values, each [heads, T, width]
 
     @property
-    def length(self) -> int:
-        return len(self.tokens)
-
-    @property
     def size(self) -> int:
         return sum(keys.nbytes + values.nbytes for keys, values in self.layers)
 
 
 class ResumingDecoder(ReadyMaskDecoder):
-    """Its cache keeps every token, also in a sliding-window layer. A recurrent model's state cannot be kept so."""
+    """Resumes from kept KV caches. It keeps every token, even in a sliding-window layer, but no recurrent state."""
 
-    def prefill(self, contexts: Sequence[Sequence[int]], kv_caches: Sequence[KVCache] = ()) -> Tensor:
-        """Each kv_cache is of its context's beginning.
+    def prefill(self, prompts: Sequence[Sequence[int]], kv_caches: Sequence[KVCache] = ()) -> Tensor:
+        """Prefill what the KV caches lack. Each cache holds a prefix of its prompt.
 
-        All rows read as many tokens as the one with the most new ones. The others read some again in place of
-        padding, so that no row has a gap in it.
+        All rows read as many tokens as the one with the most new ones. The others read some cached tokens again in
+        place of padding, so that no row has a gap in it.
         """
-        tokens, positions = self._padded(contexts)
-        lengths = [len(context) for context in contexts]
-        new = (
-            max(length - kv_cache.length for length, kv_cache in zip(lengths, kv_caches, strict=True))
-            if kv_caches
-            else max(lengths)
-        )
-        self.cache, known = DynamicCache(), max(lengths) - new
-        for layer, rows in enumerate(
-            zip(*(kv_cache.layers for kv_cache in kv_caches if known and kv_cache.layers), strict=True)
-        ):
-            counts = [max(length - new, 0) for length in lengths]
-            remembered = [row for row, kv_cache in enumerate(kv_caches) if kv_cache.layers]
-            both = []
-            for pieces in zip(*rows, strict=True):
-                whole = pieces[0].new_zeros(len(contexts), len(pieces[0]), known, pieces[0].shape[2])
-                for row, piece in zip(remembered, pieces, strict=True):
-                    whole[row, :, known - counts[row] :] = piece[:, : counts[row]]
-                both.append(whole)
-            self.cache.update(*both, layer)
-        return self._run(tokens[:, known:], self.mask, positions[:, known:])
+        tokens, positions = self._padded(prompts)
+        cached = {row: kv_cache for row, kv_cache in enumerate(kv_caches) if kv_cache.tokens}
+        new_length = max(len(prompt) - len(cached.get(row, KVCache()).tokens) for row, prompt in enumerate(prompts))
+        cached_length = tokens.shape[1] - new_length
+        self.cache = DynamicCache()
+        if cached_length:
+            for layer, pair in enumerate(next(iter(cached.values())).layers):
+                batched = [part.new_zeros(len(prompts), len(part), cached_length, part.shape[2]) for part in pair]
+                for row, kv_cache in cached.items():
+                    count = max(len(prompts[row]) - new_length, 0)
+                    for target, part in zip(batched, kv_cache.layers[layer], strict=True):
+                        target[row, :, cached_length - count :] = part[:, :count]
+                self.cache.update(*batched, layer)
+        return self._run(tokens[:, cached_length:], self.mask, positions[:, cached_length:])
 
     def kv_cache(self, row: int, padding: int, tokens: list[int]) -> KVCache:
-        """Of these first tokens of a row that has so much padding before them."""
+        """Copy out the KV cache of a row's first `tokens`, which come after `padding` columns."""
         columns = slice(padding, padding + len(tokens))
-        pairs = ((layer.keys[row, :, columns], layer.values[row, :, columns]) for layer in self.cache.layers)
-        return KVCache(tokens, [(torch.clone(keys), torch.clone(values)) for keys, values in pairs])
+        layers = self.cache.layers
+        return KVCache(
+            tokens, [(layer.keys[row, :, columns].clone(), layer.values[row, :, columns].clone()) for layer in layers]
+        )

@@ -1,4 +1,4 @@
-"""Finding a stop string in sampled token ids, at a cost that does not grow with the completion."""
+"""Stop strings are found in sampled token ids at a cost that does not grow with the completion."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from rlhf.chat.completions import DECODE_CONTEXT, CompletionDecoder
 def ends_with_stop_string(
     decoder: CompletionDecoder, prompt: Sequence[int], tokens: Sequence[int], stop_strings: Sequence[str]
 ) -> bool:
-    """Whether the last few of the tokens that follow the prompt hold one. Ask after each token."""
+    """Whether the completion's last few tokens hold a stop string. Call this after each token."""
     if not stop_strings:
         return False
     # A token holds at least a byte of a stop string.

@@ -1,11 +1,11 @@
-"""Everything that is trained, as one module, so that sharding sees every use of a weight."""
+"""Everything that is trained is one module, so that FSDP2 sees every use of a weight."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import Batch, split_at_length
+from rlhf.batch import Batch, MicroBatches, split_at_length
 from rlhf.config.model import PolicySettings
 from rlhf.models.critic import ValueHead
 from rlhf.models.log_probs import action_log_probs
@@ -13,7 +13,7 @@ from rlhf.models.network import Backbone, Network
 
 
 class Predictions(NamedTuple):
-    """Each is [B, A], and zero at padding."""
+    """Each field is [B, A], and zero at padding."""
 
     log_probs: Tensor
     entropies: Tensor
@@ -26,39 +26,35 @@ class ActorCritic(nn.Module):
         self, actor: Network, critic: Backbone | None, value_head: ValueHead | None, settings: PolicySettings
     ) -> None:
         super().__init__()
-        self.actor, self.critic, self.value_head = actor, critic, value_head
-        self.temperature, self.vf_coef = settings.temperature, settings.critic.vf_coef
-        self.gradient_checkpointing = settings.gradient_checkpointing
+        self.actor = actor
+        self.critic = critic
+        self.value_head = value_head
+        self.settings = settings = settings.temperature, settings.critic.vf_coef
 
     def forward(self, batch: Batch | None, train_actor: bool = True, with_entropy: bool = False) -> Predictions | None:
-        """An empty call does nothing but tell FSDP2 which module is the root."""
+        """A call without a batch only tells FSDP2 which module is the root."""
         if batch is None:
             return None
+        settings = self.settings
         with torch.set_grad_enabled(train_actor and torch.is_grad_enabled()):
-            hidden_states, router_losses = self.actor.hidden_states_and_router_losses(
-                batch, self.gradient_checkpointing
-            )
+            states, router_losses = self.actor.hidden_states_and_router_losses(batch, settings.gradient_checkpointing)
             log_probs, entropies = action_log_probs(
-                self.actor, hidden_states, batch.actions, self.temperature, with_entropy
+                self.actor, states, batch.actions, settings.temperature, with_entropy
             )
         if self.value_head is None:
-            return Predictions(*map(batch.scatter, (log_probs, entropies, torch.zeros_like(log_probs), router_losses)))
-        if self.critic is None:
-            # The same numbers, with only `vf_coef` of the value loss's gradient let through to the policy.
-            hidden_states = hidden_states.detach() + self.vf_coef * (hidden_states - hidden_states.detach())
+            values = torch.zeros_like(log_probs)
+        elif self.critic is None:
+            # The same hidden states, but only `vf_coef` of the value loss's gradient reaches the policy through them.
+            values = self.value_head(states.detach() + settings.critic.vf_coef * (states - states.detach()))
         else:
-            hidden_states = self.critic.action_hidden_states(batch, self.gradient_checkpointing)
-        return Predictions(*map(batch.scatter, (log_probs, entropies, self.value_head(hidden_states), router_losses)))
+            values = self.value_head(self.critic.action_hidden_states(batch, settings.gradient_checkpointing))
+        return Predictions(*map(batch.scatter, (log_probs, entropies, values, router_losses)))
 
-    def micro_batches(self, batch: Batch, budget: int, rows: list[int]) -> list[list[int]]:
-        trunk = self.critic if self.critic is not None and not self.critic.packs else self.actor
+    def micro_batches(self, batch: Batch, budget: int, rows: list[int]) -> MicroBatches:
+        """Micro-batches that suit both the actor and the critic. They are packed only if both can pack."""
+        planner = self.critic if self.critic and not self.critic.packs else self.actor
+        lengths = batch.lengths.tolist()
         sides = [rows]
-        for own in filter(None, [self.actor, self.critic]):  # each may have a switch of its own
-            sides = [
-                part for side in sides for part in split_at_length(batch.lengths.tolist(), side, own.longrope_switch)
-            ]
-        return [plan for side in sides for plan in trunk.micro_batches(batch, budget, side)]
-
-
-def trained(module: nn.Module | None) -> list[nn.Parameter]:
-    return [] if module is None else [parameter for parameter in module.parameters() if parameter.requires_grad]
+        for backbone in filter(None, [self.actor, self.critic]):  # each may have a LongRoPE switch of its own
+            sides = [part for side in sides for part in split_at_length(lengths, side, backbone.longrope_switch)]
+        return [micro_batch for side in sides for micro_batch in planner.micro_batches(batch, budget, side)]

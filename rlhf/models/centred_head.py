@@ -1,7 +1,7 @@
-"""An output layer with only the small, varying part of its logits computed in half precision.
+"""The centred head computes only the small, varying part of the logits in half precision.
 
-GPT-2's logits sit near −74, where bf16 steps by 0.5. So with w̄ a typical row and h̄ typical features,
-W h = (W − w̄)(h − h̄) + (W − w̄) h̄ + w̄ h. The last two terms are cheap, and are fp32.
+GPT-2's logits sit near −74, where bf16 steps by 0.5. So with w̄ a typical row and h̄ a typical hidden state, W h = (W −
+w̄)(h − h̄) + (W − w̄) h̄ + w̄ h. The last two terms are cheap, and are fp32.
 """
 
 from collections.abc import Callable
@@ -12,30 +12,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 TYPICAL_ROWS = 1024  # the equation holds for any w̄, so a sample of the rows will do
-# Weights centred at once. An fp32 copy of them all can take gigabytes, and a CPU is fastest within its cache.
-PIECE = {"cpu": 2**18}
-USUAL_PIECE = 2**24
+# How many weights are centred at once. An fp32 copy of all can take gigabytes, and a CPU is fastest within its cache.
+CHUNK_WEIGHTS = {"cpu": 2**18}
+DEFAULT_CHUNK_WEIGHTS = 2**24
 
 
-def centred(layer: nn.Linear, typical_hidden_state: Tensor | None, keeps_level: bool) -> Callable[[Tensor], Tensor]:
-    """[N, H] → fp32 [N, V]. Without `keeps_level` it leaves out w̄ h, which a softmax ignores."""
-    own_weight, bias = layer.weight, layer.bias  # by the time of a call, the layer may hold other values
-    device_type, weight = own_weight.device.type, own_weight.detach()
-    rows = max(PIECE.get(device_type, USUAL_PIECE) // layer.in_features, 1)
-    differences = torch.empty_like(weight, dtype=torch.get_autocast_dtype(device_type))
+def centred(layer: nn.Linear, typical: Tensor, keeps_level: bool) -> Callable[[Tensor], Tensor]:
+    """[N, H] → fp32 [N, V]. `typical` is h̄. Without `keeps_level` it leaves out w̄ h, which a softmax ignores."""
+    # These are read now, because by the time of a call other weights may be swapped into the layer.
+    parameter = layer.weight
+    bias = layer.bias
+    weight = parameter.detach()
+    device_type = weight.device.type
+    rows = max(CHUNK_WEIGHTS.get(device_type, DEFAULT_CHUNK_WEIGHTS) // layer.in_features, 1)
+    differences = torch.empty_like(weight, dtype=torch.get_autocast_dtype(device_type))  # W − w̄
     with torch.autocast(device_type, enabled=False):
         typical_row = weight[:: len(weight) // TYPICAL_ROWS + 1].float().mean(0)
-        typical = torch.zeros_like(typical_row) if typical_hidden_state is None else typical_hidden_state
-        at_typical = []
-        for piece, rounded in zip(weight.split(rows), differences.split(rows), strict=True):
-            exact = piece - typical_row
+        chunk_offsets = []
+        for chunk, rounded in zip(weight.split(rows), differences.split(rows), strict=True):
+            exact = chunk - typical_row
             rounded.copy_(exact)
-            at_typical.append(F.linear(typical, exact))
-        offsets = torch.cat(at_typical)
+            chunk_offsets.append(F.linear(typical, exact))
+        offsets = torch.cat(chunk_offsets)  # (W − w̄) h̄
 
     def project(hidden_states: Tensor) -> Tensor:
         hidden_states = hidden_states.float()
-        logits = _Centred.apply(hidden_states, own_weight, differences, offsets, typical)
+        logits = _Centred.apply(hidden_states, parameter, differences, offsets, typical)
         if bias is not None:
             logits = logits + bias
         return logits + (hidden_states * typical_row).sum(-1, keepdim=True) if keeps_level else logits
@@ -56,6 +58,7 @@ class _Centred(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden_states, differences = context.saved_tensors
-        gradient, (for_features, for_weight, *_) = gradient.to(differences.dtype), context.needs_input_grad
-        of_features = gradient @ differences if for_features else None
-        return of_features, gradient.T @ hidden_states.to(gradient.dtype) if for_weight else None, None, None, None
+        gradient = gradient.to(differences.dtype)
+        grad_states = gradient @ differences if context.needs_input_grad[0] else None
+        grad_weight = gradient.T @ hidden_states.to(gradient.dtype) if context.needs_input_grad[1] else None
+        return grad_states, grad_weight, None, None, None, None

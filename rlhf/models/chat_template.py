@@ -1,4 +1,4 @@
-"""The `chat_template` setting → a tokenizer that has that template."""
+"""The `chat_template` setting is resolved from a text, a file or a model's name, and put on the tokenizer."""
 
 import copy
 import os
@@ -12,30 +12,30 @@ from rlhf.errors import UsageError, brief
 from rlhf.models import pretrained
 
 
-def with_template(tokenizer: Any, given: str, trust_remote_code: bool) -> Any:
-    """A copy, since the tokenizer may be the user's own. Its vocabulary stays as it is."""
+def with_template(tokenizer: Any, setting: str, trust_remote_code: bool) -> Any:
+    """A copy of the tokenizer with this template, since the original may be the user's. The vocabulary is unchanged."""
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.chat_template = _template(given, trust_remote_code)
+    tokenizer.chat_template = _template(setting, trust_remote_code)
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
     except TemplateSyntaxError as error:
-        raise UsageError(f"chat_template does not compile (line {error.lineno}: {error.message}). Mend it.") from None
+        raise UsageError(f"chat_template does not compile (line {error.lineno}: {error.message}). Fix it.") from None
     except Exception:  # a template may raise anything on this conversation, and yet take the real rows
         pass
     return tokenizer
 
 
-def _template(given: str, trust_remote_code: bool) -> str | dict[str, str]:
-    """A model may have several templates, by name."""
-    if os.path.isfile(given):
-        return _read(Path(given))
-    if is_template_text(given):
-        return given
-    if given.endswith((".jinja", ".jinja2", ".j2")):
-        raise UsageError(f"chat_template is '{given}', but there is no such file. Check the path.")
-    template = pretrained.load_tokenizer(given, "chat_template", trust_remote_code).chat_template
+def _template(setting: str, trust_remote_code: bool) -> str | dict[str, str]:
+    """The template's text, or a dict of them from a model that has several."""
+    if os.path.isfile(setting):
+        return _read(Path(setting))
+    if is_template_text(setting):
+        return setting
+    if setting.endswith((".jinja", ".jinja2", ".j2")):
+        raise UsageError(f"chat_template is '{setting}', but there is no such file. Check the path.")
+    template = pretrained.load_tokenizer(setting, "chat_template", trust_remote_code).chat_template
     if not template:
-        raise UsageError(f"chat_template names the model '{given}', which has none. Name its instruct version.")
+        raise UsageError(f"chat_template names the model '{setting}', which has none. Name its instruct version.")
     return template
 
 

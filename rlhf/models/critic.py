@@ -1,18 +1,18 @@
-"""The value function: a head on the policy's features, or on those of a model of its own."""
+"""The critic is a value head on the policy's hidden states, or on those of a model of its own."""
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from rlhf.config.model import PolicySettings
+from rlhf.config.tree import Config
 from rlhf.errors import UsageError
 from rlhf.models import model_utils, pretrained
-from rlhf.models.loading import ModelSource, language_model_class, load_model
+from rlhf.models.loading import ModelSource, language_model_class
 from rlhf.models.network import Backbone
 from rlhf.models.trainable_weights import refuse_idle_settings, set_trainable_weights
 from rlhf.runtime import sharding
@@ -29,7 +29,7 @@ class Moments:
 
     @classmethod
     def of(cls, values: Tensor) -> Self:
-        """Over the first dimension."""
+        """The mean and variance over the first dimension."""
         variance, mean = torch.var_mean(values.float(), dim=0, correction=0)
         return cls(len(values), mean.cpu().double(), variance.cpu().double())
 
@@ -46,8 +46,9 @@ class RunningMoments:
         self.now = Moments(0, torch.zeros((), dtype=torch.float64), torch.ones((), dtype=torch.float64))
 
     def add(self, parts: Sequence[Moments]) -> None:
-        past = [Moments(DECAY * self.now.count, self.now.mean, self.now.variance)] if self.now.count else []
-        self.now = Moments.merged([*past, *parts])
+        if self.now.count:
+            parts = [replace(self.now, count=DECAY * self.now.count), *parts]
+        self.now = Moments.merged(parts)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self.now))
@@ -57,17 +58,20 @@ class RunningMoments:
 
 
 class ValueHead(nn.Module):
-    """A linear head that starts at zero, between standardised features and standardised returns.
+    """A linear head that starts at zero, between standardised hidden states and standardised returns.
 
-    So its rate, and its pull on a shared trunk, depend on neither the model nor the scale of the rewards. A critic
-    that starts from a reward model adds that model's frozen `score`, and this head learns the remainder.
+    So its learning rate, and its gradient into a shared backbone, depend on neither the model nor the scale of the
+    rewards. A critic that starts from a reward model adds that model's frozen `score`, and this head learns the
+    remainder.
     """
 
     def __init__(self, width: int, score: nn.Module | None) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(1))
+        self.weight = nn.Parameter(torch.zeros(width))
+        self.bias = nn.Parameter(torch.zeros(1))
         self.score = score
-        self.hidden_states, self.returns = RunningMoments(), RunningMoments()
+        self.hidden_states = RunningMoments()
+        self.returns = RunningMoments()
 
     @property
     def scale(self) -> float:
@@ -76,46 +80,53 @@ class ValueHead(nn.Module):
 
     def start(self, hidden_states: Tensor) -> Tensor:
         """[N, H] → [N]: the value before any learning."""
-        return (
-            hidden_states.new_zeros(len(hidden_states)).float()
-            if self.score is None
-            else self.score(hidden_states)[:, 0].float()
-        )
+        if self.score is None:
+            return hidden_states.new_zeros(len(hidden_states)).float()
+        return self.score(hidden_states)[:, 0].float()
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         """[N, H] → fp32 [N], in units of reward."""
-        seen = self.hidden_states.now
-        # The floor keeps a feature that has hardly varied so far from exploding when training moves it.
-        spread = (seen.variance + 1e-5 * (seen.mean.square() + seen.variance).mean() + 1e-12).sqrt()
-        mean, spread = (moment.float().to(hidden_states.device) for moment in (seen.mean, spread))
-        standard = ((hidden_states.float() - mean) / spread).clamp(-10, 10)
-        learned = (standard * self.weight).sum(-1) / len(self.weight) ** 0.5 + self.bias
+        moments = self.hidden_states.now
+        # The floor keeps a dimension that has hardly varied so far from exploding when training moves it.
+        std = (moments.variance + 1e-5 * (moments.mean.square() + moments.variance).mean() + 1e-12).sqrt()
+        mean, std = (moment.float().to(hidden_states.device) for moment in (moments.mean, std))
+        standardised = ((hidden_states.float() - mean) / std).clamp(-10, 10)
+        learned = (standardised * self.weight).sum(-1) / len(self.weight) ** 0.5 + self.bias
         return self.start(hidden_states) + float(self.returns.now.mean) + self.scale * learned
 
 
 def load_critic(
-    policy: Any, source: ModelSource, settings: PolicySettings, seed: int, runtime: Runtime
+    policy: Any, source: ModelSource, settings: Config, runtime: Runtime
 ) -> tuple[Backbone | None, nn.Module | None, str]:
-    """The critic's own trunk, tuned as the policy is. A reward model's score layer. A named model's fingerprint."""
+    """Returns the critic's backbone, a reward model's score layer, and a named model's fingerprint.
+
+    The same parts of the backbone are trained as of the policy. A shared critic has none of the three.
+    """
+    score = None
+    fingerprint = ""
     if settings.critic.model == "shared":
-        return None, None, ""
+        return None, score, fingerprint
     if settings.critic.model == "separate":
-        model, score, fingerprint = _copy_of(policy, runtime.sharded), None, ""
+        model = _copy_of(policy, runtime.sharded)
     else:
         model = _load(settings, source, runtime)
         fingerprint = model_utils.fingerprint(model)
-        score = copy.deepcopy(model.score).float().requires_grad_(False) if hasattr(model, "score") else None
+        if hasattr(model, "score"):
+            score = copy.deepcopy(model.score).float().requires_grad_(False)
         refuse_idle_settings(model, settings, source.is_new_run)
-        set_trainable_weights(model, settings, seed)
-    trunk = Backbone(model)
-    for child, module in list(trunk.model.named_children()):
-        if module is not trunk.model.base_model:  # an output layer, which a critic never runs
-            setattr(trunk.model, child, None)
-    return trunk, score, fingerprint
+        set_trainable_weights(model, settings, settings.seed)
+    model = model_utils.unwrapped(model)
+    for name, module in list(model.named_children()):
+        if module is not model.base_model:  # an output layer, which a critic never runs
+            setattr(model, name, None)
+    return Backbone(model), score, fingerprint
 
 
 def _copy_of(policy: Any, sharded: bool) -> Any:
-    """Frozen weights are the policy's own. Sharding copies each weight that it splits, so those start as views."""
+    """A copy that shares the policy's frozen weights.
+
+    Sharding copies each weight that it splits, so those start as views too.
+    """
     reused: dict[int, Any] = {}
     for weight in policy.parameters():
         if sharded and sharding.can_shard(weight):
@@ -125,20 +136,21 @@ def _copy_of(policy: Any, sharded: bool) -> Any:
     return copy.deepcopy(policy, reused)
 
 
-def _load(settings: PolicySettings, source: ModelSource, runtime: Runtime) -> Any:
-    name, trust_remote_code = settings.critic.model, settings.trust_remote_code
-    config = pretrained.load(transformers.AutoConfig, name, "critic", trust_remote_code)
-    vocabulary = pretrained.load_tokenizer(name, "critic", trust_remote_code).get_vocab()
-    scores = any(architecture.endswith("ForSequenceClassification") for architecture in config.architectures or [])
+def _load(settings: Config, source: ModelSource, runtime: Runtime) -> Any:
+    name = settings.critic.model
+    config = pretrained.load(transformers.AutoConfig, name, "critic", source.trust)
+    vocabulary = pretrained.load_tokenizer(name, "critic", source.trust).get_vocab()
+    is_classifier = any(
+        architecture.endswith("ForSequenceClassification") for architecture in config.architectures or []
+    )
     if not source.tokenizer.get_vocab().items() <= vocabulary.items():
         raise UsageError(
             f"'{name}' cannot be the critic: it must read the policy's token ids, but has another vocabulary. "
             "Set critic.model to 'shared' or 'separate'."
         )
-    auto_class = transformers.AutoModelForSequenceClassification if scores else language_model_class(config)
-    placing = runtime.dtype, runtime.device, runtime.sharded
-    model = load_model(auto_class, name, "critic", config, settings, *placing, allow_unused=not source.is_new_run)
-    if scores and (not hasattr(model, "score") or config.num_labels != 1):
+    auto_class = transformers.AutoModelForSequenceClassification if is_classifier else language_model_class(config)
+    model = source.load_weights(auto_class, name, "critic", config, runtime.dtype, runtime.device, runtime.sharded)
+    if is_classifier and (not hasattr(model, "score") or config.num_labels != 1):
         raise UsageError(
             f"'{name}' cannot be the critic: only a decoder with one score can value each token. "
             "Set critic.model to 'shared' or 'separate'."

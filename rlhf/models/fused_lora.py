@@ -1,4 +1,4 @@
-"""A plain LoRA layer, read out of peft's, and computed with fewer passes over its input and output."""
+"""Fused LoRA computes a plain peft LoRA layer with fewer passes over its input and output."""
 
 from typing import Any, NamedTuple, TypeGuard
 
@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.models.model_utils import Forward
+from rlhf.models.patching import Forward
 
 
 class Adapter(NamedTuple):
-    """It adds scale × x Aᵀ Bᵀ to its base's output."""
+    """A LoRA layer, which adds scale × x Aᵀ Bᵀ to its base's output."""
 
     base: Any
     a: nn.Linear  # [r, in]
@@ -19,51 +19,55 @@ class Adapter(NamedTuple):
     scale: float
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.is_cpu and not torch.is_grad_enabled() and not self.b.weight.any():  # as in most references
+        # In most references B is still zero. Only on a CPU is it cheap to look.
+        if inputs.is_cpu and not torch.is_grad_enabled() and not self.b.weight.any():
             return self.base(inputs)
-        weights = (matrix(self.base), self.base.bias, self.a.weight, self.b.weight * self.scale)
-        return _Adapted.apply(inputs.flatten(0, -2), *weights).unflatten(0, inputs.shape[:-1])
+        scaled_b = self.b.weight * self.scale
+        outputs = _FusedLora.apply(inputs.flatten(0, -2), matrix(self.base), self.base.bias, self.a.weight, scaled_b)
+        return outputs.unflatten(0, inputs.shape[:-1])
 
 
 def matrix(layer: Any) -> Tensor:
-    """[out, in]"""
+    """A linear layer's weight as [out, in]."""
     return layer.weight.T if type(layer) is Conv1D else layer.weight
 
 
 def is_linear(layer: nn.Module) -> TypeGuard[nn.Linear]:
-    """GPT-2's Conv1D is one too, with its weight transposed."""
+    """GPT-2's Conv1D is a linear layer too, with its weight transposed."""
     return type(layer) in (nn.Linear, Conv1D)
 
 
 def plain_adapter(layer: Any) -> Adapter | None:
-    """None for any other layer, for one on a quantised base, and for DoRA and its like."""
+    """The parts of a plain LoRA layer. None for any other layer, on a quantised base, and for DoRA and its like."""
     if f"{type(layer).__module__}.{type(layer).__name__}" != "peft.tuners.lora.layer.Linear":
         return None
     names = [name for name in layer.active_adapters if name in layer.lora_A]
-    if len(names) != 1 or layer.merged or layer.disable_adapters or layer.lora_variant or layer.lora_bias[names[0]]:
+    if len(names) != 1 or layer.merged or layer.disable_adapters or layer.lora_variant:
         return None
-    adapter = Adapter(layer.base_layer, layer.lora_A[names[0]], layer.lora_B[names[0]], layer.scaling[names[0]])
-    is_frozen = not any(weight.requires_grad for weight in adapter.base.parameters())
-    return adapter if is_linear(adapter.base) and is_frozen else None
+    (name,) = names
+    base = layer.base_layer
+    if layer.lora_bias[name] or not is_linear(base) or any(weight.requires_grad for weight in base.parameters()):
+        return None
+    return Adapter(base, layer.lora_A[name], layer.lora_B[name], layer.scaling[name])
 
 
 def fused_adapters(model: nn.Module) -> dict[nn.Module, Forward]:
     return {layer: adapter.forward for layer in model.modules() if (adapter := plain_adapter(layer))}
 
 
-class _Adapted(torch.autograd.Function):
-    """[N, in] → [N, out]. Each way, the adapter's product is added in place to the base's."""
+class _FusedLora(torch.autograd.Function):
+    """[N, in] → [N, out]. In both directions, the adapter's matmul is added in place to the base's."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-        narrow = F.linear(inputs, a)
-        inputs = inputs.to(narrow.dtype)
-        context.save_for_backward(inputs, weight, a, b, narrow)
-        return F.linear(inputs, weight, bias).addmm_(narrow, b.T.to(narrow.dtype))
+        low_rank = F.linear(inputs, a)
+        inputs = inputs.to(low_rank.dtype)
+        context.save_for_backward(inputs, weight, a, b, low_rank)
+        return F.linear(inputs, weight, bias).addmm_(low_rank, b.T.to(low_rank.dtype))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, a, b, narrow = (tensor.to(gradient.dtype) for tensor in context.saved_tensors)
-        of_narrow = gradient @ b
-        of_inputs = (gradient @ weight).addmm_(of_narrow, a) if context.needs_input_grad[0] else None
-        return of_inputs, None, None, of_narrow.T @ inputs, (narrow.T @ gradient).T
+        inputs, weight, a, b, low_rank = (tensor.to(gradient.dtype) for tensor in context.saved_tensors)
+        grad_low_rank = gradient @ b
+        grad_inputs = (gradient @ weight).addmm_(grad_low_rank, a) if context.needs_input_grad[0] else None
+        return grad_inputs, None, None, grad_low_rank.T @ inputs, (low_rank.T @ gradient).T

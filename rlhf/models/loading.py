@@ -1,7 +1,7 @@
-"""The `model` setting → a tokenizer and a configuration at once, and the weights when they are needed."""
+"""`ModelSource` turns the `model` setting into a tokenizer and a config at once, and into weights on demand."""
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,10 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 
 
 class ModelSource:
-    """Reads only small files until `load`, so that a mistake in the data costs no wait for the weights.
+    """Reads only small files until `load`, so that a mistake in the data is reported before the weights load.
 
-    A run that has begun is held to its checkpoint's fingerprint instead of to the checks of a new one, so that it can
-    always be resumed and exported. `has_begun` says so where the settings name no run folder.
+    A run that has begun is checked only against its checkpoint's fingerprint, and skips a new run's checks, so that it
+    can always be resumed and exported. `has_begun` marks such a run where the settings name no run folder.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class ModelSource:
         self.quantised = settings.load_in_4bit or quantisation.stays_quantised(self.config)
         self._check_quantisation()
         self.vocabulary_size: int = self.config.get_text_config().vocab_size
-        if self.adapter is not None:
+        if self.adapter:
             self._check_saved_adapter(self.adapter)
             if rows := self.adapter.embedding_rows(self.skeleton()):
                 self.vocabulary_size = rows
@@ -62,8 +62,11 @@ class ModelSource:
         self.tokenizer = self._tokenizer(settings.tokenizer)
         if settings.chat_template is not None:
             self.tokenizer = with_template(self.tokenizer, settings.chat_template, self.trust)
-        if (needed := self.tokenizer.vocab_size) > (known := self.vocabulary_size):
-            raise UsageError(f"The tokenizer has {needed} tokens, but the model knows {known}. Give the model's own.")
+        if self.tokenizer.vocab_size > self.vocabulary_size:
+            raise UsageError(
+                f"The tokenizer has {self.tokenizer.vocab_size} tokens, but the model knows {self.vocabulary_size}. "
+                "Give the model's own."
+            )
         self.context_length = self._context_length()
 
     def _read_named(self) -> None:
@@ -73,27 +76,26 @@ class ModelSource:
             raise UsageError(f"revision picks a version on the hub, but '{self.given}' is a local folder. Unset it.")
         self.adapter = SavedAdapter.find(self.base, self.revision)
         if self.adapter is None:
-            self.config = pretrained.load(
-                transformers.AutoConfig, self.base, "model", self.trust, revision=self.revision
-            )
+            self._read_config("model")
             return
         self.base = _absolute(self.adapter.base)
         self.revision = self.adapter.base_revision
-        way_on = f"Set base_model_name_or_path in the {CONFIG} of '{self.given}' to where its base model is."
+        fix = f"Set base_model_name_or_path in the {CONFIG} of '{self.given}' to where its base model is."
         if not self.base:
-            raise UsageError(f"The adapter names no base. {way_on}")
+            raise UsageError(f"The adapter names no base. {fix}")
         if self.is_new_run:
             self._refuse_two_models(self.adapter)
         try:
-            self.config = pretrained.load(
-                transformers.AutoConfig, self.base, "adapter's base", self.trust, revision=self.revision
-            )
+            self._read_config("adapter's base")
         except UsageError as error:
-            raise UsageError(f"{error} If it has moved: {way_on}") from error
+            raise UsageError(f"{error} If it has moved: {fix}") from error
+
+    def _read_config(self, role: str) -> None:
+        self.config = pretrained.load(transformers.AutoConfig, self.base, role, self.trust, revision=self.revision)
 
     def _refuse_two_models(self, adapter: SavedAdapter) -> None:
-        """transformers puts an adapter on the weights in its folder, and peft on the base that it names."""
-        if Path(adapter.name).is_dir() and any(Path(adapter.name).glob("model*.safetensors")):
+        """transformers puts an adapter on the weights in its folder, but peft on the base that its config names."""
+        if any(Path(adapter.name).glob("model*.safetensors")):
             where = adapter.name
         elif SavedAdapter.find(self.base, self.revision):
             where = self.base
@@ -110,8 +112,7 @@ class ModelSource:
         self.config = self.given.config
         self.base = _absolute(self.config.name_or_path)
         self.revision = None
-        if model_utils.has_adapter(self.given):
-            adapter = model_utils.adapter_config(self.given)
+        if adapter := model_utils.adapter_config(self.given):
             self.base = self.base or _absolute(adapter.base_model_name_or_path or "")
             self.revision = adapter.revision
         pretrained.refuse_float8(self.given, "The model")
@@ -127,16 +128,16 @@ class ModelSource:
 
     def _check_quantisation(self) -> None:
         settings = self.settings
-        is_named = isinstance(self.given, str)
-        if settings.load_in_4bit and not pretrained.quantisation_of(self.config):
-            if not is_named:
+        if settings.load_in_4bit:
+            if pretrained.quantisation_of(self.config):
+                if self.is_new_run:
+                    quantisation.refuse_second_quantisation(self.config)
+            elif not isinstance(self.given, str):
                 raise UsageError(
                     "load_in_4bit cannot quantise a model that is already loaded. Give its name or folder."
                 )
-            if self.is_new_run:
+            elif self.is_new_run:
                 quantisation.refuse_little_saving(self.skeleton())
-        elif settings.load_in_4bit and self.is_new_run:
-            quantisation.refuse_second_quantisation(self.config)
         if self.trains and self.quantised and not (settings.lora.rank or self.has_adapter):
             raise UsageError("Quantised weights cannot be trained. Set lora.rank to train an adapter on them.")
 
@@ -156,20 +157,20 @@ class ModelSource:
             return
         if len(model_utils.active_adapters(self.given)) > 1:
             raise UsageError("Only one plain LoRA adapter can be trained. Merge the model's adapters into it first.")
-        layers = [module for module in self.given.modules() if hasattr(module, "lora_A")]
-        if any(layer.merged or layer.disable_adapters for layer in layers):
+        if any(layer.merged or layer.disable_adapters for layer in self.given.modules() if hasattr(layer, "lora_A")):
             raise UsageError(
                 "The model's adapter is merged or disabled, so training it would change nothing. "
                 "Call unmerge_adapter(), or enable it."
             )
 
-    def _tokenizer(self, given: Any) -> Any:
-        if isinstance(given, str):
-            revision = self.settings.revision if given == self.given else self.revision if given == self.base else None
-            return pretrained.load_tokenizer(given, "model", self.trust, revision)
-        if given is not None:
-            return given
-        if (adapter := self.adapter) is not None:
+    def _tokenizer(self, setting: Any) -> Any:
+        if isinstance(setting, str):
+            revisions = {self.base: self.revision, self.given: self.settings.revision}
+            return pretrained.load_tokenizer(setting, "model", self.trust, revisions.get(setting))
+        if setting is not None:
+            return setting
+        adapter = self.adapter
+        if adapter:
             try:
                 return pretrained.load_tokenizer(adapter.name, "adapter", self.trust, adapter.revision)
             except UsageError:  # an adapter is often saved without one
@@ -195,14 +196,14 @@ class ModelSource:
 
     @cached_property
     def generation_config(self) -> Any:
-        """An adapter's own, or else its base's. None if there is none."""
+        """The adapter's generation config, or else its base's, or else None."""
         if not isinstance(self.given, str):
             return getattr(self.given, "generation_config", None)
-        own = self.adapter and _generation_config(self.adapter.name, self.adapter.revision)
-        return own or _generation_config(self.base, self.revision)
+        of_adapter = self.adapter and _generation_config(self.adapter.name, self.adapter.revision)
+        return of_adapter or _generation_config(self.base, self.revision)
 
     def stop_ids(self) -> list[int]:
-        """All that we take from a generation config: its top-k or penalties would bias the sample."""
+        """The EOS ids, which are all that we take from a generation config. Its top-k would bias sampling."""
         of_base = self.adapter and _generation_config(self.base, self.revision)
         sources = (self.generation_config, of_base, self.config.get_text_config())
         return [id for source in sources for id in as_list(getattr(source, "eos_token_id", None))]
@@ -212,41 +213,65 @@ class ModelSource:
         return pretrained.skeleton(self.auto_class, self.config, self.trust, dtype, self.revision)
 
     def load(self, dtype: torch.dtype, device: torch.device, sharded: bool = False) -> Any:
-        """The model for computing in `dtype`, with its adapter if it has one. It has yet to be placed."""
+        """Load the model for computing in `dtype`, with its adapter if it has one. It is not yet on its device."""
         if not isinstance(self.given, str):
             self._compare_with_checkpoint()
             return self.given
         if self.adapter is None:
             return self.load_base(dtype, device, sharded)
-        # Weights that are mapped for sharding keep the checkpoint's dtype, which would round a change to them.
+        # Weights that are memory-mapped for sharding keep the checkpoint's dtype, which would round a change to them.
         base = self.load_base(dtype, device, sharded and not self.adapter.changes_base)
         base.generation_config = self.generation_config or base.generation_config
         return self.adapter.apply_to(base)
 
     def load_base(self, dtype: torch.dtype, device: torch.device, sharded: bool = False, new_head: bool = False) -> Any:
-        options: dict[str, Any] = {"new_head": new_head, "revision": self.revision, "allow_unused": not self.is_new_run}
-        checkpoint = self.auto_class, self.base, "model", self.config
-        model = load_model(*checkpoint, self.settings, dtype, device, sharded, **options)
+        checkpoint = (self.auto_class, self.base, "model", self.config)
+        model = self.load_weights(*checkpoint, dtype, device, sharded, new_head=new_head, revision=self.revision)
         if self.trains and self.is_new_run:
             quantisation.refuse_untrainable(model)
         return model
 
+    def load_weights(
+        self,
+        auto_class: Any,
+        name: str,
+        role: str,
+        config: Any,
+        compute: torch.dtype,
+        device: torch.device,
+        sharded: bool,
+        **options: Any,
+    ) -> Any:
+        """Load the policy's or the critic's checkpoint. Only quantised weights are put on the device at once.
+
+        `options` are those of `pretrained.load_weights`.
+        """
+        is_quantised = pretrained.quantisation_of(config)
+        quantises = self.settings.load_in_4bit and not is_quantised
+        # Quantising and dequantising make new weights, so then there is nothing to memory-map.
+        loader = pretrained.map_weights if sharded and not (is_quantised or quantises) else pretrained.load_weights
+        options |= {"dtype": loaded_dtype(config, compute), "allow_unused": not self.is_new_run}
+        load = partial(loader, auto_class, name, role, self.trust, **options)
+        if quantises:
+            return quantisation.load_in_4bit(load, compute, device)
+        return load(device_map={"": device}) if quantisation.stays_quantised(config) else load()
+
     def _compare_with_checkpoint(self) -> None:
+        """Refuse to train an adapter on a model in memory that the saved adapter could not reproduce."""
         if not (self.trains and (self.has_adapter or self.settings.lora.rank)):
             return
-        adapter = model_utils.adapter_config(self.given) if self.has_adapter else None
-        if self.is_new_run and (layer := rescaled_layer(self.given, adapter)):
+        layer = rescaled_layer(self.given)
+        if layer and self.is_new_run:
             raise UsageError(
                 f"The adapter's scale was changed in memory (in {layer}), and a saved adapter does not keep that. "
                 "Load it with another lora_alpha in its config instead."
             )
         if not self.base:
             return
-        changes = base_changes(model_utils.unwrapped(self.given), self.base, self.revision, adapter, self.trust)
-        self.has_own_embeddings = bool(changes.in_embeddings)
-        if changes.elsewhere and self.is_new_run:
+        self.has_own_embeddings, changes = base_changes(self.given, self.base, self.revision, self.trust)
+        if changes and self.is_new_run:
             raise UsageError(
-                f"The model in memory is no longer the checkpoint '{self.base}' ({changes.elsewhere[0]} differs), but "
+                f"The model in memory is no longer the checkpoint '{self.base}' ({changes[0]} differs), but "
                 "its adapter would name that as its base, and so load as another model. Save the base with "
                 "save_pretrained and give that folder as model, or give an earlier run's model folder."
             )
@@ -254,8 +279,8 @@ class ModelSource:
 
 def language_model_class(config: Any) -> Any:
     """The auto class with which a stock program loads this checkpoint to write text."""
-    has_own = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    is_causal = has_own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    has_remote_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    is_causal = has_remote_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
@@ -278,42 +303,9 @@ def _absolute(name: str) -> str:
 
 
 def adapter_base(name: str, revision: str | None = None) -> str | None:
-    """None unless this names an adapter."""
+    """The base that this adapter names, or None if `name` is no adapter."""
     adapter = SavedAdapter.find(name, revision)
-    return None if adapter is None else adapter.base
-
-
-def load_model(
-    auto_class: Any,
-    name: str,
-    role: str,
-    config: Any,
-    settings: ModelSettings,
-    compute: torch.dtype,
-    device: torch.device,
-    sharded: bool,
-    **options: Any,
-) -> Any:
-    """The policy's or the critic's weights. Only quantised ones are put on the device at once.
-
-    `options` are those of `pretrained.load_weights`.
-    """
-    arguments = (auto_class, name, role, settings.trust_remote_code)
-    dtype = loaded_dtype(config, compute)
-    if quantisation.stays_quantised(config):
-        return pretrained.load_weights(*arguments, dtype=dtype, device_map={"": device}, **options)
-    if pretrained.quantisation_of(config):  # dequantising makes new weights, so there is nothing to map
-        return pretrained.load_weights(*arguments, dtype=dtype, **options)
-    if not settings.load_in_4bit:
-        return (pretrained.map_weights if sharded else pretrained.load_weights)(*arguments, dtype=dtype, **options)
-    four_bits = quantisation.four_bits(compute)
-    before = model_utils.fingerprint(pretrained.load_weights(*arguments, dtype="auto", **options))  # mapped, not read
-    options |= {"dtype": dtype, "device_map": {"": device}, "quantization_config": four_bits}
-    model = pretrained.load_weights(*arguments, **options)
-    vars(model)[model_utils.BEFORE_QUANTISING] = before
-    for weight in filter(torch.is_floating_point, model.parameters()) if device.type == "cpu" else ():
-        weight.data = weight.data.clone()  # one view of the checkpoint would keep all of it in memory
-    return model
+    return adapter.base if adapter else None
 
 
 def loaded_dtype(config: Any, compute: torch.dtype) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""The one log-prob function, and its use on many positions within bounded memory."""
+"""Log-probs are computed here for the sampler, the reference and the learner, in chunks that bound the memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rlhf.algorithms.kl import entropy
+from rlhf.models.model_utils import trained_weights
 from rlhf.models.network import Head, Network
 
 CHUNK_ELEMENTS = 2**26  # logits that exist at once: 256 MiB
@@ -24,7 +25,7 @@ def _tempered(head: Head, hidden_states: Tensor, temperature: float) -> Tensor:
 
 
 def chosen(log_probs: Tensor, actions: Tensor) -> Tensor:
-    """[N, V], [N] → [N]"""
+    """[N, V], [N] → [N]: the log-prob of each row's action."""
     return log_probs.gather(-1, actions[:, None]).squeeze(-1)
 
 
@@ -40,39 +41,42 @@ def action_log_probs(
 
     def one_chunk(hidden_states: Tensor, actions: Tensor) -> Tensor:
         if not with_entropy:
-            picked = _Chosen.apply(_tempered(head, hidden_states, temperature), actions)
-            return torch.stack([picked, torch.zeros_like(picked)])
+            log_probs = _Chosen.apply(_tempered(head, hidden_states, temperature), actions)
+            return torch.stack([log_probs, torch.zeros_like(log_probs)])
         log_probs = distribution(head, hidden_states, temperature)
         return torch.stack([chosen(log_probs, actions), entropy(log_probs)])
 
     size = chunk_rows(network) if network.chunkable else len(hidden_states)
-    is_frozen = network.chunkable and not any(weight.requires_grad for weight in network.output_layer.parameters())
+    is_frozen = network.chunkable and not trained_weights(network.output_layer)
     if is_frozen and hidden_states.requires_grad and not with_entropy:
-        log_probs = _with_slopes(one_chunk, hidden_states, actions, max(size // 4, 1))
+        log_probs = _with_eager_gradients(one_chunk, hidden_states, actions, max(size // 4, 1))
         return log_probs, torch.zeros_like(log_probs)
-    # The backward pass starts from the last chunk, so that one is kept and only the others are computed again.
+    # The backward pass starts from the last chunk, so that one is kept and only the others are recomputed.
     *early, last = zip(hidden_states.split(size), actions.split(size), strict=True)
     results = [checkpoint(one_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in early]
     log_probs, entropies = torch.cat([*results, one_chunk(*last)], dim=1)
     return log_probs, entropies
 
 
-def _with_slopes(
+def _with_eager_gradients(
     one_chunk: Callable[[Tensor, Tensor], Tensor], hidden_states: Tensor, actions: Tensor, size: int
 ) -> Tensor:
-    """Under a frozen head a log-prob depends on its own features alone. So its gradient is taken at once, and no logits
-    are kept or made again."""
-    values, slopes = [], []
-    for chunk, taken in zip(hidden_states.detach().split(size), actions.split(size), strict=True):
-        picked = one_chunk(chunk.requires_grad_(), taken)[0]
-        values.append(picked.detach())
+    """Log-probs [N] under a frozen head, where each depends only on its own hidden state.
+
+    So each gradient is taken at once, and no logits are kept or recomputed for the backward pass.
+    """
+    values = []
+    gradients: list[Tensor] = []
+    for chunk, chunk_actions in zip(hidden_states.detach().split(size), actions.split(size), strict=True):
+        log_probs = one_chunk(chunk.requires_grad_(), chunk_actions)[0]
+        values.append(log_probs.detach())
         with torch.autocast(hidden_states.device.type, enabled=False):
-            slopes += torch.autograd.grad(picked.sum(), chunk)
-    return torch.cat(values) + ((hidden_states - hidden_states.detach()) * torch.cat(slopes)).sum(-1)
+            gradients += torch.autograd.grad(log_probs.sum(), chunk)
+    return torch.cat(values) + ((hidden_states - hidden_states.detach()) * torch.cat(gradients)).sum(-1)
 
 
 class _Chosen(torch.autograd.Function):
-    """`chosen` of the log-softmax of logits [N, V]. Its backward pass works in place, where torch's makes two more."""
+    """`chosen` of the log-softmax of logits [N, V]. Its backward pass works in place, where torch's copies twice."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, actions: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The `lora` settings → a new adapter, in which every entry has an effect."""
+"""A new LoRA adapter is added from the `lora` settings, and any entry that would have no effect is refused."""
 
 import re
 import warnings
@@ -20,13 +20,13 @@ STACKED_LAYERS = {"gate_up_proj": [{"gate_proj", "up_proj"}, {"w1", "w3"}], "dow
 
 
 def refuse_idle_entries(model: Any, lora: LoraSettings) -> None:
-    """peft passes over a name that matches nothing, as long as another matches."""
+    """Refuse a name that matches no layer. peft ignores it, as long as another name matches."""
     modules = _text_modules(model)
-    for wanted in lora.modules_to_save or ():
-        if not any(name.endswith(wanted) for name in modules):
-            hint = suggestion(wanted, map(_leaf, modules))
+    for suffix in lora.modules_to_save or ():
+        if not any(name.endswith(suffix) for name in modules):
+            hint = suggestion(suffix, map(_leaf, modules))
             raise UsageError(
-                f"lora.modules_to_save has '{wanted}', but the model reads text through no such layer.{hint} Remove it."
+                f"lora.modules_to_save has '{suffix}', but the model reads text through no such layer.{hint} Remove it."
             )
     targets = lora.target_modules
     if targets == ALL_LINEAR:
@@ -35,35 +35,39 @@ def refuse_idle_entries(model: Any, lora: LoraSettings) -> None:
     if isinstance(targets, str):
         idle = [] if experts or _matching(modules, targets) else [targets]
     else:
-        parts = {layer for tensor in experts for layers in STACKED_LAYERS.get(_leaf(tensor), []) for layer in layers}
-        idle = [entry for entry in targets if not (_matching([*modules, *experts], [entry]) or entry in parts)]
+        stacked_layers = {
+            layer for tensor in experts for layers in STACKED_LAYERS.get(_leaf(tensor), []) for layer in layers
+        }
+        idle = [entry for entry in targets if not (_matching([*modules, *experts], [entry]) or entry in stacked_layers)]
     if idle or not targets:
-        known = sorted({*map(_leaf, _linear_layers(model)), *map(_short_name, model_utils.expert_tensors(model))})
-        hint = suggestion(idle[0], known) if len(idle) == 1 else ""
+        linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+        choices = sorted({*map(_leaf, linear), *map(_short_name, model_utils.expert_tensors(model))})
+        hint = suggestion(idle[0], choices) if len(idle) == 1 else ""
         raise UsageError(
             f"lora.target_modules has {', '.join(map(repr, idle)) or 'no entry'}, but the model reads text through no "
-            f"such layer.{hint} Choose from {', '.join(known)}, or set '{ALL_LINEAR}'."
+            f"such layer.{hint} Choose from {', '.join(choices)}, or set '{ALL_LINEAR}'."
         )
 
 
 @torch.no_grad()
 def refuse_bypassed_entries(model: Any, lora: LoraSettings) -> None:
-    """Call once the adapter is added, while the weights are whole.
+    """Refuse a target whose layers are never called. Call this with the adapter added and the weights gathered.
 
-    A model may read a layer's weight without calling the layer, as Jamba does `dt_proj`, and so go past its adapter.
+    A model may read a layer's weight without calling the layer, as Jamba does with `dt_proj`, and so bypass its
+    adapter.
     """
     if isinstance(lora.target_modules, str):
         return
-    # Which experts run depends on the text.
+    # Experts are left out, because which of them run depends on the text.
     layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A") and "expert" not in name}
     called: set[nn.Module] = set()
     with ExitStack() as hooks:
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: called.add(module)))
-        tokens = torch.zeros(1, 4, dtype=torch.long, device=model.device)
-        model(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+        model(**model_utils.unpadded_inputs(torch.zeros(1, 4, dtype=torch.long, device=model.device)))
     for entry in lora.target_modules:
-        if (names := _matching(layers, [entry])) and called.isdisjoint(layers[name] for name in names):
+        names = _matching(layers, [entry])
+        if names and called.isdisjoint(layers[name] for name in names):
             raise UsageError(
                 f"lora.target_modules has '{entry}', but a {type(model).__name__} never calls that layer, so its "
                 "adapter would do nothing. Remove it."
@@ -73,12 +77,18 @@ def refuse_bypassed_entries(model: Any, lora: LoraSettings) -> None:
 def add_adapter(model: Any, lora: LoraSettings, seed: int) -> None:
     from peft import LoraConfig
 
+    # Some routers pass for linear layers but return a tuple, on which peft would fail.
+    routers = [
+        re.escape(name)
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
+    ]
     config = LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=lora.target_modules,
         target_parameters=_expert_targets(model, lora.target_modules) or None,
-        exclude_modules="|".join(filter(None, [_outside_text(model), *_routers(model)])) or None,
+        exclude_modules="|".join(filter(None, [_outside_text(model), *routers])) or None,
         modules_to_save=lora.modules_to_save,
         task_type="CAUSAL_LM",
     )
@@ -89,11 +99,7 @@ def add_adapter(model: Any, lora: LoraSettings, seed: int) -> None:
             model.add_adapter(config)
         except ValueError as error:
             raise UsageError(f"Cannot add the adapter ({brief(error)}). Check lora.target_modules.") from error
-    _draw_adapter(model, seed)
-
-
-def _draw_adapter(model: Any, seed: int) -> None:
-    """From peft's distributions. Its own draw is rounded to the dtype in which the base happens to be loaded."""
+    # Initialise again from peft's distributions, since peft rounds to whatever dtype the base was loaded in.
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if weight.is_meta:  # only its shape is wanted
@@ -113,37 +119,37 @@ def trains_layer(lora: LoraSettings, name: str) -> bool:
 def differences(model: Any, lora: LoraSettings) -> list[str]:
     """The settings that ask for another adapter than the one that the model has. A default asks for nothing."""
     config = model_utils.adapter_config(model)
-    layers = {name: layer for name, layer in _text_modules(model).items() if _is_plain_or_adapted(layer)}
+    layers = {
+        name: layer
+        for name, layer in _text_modules(model).items()
+        if isinstance(getattr(layer, "base_layer", layer), nn.Linear | Conv1D | nn.Embedding)
+    }
     adapted = {name for name, layer in layers.items() if hasattr(layer, "lora_A")}
-    holds = {
+    matches = {
         "rank": lora.rank == config.r,
         "alpha": lora.alpha == config.lora_alpha,
         "target_modules": set(_matching(layers, lora.target_modules)) == adapted,
         "modules_to_save": set(lora.modules_to_save or ()) == set(config.modules_to_save or ()),
     }
-    return [f"lora.{name}" for name in lora.model_dump(exclude_defaults=True) if not holds[name]]
-
-
-def _is_plain_or_adapted(layer: nn.Module) -> bool:
-    return isinstance(getattr(layer, "base_layer", layer), nn.Linear | Conv1D | nn.Embedding)
+    return [f"lora.{name}" for name in lora.model_dump(exclude_defaults=True) if not matches[name]]
 
 
 def _expert_targets(model: Any, targets: list[str] | str) -> list[str]:
-    """The stacked tensors of experts that these targets mean. peft finds them only in some architectures."""
+    """The stacked expert tensors that these targets mean. peft finds them only in some architectures."""
     tensors = list(model_utils.expert_tensors(model))
     if targets == ALL_LINEAR:
         return sorted(set(map(_short_name, tensors)))
     if isinstance(targets, str):
         return _matching(tensors, targets)
     named = {entry for entry in targets if _matching(tensors, [entry])}
-    for leaf in set(map(_leaf, tensors)):
+    for leaf in map(_leaf, tensors):
         if any(layers <= set(targets) for layers in STACKED_LAYERS.get(leaf, [])):
             named.add(leaf)
     return sorted(named)
 
 
 def _matching(names: Iterable[str], targets: list[str] | str) -> list[str]:
-    """By peft's rule: a list holds the ends of names, and a text is a regular expression for whole names."""
+    """The names that match by peft's rule: a list holds suffixes, and a string is a regex for whole names."""
     if not isinstance(targets, str):
         return [name for name in names if any(f".{name}".endswith(f".{entry}") for entry in targets)]
     try:
@@ -161,17 +167,8 @@ def _outside_text(model: Any) -> str | None:
     return rf"(?!({'|'.join(map(re.escape, names))})(\.|$)).*"
 
 
-def _routers(model: Any) -> list[str]:
-    """A regular expression for each that passes for a linear layer, but returns a tuple, on which peft would fail."""
-    return [
-        re.escape(name)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
-    ]
-
-
 def _text_modules(model: Any) -> dict[str, nn.Module]:
-    """By name, without the parts of any adapter."""
+    """The modules that text goes through, by name, without the parts of any adapter."""
     outside = _outside_text(model)
     return {
         name: module
@@ -180,12 +177,8 @@ def _text_modules(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def _linear_layers(model: Any) -> list[str]:
-    return [name for name, module in _text_modules(model).items() if isinstance(module, nn.Linear | Conv1D)]
-
-
 def _short_name(tensor: str) -> str:
-    """The shortest end of its name that other layers' weights do not share."""
+    """The shortest suffix of a tensor's name that other layers' weights do not share."""
     return ".".join(tensor.split(".")[-2:]) if _leaf(tensor) == "weight" else _leaf(tensor)
 
 

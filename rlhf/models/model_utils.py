@@ -1,19 +1,16 @@
-"""Reading the make-up of any transformers model."""
+"""These functions inspect the structure of any transformers model."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-Forward = Callable[..., Any]
-
-# These act only far into a text, so trying a short one does not show them, and the cache's layers may not either.
-SET_IN_LATE = ("sliding_window", "attention_chunk_size", "attn_temperature_tuning")
-BEFORE_QUANTISING = "rlhf_fingerprint_before_quantising"
+# These settings act only far into a text, so a short parity check misses them, and the KV cache's layers may too.
+LONG_CONTEXT_SETTINGS = ("sliding_window", "attention_chunk_size", "attn_temperature_tuning")
+BEFORE_QUANTISING = "rlhf_fingerprint_before_quantising"  # an attribute of a model that we have quantised
 
 
 def is_multimodal(model: Any) -> bool:
@@ -21,9 +18,9 @@ def is_multimodal(model: Any) -> bool:
 
 
 def text_model(model: Any) -> nn.Module:
-    """A multimodal model's language model, without its towers. Any other model is its own."""
-    kind = type(model.config.get_text_config())
-    return next((module for module in model.modules() if type(getattr(module, "config", None)) is kind), model)
+    """A multimodal model's language model, without its vision or audio towers. For any other, the model itself."""
+    config_class = type(model.config.get_text_config())
+    return next((module for module in model.modules() if type(getattr(module, "config", None)) is config_class), model)
 
 
 def blocks(model: Any) -> list[nn.Module]:
@@ -35,19 +32,16 @@ def blocks(model: Any) -> list[nn.Module]:
     stacks = stacks or [stack for stack in lists if isinstance(stack[0], GradientCheckpointingLayer)]
     if not stacks:
         return []
-    largest = max(stacks, key=_weight_count)
+    sizes = {stack: sum(weight.numel() for weight in stack.parameters()) for stack in stacks}
+    largest = max(stacks, key=sizes.__getitem__)
     inside = set(largest.modules())
     # XLM keeps its attention layers in one list and its MLPs in another, so neither holds whole blocks.
-    has_rival = any(stack not in inside and 4 * _weight_count(stack) > _weight_count(largest) for stack in stacks)
+    has_rival = any(stack not in inside and 4 * sizes[stack] > sizes[largest] for stack in stacks)
     return [] if has_rival else list(largest)
 
 
-def _weight_count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
-
-
 def expert_tensors(model: Any) -> dict[str, Tensor]:
-    """Each is [experts, ·, ·]: a mixture's matrices, where they are stacked in bare tensors and are no layers."""
+    """A mixture of experts' matrices [experts, ·, ·] by name, where they are stacked in bare tensors."""
     return {
         f"{path}.{name}": weight
         for path, module in model.named_modules()
@@ -62,25 +56,33 @@ def weights_in_blocks(model: Any) -> set[Tensor]:
 
 
 def has_plain_attention(model: Any) -> bool:
-    """Whether each block attends to all that came before, with torch's attention, and has no other memory of it."""
+    """Whether each block has full causal attention through torch's SDPA, and no recurrent state."""
     config = model.config.get_text_config()
-    if model.config._attn_implementation != "sdpa" or any(getattr(config, name, None) for name in SET_IN_LATE):
+    if model.config._attn_implementation != "sdpa" or any(
+        getattr(config, name, None) for name in LONG_CONTEXT_SETTINGS
+    ):
         return False
     return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
 
-@contextmanager
-def overridden(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
-    """Inside, each module runs this function in place of its `forward`."""
-    own = {module: vars(module).get("forward") for module in forwards}
-    try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, before in own.items():
-            vars(module).pop("forward", None)
-            vars(module).update({"forward": before} if before else {})
+def embedding_layers(model: Any) -> tuple[Any, Any]:
+    """The input embedding and the output layer."""
+    return model.get_input_embeddings(), model.get_output_embeddings()
+
+
+def embedding_prefixes(model: Any) -> tuple[str, ...]:
+    """How the names of the weights in `embedding_layers` begin. Each prefix ends with a dot."""
+    layers = embedding_layers(model)
+    return tuple(f"{name}." for name, module in model.named_modules() if module in layers)
+
+
+def trained_weights(module: nn.Module | None) -> list[nn.Parameter]:
+    return [] if module is None else [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def unpadded_inputs(tokens: Tensor) -> dict[str, Tensor]:
+    """A model's arguments for tokens [B, T], none of which is masked."""
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
 def has_adapter(model: Any) -> bool:
@@ -95,7 +97,8 @@ def active_adapters(model: Any) -> list[str]:
 
 
 def adapter_config(model: Any) -> Any:
-    return model.peft_config[active_adapters(model)[0]]
+    """peft's config of the active adapter, or None if the model has none."""
+    return model.peft_config[active_adapters(model)[0]] if has_adapter(model) else None
 
 
 def unwrapped(model: Any) -> Any:
@@ -109,9 +112,9 @@ def fingerprint(model: nn.Module) -> str:
     It ignores the device, the precision, and the weights' names and order. The last bit of a weight that we quantise
     depends on the device, so such a model is known by what it was before.
     """
-    before = [
-        vars(module)[BEFORE_QUANTISING].encode() for module in model.modules() if BEFORE_QUANTISING in vars(module)
-    ]
-    flat = (weight.data.flatten() for weight in model.parameters() if weight.is_floating_point() or not before)
+    before_quantising = "".join(vars(module).get(BEFORE_QUANTISING, "") for module in model.modules())
+    flat = (
+        weight.data.flatten() for weight in model.parameters() if weight.is_floating_point() or not before_quantising
+    )
     samples = sorted(values[:: len(values) // 1021 + 1].float().cpu().numpy().tobytes() for values in flat)
-    return hashlib.sha256(b"".join(samples + before)).hexdigest()[:16]
+    return hashlib.sha256(b"".join(samples) + before_quantising.encode()).hexdigest()[:16]

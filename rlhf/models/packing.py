@@ -1,7 +1,7 @@
-"""Rows as one sequence, with no padding, and with each beginning that rows share only once.
+"""Sequence packing joins rows into one sequence, with no padding, and with each shared prefix only once.
 
-Everything in a transformer but attention treats each token alone, so it can run on that sequence. Attention gets its
-rows back. B is rows, T the longest's tokens, and N the tokens of the sequence.
+Everything in a transformer but attention treats each token alone, so it can run on that sequence. For attention, the
+rows are unpacked again. B is rows, T the longest row's tokens, and N the tokens of the sequence.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,32 +17,36 @@ from rlhf.batch import common_length, padded
 
 class Packing:
     def __init__(self, rows: Sequence[Sequence[int]], device: torch.device, key_heads: int | None = None) -> None:
-        """`key_heads` is the model's number, where several of its query heads share one."""
+        """`key_heads` is the model's number of key-value heads, if it has grouped-query attention."""
         self._key_heads = key_heads
-        rows, width = [list(row) for row in rows], max(map(len, rows))
+        width = max(map(len, rows))
         tokens: list[int] = []
         origins: list[int] = []
-        places: dict[int, list[int]] = {}
-        self._sizes: list[tuple[int, int]] = []  # of each row that adds tokens: how many, and its length
         keys: list[int] = []
-        order = sorted(range(len(rows)), key=rows.__getitem__)  # so each follows the one with which it shares most
-        for before, row in zip([None, *order], order, strict=False):
-            known = [] if before is None else places[before][: common_length(rows[before], rows[row])]
-            new = rows[row][len(known) :]
-            places[row] = [*known, *range(len(tokens), len(tokens) + len(new))]
+        places: list[list[int]] = [[]] * len(rows)
+        self._sizes: list[tuple[int, int]] = []  # for each row that adds tokens: how many it adds, and its length
+        previous: list[int] = []
+        previous_places: list[int] = []
+        # In sorted order, each row follows the one with which it shares the longest prefix.
+        for row, index in sorted((list(row), index) for index, row in enumerate(rows)):
+            shared = common_length(previous, row)
+            new = row[shared:]
+            places[index] = [*previous_places[:shared], *range(len(tokens), len(tokens) + len(new))]
             if new:
                 tokens += new
-                origins += range(row * width + len(known), row * width + len(rows[row]))
-                keys += places[row]
-                self._sizes.append((len(new), len(rows[row])))
+                origins += range(index * width + shared, index * width + len(row))
+                keys += places[index]
+                self._sizes.append((len(new), len(row)))
+            previous = row
+            previous_places = places[index]
         self.tokens = torch.tensor(tokens, device=device)  # [N]
-        # [B, T]: where each row's tokens are in the sequence, and 0 for padding on the right
-        self.places = padded((places[row] for row in range(len(rows))), torch.long).to(device)
-        self._origins = torch.tensor(origins, device=device)  # [N]: where each token is in the flattened rows
-        self._keys = torch.tensor(keys, device=device)  # the places of the rows in `_sizes`, end to end
+        # [B, T]: the index of each row's tokens in the sequence, and 0 for padding on the right
+        self.places = padded(places, torch.long).to(device)
+        self._origins = torch.tensor(origins, device=device)  # [N]: each token's index in the flattened rows
+        self._keys = torch.tensor(keys, device=device)  # the `places` of the rows in `_sizes`, end to end
 
     def inputs(self) -> dict[str, Tensor]:
-        """For the model, which hands a mask of four dimensions to its attention as it is."""
+        """The model's arguments. transformers hands a mask of four dimensions to its attention unchanged."""
         everywhere = torch.ones((), dtype=torch.bool, device=self.tokens.device)
         mask = everywhere.expand(1, 1, len(self.tokens), len(self.tokens)).as_subclass(_Mask)
         mask.attend = self._row_by_row if self.tokens.device.type == "cpu" else self._all_at_once
@@ -50,32 +54,40 @@ class Packing:
         # transformers rearranges the heads of a single token, which needs no packing anyway.
         return inputs | {"attention_mask": mask if len(self.tokens) > 1 else torch.ones_like(self.places[:1])}
 
-    # In these two, each tensor is [1, heads, N, width], as is the result.
+    # In these two methods, each tensor is [1, heads, N, width], as is the result.
 
     def _all_at_once(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """A GPU minds padding less than many calls."""
+        """One padded attention call, since on a GPU the padding costs less than many calls."""
         query, key, value = (by_rows(tensor, self.places) for tensor in (query, key, value))
         attended = F.scaled_dot_product_attention(query, key, value, **options, is_causal=True)
         return attended.transpose(1, 2).flatten(0, 1).index_select(0, self._origins)[None].transpose(1, 2)
 
     def _row_by_row(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """In fp32, since a CPU's backward pass of attention takes three times as long in bf16."""
-        added, lengths = map(list, zip(*self._sizes, strict=True))
-        query, key = query.to(value.dtype), key.to(value.dtype)  # rotary ones are fp32, which the sampler rounds
-        repeats = key.shape[1] // (self._key_heads or key.shape[1])  # transformers has made these, as there is a mask
-        keys, values = (own[:, ::repeats].float().index_select(2, self._keys).split(lengths, 2) for own in (key, value))
+        """One attention call for each row, in fp32, since a CPU's backward pass is three times slower in bf16."""
+        added, lengths = zip(*self._sizes, strict=True)
+        # Rotary queries and keys are fp32. The sampler rounds them, so the same is done here.
+        query = query.to(value.dtype)
+        key = key.to(value.dtype)
+        # Given a mask, transformers repeats each key head for its query heads. Those copies are skipped.
+        repeats = key.shape[1] // (self._key_heads or key.shape[1])
+        keys, values = (
+            part[:, ::repeats].float().index_select(2, self._keys).split(lengths, 2) for part in (key, value)
+        )
         options["enable_gqa"] = keys[0].shape[1] != query.shape[1]
         attended = []
         with torch.autocast("cpu", enabled=False):
-            for row in zip(query.float().split(added, 2), keys, values, strict=True):
-                new, length = row[0].shape[2], row[1].shape[2]
+            for (new, length), *row in zip(self._sizes, query.float().split(added, 2), keys, values, strict=True):
                 mask = None if new == length else self._causal[-new:, -length:]
-                attended.append(F.scaled_dot_product_attention(*row, mask, **options, is_causal=mask is None))
-        return torch.cat([own.transpose(1, 2) for own in attended], dim=1).transpose(1, 2).to(value.dtype)
+                output = F.scaled_dot_product_attention(*row, mask, **options, is_causal=mask is None)
+                attended.append(output.transpose(1, 2))
+        return torch.cat(attended, dim=1).transpose(1, 2).to(value.dtype)
 
     @cached_property
     def _causal(self) -> Tensor:
-        """Its last rows and columns mask any row that shares a beginning. torch would copy a boolean one each time."""
+        """The causal mask, whose last rows and columns fit any row that shares a prefix.
+
+        It is additive, because torch would copy a boolean one at each call.
+        """
         new, length = map(max, zip(*(size for size in self._sizes if size[0] < size[1]), strict=True))
         return torch.full([new, length], -torch.inf, dtype=torch.float32).triu_(length - new + 1)
 
@@ -87,7 +99,10 @@ def by_rows(packed: Tensor, places: Tensor) -> Tensor:
 
 
 class _Mask(Tensor):
-    """Takes over the attention that it is given to. So the model is left as it is, and a block can be run again."""
+    """A mask that takes over the attention call that it is given to.
+
+    So the model needs no patching, and activation checkpointing can run a block again.
+    """
 
     attend: Callable[..., Tensor]
 

@@ -1,4 +1,4 @@
-"""Putting a model on its device a block at a time, so that a sharded run never holds a copy of all of it."""
+"""A model moves to its device a block at a time, so that a sharded run never holds a copy of all of it."""
 
 from typing import Any
 
@@ -11,21 +11,23 @@ from rlhf.runtime.processes import Runtime
 
 
 def kept_dtype(weight: Tensor, under_adapter: bool, compute: torch.dtype) -> torch.dtype:
-    """Trained weights are fp32, so that small steps count.
+    """The dtype in which a weight is stored. Trained weights are fp32, so that small updates are not rounded away.
 
-    Only a base under an adapter stays half. Stock transformers would load a model of mixed dtypes in the lower one.
+    Only a frozen base under an adapter stays in half precision. Any other model is saved whole, and stock transformers
+    would load one of mixed dtypes in the lower one.
     """
     stays = not weight.is_floating_point() or (under_adapter and not weight.requires_grad and weight.dtype == compute)
     return weight.dtype if stays else torch.float32
 
 
 def place(model: Any, runtime: Runtime) -> None:
-    """In a sharded run this splits the blocks. The rest is split with the root."""
+    """Move the model to the device. In a sharded run this shards the blocks, and `shard_root` later shards the rest."""
     under_adapter = model_utils.has_adapter(model)
 
     def move(part: nn.Module) -> None:
         for weight in part.parameters():
-            if (dtype := kept_dtype(weight, under_adapter, runtime.dtype)) != weight.dtype:
+            dtype = kept_dtype(weight, under_adapter, runtime.dtype)
+            if dtype != weight.dtype:
                 weight.data = weight.data.to(runtime.device, dtype)
         nn.Module.to(part, runtime.device)  # transformers' own `to` refuses some quantised models
 

@@ -1,4 +1,4 @@
-"""A language model on its device, ready for passes without gradients. trainable_policy.py adds the training."""
+"""The policy is a language model on its device, ready for inference. trainable_policy.py adds the training."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import Batch
+from rlhf.batch import Batch, MicroBatches
 from rlhf.episode import Episode
 from rlhf.errors import UsageError
 from rlhf.models import model_utils, pretrained
@@ -16,7 +16,7 @@ from rlhf.models.network import Backbone, Network, fuse_activations
 from rlhf.models.parity_checks import probe_tokens, verified_network
 from rlhf.runtime.processes import Runtime
 
-Planner = Callable[[Batch, int, range], list[list[int]]]  # a batch, a budget of tokens and rows → micro-batches
+Planner = Callable[[Batch, int, range], MicroBatches]  # takes a batch, a budget of tokens, and rows
 
 
 class Policy:
@@ -38,12 +38,15 @@ class Policy:
 
     @contextmanager
     def for_inference(self) -> Iterator[None]:
-        """Collective on entry. Inside, each process may make as many passes without gradients as it has to."""
+        """Collective on entry: gather any sharded weights. Inside, each rank may run any number of no-grad passes."""
         with torch.no_grad(), self.runtime.autocast():
             yield
 
     def micro_batches(self, episodes: Sequence[Episode], plan: Planner) -> Iterator[tuple[list[int], Batch]]:
-        """Each as its indices among the episodes, and as a batch on the device. Every episode needs an action."""
+        """Yield each micro-batch's indices among the episodes, and its batch on the device.
+
+        Every episode needs an action.
+        """
         if episodes:
             batch = Batch.of(episodes)
             for rows in plan(batch, self.micro_batch_tokens, range(len(episodes))):

@@ -1,5 +1,6 @@
-"""What `load_in_4bit` does, and on which models it is of use."""
+"""Models are quantised to 4 bits here, and dequantised to merge an adapter. What cannot work is refused."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,24 +11,31 @@ from rlhf.errors import UsageError
 from rlhf.models import model_utils, pretrained
 
 
-def four_bits(compute: torch.dtype) -> Any:
+def load_in_4bit(load: Callable[..., Any], compute: torch.dtype, device: torch.device) -> Any:
+    """Quantise a checkpoint to NF4 as it loads. `load` takes the options of `from_pretrained`."""
     if find_spec("bitsandbytes") is None:
         raise UsageError("load_in_4bit needs bitsandbytes. Run `pip install bitsandbytes`.")
-    return transformers.BitsAndBytesConfig(
+    config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=compute
     )
+    fingerprint = model_utils.fingerprint(load(dtype="auto"))  # cheap, since these weights are only memory-mapped
+    model = load(device_map={"": device}, quantization_config=config)
+    vars(model)[model_utils.BEFORE_QUANTISING] = fingerprint
+    if device.type == "cpu":
+        for weight in filter(torch.is_floating_point, model.parameters()):
+            weight.data = weight.data.clone()  # one view of the checkpoint would keep all of it in memory
+    return model
 
 
 def stays_quantised(model_config: Any) -> bool:
-    """Whether the checkpoint is quantised, and is so also once it is loaded."""
+    """Whether the checkpoint is quantised, and still is once it is loaded."""
     quantisation = pretrained.quantisation_of(model_config)
     return bool(quantisation) and quantisation.get("quant_method") not in pretrained.DEQUANTISED_ON_LOAD
 
 
 def refuse_second_quantisation(model_config: Any) -> None:
-    """Under `load_in_4bit`. A checkpoint in bitsandbytes' 4 bits already is what was asked for."""
-    quantisation = pretrained.quantisation_of(model_config)
-    if quantisation and not quantisation.get("load_in_4bit"):
+    """Refuse `load_in_4bit` on a quantised checkpoint, unless that is already in bitsandbytes' 4 bits."""
+    if not pretrained.quantisation_of(model_config).get("load_in_4bit"):
         raise UsageError(
             f"load_in_4bit cannot quantise a model that is already quantised, with {_method(model_config)}. "
             "Unset it, or give the checkpoint that this one was made from."
@@ -35,7 +43,7 @@ def refuse_second_quantisation(model_config: Any) -> None:
 
 
 def refuse_little_saving(model: Any) -> None:
-    """Under `load_in_4bit`. bitsandbytes replaces linear layers, and leaves every other weight as it is."""
+    """Refuse `load_in_4bit` where most weights are stacked experts, since bitsandbytes quantises only linear layers."""
     in_experts = sum(weight.numel() for weight in model_utils.expert_tensors(model).values())
     in_blocks = sum(weight.numel() for weight in model_utils.weights_in_blocks(model))
     if 2 * in_experts > in_blocks > 0:
@@ -60,7 +68,7 @@ def _method(model_config: Any) -> str:
 
 
 def dequantised(model: Any) -> Any:
-    """In fp32, with the values that its weights had in training."""
+    """The model in fp32, with the values that its weights had in training."""
     if not pretrained.quantisation_of(model.config):
         return model
     try:

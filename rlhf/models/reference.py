@@ -3,17 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlhf.batch import Batch, micro_batches
+from rlhf.batch import Batch, MicroBatches, micro_batches
 from rlhf.models import model_utils
-from rlhf.models.actor_critic import trained
 from rlhf.models.log_probs import chosen, distribution
 from rlhf.models.network import Head, Network
-from rlhf.models.weight_swapping import replacements_for, swapped_in
+from rlhf.models.patching import Patch, patched, weight_patches
 from rlhf.runtime import sharding
 from rlhf.runtime.disk_offload import DiskOffload
 
@@ -21,7 +21,7 @@ Storage = Literal["memory", "disk"]  # for a reference that training needs, and 
 
 
 class ReferenceChunk(NamedTuple):
-    """Of n consecutive actions."""
+    """The reference's scores for n consecutive actions."""
 
     log_probs: Tensor  # [n]
     distributions: Tensor | None = None  # [n, V]. With them the KL is exact, and otherwise it is estimated
@@ -29,10 +29,10 @@ class ReferenceChunk(NamedTuple):
 
 class Reference(ABC):
     def loaded(self, policy_head: Head) -> AbstractContextManager[None]:
-        """Around any calls of `score`, and within the policy's `for_inference`. It may be collective on entry."""
+        """Wraps any calls of `score`, within the policy's `for_inference`. Entering it may be collective."""
         return nullcontext()
 
-    def micro_batches(self, batch: Batch, budget: int, rows: range) -> list[list[int]]:
+    def micro_batches(self, batch: Batch, budget: int, rows: range) -> MicroBatches:
         """Which of these rows to score together, within a budget of tokens."""
         return micro_batches(batch.lengths.tolist(), budget, rows)
 
@@ -45,26 +45,21 @@ class ModelReference(Reference):
     """Another model on the same device."""
 
     _head: Head  # only while it is loaded, since it may hold a copy of the output layer
+    _shares_head = False  # whether its output layer is the policy's
 
     def __init__(self, network: Network) -> None:
         self.network = network
 
-    @contextmanager
-    def loaded(self, policy_head: Head) -> Iterator[None]:
-        self._head = self._make_head(policy_head)
-        try:
-            yield
-        finally:
-            del self._head
-
-    def _make_head(self, policy_head: Head) -> Head:
-        return self.network.head()
+    def loaded(self, policy_head: Head) -> AbstractContextManager[None]:
+        with self.active():
+            head = policy_head if self._shares_head else self.network.head()
+        return patched(Patch(vars(self), "_head", head))
 
     def active(self) -> AbstractContextManager[None]:
-        """Around each use of the network."""
+        """Wraps each use of the network."""
         return nullcontext()
 
-    def micro_batches(self, batch: Batch, budget: int, rows: range) -> list[list[int]]:
+    def micro_batches(self, batch: Batch, budget: int, rows: range) -> MicroBatches:
         return self.network.micro_batches(batch, budget, rows)
 
     def score(self, batch: Batch, temperature: float, chunk_size: int) -> Iterator[ReferenceChunk]:
@@ -91,35 +86,25 @@ class InitialPolicy(ModelReference):
             values = weight.detach().to(compute if weight in sharded else None, copy=True)
             return self._offload.put(values) if self._offload else values
 
-        self.weights = replacements_for(network.model, copy)
-        self._in_blocks = [item for item in self.weights if item.parameters[item.name] in sharded]
-        self._others = [item for item in self.weights if item.parameters[item.name] not in sharded]
-        self._gathered = self._others
+        self.weights = weight_patches(network.model, copy)
+        self._in_blocks = [patch for patch in self.weights if patch.owner[patch.key] in sharded]
+        self._patches = [patch for patch in self.weights if patch.owner[patch.key] not in sharded]
+        self._shares_head = not model_utils.trained_weights(network.output_layer)
 
     @contextmanager
     def loaded(self, policy_head: Head) -> Iterator[None]:
-        """A sharded policy's gathered blocks are mere copies, so the reference's overwrite them and need no room.
+        """Collective on entry: gather the reference's weights.
 
-        Until the policy is gathered again, only its head is of use.
+        A sharded policy's gathered blocks are only copies, so the reference's overwrite them and need no memory of
+        their own. Until the policy is gathered again, only its head can be used.
         """
         with self._offload.loaded() if self._offload else nullcontext():
-            for parameters, name, values in self._in_blocks:
-                parameters[name].detach().copy_(sharding.full_tensor(values))
-            whole = {
-                values: sharding.full_tensor(values) for values in dict.fromkeys(item.values for item in self._others)
-            }
-            self._gathered = [item._replace(values=whole[item.values]) for item in self._others]
-            try:
-                with super().loaded(policy_head):
-                    yield
-            finally:
-                self._gathered = self._others
-
-    def _make_head(self, policy_head: Head) -> Head:
-        if not trained(self.network.output_layer):
-            return policy_head
-        with self.active():
-            return self.network.head()
+            for owner, name, values in self._in_blocks:
+                owner[name].detach().copy_(sharding.full_tensor(values))
+            gather = cache(sharding.full_tensor)  # a tied weight is gathered once
+            gathered = [Patch(owner, name, gather(values)) for owner, name, values in self._patches]
+            with patched(Patch(vars(self), "_patches", gathered)), super().loaded(policy_head):
+                yield
 
     def active(self) -> AbstractContextManager[None]:
-        return swapped_in(self._gathered)
+        return patched(*self._patches)

@@ -1,7 +1,7 @@
-"""The load-balancing loss that the config of a mixture of experts may ask for.
+"""The router loss is the load-balancing loss that the config of a mixture of experts may ask for.
 
-transformers takes it over whatever shares a pass. Here it is taken over each row alone, as it is there with a batch
-of one, so that the gradient depends on neither the micro-batches nor the processes.
+transformers computes it over a whole batch. Here it is computed for each row alone, as transformers does for a batch of
+one, so that the gradient depends on neither the micro-batches nor the ranks.
 """
 
 import inspect
@@ -24,21 +24,22 @@ class RouterLoss:
     @classmethod
     @torch.no_grad()
     def of(cls, model: Any, probe: list[int]) -> Self | None:
-        """None unless the model's own forward pass adds such a loss. Call while the weights are whole."""
+        """The model's router loss, or None if its own forward pass adds none. Call this with the weights gathered."""
         config = model.config.get_text_config()
         coefficient = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
         if not getattr(config, "output_router_logits", False) or not coefficient:
             return None
         tokens = torch.tensor([probe], device=model.device)
         output = model(input_ids=tokens, use_cache=False, output_router_logits=True)
-        if not torch.is_tensor(expected := output.get("aux_loss")):
+        expected = output.get("aux_loss")
+        if not torch.is_tensor(expected):
             return None
         function = getattr(inspect.getmodule(type(model.base_model)), "load_balancing_loss_func", None)
         experts_per_token = getattr(config, "num_experts_per_tok", None)
         if function and experts_per_token:
             loss = cls(function, experts_per_token, coefficient)
-            found = loss.of_rows(output.router_logits, [torch.arange(len(probe), device=model.device)])
-            if torch.allclose(found, coefficient * expected.float(), rtol=0.02):
+            actual = loss.of_rows(output.router_logits, [torch.arange(len(probe), device=model.device)])
+            if torch.allclose(actual, coefficient * expected.float(), rtol=0.02):
                 return loss
         raise UsageError(
             f"The config of this {type(model).__name__} asks for a router's loss of a kind that cannot be trained "
@@ -46,7 +47,7 @@ class RouterLoss:
         )
 
     def of_rows(self, router_logits: Sequence[Tensor], rows: Sequence[Tensor]) -> Tensor:
-        """For each layer [N, experts], and for each row the places of its tokens among those N → [B]."""
+        """Each layer's logits [N, experts], and each row's indices among those N tokens → each row's loss [B]."""
         layers = [logits.flatten(0, -2).float() for logits in router_logits]
         experts = layers[0].shape[-1]
         losses = [

@@ -1,4 +1,4 @@
-"""A peft adapter in a folder or on the hub: what its files say, and the model that it makes of its base."""
+"""A peft adapter in a folder or on the hub is inspected here, and loaded onto its base."""
 
 import json
 import warnings
@@ -10,14 +10,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from rlhf.errors import UsageError, brief
-from rlhf.models import pretrained
+from rlhf.models import model_utils, pretrained
 from rlhf.runtime import memory
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-# These take the adapter's first values out of the base. peft does so again at each load.
+# These initialisations subtract the adapter's first values from the base. peft does so again at each load.
 CHANGE_THE_BASE = ("pissa", "olora", "loftq")
-# These do too, but by chance or from data, so that no later load finds the same base.
+# These do too, but at random or from data, so that no later load finds the same base.
 CANNOT_BE_REPEATED = ("pissa_niter", "corda", "astra", "lora_ga")
 
 
@@ -25,29 +25,21 @@ CANNOT_BE_REPEATED = ("pissa_niter", "corda", "astra", "lora_ga")
 class SavedAdapter:
     name: str
     revision: str | None
-    settings: dict[str, Any]  # its adapter_config.json
+    base: str  # empty if it names none
+    base_revision: str | None
+    initialisation: str  # its init_lora_weights, in lower case
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self | None:
-        """None unless this names an adapter."""
+        """The adapter of this name, or None if the name is no adapter."""
         if (path := pretrained.find_file(name, CONFIG, revision)) is None:
             return None
         try:
-            return cls(name, revision, dict(json.loads(path.read_bytes())))
+            config = dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise UsageError(f"The {CONFIG} of '{name}' is damaged ({brief(error)}). Save it again.") from None
-
-    @property
-    def base(self) -> str:
-        return self.settings.get("base_model_name_or_path") or ""
-
-    @property
-    def base_revision(self) -> str | None:
-        return self.settings.get("revision")
-
-    @property
-    def initialisation(self) -> str:
-        return str(self.settings.get("init_lora_weights")).lower()
+        base = config.get("base_model_name_or_path") or ""
+        return cls(name, revision, base, config.get("revision"), str(config.get("init_lora_weights")).lower())
 
     @property
     def changes_base(self) -> bool:
@@ -65,7 +57,7 @@ class SavedAdapter:
             raise UsageError(f"peft cannot read the adapter '{self.name}' ({brief(error)}). Upgrade peft.") from error
 
     def shapes(self) -> dict[str, list[int]]:
-        """Of its weights, from the file's header."""
+        """The shapes of its weights, read from the file's header."""
         try:
             with safe_open(self._weights_file(), "pt") as weights:
                 return {key: weights.get_slice(key).get_shape() for key in weights.keys()}  # noqa: SIM118
@@ -74,8 +66,7 @@ class SavedAdapter:
 
     def embedding_rows(self, base: Any) -> int | None:
         """The size of its vocabulary, if it brings an embedding or output layer of its own."""
-        layers = (base.get_input_embeddings(), base.get_output_embeddings())
-        names = [name.rpartition(".")[2] for name, module in base.named_modules() if module in layers]
+        names = [prefix.split(".")[-2] for prefix in model_utils.embedding_prefixes(base)]
         wrappers = ("", "base_layer.", "token_adapter.base_layer.")
         endings = tuple(f".{name}.{wrapper}weight" for name in names for wrapper in wrappers)
         return next((shape[0] for key, shape in self.shapes().items() if key.endswith(endings)), None)
@@ -102,17 +93,17 @@ class SavedAdapter:
         except (ValueError, KeyError, IndexError, TypeError, RuntimeError) as error:
             if memory.is_out_of_memory(error):
                 raise
-            raise self.misfit(str(error)) from error
+            raise self.mismatch_error(str(error)) from error
         # After a resize, peft saves a layer of `modules_to_save` a second time, under a name that it never reads.
         if unused := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
-            raise self.misfit(f"the base has no place for {unused[0]}")
+            raise self.mismatch_error(f"the base has no place for {unused[0]}")
         if report.missing_keys:
-            raise self.misfit(f"it lacks {report.missing_keys[0]}")
+            raise self.mismatch_error(f"it lacks {report.missing_keys[0]}")
         if added_tokens and not _has_rows_for(base, added_tokens):
-            raise self.misfit("it adds tokens, but lacks their rows of the embedding or the output layer")
+            raise self.mismatch_error("it adds tokens, but lacks their rows of the embedding or the output layer")
         return model
 
-    def misfit(self, cause: str) -> UsageError:
+    def mismatch_error(self, cause: str) -> UsageError:
         cause = " ".join(cause.split())[:300]
         return UsageError(
             f"The adapter '{self.name}' does not fit its base '{self.base}' ({cause}). Check base_model_name_or_path "
@@ -121,13 +112,13 @@ class SavedAdapter:
 
 
 def _resize(model: Any, rows: int | None) -> range:
-    """Returns the ids that it has added. Their rows are NaN, so that any which the adapter does not fill will show."""
+    """Resize the embeddings, and return the added ids. Their rows are NaN, to show any that the adapter lacks."""
     before = len(model.get_input_embeddings().weight)
     if rows is None or rows == before:
         return range(0)
     with pretrained.quiet(), torch.random.fork_rng(devices=[]):
         model.resize_token_embeddings(rows, mean_resizing=False)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+    for layer in model_utils.embedding_layers(model):
         for weight in layer.parameters():
             weight.data[before:] = torch.nan
     return range(before, rows)
@@ -135,7 +126,7 @@ def _resize(model: Any, rows: int | None) -> range:
 
 @torch.no_grad()
 def _has_rows_for(model: Any, tokens: range) -> bool:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model_utils.embedding_layers(model)
     embedded = embedding(torch.tensor(tokens, device=model.device))
     logits = head(head.weight.new_ones(1, head.weight.shape[1]))
     for layer in (embedding, head):  # peft keeps the layers that `modules_to_save` replaces, and never runs them
@@ -145,7 +136,7 @@ def _has_rows_for(model: Any, tokens: range) -> bool:
 
 
 def refuse_unusable(config: Any, trains: bool) -> None:
-    """`config` is peft's, of a saved or a loaded adapter."""
+    """Refuse a kind of adapter that cannot be run or trained here. `config` is peft's."""
     kind = getattr(config.peft_type, "value", config.peft_type)
     if config.task_type not in (None, "CAUSAL_LM"):
         task = getattr(config.task_type, "value", config.task_type)

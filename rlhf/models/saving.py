@@ -1,10 +1,11 @@
-"""The trained model → a folder for stock transformers or peft."""
+"""A trained model is saved as a folder that stock transformers or peft can load."""
 
 import copy
 import json
 import re
 import shutil
 from collections.abc import Collection
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 from rlhf.config.base import as_list
 from rlhf.models import model_utils, pretrained, saved_adapter
 from rlhf.models.loading import ModelSource
+from rlhf.models.patching import Patch, patched
 from rlhf.runtime import sharding
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -23,20 +25,16 @@ ADAPTER_PARTS = re.compile(r"\.(lora_|modules_to_save|original_module|trainable_
 
 
 def save(model: Any, source: ModelSource, weights: dict[str, Tensor], stop_ids: Collection[int], folder: Path) -> None:
-    """The model or its adapter, with `weights` from `gather_weights`."""
+    """Save the model or its adapter. `weights` come from `gather_weights`."""
     inner = model_utils.unwrapped(model)
-    original = inner.generation_config
-    inner.generation_config = _generation_config(original, stop_ids)
-    try:
-        with pretrained.quiet():
-            if model_utils.has_adapter(model):
-                _save_adapter(model, source, weights, folder)
-                inner.generation_config.save_pretrained(folder)
-            else:
-                model.save_pretrained(folder, state_dict=weights)
-                _keep_loadable(model, source, folder)
-    finally:
-        inner.generation_config = original
+    generation_config = _generation_config(inner.generation_config, stop_ids)
+    with patched(Patch(vars(inner), "generation_config", generation_config)), pretrained.quiet():
+        if model_utils.has_adapter(model):
+            _save_adapter(model, source, weights, folder)
+            generation_config.save_pretrained(folder)
+        else:
+            model.save_pretrained(folder, state_dict=weights)
+            _keep_loadable(model, source, folder)
     save_preprocessing(inner, source, folder)
 
 
@@ -51,24 +49,23 @@ def _keep_loadable(model: Any, source: ModelSource, folder: Path) -> None:
 
 
 def save_preprocessing(model: Any, source: ModelSource, folder: Path) -> None:
-    """The tokenizer, and for a multimodal model what `AutoProcessor` and vLLM need besides."""
+    """Save the tokenizer and, for a multimodal model, the files that `AutoProcessor` and vLLM need."""
     with pretrained.quiet():
         source.tokenizer.save_pretrained(folder)
     if not model_utils.is_multimodal(model) or not source.base:
         return
     # A processor prefers this old file of its own to the tokenizer's template, which is the one that was trained.
-    wanted = [*PROCESSOR_FILES, *([] if source.tokenizer.chat_template else ["chat_template.json"])]
-    for name in wanted:  # the list grows by the code that each file names
-        path = (source.adapter and source.adapter.file(name)) or pretrained.find_file(
-            source.base, name, source.revision
-        )
+    files = [*PROCESSOR_FILES, *([] if source.tokenizer.chat_template else ["chat_template.json"])]
+    for name in files:  # the list grows by the code that each file names
+        in_adapter = source.adapter and source.adapter.file(name)
+        path = in_adapter or pretrained.find_file(source.base, name, source.revision)
         if path and not (folder / name).exists():
             shutil.copyfile(path, folder / name)
-            wanted += [f"{module}.py" for module in _own_code(path) if module.isidentifier()]
+            files += [f"{module}.py" for module in _referenced_modules(path) if module.isidentifier()]
 
 
-def _own_code(path: Path) -> list[str]:
-    """The modules beside it that a settings file names, or that a module imports."""
+def _referenced_modules(path: Path) -> list[str]:
+    """The neighbouring modules that a JSON file's `auto_map` names, or that a Python file imports."""
     if path.suffix == ".py":
         return get_relative_imports(path)
     classes = json.loads(path.read_bytes()).get("auto_map", {}).values()
@@ -76,7 +73,7 @@ def _own_code(path: Path) -> list[str]:
 
 
 def _save_adapter(model: Any, source: ModelSource, weights: dict[str, Tensor], folder: Path) -> None:
-    """As peft does, but only the trained adapter, whatever its name, and with all that finds its base again."""
+    """Save as peft does, but only the trained adapter, whatever its name, and with all that identifies its base."""
     from peft import PeftModel, get_peft_model_state_dict
 
     inner = model_utils.unwrapped(model)
@@ -84,8 +81,7 @@ def _save_adapter(model: Any, source: ModelSource, weights: dict[str, Tensor], f
         model, weights, model_utils.active_adapters(model)[0], save_embedding_layers=False
     )
     if source.has_own_embeddings:
-        layers = (inner.get_input_embeddings(), inner.get_output_embeddings())
-        names = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
+        names = model_utils.embedding_prefixes(model)
         tensors |= {key: weights[key] for key in weights if key.startswith(names) and not ADAPTER_PARTS.search(key)}
     prefix = "" if isinstance(model, PeftModel) else "base_model.model."
     # safetensors refuses two names for one tensor, as tied layers have.
@@ -106,26 +102,28 @@ def _save_adapter(model: Any, source: ModelSource, weights: dict[str, Tensor], f
 
 
 def gather_weights(model: Any) -> dict[str, Tensor]:
-    """Collective. A tied weight stays one tensor. The blocks' matrices under an adapter are left out."""
+    """Collective: gather the state dict on rank 0. Under an adapter, the blocks' frozen matrices are left out."""
     in_blocks = model_utils.weights_in_blocks(model) if model_utils.has_adapter(model) else set()
-    weights: dict[str, Tensor] = {}
-    seen: dict[int, Tensor] = {}
+
+    @cache  # so a tied weight stays one tensor
+    def gather(tensor: Tensor) -> Tensor:
+        return sharding.gather_to_main(tensor) if sharding.is_sharded(tensor) else tensor.detach()
+
+    weights = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor in in_blocks and tensor.ndim > 1 and not tensor.requires_grad and not ADAPTER_PARTS.search(name):
-            continue
-        if id(tensor) not in seen:
-            seen[id(tensor)] = sharding.gather_to_main(tensor) if sharding.is_sharded(tensor) else tensor.detach()
-        weights[name] = seen[id(tensor)]
+        if tensor not in in_blocks or tensor.ndim < 2 or tensor.requires_grad or ADAPTER_PARTS.search(name):
+            weights[name] = gather(tensor)
     return weights
 
 
 def _generation_config(original: Any, stop_ids: Collection[int]) -> Any:
-    """With the stop tokens of the training, so that `generate` stops where the policy learned to."""
+    """A copy with the training's stop tokens, so that `generate` stops where the policy learned to."""
     config = copy.deepcopy(original)
     try:
         config.validate(strict=True)
     except ValueError:  # transformers loads one with `top_k` but no `do_sample`, and then refuses to save it
         config = type(original)(bos_token_id=original.bos_token_id, eos_token_id=original.eos_token_id)
     if added := sorted(set(stop_ids) - set(as_list(config.eos_token_id))):
-        config.eos_token_id, config._from_model_config = as_list(config.eos_token_id) + added, False
+        config.eos_token_id = as_list(config.eos_token_id) + added
+        config._from_model_config = False
     return config

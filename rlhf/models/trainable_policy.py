@@ -1,4 +1,4 @@
-"""The model that is trained, with its critic, ready on its device."""
+"""The trainable policy adds an adapter, a critic and sharding to the policy."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -35,7 +35,7 @@ class TrainablePolicy(Policy):
         if self.module.critic is not None:
             with self.for_critic(), pretrained.quiet():
                 enable_fast_paths(self.module.critic, self.probe)
-        # Each process plans the micro-batches of all, so they must agree on whether those are packed.
+        # Each rank plans the micro-batches of all ranks, so they must agree on whether those are packed.
         for backbone in filter(None, [self.network, self.module.critic]):
             backbone.packs = all(runtime.gather(lambda: backbone.packs))  # noqa: B023
 
@@ -48,7 +48,7 @@ class TrainablePolicy(Policy):
         fuse_activations(model)
         set_trainable_weights(model, config, config.seed)
         network = causal_network(model)
-        critic, score, self.critic_fingerprint = load_critic(model, source, config, config.seed, runtime)
+        critic, score, self.critic_fingerprint = load_critic(model, source, config, runtime)
         width = critic.model.config.get_text_config().hidden_size if critic else network.output_layer.weight.shape[-1]
         head = ValueHead(width, score).to(runtime.device) if self._has_critic else None
         self.module = ActorCritic(network, critic, head, config)
@@ -68,6 +68,6 @@ class TrainablePolicy(Policy):
 
     @contextmanager
     def _gathered(self, backbone: Backbone | None) -> Iterator[None]:
-        gathered = nullcontext() if backbone is None else sharding.gathered(self.module, backbone)
+        gathered = sharding.gathered(self.module, backbone) if backbone else nullcontext()
         with gathered, super().for_inference():
             yield

@@ -1,4 +1,4 @@
-"""Which weights are trained: all, an adapter, or the top blocks."""
+"""The settings choose which weights are trained: all of them, an adapter, or the top blocks."""
 
 from typing import Any
 
@@ -19,8 +19,8 @@ def check_tuning(source: ModelSource) -> None:
     refuse_idle_settings(model, settings, source.is_new_run)
 
 
-def refuse_idle_settings(model: Any, settings: ModelSettings, is_new_run: bool = True) -> None:
-    """`model` has no adapter yet, unless it came with one."""
+def refuse_idle_settings(model: Any, settings: ModelSettings, is_new_run: bool) -> None:
+    """Refuse a setting that would do nothing. `model` has no adapter yet, unless it came with one."""
     depth = len(model_utils.blocks(model))
     for name in ("top_layers", "gradient_checkpointing"):
         if getattr(settings, name) and not depth:
@@ -29,9 +29,9 @@ def refuse_idle_settings(model: Any, settings: ModelSettings, is_new_run: bool =
         raise UsageError(f"top_layers is {settings.top_layers}, but the model has {depth} blocks. Lower it.")
     if not is_new_run:
         return
-    if model_utils.has_adapter(model):
-        config = model_utils.adapter_config(model)
-        if idle := (["top_layers"] if settings.top_layers else lora.differences(model, settings.lora)):
+    if config := model_utils.adapter_config(model):
+        idle = ["top_layers"] if settings.top_layers else lora.differences(model, settings.lora)
+        if idle:
             raise UsageError(
                 f"The model has an adapter of rank {config.r} and alpha {config.lora_alpha}, and training continues it "
                 f"as it is, so {idle[0]} would do nothing. Unset lora and top_layers, or merge the adapter first."
@@ -41,7 +41,7 @@ def refuse_idle_settings(model: Any, settings: ModelSettings, is_new_run: bool =
 
 
 def skeleton_with_adapter(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:
-    """The shapes of the model as it is loaded."""
+    """The model as it would be loaded, with any saved adapter, but with weights that take no memory."""
     model = source.skeleton(dtype)
     if source.adapter is not None:
         config = source.adapter.peft_config()
@@ -51,7 +51,7 @@ def skeleton_with_adapter(source: ModelSource, dtype: torch.dtype = torch.float3
             try:
                 model.add_adapter(config)
             except ValueError as error:
-                raise source.adapter.misfit(str(error)) from error
+                raise source.adapter.mismatch_error(str(error)) from error
     return model
 
 
@@ -77,8 +77,8 @@ def set_trainable_weights(model: Any, settings: ModelSettings, seed: int) -> Non
 def default_learning_rate(source: ModelSource, settings: ModelSettings, from_rewards: bool) -> float:
     if settings.lora.rank or source.has_adapter:
         return 3e-4
-    # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
+    # Adam moves every weight by about the learning rate, so a layer's output moves in proportion to its width.
     width = getattr(source.config.get_text_config(), "hidden_size", 768)
-    if from_rewards:  # their gradient is mostly noise, which at a higher rate wrecks a narrow model
+    if from_rewards:  # a policy gradient is mostly noise, and larger steps wreck a narrow model
         return (1e-4 if settings.top_layers else 3e-5) * min(768 / width, 1)
     return (2e-4 if settings.top_layers else 3e-5) * 768 / width

@@ -1,4 +1,4 @@
-"""Gradients → new weights: reduction, clipping, the schedule and Adam."""
+"""The optimiser reduces and clips gradients, scales fp16 losses, and steps Adam on a learning rate schedule."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rlhf.models.actor_critic import trained
+from rlhf.models.model_utils import trained_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
@@ -17,14 +17,17 @@ STEPS_TO_DOUBLE_LOSS_SCALE = 200
 
 
 class Norms(NamedTuple):
-    """Before clipping. The policy's is None while only the critic is trained."""
+    """The gradient norms before clipping. The policy's is None while only the critic is trained."""
 
     policy: float | None
     critic: float
 
 
 def lr_factor(decay: str, warmup: int, done: int, total: int) -> float:
-    """The share of the peak rate after `done` of `total` iterations. It is never 0, which would waste a rollout."""
+    """The share of the peak learning rate after `done` of `total` iterations.
+
+    It is never 0, which would waste a rollout.
+    """
     if done < warmup:
         return (done + 1) / (warmup + 1)
     elapsed = (done - warmup) / (total - warmup)
@@ -33,49 +36,61 @@ def lr_factor(decay: str, warmup: int, done: int, total: int) -> float:
 
 
 def load_trained_weight(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows | None]) -> None:
-    """Copy a checkpoint's values into the weight. It has None for one that is to stay new."""
-    if (rows := stored[name]) is not None:
+    """Copy a checkpoint's values into the weight. A stored None leaves the weight as it was initialised."""
+    rows = stored[name]
+    if rows is not None:
         sharding.fill(weight, rows)
 
 
 class Optimizer:
-    """`module` has an `actor`, and may have a `value_head` and a `critic`."""
+    """Adam over a module that has an `actor`, and may have a `value_head` and a `critic`."""
 
-    def __init__(self, module: nn.Module, max_grad_norm: float, runtime: Runtime, critic_rate: float = 0.0) -> None:
-        self.max_grad_norm, self.runtime = max_grad_norm, runtime
+    def __init__(self, module: Any, max_grad_norm: float, runtime: Runtime, critic_lr: float = 0.0) -> None:
+        self.max_grad_norm = max_grad_norm
+        self.runtime = runtime
         self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self.policy, head, trunk = (trained(getattr(module, name, None)) for name in ("actor", "value_head", "critic"))
-        self.critic = head + trunk
-        rates = {"policy": 0.0, "head": VALUE_HEAD_LR if trunk else critic_rate, "trunk": critic_rate}
+        self.policy = trained_weights(module.actor)
+        head = trained_weights(getattr(module, "value_head", None))
+        backbone = trained_weights(getattr(module, "critic", None))
+        self.critic = head + backbone
+        head_lr = VALUE_HEAD_LR if backbone else critic_lr
         groups: list[dict[str, Any]] = [
-            {"params": [w for w in weights if sharding.is_sharded(w) == split], "lr": rates[part], "part": part}
-            for part, weights in zip(rates, (self.policy, head, trunk), strict=True)
-            for split in (False, True)  # one fused step cannot take both kinds
+            {"params": [weight for weight in weights if sharding.is_sharded(weight) == sharded], "lr": lr}
+            for weights, lr in [(self.policy, 0.0), (head, head_lr), (backbone, critic_lr)]
+            for sharded in (False, True)  # one fused step cannot take both kinds
         ]
         self.adam = torch.optim.Adam(groups, fused=True)
+        self._policy_groups = self.adam.param_groups[:2]
         # Small fp16 gradients underflow unless the loss is scaled up.
         self.scales_loss = runtime.precision == "fp16"
-        self.loss_scale, self.steps_since_overflow = 1024.0 if self.scales_loss else 1.0, 0
+        self.loss_scale = 1024.0 if self.scales_loss else 1.0
+        self.steps_since_overflow = 0
 
-    def step(self, policy_rate: float | None) -> Norms | None:
-        """Collective. If the gradient is not finite, every process changes nothing and returns None."""
-        parts = [self.critic] if policy_rate is None else [self.critic, self.policy]
+    def step(self, policy_lr: float | None) -> Norms | None:
+        """Collective: reduce and clip the gradients, and update the weights. Without `policy_lr`, only the critic's.
+
+        If the gradient is not finite, every rank skips the update and returns None.
+        """
+        parts = [self.critic] if policy_lr is None else [self.critic, self.policy]
         sharding.reduce_gradients([weight for part in parts for weight in part], self.runtime)
         norms = [sharding.gradient_norm(part, self.runtime) / self.loss_scale for part in parts]
         finite = all(map(math.isfinite, norms))
         if finite:
             for part, norm in zip(parts, norms, strict=True):
                 self._multiply_gradients(part, self.max_grad_norm / max(norm, self.max_grad_norm) / self.loss_scale)
-            for group in self.adam.param_groups:
-                if group["part"] == "policy":
-                    group["lr"] = policy_rate or 0.0
+            for group in self._policy_groups:
+                group["lr"] = policy_lr or 0.0
             self.adam.step()
-        self._adapt_loss_scale(finite)
-        return Norms(None if policy_rate is None else norms[1], norms[0]) if finite else None
+        self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
+        if self.scales_loss and self.steps_since_overflow % STEPS_TO_DOUBLE_LOSS_SCALE == 0:
+            self.loss_scale *= 2 if finite else 0.25
+        if not finite:
+            return None
+        return Norms(None if policy_lr is None else norms[1], norms[0])
 
     @contextmanager
     def fresh_gradients(self) -> Iterator[None]:
-        """Around a step's backward passes and the step. A model that the user has loaded may come with gradients."""
+        """Zero the gradients after a step, and also before it, since the user's model may come with some."""
         self.adam.zero_grad()
         try:
             yield
@@ -85,20 +100,14 @@ class Optimizer:
     @staticmethod
     def _multiply_gradients(weights: list[nn.Parameter], factor: float) -> None:
         if weights and factor != 1:
-            torch._foreach_mul_(
-                [sharding.local_shard(weight.grad) for weight in weights if weight.grad is not None], factor
-            )
-
-    def _adapt_loss_scale(self, finite: bool) -> None:
-        self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
-        if self.scales_loss and self.steps_since_overflow % STEPS_TO_DOUBLE_LOSS_SCALE == 0:
-            self.loss_scale *= 2 if finite else 0.25
+            gradients = [sharding.local_shard(weight.grad) for weight in weights if weight.grad is not None]
+            torch._foreach_mul_(gradients, factor)
 
     def state_dict(self) -> dict[str, Any]:
-        """By name, so that any number of processes can load them."""
+        """The state goes by the weights' names, so that any number of ranks can load it."""
         return {
             "weights": dict(self.weights),
-            "adam": {name: self.adam.state.get(weight) for name, weight in self.weights.items()},  # None until its step
+            "adam": {name: self.adam.state.get(weight) for name, weight in self.weights.items()},  # None until stepped
             "loss_scale": self.loss_scale if self.scales_loss else None,
             "steps_since_overflow": self.steps_since_overflow,
         }

@@ -87,7 +87,7 @@ def test_group_baseline_removes_what_the_prompt_gave():
     "ratio, advantage, loss, slope",
     [(1.1, 2, -2.2, -2.2), (1.5, 2, -2.4, 0), (0.5, 2, -1, -1), (1.5, -2, 3, 3), (0.5, -2, 1.6, 0)],
 )
-def test_clipped_policy_loss(ratio, advantage, loss, slope):
+def test_the_clipped_policy_loss_and_its_slope_follow_ppos_equation(ratio, advantage, loss, slope):
     log_prob = T(math.log(ratio) - 1, requires_grad=True)
     found = clipped_policy_loss((log_prob + 1).exp(), T(float(advantage)), 0.2, 0.2)
     found.backward()
@@ -95,7 +95,7 @@ def test_clipped_policy_loss(ratio, advantage, loss, slope):
 
 
 @pytest.mark.parametrize("value, loss", [(0.1, 0.405), (0.9, 0.32), (-1.0, 2.0), (3.0, 2.0)])
-def test_clipped_value_loss(value, loss):
+def test_the_value_loss_is_the_worse_of_the_clipped_and_unclipped_errors(value, loss):
     assert clipped_value_loss(T(value), T(0.0), T(1.0), 0.2).item() == pytest.approx(loss)
 
 
@@ -109,7 +109,7 @@ def test_pitfall_10_log_ratios_are_clamped_before_exp(level):
     assert loss.isfinite().all() and log_probs.grad.isfinite().all()
 
 
-def test_exact_kl_and_entropy():
+def test_the_exact_kl_and_entropy_equal_their_definitions():
     logits = torch.randn(2, 5, 11, generator=torch.Generator().manual_seed(0))
     logits[:, :, 3] = -torch.inf
     p, q = (Categorical(logits=part) for part in logits)
@@ -119,7 +119,7 @@ def test_exact_kl_and_entropy():
 
 
 @pytest.mark.parametrize("kl, episodes, coef", [(60, 10, 0.102), (0, 10, 0.098), (6.6, 50, 0.105), (60, 9999, 0.12)])
-def test_adaptive_coefficient(kl, episodes, coef):
+def test_the_kl_coefficient_adapts_only_with_a_target(kl, episodes, coef):
     adaptive, fixed = (KLController(KLSettings(coef=0.1, target=target, horizon=100)) for target in (6, None))
     adaptive.update(kl, episodes)
     fixed.update(kl, episodes)
@@ -129,7 +129,7 @@ def test_adaptive_coefficient(kl, episodes, coef):
 @pytest.mark.parametrize(
     "kind, after", [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 0.75, 0.25])]
 )
-def test_schedule(kind, after):
+def test_the_learning_rate_warms_up_and_then_decays(kind, after):
     settings = LearnerSettings(lr_scheduler_type=kind, warmup_iterations=3)
     assert [
         lr_factor(settings.lr_scheduler_type, settings.warmup_iterations, done, 6) for done in range(6)

@@ -6,7 +6,7 @@ from tests.toy import optimum, probabilities, total_variation, toy, trained
 
 
 @pytest.mark.wide
-def test_reaches_the_optimum_with_a_separate_critic_and_groups():
+def test_ppo_reaches_the_optimum_with_a_separate_critic_and_groups():
     found = trained(critic={"model": "separate"}, group_size=4, update_epochs=2)
     assert total_variation(found, optimum()) < 0.03
 

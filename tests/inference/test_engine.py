@@ -99,7 +99,7 @@ def test_the_suite_names_the_rule_that_a_faulty_engine_breaks(llama, rule):
     [{}, LORA | {"algorithm": "grpo"}, {"critic": {"model": "separate"}, "environment": dialogues.Chatter}],
     ids=["ppo", "grpo with lora", "several turns"],
 )
-def test_episodes_of_such_an_engine_are_scored_as_the_stock_model_scores_them(llama, settings):
+def test_episodes_of_a_users_engine_are_scored_as_the_stock_model_scores_them(llama, settings):
     engine = StockEngine(llama)
     settings = {"temperature": 0.7, "learning_rate": 1e-2, "stop": ["e", *tiny.COMMON_STOPS], **settings}
     run = tiny.trainer(model=llama, engine=engine, iterations=3, **settings)
@@ -114,7 +114,7 @@ def test_episodes_of_such_an_engine_are_scored_as_the_stock_model_scores_them(ll
     assert all(line["policy/ratio_error"] < 1e-4 for line in (first, *lines))
 
 
-def test_ppo_learns_with_such_an_engine_given_by_its_spec_and_resumes_with_the_local_one(llama):
+def test_ppo_learns_with_a_users_engine_given_by_its_spec_and_resumes_with_the_local_one(llama):
     engine = {"spec": f"{Path(__file__).with_name('stock_engine.py')}:StockEngine", "kwargs": {"model": llama}}
     settings = {"model": llama, "prompt_format": "text", "stop": [], "max_new_tokens": 1, "batch_size": 64}
     settings |= {
@@ -194,6 +194,6 @@ def test_the_engine_is_closed_once_when_the_training_is_finished(llama):
 
 
 @pytest.mark.parametrize("engine, message", [("locl", "no spec"), (dict, "is no rlhf.Engine")])
-def test_what_is_no_engine_is_refused(engine, message):
+def test_an_engine_setting_that_names_no_engine_is_refused(engine, message):
     with pytest.raises(rlhf.UsageError, match=message):
         tiny.trainer(engine=engine)

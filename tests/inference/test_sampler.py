@@ -101,7 +101,7 @@ def test_finished_rows_are_dropped_and_a_shared_prompt_is_read_once():
     assert sum(rows for rows, width in shapes if width == 1) == sum(len(e.actions) - 1 for e in episodes)
 
 
-def test_looking_rarely_as_on_a_gpu_gives_the_same_episodes():
+def test_syncing_rarely_as_on_a_gpu_gives_the_same_episodes():
     run = tiny.trainer(max_new_tokens=19, stop=[250, "e", "ab"])
     often = tiny.roll_out(run, list(range(7)) * 6)
     run.rollouts.spec.engine.sampler.steps_per_sync = 4

@@ -19,7 +19,7 @@ def assert_trains_exactly(network, **settings):
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_trains_on_the_fast_path(architecture, caplog):
+def test_common_architectures_train_on_the_fast_path(architecture, caplog):
     sampler = assert_trains_exactly(tiny.model(architecture))
     assert type(sampler.network) is not PlainNetwork and sampler.decoder is not PlainDecoder
     assert not caplog.messages
@@ -27,7 +27,7 @@ def test_trains_on_the_fast_path(architecture, caplog):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gemma2", "lfm2"])
 @pytest.mark.parametrize("tuning", [{"lora": {"rank": 2}}, {"top_layers": 1}], ids=["lora", "top"])
-def test_trains_in_part(architecture, tuning):
+def test_lora_and_top_layers_train_with_exact_log_probs(architecture, tuning):
     assert_trains_exactly(tiny.model(architecture), **tuning)
 
 
@@ -40,7 +40,7 @@ def test_trains_in_part(architecture, tuning):
         ("gptj", {"rotary_dim": 4}),
     ],
 )
-def test_other_architectures_train_too(architecture, options):
+def test_uncommon_architectures_train_with_exact_log_probs(architecture, options):
     assert_trains_exactly(tiny.model(architecture, **options))
 
 
@@ -68,6 +68,6 @@ def test_inexact_cache_is_switched_off_with_one_notice(caplog):
     assert len(caplog.messages) == 1 and "cache" in caplog.messages[0]
 
 
-def test_model_that_sees_ahead_is_refused():
+def test_a_non_causal_model_is_refused():
     with pytest.raises(rlhf.UsageError, match="causal"):
         tiny.trainer(model=tf.BertLMHeadModel(tiny.config("bert", pad_token_id=tiny.PAD)))

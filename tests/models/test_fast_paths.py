@@ -21,7 +21,7 @@ TUNINGS = {"all": {}, "top": {"top_layers": 1}, "lora": {"lora": {"rank": 2}}}
 ROWS = st.lists(st.lists(st.integers(5, 7), min_size=1, max_size=6), min_size=1, max_size=8)
 
 
-def moved(architecture="llama", **settings):
+def adapted_trainer(architecture="llama", **settings):
     """A policy whose adapter, if it has one, is not zero."""
     run = tiny.trainer(**{"model": tiny.model(architecture)} | settings)
     torch.manual_seed(1)
@@ -31,15 +31,15 @@ def moved(architecture="llama", **settings):
     return run
 
 
-def beginnings(rows):
+def prefixes(rows):
     return {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
 
 
 @given(ROWS)
-def test_a_packing_holds_each_beginning_once(rows):
+def test_a_packing_holds_each_prefix_once(rows):
     packing = Packing(rows, torch.device("cpu"))
     positions = packing.inputs()["position_ids"][0]
-    assert len(packing.tokens) == len(beginnings(rows))
+    assert len(packing.tokens) == len(prefixes(rows))
     for row, places in zip(rows, packing.places, strict=True):
         assert packing.tokens[places[: len(row)]].tolist() == row
         assert positions[places[: len(row)]].tolist() == list(range(len(row)))
@@ -51,14 +51,14 @@ def test_packed_batches_hold_each_row_once_within_the_budget(rows, budget):
     assert sorted(chain(*batches)) == list(range(len(rows)))
     for batch in (batch for batch in batches if len(batch) > 1):
         own = [rows[row] for row in batch]
-        assert len(beginnings(own)) <= budget and len(own) * max(map(len, own)) <= 2 * budget
+        assert len(prefixes(own)) <= budget and len(own) * max(map(len, own)) <= 2 * budget
 
 
 def ragged_episodes():
     """Two groups under one system prompt, a copy, a row that another continues, and a second turn."""
-    chance, system = random.Random(0), [9, 8, 7]
+    rng, system = random.Random(0), [9, 8, 7]
     prompts = [[*system, 20, 21]] * 3 + [[*system, 30]] * 2 + [[40]]
-    answers = [[chance.randrange(4, 200) for _ in range(length)] for length in (7, 1, 4, 9, 2, 5)]
+    answers = [[rng.randrange(4, 200) for _ in range(length)] for length in (7, 1, 4, 9, 2, 5)]
     rows = [
         (prompt + answer, [False] * len(prompt) + [True] * len(answer))
         for prompt, answer in zip(prompts, answers, strict=True)
@@ -77,7 +77,9 @@ def test_a_training_pass_has_the_gradient_of_the_models_own(
 ):
     monkeypatch.setattr(Packing, "_row_by_row", getattr(Packing, attention))  # the second is a GPU's
     monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 16 * tiny.VOCABULARY)
-    run = moved(architecture, temperature=0.7, gradient_checkpointing=gradient_checkpointing, **TUNINGS[tuning])
+    run = adapted_trainer(
+        architecture, temperature=0.7, gradient_checkpointing=gradient_checkpointing, **TUNINGS[tuning]
+    )
     module, episodes = run.policy.module, ragged_episodes()
     assert module.actor.packs and module.actor.fuses_adapters == (tuning == "lora")
     batch, trained = Batch.of(episodes), {n: w for n, w in run.model.named_parameters() if w.requires_grad}
@@ -97,7 +99,7 @@ def test_a_training_pass_has_the_gradient_of_the_models_own(
 
 def test_fused_adapters_in_bf16_are_as_near_to_fp32_as_pefts():
     def gradient(precision, fused):
-        module = (run := moved(lora={"rank": 4}, precision=precision)).policy.module
+        module = (run := adapted_trainer(lora={"rank": 4}, precision=precision)).policy.module
         assert module.actor.fuses_adapters and module.actor.packs
         module.actor.fuses_adapters = fused
         with run.session.runtime.autocast():
@@ -123,7 +125,7 @@ def test_a_groups_prompt_is_read_once_in_each_stage():
 def test_a_model_with_a_window_or_a_state_does_not_pack(architecture):
     network = tiny.model(architecture)
     if architecture != "lfm2":
-        network.config.sliding_window = 100  # longer than what the proof reads
+        network.config.sliding_window = 100  # longer than what the parity check reads
     assert not tiny.trainer(model=network).policy.network.packs
 
 
@@ -134,7 +136,7 @@ def test_a_model_with_a_window_or_a_state_does_not_pack(architecture):
         ("llama4_text", {"no_rope_layers": [0, 0], "floor_scale": 40, "intermediate_size_mlp": 16}),
     ],
 )
-def test_what_sets_in_late_is_not_missed(architecture, options):
+def test_attention_settings_that_act_only_in_long_texts_keep_log_probs_exact(architecture, options):
     network = tiny.model(architecture, num_local_experts=2, **options)
     prompts = ["ab" * 28, "cd" * 30] if architecture == "mixtral" else tiny.PROMPTS
     for episode in tiny.roll_out(tiny.trainer(model=network, prompts=prompts, stop=[])):
@@ -150,11 +152,11 @@ def test_a_model_that_mixes_tokens_outside_attention_does_not_pack():
     assert not run.policy.network.packs and next(iter(run))["policy/ratio_error"] < 1e-4
 
 
-def test_the_cache_grows_and_shrinks_in_place():
+def test_the_kv_cache_grows_and_shrinks_in_place():
     run = tiny.trainer(model=tiny.model("llama"))
     policy = run.policy
     assert run.rollouts.spec.engine.sampler.decoder is PackedDecoder
-    decoder, chance, stores = PackedDecoder(policy.network), random.Random(0), []
+    decoder, rng, stores = PackedDecoder(policy.network), random.Random(0), []
     rows = [[5, 6, 7, 8, 9, 10], [5, 6], [11], [12, 13, 14]]
     orders = {0: [0, 1, 1, 2, 3], 5: [4, 1, 2, 3], 9: [1, 0, 3], ROOM + 5: [0, 1]}
     with torch.no_grad():
@@ -162,7 +164,7 @@ def test_the_cache_grows_and_shrinks_in_place():
         for step in range(2 * ROOM):
             if order := orders.get(step):
                 decoder.keep(torch.tensor(order))
-            rows = [[*rows[row], chance.randrange(200)] for row in order or range(len(rows))]
+            rows = [[*rows[row], rng.randrange(200)] for row in order or range(len(rows))]
             hidden_states = decoder.decode(torch.tensor([row[-1] for row in rows]))
             stores.append(decoder.cache.layers[0].keys)
         expected = [policy.model.model(torch.tensor([row])).last_hidden_state[0, -1] for row in rows]
@@ -175,7 +177,7 @@ def test_the_cache_grows_and_shrinks_in_place():
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 @pytest.mark.parametrize("tuning", TUNINGS)
 def test_sampling_runs_on_copies_of_the_weights_as_they_are_now(architecture, tuning, monkeypatch):
-    run = moved(architecture, learning_rate=1e-2, **TUNINGS[tuning])
+    run = adapted_trainer(architecture, learning_rate=1e-2, **TUNINGS[tuning])
     next(iter(run))
     policy, contexts = run.policy, [[5, 6, 7], [8]]
     with monkeypatch.context() as patch, policy.for_inference():
@@ -188,8 +190,8 @@ def test_sampling_runs_on_copies_of_the_weights_as_they_are_now(architecture, tu
     assert not any("forward" in vars(module) for module in run.model.modules())
 
 
-def test_copies_take_at_most_half_of_the_samplers_budget():
-    free, bound = (moved(lora={"rank": 2}, sampler_memory_gb=gb) for gb in (None, 4e-5))
+def test_inference_weights_take_at_most_half_of_the_samplers_budget():
+    free, bound = (adapted_trainer(lora={"rank": 2}, sampler_memory_gb=gb) for gb in (None, 4e-5))
     sampler = bound.rollouts.spec.engine.sampler
     assert sampler.weights.size <= 2e4 and sampler.weights.size + sampler.budget == 4e4
     assert [episode.tokens for episode in tiny.roll_out(bound)] == [episode.tokens for episode in tiny.roll_out(free)]
@@ -221,7 +223,7 @@ def test_a_half_precision_cache_is_not_cast_at_each_token():
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("keeps_level", [False, True])
 def test_the_centred_head_has_the_plain_ones_log_probs_and_gradients(keeps_level, has_bias, monkeypatch):
-    monkeypatch.setitem(centred_head.PIECE, "cpu", 7 * 16)
+    monkeypatch.setitem(centred_head.CHUNK_WEIGHTS, "cpu", 7 * 16)
     torch.manual_seed(0)
     layer, typical = torch.nn.Linear(16, 50, bias=has_bias), 20 * torch.randn(16)
     layer.weight.data = layer.weight.data / 20 + torch.randn(16)  # logits far from zero, as GPT-2's are
@@ -252,7 +254,7 @@ def test_a_layer_with_a_hook_is_neither_merged_nor_fused(caplog):
 
 def test_a_frozen_head_keeps_no_logits_for_the_backward_pass():
     def widest_kept(**tuning):
-        module, batch = moved(**tuning).policy.module, Batch.of(ragged_episodes())
+        module, batch = adapted_trainer(**tuning).policy.module, Batch.of(ragged_episodes())
         nodes, seen, rows = [module(batch).log_probs.grad_fn], set(), 0
         while nodes:
             if (node := nodes.pop()) is not None and node not in seen:
@@ -265,9 +267,9 @@ def test_a_frozen_head_keeps_no_logits_for_the_backward_pass():
 
 
 @pytest.mark.parametrize("steps_per_sync", [1, 3])
-def test_kept_distributions_spare_a_product_and_give_the_same_figures(steps_per_sync, monkeypatch):
-    def played(**settings):
-        run, rows = moved(lora={"rank": 2}, micro_batch_tokens=30, **settings), []
+def test_kept_distributions_spare_a_matmul_and_give_the_same_metrics(steps_per_sync, monkeypatch):
+    def sampled(**settings):
+        run, rows = adapted_trainer(lora={"rank": 2}, micro_batch_tokens=30, **settings), []
         run.rollouts.spec.engine.sampler.steps_per_sync = steps_per_sync
 
         def counting(head, hidden_states, temperature):
@@ -279,7 +281,7 @@ def test_kept_distributions_spare_a_product_and_give_the_same_figures(steps_per_
         monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 8 * 5 * tiny.VOCABULARY)
         return tiny.roll_out(run, temperature=0.7), sum(rows)
 
-    (kept, fewer), (again, more) = played(), played(sampler_memory_gb=2e-4)
+    (kept, fewer), (again, more) = sampled(), sampled(sampler_memory_gb=2e-4)
     assert 2 * fewer == more == 2 * sum(len(episode.actions) for episode in kept)
     for one, other in zip(kept, again, strict=True):
         assert min(one.stats.kls) > 1e-3 and one.stats.kls + one.stats.entropies == pytest.approx(

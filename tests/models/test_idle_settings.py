@@ -32,7 +32,9 @@ BARE_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
         (lambda: tiny.model("qwen3_moe", num_experts=16), {"load_in_4bit": True}, "would save little"),
     ],
 )
-def test_pitfall_23_every_command_refuses_before_the_weights_load(make, settings, message, monkeypatch, capsys):
+def test_pitfall_23_every_command_refuses_an_idle_setting_before_the_weights_load(
+    make, settings, message, monkeypatch, capsys
+):
     folder = tiny.save("base", make())
     monkeypatch.setattr(pretrained, "load_weights", None)
     settings = {"lora.rank": 2} | settings
@@ -88,7 +90,7 @@ def test_lora_settings_beside_an_adapter_must_describe_it():
             tiny.trainer(model=model, lora={"rank": 2, name: value})
 
 
-def test_the_blocks_are_those_that_read_text():
+def test_a_models_blocks_are_those_of_its_text_decoder():
     whole = tiny.multimodal("gemma3")
     assert model_utils.blocks(whole) == list(whole.model.language_model.layers)
     options = {"decoder_layers": 3, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
@@ -98,7 +100,7 @@ def test_the_blocks_are_those_that_read_text():
 
 @pytest.mark.parametrize("architecture", ["albert", "xlm"])
 @pytest.mark.parametrize("setting", [{"gradient_checkpointing": True}, {"top_layers": 1}])
-def test_pitfall_23_a_saving_by_blocks_needs_blocks(architecture, setting):
+def test_pitfall_23_top_layers_and_activation_checkpointing_need_a_stack_of_blocks(architecture, setting):
     folder = tiny.save("base", tf.AutoModel.from_config(tiny.config(architecture, pad_token_id=tiny.PAD)))
     with pytest.raises(rlhf.UsageError, match=f"{next(iter(setting))} needs a stack of blocks"):
         tiny.train_reward(folder, **setting)

@@ -81,7 +81,7 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize("kind", [*list(ADAPTERS)[:2], *map(tiny.wide, list(ADAPTERS)[2:])])
-def test_pitfall_20_an_adapter_goes_in_and_comes_out_with_all_that_it_says(kind):
+def test_pitfall_20_an_adapter_keeps_its_whole_config_through_loading_and_saving(kind):
     tuned = ADAPTERS[kind]()
     tuned.save_pretrained("adapter")
     tokens = range(tuned.config.vocab_size - 20, tuned.config.vocab_size)
@@ -172,7 +172,7 @@ def test_a_base_that_was_changed_in_memory_is_refused_and_left_as_it_was():
 
 
 @pytest.mark.parametrize("override", [{"hidden_act": "relu"}, {"rms_norm_eps": 0.1}])
-def test_so_is_one_with_another_config(override):
+def test_a_base_whose_config_was_changed_in_memory_is_refused(override):
     base()
     with pytest.raises(rlhf.UsageError, match=f"no longer the checkpoint.*{min(override)}"):
         loaded(tf.AutoModelForCausalLM.from_pretrained("base", **override), lora={"rank": 2})
@@ -181,7 +181,7 @@ def test_so_is_one_with_another_config(override):
 
 
 @pytest.mark.parametrize("use_rslora", [False, True])
-def test_and_an_adapter_that_was_rescaled(use_rslora):
+def test_an_adapter_that_was_rescaled_in_memory_is_refused(use_rslora):
     config = peft.LoraConfig(r=4, use_rslora=use_rslora, alpha_pattern={"v_proj": 3}, task_type="CAUSAL_LM")
     loaded(model := peft.get_peft_model(base(), config))
     model.base_model.model.model.layers[1].self_attn.q_proj.set_scale("default", 0.3)
@@ -283,7 +283,7 @@ def test_pitfall_20_fp8_scales_are_applied_on_any_device(monkeypatch):
 
 
 @pytest.mark.wide
-def test_an_mxfp4_checkpoint_goes_in_and_comes_out():
+def test_an_mxfp4_checkpoint_loads_trains_and_saves():
     base("gpt_oss", num_local_experts=4, num_experts_per_tok=2, intermediate_size=64)
 
     def packed(weights):
@@ -375,7 +375,7 @@ def test_a_chat_template_is_given_as_text_file_or_model_and_is_saved(monkeypatch
         export(run, Path("again"), None, False, {})
 
 
-def test_a_chat_template_that_is_none_is_refused():
+def test_an_invalid_chat_template_is_refused():
     base()
     for given, message in [
         ("{% for m in messages %}\n{{ m.content }", "does not compile .line 2"),

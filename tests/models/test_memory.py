@@ -115,7 +115,7 @@ def test_an_adapter_fetches_no_kernel_from_the_hub(model_folder):
         ({"reward_device": "cuda:99"}, "this machine has only"),
     ],
 )
-def test_what_cannot_work_is_refused(settings, message, model_folder):
+def test_a_memory_setting_that_cannot_work_is_refused(settings, message, model_folder):
     with pytest.raises(rlhf.UsageError, match=message):
         tiny.trainer(**{"model": model_folder, "reward": tiny.save("reward", tiny.classifier("llama"))} | settings)
 
@@ -148,7 +148,7 @@ def test_out_of_memory_names_the_settings_and_the_run_can_go_on(target, setting,
     assert tiny.outcome(resumed.run().output) == tiny.outcome(tiny.train(**settings).output)
 
 
-def test_out_of_memory_while_loading(monkeypatch):
+def test_out_of_memory_while_loading_names_the_settings_that_help(monkeypatch):
     monkeypatch.setattr("rlhf.models.trainable_policy.place", exhaust)
     with pytest.raises(rlhf.TrainingError, match=r"Out of memory while loading.*load_in_4bit"):
         tiny.trainer()
@@ -157,11 +157,11 @@ def test_out_of_memory_while_loading(monkeypatch):
 def test_offloading_resizes_no_storage_which_mps_cannot(monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "resize_", None)
     originals = [torch.randn(3, 5).bfloat16().T, torch.tensor(2.0), torch.randn(0, 4), torch.randn(7)]
-    shelf = DiskOffload()
-    kept = [shelf.put(tensor.clone()) for tensor in originals]
+    offload = DiskOffload()
+    kept = [offload.put(tensor.clone()) for tensor in originals]
     for _ in range(2):
         assert not any(tensor.untyped_storage().nbytes() for tensor in kept)
-        with shelf.loaded():
+        with offload.loaded():
             assert all(map(torch.equal, kept, originals)) and kept[0].stride() == (1, 5)
 
 

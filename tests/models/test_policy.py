@@ -83,7 +83,7 @@ def test_pitfall_17_centred_half_precision_head_keeps_cap_scale_and_bias(head):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("tuning", [{}, {"top_layers": 1}], ids=["all", "top"])
-def test_pitfall_11_a_tiny_rate_moves_a_bf16_checkpoint(precision, tuning):
+def test_pitfall_11_a_tiny_learning_rate_moves_a_bf16_checkpoint(precision, tuning):
     network = tiny.model("llama").bfloat16()
     result = tiny.train(model=tiny.save("model", network), precision=precision, learning_rate=1e-6, **tuning)
     before = network.model.layers[1].mlp.up_proj.weight.float()
@@ -190,7 +190,7 @@ def test_saved_model_stops_where_it_was_trained_to():
     assert stock.generation_config.eos_token_id == [tiny.EOS, tiny.END]
 
 
-def test_what_the_model_does_not_have_is_refused():
+def test_a_token_layer_or_file_that_the_model_lacks_is_refused():
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<new>"])
     damaged = Path(tiny.save("damaged", tiny.model()), "model.safetensors")
