@@ -29,7 +29,7 @@ class ActorCritic(nn.Module):
         self.actor = actor
         self.critic = critic
         self.value_head = value_head
-        self.settings = settings = settings.temperature, settings.critic.vf_coef
+        self.settings = settings
 
     def forward(self, batch: Batch | None, train_actor: bool = True, with_entropy: bool = False) -> Predictions | None:
         """A call without a batch only tells FSDP2 which module is the root."""

@@ -76,7 +76,9 @@ class Packing:
         options["enable_gqa"] = keys[0].shape[1] != query.shape[1]
         attended = []
         with torch.autocast("cpu", enabled=False):
-            for (new, length), *row in zip(self._sizes, query.float().split(added, 2), keys, values, strict=True):
+            for row in zip(query.float().split(added, 2), keys, values, strict=True):
+                new = row[0].shape[2]
+                length = row[1].shape[2]
                 mask = None if new == length else self._causal[-new:, -length:]
                 output = F.scaled_dot_product_attention(*row, mask, **options, is_causal=mask is None)
                 attended.append(output.transpose(1, 2))
