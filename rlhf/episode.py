@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 from rlhf.redaction import redacted
@@ -152,4 +153,4 @@ class Episode:
 
     @property
     def actions(self) -> list[int]:
-        return [self.tokens[position] for position in self.action_positions]
+        return list(compress(self.tokens, self.is_action))

@@ -1,1 +1,1 @@
-"""The text environment: prompts → token ids, and sampled ids → text."""
+"""The text environment turns prompts into token ids, and sampled ids back into text."""

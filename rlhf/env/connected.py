@@ -1,4 +1,4 @@
-"""The text environment, with the connectors between it and the policy."""
+"""`ConnectedEnv` is the text environment with the connectors between it and the policy."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from rlhf.chat.messages import with_answer
-from rlhf.data.conversations import BadContent
+from rlhf.data.cells import BadContent
 from rlhf.data.prompts import checked_content
 from rlhf.env.connectors import StripReasoning
 from rlhf.env.replies import reply_of
-from rlhf.env.text import TextEnv
+from rlhf.env.text import TextEnv, new_episode
 from rlhf.episode import Episode, EpisodeId, Failure, Observation, Prompt, Scores
 from rlhf.errors import UsageError
 from rlhf.hooks.interfaces import Connector, overrides
@@ -22,51 +22,54 @@ from rlhf.models.pretrained import refuse_unknown_tokens
 from rlhf.rewards.reward import LARGEST_SCORE
 from rlhf.utils.isolation import isolated
 
-UNKNOWN = [0]  # the tokens of a prompt that cannot be encoded as it stands
-MEASURED = 2000  # prompts
+PLACEHOLDER_TOKENS = [0]  # the tokens of a prompt that cannot be encoded as it stands
+MAX_MEASURED_PROMPTS = 2000
+
+# Called after each round of `step`, with the episodes that took part. It ends each one or adds the next observation.
+Respond = Callable[[Sequence[Episode]], None]
 
 
 class ConnectedEnv(TextEnv):
-    """`reset` gives an episode whose tokens are good for planning. `open` makes them final."""
+    """`reset` gives an episode whose tokens are good enough to balance the ranks. `running` makes them final."""
 
     def __init__(
         self, tokenizer: Any, prompts: Any, connectors: Sequence[Connector], vocabulary_size: int, **settings: Any
     ) -> None:
-        self.connectors, self._vocabulary_size = connectors, vocabulary_size
+        self.connectors = connectors
+        self._vocabulary_size = vocabulary_size
+        self._kept_marks = [c.start + c.end for c in connectors if isinstance(c, StripReasoning)]
+        added = tokenizer.added_tokens_decoder
+        self._suspect_words = [token.content for id, token in added.items() if id >= vocabulary_size]
         self._observers = [connector for connector in connectors if overrides(connector, "observation")]
-        with isolated():  # connectors are rehearsed
+        with isolated():  # checking the prompts runs the user's connectors
             super().__init__(tokenizer, prompts, **settings)
 
     def _first_contents(self) -> Iterable[Observation | None]:
         return map(self._rehearsed, self.prompts) if self._observers else super()._first_contents()
 
     def _rehearsed(self, prompt: Prompt) -> Observation | None:
-        episode, content = self._episode(prompt, 0, EpisodeId(), 0, []), deepcopy(prompt.content)
+        """The prompt after the connectors, or None if one of them may not be called outside a real episode."""
+        episode = new_episode(prompt, [], EpisodeId())
+        content = deepcopy(prompt.content)
         for connector in self._observers:
             if not connector.rehearse:
                 return None
             content = _observed(connector, content, episode)
         return content
 
-    def _marks_of_connectors(self) -> list[str]:
-        return [own.start + own.end for own in self.connectors if isinstance(own, StripReasoning)]
-
-    def _suspect_words(self) -> list[str]:
-        added = self.tokenizer.added_tokens_decoder
-        return [token.content for id, token in added.items() if id >= self._vocabulary_size]
-
     def _planned_tokens(self, prompt: Prompt) -> list[int]:
         try:
             return self._fitted(prompt)[0]
         except UsageError:  # a connector may be what makes it fit. If not, `open` says so
-            return list(UNKNOWN)
+            return list(PLACEHOLDER_TOKENS)
 
     @isolated()
     def prompt_lengths(self) -> list[int]:
-        """In tokens. Of many prompts, those of an even sample and of the longest."""
+        """The prompts' lengths in tokens. Of many prompts, only an even sample and the longest are measured."""
         sizes = np.fromiter((len(str(content)) for content in self.prompts.contents()), np.int64)
-        rows = {*range(0, len(self), len(self) // MEASURED + 1), *np.argsort(sizes)[-MEASURED // 100 :].tolist()}
-        prompts = (self.prompts[row] for row in sorted(rows))
+        sample = range(0, len(self), len(self) // MAX_MEASURED_PROMPTS + 1)
+        longest = np.argsort(sizes)[-MAX_MEASURED_PROMPTS // 100 :].tolist()
+        prompts = (self.prompts[row] for row in sorted({*sample, *longest}))
         return [len(self._planned_tokens(replace(p, content=self._rehearsed(p) or p.content))) for p in prompts]
 
     def _fitted(self, prompt: Prompt) -> tuple[list[int], bool]:
@@ -74,38 +77,19 @@ class ConnectedEnv(TextEnv):
         refuse_unknown_tokens(ids, self.tokenizer, self._vocabulary_size, prompt.origin)
         return ids, truncated
 
-    @property
-    def max_turns(self) -> int:
-        return 1
-
-    @property
-    def has_environment(self) -> bool:
-        """A user's own, which gives rewards, and may make different tasks of one prompt."""
-        return False
-
     @contextmanager
-    def running(
-        self, episodes: Sequence[Episode], seed: int, budget: int | None
-    ) -> Iterator[Callable[[Sequence[Episode]], None]]:
-        """Opens the episodes. Yields what to call after each round of `step`, with the episodes that took part.
-
-        `budget` is how many actions an episode may have in all.
-        """
-
-        def answer(live: Sequence[Episode]) -> None:
-            for episode in live:
-                self._close(episode)
-
+    def running(self, episodes: Sequence[Episode], seed: int, budget: int | None) -> Iterator[Respond]:
+        """Opens the episodes. `budget` is how many actions an episode may have in all."""
         for episode in episodes:
             self.open(episode)
-        yield answer
+        yield self._end_episodes
 
     def open(self, episode: Episode, is_planned: bool = True) -> None:
         """Put the first observation through the connectors. It `is_planned` if it is the row's prompt."""
         if self.connectors:  # they may change anything in place, and the data set must stay as it is
             episode.columns = deepcopy(episode.columns)
-        self._observe(episode)
-        if self._observers or episode.tokens == UNKNOWN or not is_planned:
+        self._observe(episode, episode.observations.pop())
+        if self._observers or episode.tokens == PLACEHOLDER_TOKENS or not is_planned:
             episode.tokens = self._fitted(Prompt(episode.prompt, episode.columns, episode.origin))[0]
             episode.is_action = [False] * len(episode.tokens)
 
@@ -115,11 +99,12 @@ class ConnectedEnv(TextEnv):
         self.open(episode)
         ids = self.tokenizer.encode(completion, add_special_tokens=False)
         episode.completion = completion
-        episode.tokens = episode.tokens + ids
-        episode.is_action = episode.is_action + [True] * len(ids)
+        episode.tokens += ids
+        episode.is_action += [True] * len(ids)
         return episode
 
     def _take_action(self, episode: Episode) -> None:
+        """Record the finished turn's length, and put its text through the connectors."""
         episode.turn_lengths.append(sum(episode.is_action) - sum(episode.turn_lengths))
         for connector in self.connectors:
             text = connector.action(episode.completion, episode)
@@ -127,17 +112,18 @@ class ConnectedEnv(TextEnv):
                 raise _wrong_result(connector, "action", text, "the text")
             episode.completion = text
 
-    def _close(self, episode: Episode) -> None:
-        """Put the action, and the terminal observation, through the connectors."""
-        episode.ending = episode.ending or "budget"
-        self._take_action(episode)
-        asked, answer = self.prompts[episode.prompt_index].content, episode.completion
-        whole = asked + answer if isinstance(asked, str) else with_answer(asked, answer)
-        episode.observations.append(whole)
-        self._observe(episode)
+    def _end_episodes(self, episodes: Sequence[Episode]) -> None:
+        """Put each action, and the final observation, through the connectors."""
+        for episode in episodes:
+            episode.ending = episode.ending or "budget"
+            self._take_action(episode)
+            prompt = self.prompts[episode.prompt_index].content
+            answer = episode.completion
+            self._observe(episode, prompt + answer if isinstance(prompt, str) else with_answer(prompt, answer))
 
-    def _observe(self, episode: Episode) -> None:
-        episode.observations[-1] = deepcopy(episode.observations[-1])
+    def _observe(self, episode: Episode, observation: Observation) -> None:
+        """Append a copy of the observation to the episode, and put it through the connectors."""
+        episode.observations.append(deepcopy(observation))
         for connector in self._observers:
             episode.observations[-1] = _observed(connector, episode.observations[-1], episode)
 
@@ -151,8 +137,8 @@ def _observed(connector: Connector, observation: Observation, episode: Episode) 
         return checked_content(result, where)
     try:
         return result if episode.ending else reply_of(result)
-    except BadContent as fault:
-        raise UsageError(f"{where}{fault.args[0]}: {fault.args[1]}") from None
+    except BadContent as error:
+        raise UsageError(f"{where}{error.args[0]}: {error.args[1]}") from None
 
 
 def shape_reward(connector: Connector, episode: Episode) -> Scores:

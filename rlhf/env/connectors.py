@@ -1,4 +1,4 @@
-"""The connectors that come with the library."""
+"""These are the connectors that come with the library."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,12 +15,12 @@ from rlhf.hooks.interfaces import Connector
 
 
 def _rewritten(observation: Observation, episode: Episode, change: Callable[[str], str]) -> Observation:
-    """Of the prompt: its text, or its last message before any prefilled answer. A later observation stays as it is."""
+    """Change the prompt's text, or its last message before any prefilled answer. Later observations stay the same."""
     if episode.turn_lengths:
         return observation
     if isinstance(observation, str):
         return change(observation)
-    last = max(place for place, message in enumerate(observation) if message["role"] != "assistant")
+    last = max(index for index, message in enumerate(observation) if message["role"] != "assistant")
     changed = observation[last] | {"content": change(observation[last]["content"])}
     return [*observation[:last], changed, *observation[last + 1 :]]
 
@@ -29,7 +29,7 @@ def _column(connector: Connector, name: str, episode: Episode) -> Any:
     if name not in episode.columns:
         raise UsageError(
             f"{episode.origin}: {type(connector).__name__} needs the column '{name}', but there are only "
-            f"{list(episode.columns)}.{suggestion(name, episode.columns)} Add it, or mend the connector's entry."
+            f"{list(episode.columns)}.{suggestion(name, episode.columns)} Add it, or fix the connector's entry."
         )
     return episode.columns[name]
 
@@ -58,7 +58,7 @@ class PromptTemplate(Connector):
             try:
                 return self.template.format_map(columns | {"prompt": text})
             except (ValueError, TypeError) as error:
-                raise UsageError(f"{episode.origin}: the template cannot be filled in ({error}). Mend it.") from None
+                raise UsageError(f"{episode.origin}: the template cannot be filled in ({error}). Fix it.") from None
 
         return _rewritten(observation, episode, filled)
 
@@ -74,8 +74,8 @@ class Truncate(Connector):
 
     def __post_init__(self) -> None:
         limits = [limit for limit in (self.prompt, self.completion, self.reply) if limit is not None]
-        counts = all(isinstance(limit, int) and limit > 0 for limit in limits)
-        _require(self, bool(limits) and counts, "give prompt, completion or reply, as a count of characters")
+        are_counts = all(isinstance(limit, int) and limit > 0 for limit in limits)
+        _require(self, bool(limits) and are_counts, "give prompt, completion or reply, as a count of characters")
 
     def observation(self, observation: Observation, episode: Episode) -> Observation:
         if not episode.turn_lengths or episode.ending:
@@ -176,13 +176,16 @@ class MeanStdFilter(Connector):
         values = np.array([value for value in seen if value is not None and math.isfinite(value)])
         if values.size:
             self.count += values.size
-            share, gap = values.size / self.count, float(values.mean()) - self.mean
+            share = values.size / self.count
+            gap = float(values.mean()) - self.mean
             variance = (1 - share) * self.std**2 + share * values.var() + share * (1 - share) * gap * gap
-            self.mean, self.std = self.mean + share * gap, math.sqrt(variance)
+            self.mean += share * gap
+            self.std = math.sqrt(variance)
 
     def _filtered(self, value: float) -> float:
-        value -= self.mean if self.demean else 0
-        if self.destd and self.std > 1e-13 * abs(self.mean):  # less is the rounding of equal values
+        if self.demean:
+            value -= self.mean
+        if self.destd and self.std > 1e-13 * abs(self.mean):  # a smaller spread is only rounding error
             value /= self.std
         return value if self.clip is None else min(max(value, -self.clip), self.clip)
 
@@ -190,4 +193,6 @@ class MeanStdFilter(Connector):
         return {"count": self.count, "mean": self.mean, "std": self.std}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.count, self.mean, self.std = state["count"], state["mean"], state["std"]
+        self.count = state["count"]
+        self.mean = state["mean"]
+        self.std = state["std"]

@@ -1,4 +1,4 @@
-"""A prompt → the token ids that the policy reads."""
+"""`PromptEncoder` turns a prompt into the token ids that the policy reads, with or without a chat template."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -63,22 +63,24 @@ class PromptEncoder:
                 return ids, len(newest) < len(conversation.messages)
             if ids := self._with_last_question_cut(newest, encode, len(ids) - limit, limit):
                 return ids, True
-        elif len(ids := self.encode(prompt)) <= limit:
-            return ids, False
-        elif limit > len(self.bos):
-            return self.bos + ids[len(self.bos) - limit :], True
+        else:
+            ids = self.encode(prompt)
+            if len(ids) <= limit:
+                return ids, False
+            if limit > len(self.bos):
+                return self.bos + ids[len(self.bos) - limit :], True
         raise UsageError(f"{prompt.origin}: nothing of the prompt is left in {limit} tokens. Raise max_prompt_tokens.")
 
     def _with_last_question_cut(self, messages: list[Message], encode: Encode, excess: int, limit: int) -> list[int]:
-        """Empty if that is not enough."""
-        place = max(place for place, message in enumerate(messages) if message["role"] != "assistant")
+        """The ids after the beginning of the last question is cut off, or none if that is not enough."""
+        index = max(index for index, message in enumerate(messages) if message["role"] != "assistant")
         while excess > 0:
-            content = messages[place]["content"]
-            kept = self.markup.encode(content)[excess:]
-            shorter = self.tokenizer.decode(kept, clean_up_tokenization_spaces=False).lstrip("\ufffd")
+            content = messages[index]["content"]
+            remaining = self.markup.encode(content)[excess:]
+            shorter = self.tokenizer.decode(remaining, clean_up_tokenization_spaces=False).lstrip("\ufffd")
             if not 0 < len(shorter) < len(unescaped(content)):
                 return []
-            messages[place] = messages[place] | {"content": self.markup.escaped(shorter)}
+            messages[index] = messages[index] | {"content": self.markup.escaped(shorter)}
             ids = encode(messages)
             excess = len(ids) - limit
         return ids
@@ -103,7 +105,10 @@ class PromptEncoder:
         return self.is_rendered(turns)
 
     def text(self, prompt: Prompt) -> str:
-        """Without a chat template. A special token's name is that token in a lone text, and text in a conversation."""
+        """The prompt as text, without a chat template.
+
+        In a lone text, a special token's name stands for that token. In a conversation it is escaped.
+        """
         self.refuse_options(prompt)
         content = with_system_prompt(prompt.content, self.settings.system_prompt)
         if (text := _lone_text(content)) is not None:
@@ -118,11 +123,12 @@ class PromptEncoder:
         *earlier, last = self.markup.escaped(messages)
         if last["role"] != "assistant":
             return as_transcript([*earlier, last])
-        return f"{as_transcript(earlier)} {last['content']}".removesuffix("" if last["content"] else " ")
+        return as_transcript(earlier) + (f" {last['content']}" if last["content"] else "")
 
     def refuse_options(self, prompt: Prompt) -> None:
-        """Of a row that goes through no template."""
-        tools, options = prompt.columns.get("tools"), prompt.columns.get("chat_template_kwargs")
+        """Refuse a row with tools or template options, which would be ignored without a chat template."""
+        tools = prompt.columns.get("tools")
+        options = prompt.columns.get("chat_template_kwargs")
         has_tools = isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)
         has_options = isinstance(options, dict) and any(value for name, value in options.items() if name != PREFILL)
         if (has_tools or has_options) and not self.is_rendered(prompt.content):
@@ -140,7 +146,7 @@ class PromptEncoder:
                 )
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        """Not the tokenizer's own special tokens: some close the text with an EOS, and some would add a second BOS."""
+        """Tokenizers cannot be left to add the BOS: some also close the text with an EOS, or add a second BOS."""
         return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
 
     def end_of_turn(self, content: Observation) -> str | None:
@@ -153,8 +159,8 @@ class PromptEncoder:
 
     def closing_id(self) -> int | None:
         """The special token that directly follows an answer's text. A stored run's fingerprint holds it."""
-        found = self.markup.pattern.match(self.renderer.syntax.closing.lstrip()) if self.chat else None
-        return self.markup.special.get(found[0]) if found else None
+        match = self.markup.pattern.match(self.renderer.syntax.closing.lstrip()) if self.chat else None
+        return self.markup.special.get(match[0]) if match else None
 
     def marker_id(self, marker: str) -> int:
         return self.renderer.markup.markers[marker]
@@ -167,21 +173,22 @@ def _lone_text(content: Observation) -> str | None:
 
 
 def _newest_exchanges(messages: list[Message], encode: Encode, limit: int) -> tuple[list[Message], list[int]]:
-    """As many as fit and at least one, with their ids. The search begins at the end, so it reads little of the rest."""
-    instructions = [place for place, message in enumerate(messages) if message["role"] in INSTRUCTING_ROLES]
-    questions = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    """As many of the last exchanges as fit, at least one, and their ids. Little of what comes before is encoded."""
+    instructions = [index for index, message in enumerate(messages) if message["role"] in INSTRUCTING_ROLES]
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
     starts = [0, *questions[1:]]
 
     @cache
     def newest(count: int) -> tuple[list[Message], list[int]]:
         start = starts[-count]
-        kept = [messages[place] for place in instructions[: bisect_left(instructions, start)]] + messages[start:]
-        return kept, encode(kept)
+        remaining = [messages[index] for index in instructions if index < start] + messages[start:]
+        return remaining, encode(remaining)
 
     def is_too_long(count: int) -> bool:
         return len(newest(count)[1]) > limit
 
-    fitting, tried = 1, 1
+    # Double the count until it is too long, and then bisect.
+    fitting = tried = 1
     while not is_too_long(tried) and fitting < len(starts):
         fitting = tried
         tried = min(2 * tried, len(starts))

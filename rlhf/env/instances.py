@@ -7,17 +7,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rlhf.config.hooks import HookEntry
-from rlhf.data.conversations import BadContent
+from rlhf.data.cells import BadContent
 from rlhf.env.replies import reply_of
 from rlhf.episode import Failure, Message, Observation
 from rlhf.errors import UsageError, brief
+from rlhf.hooks.loading import resolve
 from rlhf.metrics.summary import finite
 from rlhf.rewards.reward import LARGEST_SCORE, numbers_of
 from rlhf.rewards.timeouts import guarded, is_async, too_slow
-from rlhf.utils import specs
 from rlhf.utils.daemon_executor import DaemonExecutor
-
-STEP_RESULT = "(observation, reward, terminated, truncated, info)"
+from rlhf.utils.specs import name_of
 
 
 class EpisodeThread:
@@ -48,16 +47,18 @@ class EpisodeThread:
 
 
 class Step(NamedTuple):
-    reply: Observation | None
-    reward: float | None
-    terminated: bool
-    truncated: bool
-    metrics: dict[str, float]  # the numbers in `info`
+    """What an environment or the tools make of one turn."""
+
+    reply: Observation | None = None
+    reward: float | None = None
+    terminated: bool = False
+    truncated: bool = False
+    metrics: Mapping[str, float] = {}  # the numbers in `info`
 
 
 def load_factory(entry: HookEntry) -> Callable[[], Any]:
-    factory = specs.load(entry.spec, "environment") if isinstance(entry.spec, str) else entry.spec
-    name = specs.name_of(factory)
+    factory = resolve(entry.spec, "environment")
+    name = name_of(factory)
     if not callable(factory) or (hasattr(factory, "step") and not isinstance(factory, type)):
         raise UsageError(
             f"Each episode needs a {name} of its own. Give environment its class, or a function that makes one."
@@ -82,7 +83,7 @@ def _check_methods(environment: Any, unbound: int = 0) -> None:
         inspect.signature(environment.step).bind(*range(unbound + 1))
     except (AttributeError, TypeError) as error:
         raise UsageError(
-            f"{specs.name_of(environment)} is no environment ({brief(error)}). Give it def reset(self, seed, options), "
+            f"{name_of(environment)} is no environment ({brief(error)}). Give it def reset(self, seed, options), "
             "where options is the row, and def step(self, action)."
         ) from None
 
@@ -94,23 +95,29 @@ def _accepted_keywords(function: Callable[..., Any], **keywords: Any) -> dict[st
 
 
 class Instance:
-    """One episode's environment. An exception or a time-out fails the episode, and a malformed result ends the run."""
+    """One episode's environment, and the thread on which it and the episode's tools run.
 
-    def __init__(self, factory: Callable[[], Any], thread: EpisodeThread) -> None:
+    An exception or a time-out fails the episode, and a malformed result ends the run. Without a factory, the episode
+    has only tools, and its first turn that calls none is its last.
+    """
+
+    def __init__(self, factory: Callable[[], Any] | None, thread: EpisodeThread) -> None:
         self._factory = factory
-        self._thread = thread
-        self._name = specs.name_of(factory)
+        self.thread = thread
+        self._name = name_of(factory)
         self._env: Any = None
         self._uses_text = True
 
     def reset(self, seed: int, row: dict[str, Any]) -> Observation | Failure | None:
         """Returns the first observation, or None if that is the row's prompt."""
-        result = self._thread.run(self._factory)
+        if self._factory is None:
+            return None
+        result = self.thread.run(self._factory)
         if not isinstance(result, Failure):
             _check_methods(result)
             self._env = result
             keywords = _accepted_keywords(result.reset, seed=seed, options=deepcopy(row))
-            result = self._thread.run(partial(result.reset, **keywords))
+            result = self.thread.run(partial(result.reset, **keywords))
         if isinstance(result, Failure):
             return Failure(f"{self._name}.reset {result.cause}", blameless=True)
         if isinstance(result, tuple) and len(result) == 2:
@@ -126,8 +133,10 @@ class Instance:
         return first
 
     def step(self, text: str) -> Step | Failure:
+        if self._factory is None:
+            return Step(terminated=True)
         action: str | Message = text if self._uses_text else {"role": "assistant", "content": text}
-        result = self._thread.run(partial(self._env.step, action))
+        result = self.thread.run(partial(self._env.step, action))
         if isinstance(result, Failure):
             return Failure(f"{self._name}.step {result.cause}", result.blameless)
         try:
@@ -135,26 +144,26 @@ class Instance:
             number, _, _ = map(finite, (reward, terminated, truncated))
         except (TypeError, ValueError):
             raise UsageError(
-                f"{self._name}.step returned {result!r:.80}. Make it return {STEP_RESULT}, with a number or None as "
-                "the reward."
+                f"{self._name}.step returned {result!r:.80}. Make it return (observation, reward, terminated, "
+                "truncated, info), with a number or None as the reward."
             ) from None
         if reward is not None and (number is None or abs(number) > LARGEST_SCORE):
             return Failure(f"{self._name}.step gave the reward {reward!r:.30}")
         is_over = bool(terminated or truncated)
-        if is_over and not isinstance(reply, str):
-            # The policy never reads the last observation, and Gymnasium lets it be anything.
-            reply = _observation_or_none(reply)
-        else:
+        try:
             reply = self._observation(reply, "step")
+        except UsageError:
+            if not is_over or isinstance(reply, str):
+                raise
+            reply = None  # the policy never reads the last observation, and Gymnasium lets it be anything
         if reply is None and not is_over:
             raise UsageError(f"{self._name}.step gave no observation, and did not end. Return text or messages.")
         metrics = numbers_of(info) if isinstance(info, Mapping) else {}
         return Step(reply, None if number is None else float(number), bool(terminated), bool(truncated), metrics)
 
     def close(self) -> Failure | None:
-        env = self._env
+        result = self.thread.run(self._env.close) if hasattr(self._env, "close") else None
         self._env = None
-        result = self._thread.run(env.close) if hasattr(env, "close") else None
         return Failure(f"{self._name}.close {result.cause}") if isinstance(result, Failure) else None
 
     def _observation(self, value: Any, method: str) -> Observation | None:
@@ -165,10 +174,3 @@ class Instance:
                 f"{self._name}.{method} gave the observation {value!r:.80}{error.args[0]}. Make it text, or messages "
                 "that each have a 'role' and a 'content'."
             ) from None
-
-
-def _observation_or_none(value: Any) -> Observation | None:
-    try:
-        return reply_of(value)
-    except BadContent:
-        return None

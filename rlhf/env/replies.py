@@ -1,6 +1,7 @@
-"""What is said to the policy between two turns → the token ids to append. What went before is never encoded again."""
+"""This encodes a reply to the policy as token ids to append. What came before it is never encoded again."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rlhf.chat.markup import CUT, common_prefix
@@ -13,8 +14,8 @@ from rlhf.data.files import MAX_ROW_CHARACTERS
 from rlhf.env.encoding import PromptEncoder
 from rlhf.episode import Message, Observation, Prompt
 
-STAND_IN = f"QZ{CUT[::-1]}QZ"  # for what the policy said. No reply can hold it
-PIECE = 8192  # characters of a long reply that are tokenised at a time
+STAND_IN = f"QZ{CUT[::-1]}QZ"  # stands for the policy's turn. No reply can hold this text
+CHUNK_LENGTH = 8192  # characters of a long reply that are tokenised at a time
 
 
 def reply_of(value: Any) -> Observation:
@@ -45,32 +46,33 @@ class ReplyEncoder:
         self.encoder = encoder
         self.markup = encoder.markup
         self.stop_ids = stop_ids
+        self._encode = partial(self.markup.encode, after="\n")  # a reply is never the beginning of a text
 
     def is_far_over(self, reply: Observation, room: int) -> bool:
         """Whether it has many more tokens than `room`. No more of it is read than it takes to tell."""
         text = "".join(message["content"] for message in as_messages(reply))
         tokens = 0
-        for end in range(PIECE, len(text), PIECE):
-            tokens += len(self.markup.encode(text[end - PIECE : end]))
-            if tokens > 2 * room:  # a cut between two pieces adds a few
+        for end in range(CHUNK_LENGTH, len(text), CHUNK_LENGTH):
+            tokens += len(self.markup.encode(text[end - CHUNK_LENGTH : end]))
+            if tokens > 2 * room:  # a cut between two chunks adds a few
                 return True
         return False
 
     def encode(self, reply: Prompt, turn: Sequence[int]) -> list[int]:
-        """It closes the policy's `turn`, unless that has closed itself, and opens the next."""
-        if isinstance(reply.content, str) and not self.encoder.chat:
-            return self._ids(self.markup.escaped(reply.content))
+        """The ids close the policy's `turn`, unless that has closed itself, give the reply, and open the next turn."""
         messages = as_messages(reply.content)
         if not self.encoder.chat:
+            if isinstance(reply.content, str):
+                return self._encode(self.markup.escaped(reply.content))
             self.encoder.refuse_structure(messages, reply.origin)
-            return self._ids(as_transcript(self.markup.escaped(messages)))
+            return self._encode(as_transcript(self.markup.escaped(messages)))
         renderer = self.encoder.renderer
         answers_calls = messages[0]["role"] == "tool" and renderer.template.writes_calls
-        said: Message = {"role": "assistant", "content": STAND_IN}
+        answer: Message = {"role": "assistant", "content": STAND_IN}
         if answers_calls:
             names = [message.get("name", "") for message in messages if message["role"] == "tool"]
-            said = call_message([(name, {"a": STAND_IN}) for name in names])
-        conversation = renderer.conversation([QUESTION, said, *messages], reply.columns, reply.origin)
+            answer = call_message([(name, {"a": STAND_IN}) for name in names])
+        conversation = renderer.conversation([QUESTION, answer, *messages], reply.columns, reply.origin)
         refuse_omissions(conversation)
         return self._after_calls(conversation, turn[-1]) if answers_calls else self._after_answer(conversation, turn)
 
@@ -79,11 +81,13 @@ class ReplyEncoder:
         text = conversation.render(conversation.messages, True, tools=None).partition(STAND_IN)[2]
         if not text:
             raise conversation.refusal("the chat template leaves out the assistant's earlier turn. Set chat_template")
-        syntax, last_action = conversation.renderer.syntax, turn[-1]
+        syntax = conversation.renderer.syntax
+        last_action = turn[-1]
         if syntax.end.stop is None and syntax.closing.strip():  # the turn ends with ordinary text
-            said = self.markup.tokenizer.decode(list(turn), skip_special_tokens=True)
-            text = text.removeprefix(syntax.closing) if said.endswith(syntax.closing) else text
-        ids = self._ids(text)
+            answer = self.markup.tokenizer.decode(list(turn), skip_special_tokens=True)
+            if answer.endswith(syntax.closing):
+                text = text.removeprefix(syntax.closing)
+        ids = self._encode(text)
         if last_action in self.stop_ids and last_action in ids:
             end = ids.index(last_action)
             before_end = self.markup.tokenizer.decode(ids[:end])
@@ -92,15 +96,11 @@ class ReplyEncoder:
         return ids
 
     def _after_calls(self, conversation: Conversation, last_action: int) -> list[int]:
-        asked = conversation.messages[:2]
-        closing = conversation.render(asked).rpartition(STAND_IN)[2]
+        closing = conversation.render(conversation.messages[:2]).rpartition(STAND_IN)[2]
         text = conversation.render(conversation.messages, True).rpartition(STAND_IN)[2]
         # The policy has written the end of its call itself. That is all before the token that stops it.
-        ids = self._ids(text)
-        stop = next((place for place, id in enumerate(ids) if id in self.stop_ids), None)
-        if stop is not None and stop <= len(self._ids(closing)):
-            return ids[stop + (ids[stop] == last_action) :]
-        return self._ids(text[len(common_prefix(closing, text)) :])
-
-    def _ids(self, text: str) -> list[int]:
-        return self.markup.encode(text, after="\n")
+        ids = self._encode(text)
+        stop = next((position for position, id in enumerate(ids) if id in self.stop_ids), None)
+        if stop is not None and stop <= len(self._encode(closing)):
+            return ids[stop + 1 :] if ids[stop] == last_action else ids[stop:]
+        return self._encode(text[len(common_prefix(closing, text)) :])

@@ -1,4 +1,4 @@
-"""Typed Python functions as tools. A model's text only ever picks one by name, and gives it checked values."""
+"""This offers typed Python functions as tools. A model's text can only pick one by name and give it checked values."""
 
 import inspect
 import json
@@ -16,8 +16,7 @@ from rlhf.config.hooks import HookEntry
 from rlhf.env.tool_call_parser import ToolCall
 from rlhf.errors import UsageError, brief
 from rlhf.hooks.loading import make
-from rlhf.utils import specs
-from rlhf.utils.isolation import isolated
+from rlhf.utils.specs import name_of
 
 ADDRESS_NAME = re.compile(r"(.*_)?(url|uri|link|host|hostname|address|domain|site|server|endpoint|ip|port)s?", re.I)
 # A host name or an IP address, with any port and path.
@@ -25,28 +24,28 @@ ADDRESS = re.compile(r"\s*([\w.-]+\.[a-z]{2,}|\d+(\.\d+){3}|localhost)(:\d+)?(/\
 
 
 class BadCall(Exception):
-    """The text is for the policy to read."""
+    """A tool call is malformed. The policy reads the message."""
 
 
 class Tool:
     """Arguments that its entry's kwargs fill are hidden from the model."""
 
     def __init__(self, entry: HookEntry) -> None:
-        with isolated():
-            self.function = make(entry, "tool")
+        self.function = make(entry, "tool")
+        self.name = name_of(self.function)
         if not callable(self.function):
-            raise UsageError(f"The tool {specs.name_of(self.function)} cannot be called. Give a function.")
-        self.name = specs.name_of(self.function)
-        inner, fixed = self.function, set[str]()
+            raise UsageError(f"The tool {self.name} cannot be called. Give a function.")
+        inner = self.function
+        fixed = set[str]()
         while isinstance(inner, partial):
             fixed |= inner.keywords.keys()
             inner = inner.func
         try:
             hints = get_type_hints(inner if inspect.isroutine(inner) else inner.__call__, include_extras=True)
             self._parameters = [p for p in inspect.signature(self.function).parameters.values() if p.name not in fixed]
-            if odd := [p.name for p in self._parameters if p.name not in hints or "VAR" in p.kind.name]:
-                raise TypeError(f"'{odd[0]}' is no single argument with a type")
-            self._types = {p.name: _checker(hints[p.name]) for p in self._parameters}
+            if untyped := [p.name for p in self._parameters if p.name not in hints or "VAR" in p.kind.name]:
+                raise TypeError(f"'{untyped[0]}' is no single argument with a type")
+            self._types = {p.name: _validator(hints[p.name]) for p in self._parameters}
             self.schema = self._schema(inspect.getdoc(inner) or self.name, hints)
         except Exception as error:
             raise UsageError(
@@ -54,13 +53,17 @@ class Tool:
             ) from None
 
     def _schema(self, docstring: str, hints: dict[str, Any]) -> dict[str, Any]:
-        """transformers' own, on which chat models are trained. It insists on a description of each argument."""
+        """The schema that transformers writes, which is the one that chat models are trained on.
+
+        transformers insists on a description of each argument, so it is shown a stand-in function that has them all.
+        """
 
         def described() -> None: ...
 
-        purpose, meanings, _ = parse_google_format_docstring(docstring)
-        lines = "".join(f"\n    {name}: {meanings.get(name) or name}" for name in self._types)
-        described.__name__, described.__doc__ = self.name, f"{purpose or self.name}\n\nArgs:{lines}"
+        purpose, descriptions, _ = parse_google_format_docstring(docstring)
+        lines = "".join(f"\n    {name}: {descriptions.get(name) or name}" for name in self._types)
+        described.__name__ = self.name
+        described.__doc__ = f"{purpose or self.name}\n\nArgs:{lines}"
         described.__annotations__ = {name: hints[name] for name in self._types}
         vars(described)["__signature__"] = inspect.Signature(self._parameters)
         return get_json_schema(described)
@@ -70,21 +73,21 @@ class Tool:
             raise BadCall(f"{self.name} has no argument {unknown[0]!r:.60}. It takes {list(self._types)}.")
         if missing := [p.name for p in self._parameters if p.default is p.empty and p.name not in arguments]:
             raise BadCall(f"{self.name} needs the argument '{missing[0]}'.")
-        values = {name: self._value(name, given) for name, given in arguments.items()}
+        values = {name: self._value(name, value) for name, value in arguments.items()}
         by_position = [values.pop(p.name, p.default) for p in self._parameters if p.kind == p.POSITIONAL_ONLY]
         return partial(self.function, *by_position, **values)
 
-    def _value(self, name: str, given: Any) -> Any:
+    def _value(self, name: str, value: Any) -> Any:
         try:
-            return self._types[name].validate_python(given)
+            return self._types[name].validate_python(value)
         except ValidationError as error:
             with suppress(ValidationError):
-                if isinstance(given, str):  # some templates write every value as text
-                    return self._types[name].validate_json(given)
+                if isinstance(value, str):  # some templates write every value as text
+                    return self._types[name].validate_json(value)
             raise BadCall(f"The argument '{name}' of {self.name} is wrong. {error.errors()[0]['msg']}.") from None
 
 
-def _checker(hint: Any) -> TypeAdapter[Any]:
+def _validator(hint: Any) -> TypeAdapter[Any]:
     with suppress(TypeError, RuntimeError):  # a class with a config of its own takes no other
         return TypeAdapter(hint, config=ConfigDict(allow_inf_nan=False))
     return TypeAdapter(hint)
@@ -95,13 +98,13 @@ class Toolbox:
         tools = [Tool(entry) for entry in entries]
         self._tools = {tool.name: tool for tool in tools}
         self.schemas = [tool.schema for tool in tools]
-        if twice := [tool.name for tool in tools if self._tools[tool.name] is not tool]:
-            raise UsageError(f"Two tools are called {twice[0]}. Rename one.")
+        if duplicates := [tool.name for tool in tools if self._tools[tool.name] is not tool]:
+            raise UsageError(f"Two tools are called {duplicates[0]}. Rename one.")
 
     def bound(self, call: ToolCall) -> Callable[[], Any]:
         """The tool with its arguments, ready to run."""
-        if call.fault:
-            raise BadCall(call.fault)
+        if call.error:
+            raise BadCall(call.error)
         if call.name not in self._tools:
             raise BadCall(f"There is no tool {call.name!r:.60}. There are {list(self._tools)}.")
         return self._tools[call.name].bound(call.arguments)
@@ -122,5 +125,6 @@ def _jsonable(value: Any) -> Any:
 
 def as_text(result: Any) -> str:
     with suppress(TypeError, ValueError):
-        result = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_jsonable)
+        if not isinstance(result, str):
+            result = json.dumps(result, ensure_ascii=False, default=_jsonable)
     return str(result).encode(errors="replace").decode()

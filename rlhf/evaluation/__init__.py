@@ -1,1 +1,1 @@
-"""Measuring the policy on held-out prompts."""
+"""This package measures the policy on held-out prompts."""

@@ -1,4 +1,4 @@
-"""A user's evaluator: a function that gets a `HeldOutPolicy`, and returns figures."""
+"""An evaluator is a user's function that gets a `HeldOutPolicy` and returns metrics. This loads and runs them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -20,11 +20,11 @@ from rlhf.utils.specs import name_of
 class HeldOutPolicy:
     """The weights that are being evaluated. `prompts` take the forms that the setting takes."""
 
-    def __init__(self, runner: EvaluationRunner, ask: Callable[..., Any], iteration: int, evaluator: int) -> None:
+    def __init__(self, runner: EvaluationRunner, call: Callable[..., Any], iteration: int, evaluator: int) -> None:
         self.iteration = iteration
         self._runner = runner
-        self._ask = Modes(runner.spec.policy.model).applied()(ask)  # whatever the evaluator has changed by then
-        self._next = EpisodeId(Stream.EVALUATORS, evaluator, 0)
+        self._call = Modes(runner.spec.policy.model).applied()(call)  # undoes any modes that the evaluator sets
+        self._next_id = EpisodeId(Stream.EVALUATORS, evaluator, 0)
 
     def held_out(self, name: str | None = None) -> list[dict[str, Any]]:
         """The rows of one held-out set, or of all. Each has `prompt` and its columns."""
@@ -40,10 +40,12 @@ class HeldOutPolicy:
         """A completion for each prompt. A temperature of 0 is greedy. By default, the settings are the evaluation's."""
         if not (temperature is None or temperature >= 0) or not (max_new_tokens is None or max_new_tokens > 0):
             raise UsageError("generate needs a temperature of at least 0, and max_new_tokens above 0.")
-        rows, first = _rows(prompts, "generate"), self._next
-        self._next = first._replace(number=first.number + len(rows))
-        temperature = self._runner.spec.temperature if temperature is None else temperature or None
-        episodes = self._ask("generate", rows, first, temperature, max_new_tokens) if rows else []
+        rows = _rows(prompts, "generate")
+        first = self._next_id
+        self._next_id = first._replace(number=first.number + len(rows))
+        if temperature is None:
+            temperature = self._runner.spec.temperature
+        episodes = self._call("generate", rows, first, temperature or None, max_new_tokens) if rows else []
         return [episode.completion for episode in episodes]
 
     def score(self, prompts: Any, completions: Sequence[str]) -> list[float | None]:
@@ -51,12 +53,14 @@ class HeldOutPolicy:
         rows = _rows(prompts, "score")
         if isinstance(completions, str) or [isinstance(text, str) for text in completions] != [True] * len(rows):
             raise UsageError(f"score got {len(rows)} prompts, and {completions!r:.60}. Give a string for each.")
-        return self._ask("score", rows, list(completions)) if rows else []
+        return self._call("score", rows, list(completions)) if rows else []
 
 
 def _rows(prompts: Any, method: str) -> Sequence[Any]:
     if isinstance(prompts, list):
-        return read_prompts(Texts(prompts), None, f"the prompts of {method}") if prompts else []
+        if not prompts:
+            return []
+        prompts = Texts(prompts)  # so that no text is taken for a file's name
     return read_prompts(prompts, None, f"the prompts of {method}")
 
 
@@ -79,17 +83,16 @@ def run_evaluator(evaluator: Evaluator, policy: HeldOutPolicy) -> Metrics:
     with isolated(policy._runner.spec.policy.model):
         result = evaluator(policy)
     try:
-        return _flat(result)
+        return _flattened(result)
     except (TypeError, AttributeError):
         raise UsageError(
             f"The evaluator {name_of(evaluator)} returned {result!r:.80}. Make it return a dict of names and numbers."
         ) from None
 
 
-def _flat(result: Mapping[str, Any]) -> Metrics:
-    line: Metrics = {}
+def _flattened(result: Mapping[str, Any], prefix: str = "") -> Metrics:
+    metrics: Metrics = {}
     for key, value in result.items():
-        name = str(key).removeprefix("eval/")
-        parts = {f"{name}/{part}": figure for part, figure in _flat(value).items()} if isinstance(value, dict) else None
-        line |= {name: finite(value)} if parts is None else parts
-    return line
+        name = prefix + str(key).removeprefix("eval/")
+        metrics |= _flattened(value, name + "/") if isinstance(value, dict) else {name: finite(value)}
+    return metrics

@@ -1,4 +1,4 @@
-"""The held-out sets of a run or a command: reading them, and their overlap with the training prompts."""
+"""This reads the held-out sets of a run or a command, and checks their overlap with the training prompts."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from rlhf.errors import UsageError
 log = logging.getLogger(__name__)
 
 HELD_OUT_PROMPTS = "held-out prompts"  # the name of their fingerprint
-# These begin the keys of an evaluation.
+# An evaluation's metrics begin with these words, and so would those of a set with such a name.
 TAKEN_NAMES = ("reward", "kl", "length", "turns", "tools", "text", "policy", "judge", "by")
 
 
@@ -32,7 +32,7 @@ def read_held_out(source: Any, column: str | None, setting: str, options: ReadOp
 
 
 def evaluated_rows(training: Prompts, held_out: Prompts, by_columns: bool) -> Prompts:
-    """Of what `hold_out` gave, each prompt once. The copies of a lone prompt are all that an evaluation has."""
+    """Each held-out prompt once. If there is only one prompt, `hold_out` gave `training` itself, whose copies stay."""
     return held_out[:MAX_HELD_OUT] if held_out is training else unique_prompts(held_out, by_columns)
 
 

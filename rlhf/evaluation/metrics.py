@@ -1,118 +1,106 @@
-"""Held-out episodes → figures with their intervals."""
+"""This computes an evaluation's metrics, with their confidence intervals, from its episodes."""
 
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from rlhf.config.evaluation import EvaluationSettings
-from rlhf.episode import Prompt
+from rlhf.episode import Failure, Prompt
 from rlhf.errors import UsageError, suggestion
 from rlhf.evaluation.pairing import Pairing, RowScores
 from rlhf.evaluation.statistics import estimate, interval, pass_at, score_interval, share_interval
-from rlhf.evaluation.trials import MetricNames, Trial
+from rlhf.evaluation.trials import MetricNames, Trial, grouped, valid_scores
 from rlhf.metrics.regressions import PART, WEIGHT
-from rlhf.metrics.summary import Metrics, averaged, summarise
+from rlhf.metrics.summary import Metrics, averaged, prefixed, summarise
 
-MOST_GROUPS = 100
-LONGEST_LABEL = 80  # it stands in the key of each of its group's figures
-SHARES = ("text/truncated", "text/empty")
+MAX_GROUPS = 100
+MAX_LABEL_LENGTH = 80  # a label is part of the key of each of its group's metrics
+INTERVALS = {"text/truncated": share_interval, "text/empty": share_interval}  # these metrics are proportions
 
 
 def evaluation_metrics(
     trials: Sequence[Trial], names: MetricNames, baseline: RowScores, settings: EvaluationSettings
 ) -> Metrics:
-    """Of all the sets together and, if they have names, of each."""
+    """The metrics of all the held-out sets together and, if the sets have names, of each."""
     pairings = [Pairing(trials, measure, baseline, names.parts.get(measure, 1) < 0) for measure in names.measures]
-    line = _of_one_set(trials, names, pairings, settings)
-    line |= {measure + WEIGHT: weight for measure, weight in names.parts.items()}
-    for name, own in _grouped(trials, lambda trial: trial.held_out).items():
+    metrics = _set_metrics(trials, names, pairings, settings)
+    metrics |= {measure + WEIGHT: weight for measure, weight in names.parts.items()}
+    for name, group in grouped(trials, lambda trial: trial.held_out).items():
         if name:
-            line |= {f"{name}/{key}": value for key, value in _of_one_set(own, names, pairings, settings).items()}
-    return line
+            metrics |= prefixed(name, _set_metrics(group, names, pairings, settings))
+    return metrics
 
 
-def _grouped(trials: Sequence[Trial], label: Callable[[Trial], str]) -> dict[str, list[Trial]]:
-    groups = defaultdict(list)
-    for trial in trials:
-        groups[label(trial)].append(trial)
-    return groups
-
-
-def _of_one_set(
+def _set_metrics(
     trials: Sequence[Trial], names: MetricNames, pairings: Sequence[Pairing], settings: EvaluationSettings
 ) -> Metrics:
     tokens = sum(sum(trial.episode.is_action) for trial in trials)
-    trials = [trial for trial in trials if trial.episode.ending != "budget"]
-    episodes, clusters = [trial.episode for trial in trials], [trial.cluster for trial in trials]
-    line = {_out_of_the_way(key, names): value for key, value in summarise(episodes, names.rewards).items()}
-    line |= {"tokens": tokens, "prompts": len(set(clusters))}
-    for key, lists in averaged(episodes, names.rewards).items():
-        values = [value for own in lists for value in own]
-        members = [cluster for cluster, own in zip(clusters, lists, strict=True) for _ in own]
-        method = share_interval if key in SHARES else score_interval if key.startswith("reward/") else interval
-        line |= estimate(_out_of_the_way(key, names), values, members, method)
-    for pairing in pairings:
-        line |= _of_a_measure(trials, pairing)
+    trials = [trial for trial in trials if trial.episode.ending != "budget"]  # of those, only the tokens count
+    episodes = [trial.episode for trial in trials]
+    clusters = [trial.cluster for trial in trials]
+    metrics = {_without_clash(key, names): value for key, value in summarise(episodes, names.rewards).items()}
+    metrics |= {"tokens": tokens, "prompts": len(set(clusters))}
+    for key, by_episode in averaged(episodes, names.rewards).items():
+        value_clusters = [cluster for cluster, values in zip(clusters, by_episode, strict=True) for _ in values]
+        method = score_interval if key.startswith("reward/") else INTERVALS.get(key, interval)
+        metrics |= estimate(_without_clash(key, names), list(chain(*by_episode)), value_clusters, method)
+    metrics |= _measure_metrics(trials, pairings)
     for name in names.judges:
-        line[f"judge/{name}/invalid"] = sum(not isinstance(e.scores.judges.get(name, 0.0), float) for e in episodes)
-    line |= _pass_rates(trials, settings.pass_score)
+        metrics[f"judge/{name}/invalid"] = sum(isinstance(e.scores.judges.get(name), Failure) for e in episodes)
+    metrics |= _pass_rates(trials, settings.pass_score)
     for column in settings.by:
-        line |= _by_column(trials, column, pairings)
-    return line
+        groups = grouped(trials, lambda trial: _label(trial.prompt.columns.get(column)))  # noqa: B023 (called at once)
+        for label, group in sorted(groups.items()):
+            metrics |= prefixed(f"by/{column}/{label}", {"episodes": len(group)} | _measure_metrics(group, pairings))
+    return metrics
 
 
-def _out_of_the_way(key: str, names: MetricNames) -> str:
-    """A reward may give a figure of its own under one of the names that we give it."""
+def _without_clash(key: str, names: MetricNames) -> str:
+    """Rename a metric that a reward returns under one of the names that an evaluation uses for that reward."""
     stem, _, name = key.rpartition("/")
     return f"{stem}/own_{name}" if name in ("gain", "prompts", "weight") and stem in names.parts else key
 
 
-def _by_column(trials: Sequence[Trial], column: str, pairings: Sequence[Pairing]) -> Metrics:
-    line: Metrics = {}
-    for label, group in sorted(_grouped(trials, lambda trial: _label(trial.prompt.columns.get(column))).items()):
-        found: Metrics = {"episodes": len(group)}
-        for pairing in pairings:
-            found |= _of_a_measure(group, pairing)
-        line |= {f"by/{column}/{label}/{key}": value for key, value in found.items()}
-    return line
-
-
-def _of_a_measure(trials: Sequence[Trial], pairing: Pairing) -> Metrics:
-    measure = pairing.measure
-    scored = [(score, trial.cluster) for trial in trials if (score := trial.score(measure)) is not None]
-    scores, members = [score for score, _ in scored], [cluster for _, cluster in scored]
-    risen, clusters = pairing.gains(trials)
-    gain = estimate(f"{measure}/gain", risen, clusters)
-    if measure.startswith(PART):
-        return estimate(measure, scores, members, score_interval) | gain | {f"{measure}/prompts": len(set(clusters))}
-    wins = [0.5 if change == 0 else float(change > 0) for change in risen]
-    return (
-        estimate(f"{measure}/mean", scores, members, score_interval)
-        | gain
-        | estimate(f"{measure}/win_rate", wins, clusters, share_interval)
-    )
+def _measure_metrics(trials: Sequence[Trial], pairings: Sequence[Pairing]) -> Metrics:
+    """The mean of the reward, of each of its parts and of each judge, and their gains over the baseline."""
+    metrics: Metrics = {}
+    for pairing in pairings:
+        measure = pairing.measure
+        is_part = measure.startswith(PART)
+        scores = valid_scores(trials, measure)
+        clusters = [trial.cluster for trial in trials if trial.score(measure) is not None]
+        metrics |= estimate(measure if is_part else f"{measure}/mean", scores, clusters, score_interval)
+        gains, clusters = pairing.gains(trials)
+        metrics |= estimate(f"{measure}/gain", gains, clusters)
+        if is_part:
+            metrics[f"{measure}/prompts"] = len(set(clusters))
+        else:
+            wins = [0.5 if gain == 0 else float(gain > 0) for gain in gains]
+            metrics |= estimate(f"{measure}/win_rate", wins, clusters, share_interval)
+    return metrics
 
 
 def _pass_rates(trials: Sequence[Trial], pass_score: float | None) -> Metrics:
-    """For k of 1, 2, 4 and so on, up to the fewest episodes that a row has. An invalid episode has not passed."""
-    by_row, needed = defaultdict(list), 1 if pass_score is None else pass_score
-    for trial in trials:
-        by_row[trial.row, trial.cluster].append(trial.episode.score is not None and trial.episode.score >= needed)
-    most, line = min(map(len, by_row.values()), default=0), Metrics()
-    if most >= (2 if pass_score is None else 1):
-        for k in sorted({*(2**power for power in range(most.bit_length())), most}):
-            chances = [pass_at(k, len(passed), sum(passed)) for passed in by_row.values()]
-            line |= estimate(f"pass@{k}", chances, [cluster for _, cluster in by_row], share_interval)
-    return line
+    """pass@k for k of 1, 2, 4 and so on, up to the fewest episodes that a row has. An invalid one has not passed."""
+    rows = grouped(trials, lambda trial: trial.row).values()
+    max_k = min(map(len, rows), default=0)
+    if max_k < (2 if pass_score is None else 1):
+        return {}
+    threshold = 1 if pass_score is None else pass_score
+    metrics: Metrics = {}
+    for k in sorted({*(2**power for power in range(max_k.bit_length())), max_k}):
+        chances = [pass_at(k, len(row), sum(s >= threshold for s in valid_scores(row, "reward"))) for row in rows]
+        metrics |= estimate(f"pass@{k}", chances, [row[0].cluster for row in rows], share_interval)
+    return metrics
 
 
 def _label(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     encoded = text.encode(errors="backslashreplace")  # JSON may hold half a surrogate pair, which UTF-8 cannot
-    if len(text) > LONGEST_LABEL:
-        return f"{encoded.decode()[:LONGEST_LABEL]}…{hashlib.sha256(encoded).hexdigest()[:8]}"
+    if len(text) > MAX_LABEL_LENGTH:
+        return f"{encoded.decode()[:MAX_LABEL_LENGTH]}…{hashlib.sha256(encoded).hexdigest()[:8]}"
     return encoded.decode()
 
 
@@ -125,10 +113,10 @@ def check_columns(sets: Mapping[str, Sequence[Prompt]], settings: EvaluationSett
                 f"{suggestion(column, known)} Name a column that it has, or set evaluation.by to null."
             )
         labels: set[str] = set()
-        for prompt in (prompt for prompts in sets.values() for prompt in prompts):
+        for prompt in chain(*sets.values()):
             labels.add(_label(prompt.columns.get(column)))
-            if len(labels) > MOST_GROUPS:
+            if len(labels) > MAX_GROUPS:
                 raise UsageError(
-                    f"evaluation.by names '{column}', which has over {MOST_GROUPS} values. "
-                    f"Add a column that puts them into at most {MOST_GROUPS} groups."
+                    f"evaluation.by names '{column}', which has over {MAX_GROUPS} values. "
+                    f"Add a column that puts them into at most {MAX_GROUPS} groups."
                 )

@@ -1,10 +1,10 @@
-"""One evaluation: which episodes are played. That never depends on who plays them."""
+"""The plan decides which episodes one evaluation samples. That never depends on which processes sample them."""
 
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from rlhf.config.evaluation import EvaluationSettings
 from rlhf.env.connected import ConnectedEnv
@@ -17,56 +17,56 @@ from rlhf.hooks.events import CallbackOutput
 from rlhf.metrics.summary import Metrics, joined, without_nan
 from rlhf.utils.seeding import Stream, generator
 
+HasTime = Callable[[], bool]  # under the duration `auto`: whether the evaluation may begin another round
 
-class Executor(Protocol):
-    """The processes that do an evaluation's work, as the one that directs it sees them."""
 
-    @property
-    def names(self) -> MetricNames: ...
-
-    def roll_out(
-        self, iteration: int, name: str, numbers: Sequence[int], budget: int | None
-    ) -> list[EvaluationBatch]: ...
-
-    def run_evaluators(self, iteration: int, which: Sequence[int]) -> list[Metrics]: ...
+# `execute(method, numbers, *arguments)` calls that method of `LocalExecutor`. A worker pool gives each worker a shard
+# of `numbers`, and concatenates their results.
+Execute = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class InProcessExecutor:
-    """This process, and any others that `ask` reaches."""
+class LocalExecutor:
+    """Does an evaluation's work with the policy that this process holds, whether it is a trainer or a worker."""
 
     runner: EvaluationRunner
     evaluators: Sequence[Evaluator]
-    ask: Callable[..., Any]
+    call: Callable[..., Any]  # `runner.call`, on every rank that takes part
 
-    @property
+    def execute(self, method: str, *arguments: Any) -> Any:
+        return getattr(self, method)(*arguments)
+
     def names(self) -> MetricNames:
         return self.runner.names
 
-    def roll_out(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> list[EvaluationBatch]:
-        return [self.ask("roll_out", iteration, name, numbers, budget)]
+    def roll_out(self, numbers: Sequence[int], iteration: int, name: str, budget: int | None) -> list[EvaluationBatch]:
+        return [self.call("roll_out", iteration, name, numbers, budget)]
 
-    def run_evaluators(self, iteration: int, which: Sequence[int]) -> list[Metrics]:
-        return [run_evaluator(self.evaluators[i], HeldOutPolicy(self.runner, self.ask, iteration, i)) for i in which]
+    def run_evaluators(self, numbers: Sequence[int], iteration: int) -> list[Metrics]:
+        return [run_evaluator(self.evaluators[n], HeldOutPolicy(self.runner, self.call, iteration, n)) for n in numbers]
 
 
 @dataclass
 class Measurement:
+    """The raw results of one evaluation."""
+
     names: MetricNames
+    evaluator_metrics: list[Metrics]
     trials: list[Trial] = field(default_factory=list)
     callback_outputs: list[CallbackOutput] = field(default_factory=list)
-    custom: list[Metrics] = field(default_factory=list)  # from each evaluator
     seconds: float = 0.0
+    notices: Sequence[str] = ()  # of workers that died
 
     def metrics(self, baseline: RowScores, settings: EvaluationSettings, anchor: RowScores | None = None) -> Metrics:
-        """Without the prefix `eval/`. Where the baseline has no rewards, the merit is relative to `anchor`."""
-        line = evaluation_metrics(self.trials, self.names, baseline, settings) if settings.built_in else {}
+        """The keys lack the prefix `eval/`. Where the baseline has no rewards, the merit is relative to `anchor`."""
+        metrics: Metrics = {}
         if settings.built_in:
+            metrics = evaluation_metrics(self.trials, self.names, baseline, settings)
             earlier = baseline if baseline.get("reward") else anchor or {}
-            line["reward/merit"] = Pairing(self.trials, "reward", earlier).merit()
-        for added in self.custom:
-            line = joined(line, added, "An evaluator returned")
-        return without_nan(line)
+            metrics["reward/merit"] = Pairing(self.trials, "reward", earlier).merit()
+        for added in self.evaluator_metrics:
+            metrics = joined(metrics, added, "An evaluator returned")
+        return without_nan(metrics)
 
 
 @dataclass(frozen=True)
@@ -81,26 +81,32 @@ class EvaluationPlan:
         runner: EvaluationRunner,
         evaluators: Sequence[Evaluator],
         iteration: int,
-        has_time: Callable[[], bool] | None,
+        has_time: HasTime | None,
     ) -> Measurement:
-        """Collective. Users' evaluators run on the main process alone, so they may do as they like."""
-        runtime = runner.spec.policy.runtime
-        return runtime.run_from_main(
-            lambda ask: self.measure(InProcessExecutor(runner, evaluators, ask), iteration, has_time), runner.call
+        """Collective: all ranks sample. Users' evaluators run on rank 0 alone, so they may do as they like."""
+        return runner.spec.policy.runtime.run_from_main(
+            lambda call: self.measure(
+                LocalExecutor(runner, evaluators, call).execute, runner.names, iteration, has_time
+            ),
+            runner.call,
         )
 
-    def measure(self, executor: Executor, iteration: int, has_time: Callable[[], bool] | None) -> Measurement:
-        """`has_time` is for the duration `auto`. Without it, that is each prompt once."""
-        settings, started, found = self.settings, time.perf_counter(), Measurement(executor.names)
-        found.custom = executor.run_evaluators(iteration, range(len(settings.evaluators)))
+    def measure(self, execute: Execute, names: MetricNames, iteration: int, has_time: HasTime | None) -> Measurement:
+        """Without `has_time`, the duration `auto` takes each prompt once."""
+        settings = self.settings
+        started = time.perf_counter()
+        result = Measurement(names, execute("run_evaluators", range(len(settings.evaluators)), iteration))
 
         def roll_out(name: str, numbers: Sequence[int], budget: int | None = None) -> int:
-            """Returns the tokens that it took."""
-            shares, env = executor.roll_out(iteration, name, sorted(numbers), budget), self.envs[name]
-            episodes = [episode for share in shares for episode in share.episodes]
-            found.trials += [Trial(name, env.prompts[e.prompt_index], e, env.has_environment) for e in episodes]
-            found.callback_outputs += [answer for share in shares for answer in share.callback_outputs]
-            return sum(sum(episode.is_action) for episode in episodes)
+            """Adds these episodes to the result, and returns how many tokens were sampled."""
+            env = self.envs[name]
+            tokens = 0
+            for episodes, callback_outputs in execute("roll_out", sorted(numbers), iteration, name, budget):
+                result.callback_outputs += callback_outputs
+                for episode in episodes:
+                    result.trials.append(Trial(name, env.prompts[episode.prompt_index], episode, env.has_environment))
+                    tokens += sum(episode.is_action)
+            return tokens
 
         if not settings.built_in:
             pass
@@ -114,32 +120,37 @@ class EvaluationPlan:
                     roll_out(name, self._numbers(name, 0, settings.duration))
                 else:
                     self._for_tokens(roll_out, name, settings.duration)
-        order = list(self.envs)
-        found.trials.sort(key=lambda trial: (order.index(trial.held_out), trial.episode.id))
-        found.seconds = time.perf_counter() - started
-        return found
+        result.trials.sort(key=lambda trial: (list(self.envs).index(trial.held_out), trial.episode.id))
+        result.seconds = time.perf_counter() - started
+        return result
 
     def _numbers(self, name: str, start: int, count: int) -> list[int]:
-        """Of pass after pass over the set. Their order is shuffled, since a file is often sorted by topic."""
+        """Episode numbers from repeated passes over the set. They are shuffled, as a file is often sorted by topic."""
         size = len(self.envs[name])
         rows = generator(self.seed, Stream.HELD_OUT_ORDER).permutation(size)
-        return [place // size * size + int(rows[place % size]) for place in range(start, start + count)]
+        return [position // size * size + int(rows[position % size]) for position in range(start, start + count)]
 
     def _for_tokens(self, roll_out: Callable[..., int], name: str, left: int) -> None:
-        """As many episodes at once as are sure to fit. When none is, one at a time, with what is left as its budget."""
-        env, begun, barren = self.envs[name], 0, 0
+        """Sample as many episodes at once as are sure to fit. When none is, sample one with the rest as its budget."""
+        env = self.envs[name]
         longest = env.max_new_tokens * env.max_turns
-        while left and barren < len(env):  # an environment may fail before the first token, on every row
+        begun = 0
+        empty_streak = 0  # an environment may fail before the first token, on every row
+        while left and empty_streak < len(env):
             count = max(left // longest, 1)
-            taken = roll_out(name, self._numbers(name, begun, count), left if left < longest else None)
-            left, begun, barren = left - taken, begun + count, 0 if taken else barren + count
-
-    def _while_there_is_time(self, roll_out: Callable[..., int], has_time: Callable[[], bool]) -> None:
-        """In small rounds, since the training may have to wait for the last one."""
-        begun, count = 0, max(self.batch_size // 4, 1) * max(self.settings.worker_count, 1)
-        # A greedy episode would only repeat itself.
-        limits = {name: len(env) if self.settings.greedy else sys.maxsize for name, env in self.envs.items()}
-        while begun == 0 or (begun < max(limits.values()) and has_time()):
-            for name in (name for name in limits if begun < limits[name]):
-                roll_out(name, self._numbers(name, begun, min(count, limits[name] - begun)))
+            tokens = roll_out(name, self._numbers(name, begun, count), left if left < longest else None)
+            left -= tokens
             begun += count
+            empty_streak = 0 if tokens else empty_streak + count
+
+    def _while_there_is_time(self, roll_out: Callable[..., int], has_time: HasTime) -> None:
+        """The rounds are small, since the training may have to wait for the last one."""
+        count = max(self.batch_size // 4, 1) * max(self.settings.worker_count, 1)
+        # A second greedy episode of a prompt would only repeat the first.
+        limits = {name: len(env) if self.settings.greedy else sys.maxsize for name, env in self.envs.items()}
+        for begun in range(0, max(limits.values()), count):
+            if begun and not has_time():
+                break
+            for name, limit in limits.items():
+                if begun < limit:
+                    roll_out(name, self._numbers(name, begun, min(count, limit - begun)))

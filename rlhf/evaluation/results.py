@@ -1,4 +1,4 @@
-"""A run's evaluations as lines of its log. Each is compared only with those that were measured in the same way."""
+"""This turns a run's evaluations into records of its log, and compares only those that were measured alike."""
 
 import json
 from typing import Any
@@ -6,20 +6,20 @@ from typing import Any
 from rlhf.evaluation.plan import Measurement
 from rlhf.evaluation.reward_hacking import EvaluationHistory
 from rlhf.evaluation.setup import EvaluationSetup
-from rlhf.hooks.loading import stored_entry
+from rlhf.hooks.loading import resolve, stored_entry
 from rlhf.metrics.changes import EPISODES, EVALUATORS, JUDGES, MARK, PASS_SCORE, REWARD
+from rlhf.metrics.summary import prefixed
 from rlhf.redaction import masked
 from rlhf.session.fingerprints import entry_digest
 from rlhf.session.reward_edits import what_changes
 from rlhf.session.run_logger import Record
 from rlhf.session.samples import samples_of
 from rlhf.session.session import RunSession
-from rlhf.utils import specs
 from rlhf.utils.code_identity import CodeFingerprint
 
 
 class EvaluationResults:
-    """Making it, `record_of` and `note_edits` are collective."""
+    """Collective: every rank must call the constructor, `record_of` and `note_edits`."""
 
     def __init__(self, setup: EvaluationSetup, overlap: int, session: RunSession) -> None:
         """`overlap` is how many held-out prompts are also trained on."""
@@ -34,7 +34,8 @@ class EvaluationResults:
     def record_of(self, iteration: int, measurement: Measurement) -> Record:
         session = self.session
         history = self._history
-        # In an attempt, since an evaluator's metrics may be refused.
+        session.health.unwritten.extend(measurement.notices)
+        # An evaluator's metrics may be refused. Inside an attempt, the run can still be saved after that.
         metrics = session.runtime.attempt_locally(
             lambda: measurement.metrics(history.baseline, self.settings, history.anchor)
         )
@@ -48,11 +49,10 @@ class EvaluationResults:
         for name in self.setup.plan.envs:
             episodes = [trial.episode for trial in measurement.trials if trial.held_out == name]
             samples += samples_of(episodes, "eval", self.setup.source.tokenizer, name)
-        line = {f"eval/{key}": value for key, value in metrics.items()}
-        return Record(line | {"time/evaluation": measurement.seconds}, samples)
+        return Record(prefixed("eval", metrics) | {"time/evaluation": measurement.seconds}, samples)
 
     def note_edits(self, edited: list[str], reward_names: list[str]) -> None:
-        """On a resume, see to it that nothing measured so far is compared with what edited code will measure.
+        """On a resume, make sure that nothing measured so far is compared with what edited code will measure.
 
         `edited` are the names of the fingerprints that have changed.
         """
@@ -79,7 +79,7 @@ class EvaluationResults:
     def _evaluator_digests(self) -> list[str]:
         digests = []
         for entry in self.settings.evaluators:
-            code = CodeFingerprint(specs.load(entry.spec, "evaluator") if isinstance(entry.spec, str) else entry.spec)
+            code = CodeFingerprint(resolve(entry.spec, "evaluator"))
             self.session.folder.on_close.append(code.run_has_ended)
             digests.append(entry_digest(masked(stored_entry(entry)), code.digest))
         return digests

@@ -1,7 +1,8 @@
-"""What an evaluation asks of a model. It is the same in the training processes and in a worker."""
+"""The runner samples and scores for an evaluation. It is the same in the training processes and in a worker."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 from rlhf.env.connected import ConnectedEnv
@@ -36,28 +37,26 @@ class EvaluationRunner:
     @property
     def names(self) -> MetricNames:
         spec = self.spec
-        rewards = spec.scorer.names if spec.scorer else []
-        judges = spec.judges.names if spec.judges else []
-        weights = [reward.entry.weight for reward in spec.scorer.rewards] if spec.scorer else []
+        weights = {reward.name: reward.entry.weight for reward in spec.scorer.rewards} if spec.scorer else {}
         if spec.env.has_environment:
-            return MetricNames([*rewards, ENVIRONMENT], judges, [*weights, 1.0])
-        return MetricNames(rewards, judges, weights)
+            weights[ENVIRONMENT] = 1.0
+        return MetricNames(list(weights), spec.judges.names if spec.judges else [], list(weights.values()))
 
     def roll_out(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> EvaluationBatch:
-        """These episodes of the held-out set `name`. Episode n of a set of P prompts is of the row n mod P."""
+        """Sample these episodes of the held-out set `name`. Episode n of a set of P prompts uses row n mod P."""
         spec = self.specs[name]
         index = list(self.specs).index(name)
-        fresh = [spec.env.reset(n % len(spec.env), id=EpisodeId(Stream.EVALUATION, index, n)) for n in numbers]
-        return self._in_batches(spec, fresh, lambda: EventDispatcher(self.callbacks, iteration, True, name), budget)
+        episodes = [spec.env.reset(n % len(spec.env), id=EpisodeId(Stream.EVALUATION, index, n)) for n in numbers]
+        return self._in_batches(spec, episodes, lambda: EventDispatcher(self.callbacks, iteration, True, name), budget)
 
     def generate(
         self, prompts: Sequence[Prompt], first: EpisodeId, temperature: float | None, max_new_tokens: int | None
     ) -> list[Episode]:
-        """They go through the connectors, but no callback is told of them, and nothing scores them."""
+        """Sample for an evaluator. The connectors apply, but no callback is called, and nothing is scored."""
         env = self._env(prompts, max_new_tokens)
-        fresh = [env.reset(row, id=first._replace(number=first.number + row)) for row in range(len(env))]
+        episodes = [env.reset(row, id=first._replace(number=first.number + row)) for row in range(len(env))]
         spec = replace(self.spec, env=env, temperature=temperature, scorer=None)
-        return self._in_batches(spec, fresh, lambda: EventDispatcher(CallbackSetup(), 0, True), None).episodes
+        return self._in_batches(spec, episodes, lambda: EventDispatcher(CallbackSetup(), 0, True), None).episodes
 
     def score(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> list[float | None]:
         env = self._env(prompts, None)
@@ -66,28 +65,27 @@ class EvaluationRunner:
 
         def local_scores() -> list[float | None]:
             scorer.check_columns(prompts[0].columns)
-            episodes = [
-                env.with_completion(row, completions[row]) for row in runtime.local_share(range(len(env)), lambda _: 1)
-            ]
+            rows = runtime.local_share(range(len(env)), lambda _: 1)
+            episodes = [env.with_completion(row, completions[row]) for row in rows]
             return [scores.score for scores in scorer.score(episodes)]
 
         with scorer.ready():
-            return [score for share in runtime.attempt(local_scores) for score in share]
+            return list(chain(*runtime.attempt(local_scores)))
 
     def _env(self, prompts: Sequence[Prompt], max_new_tokens: int | None) -> ConnectedEnv:
-        """It is made in an attempt, so that the run can be saved if a prompt is refused."""
+        """The environment is made inside an attempt, so that the run can be saved if a prompt is refused."""
         return self.spec.policy.runtime.attempt_locally(lambda: self.make_env(prompts, max_new_tokens))
 
     def _in_batches(
-        self, spec: RolloutSpec, fresh: list[Episode], events: Callable[[], EventDispatcher], budget: int | None
+        self, spec: RolloutSpec, episodes: list[Episode], events: Callable[[], EventDispatcher], budget: int | None
     ) -> EvaluationBatch:
         result = EvaluationBatch([], [])
-        for start in range(0, len(fresh), self.batch_size):
-            rollout = RolloutRunner(spec, events()).run(fresh[start : start + self.batch_size], budget)
+        for start in range(0, len(episodes), self.batch_size):
+            rollout = RolloutRunner(spec, events()).run(episodes[start : start + self.batch_size], budget)
             result.episodes.extend(rollout.episodes)
             result.callback_outputs.extend(rollout.callback_outputs)
         return result
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """The main process names the method, and every process runs it."""
+        """Rank 0 names the method, and every rank runs it."""
         return getattr(self, method)(*arguments)

@@ -1,19 +1,21 @@
-"""When a run is evaluated, and by which processes. Results go to the session."""
+"""The scheduler decides when a run is evaluated, and by which processes. It hands the results to the session."""
 
 import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from rlhf.evaluation.plan import Measurement
+from rlhf.evaluation.plan import HasTime, Measurement
 from rlhf.evaluation.results import EvaluationResults
 from rlhf.evaluation.runner import EvaluationRunner
 from rlhf.evaluation.setup import EvaluationSetup
@@ -26,6 +28,7 @@ from rlhf.utils.daemon_executor import in_background
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class EvaluationScheduler:
     """Every method but `close` is collective. Each does only what is due and not done, so a run may stop anywhere.
 
@@ -33,21 +36,15 @@ class EvaluationScheduler:
     the workers have at most one at a time.
     """
 
-    def __init__(
-        self,
-        setup: EvaluationSetup,
-        runner: EvaluationRunner,
-        workers: EvaluationWorkers | None,  # only the main process has them
-        results: EvaluationResults,
-        session: RunSession,
-    ) -> None:
-        self.setup = setup
-        self.runner = runner
-        self.workers = workers
-        self.results = results
-        self.session = session
-        self.settings = setup.config.evaluation
-        self.pending: int | None = None  # the iteration that the workers are to evaluate, or are evaluating
+    setup: EvaluationSetup
+    runner: EvaluationRunner
+    workers: EvaluationWorkers | None  # only rank 0 has them
+    results: EvaluationResults
+    session: RunSession
+    pending: int | None = None  # the iteration that the workers are to evaluate, or are evaluating
+
+    def __post_init__(self) -> None:
+        self.settings = self.setup.config.evaluation
         self._future: Future[Measurement] | None = None
         self._step_is_over = threading.Event()
 
@@ -57,9 +54,9 @@ class EvaluationScheduler:
             self._evaluate_now(iteration)
 
     def between_iterations(self) -> None:
-        """Run a blocking evaluation that is missing, as that of the untrained model is. Or attend to a parallel one."""
+        """Run a blocking evaluation that is missing, such as the untrained model's. Or keep a parallel one going."""
         if self.settings.parallel and self.settings.every:
-            self._attend_to_workers()
+            self._advance_parallel()
             return
         self._give_up("evaluation is no longer parallel")
         if self._is_missing():
@@ -83,32 +80,33 @@ class EvaluationScheduler:
                     self._start_workers(iteration, snapshot, has_time)
                     measurement = cast(Measurement, self._result_of_workers(wait=True))
                 else:
-                    with self._leaving_no_trace():
-                        evaluators = self.setup.hooks.evaluators
-                        measurement = self.setup.plan.measure_in_process(self.runner, evaluators, iteration, has_time)
+                    with self._preserving_state():
+                        measurement = self.setup.plan.measure_in_process(
+                            self.runner, self.setup.hooks.evaluators, iteration, has_time
+                        )
                 record = self.results.record_of(iteration, measurement)
         session.record_evaluation(iteration, record)
 
     @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _preserving_state(self) -> Iterator[None]:
         """Rewards and connectors may keep state, and draw from the global generators. Training must not see that."""
         device = self.session.runtime.device
         connectors = self.setup.hooks.connectors
-        of_connectors = state.dump(connectors)
-        of_python = random.getstate()
-        of_numpy = np.random.get_state()
+        connector_states = state.dump(connectors)
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         try:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 yield
         finally:
-            state.restore(connectors, of_connectors)
-            random.setstate(of_python)
-            np.random.set_state(of_numpy)
+            state.restore(connectors, connector_states)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
-    def _attend_to_workers(self) -> None:
+    def _advance_parallel(self) -> None:
         session = self.session
         was_running = self._future is not None
-        self._start_pending()  # a resumed run has one that is not running
+        self._start_pending()  # a resumed run may have a pending evaluation that is not running yet
         if was_running or self._is_missing():
             self._collect(wait=self._is_missing())  # the training waits, so that snapshots cannot pile up
         if self._is_missing():
@@ -146,7 +144,7 @@ class EvaluationScheduler:
             self.session.record_evaluation(iteration, record)
 
     def _give_up(self, why: str) -> None:
-        """Forget a pending evaluation. That of the weights at hand can be made again."""
+        """Forget a pending evaluation. One of the current weights can be run again, so it needs no warning."""
         if self.pending not in (None, self.session.iteration):
             text = f"The evaluation of iteration {self.pending} is left out: {why}."
             self.session.health.warn({f"lost {self.pending}": text})
@@ -155,40 +153,24 @@ class EvaluationScheduler:
     def check_snapshot(self) -> None:
         """On a resume, give up a pending evaluation whose checkpoint is damaged."""
         snapshot = self.session.checkpoints.pinned
-        is_unchecked = snapshot is not None and snapshot != self.session.setup.checkpoint
-        if is_unchecked and (
-            damage := self.session.runtime.on_main(lambda: checkpoint_format.damage(cast(Path, snapshot)))
-        ):
+        if snapshot is None or snapshot == self.session.setup.checkpoint:  # the resume has checked that one
+            return
+        if damage := self.session.runtime.on_main(lambda: checkpoint_format.damage(snapshot)):
             self._give_up(f"its checkpoint is damaged ({damage})")
 
-    def _start_workers(self, iteration: int, snapshot: Path | None, has_time: Callable[[], bool] | None) -> None:
-        self._future = Future()
+    def _start_workers(self, iteration: int, snapshot: Path | None, has_time: HasTime | None) -> None:
+        self._future = Future()  # on the other ranks, this only marks that an evaluation is running
         if self.workers:
             pool = self.workers.workers()
-
-            def measure() -> Measurement:
-                pool.wait_until_ready()
-                pool.snapshot = snapshot
-                return self.setup.plan.measure(pool, iteration, has_time)
-
-            self._future = in_background(measure)
+            self._future = in_background(partial(pool.measure, self.setup.plan, snapshot, iteration, has_time))
 
     def _result_of_workers(self, wait: bool) -> Measurement | None:
+        """Every rank gets rank 0's measurement or its exception, or None if the workers are not done."""
         future = self._future
-
-        def poll() -> tuple[Measurement, list[str]] | None:
-            if self.workers is None or future is None or not (wait or future.done()):
-                return None
-            return future.result(), self.workers.workers().notices
-
-        outcome = self.session.runtime.attempt(poll)[0]
-        if outcome is None:
-            return None
-        measurement, notices = outcome
-        self.session.health.unwritten.extend(notices)
-        if self.workers:
-            self.workers.workers().notices.clear()
-        self._future = None
+        poll = future.result if self.workers and future and (wait or future.done()) else lambda: None
+        measurement = self.session.runtime.attempt(poll)[0]
+        if measurement:
+            self._future = None
         return measurement
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""From settings to what an evaluation runs on. Training, its workers and `rlhf evaluate` all set it up here."""
+"""This builds what an evaluation runs on from the settings, for training, its workers and `rlhf evaluate` alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,6 +35,8 @@ from rlhf.runtime.processes import Runtime
 
 @dataclass(frozen=True)
 class Hooks:
+    """The user's objects that the settings name, loaded."""
+
     callbacks: list[Callback]
     connectors: list[Connector]
     evaluators: list[Evaluator]
@@ -64,17 +66,20 @@ class EvaluationSetup:
     """A model's files, the hooks and the held-out sets: all that an evaluation needs but the weights."""
 
     def __init__(self, config: Config, hooks: Hooks, held_out: HeldOut, trains: bool = True) -> None:
-        masked(settings_with_keywords(dict(config)))  # an evaluation worker has yet to learn of the secrets
-        self.config, self.hooks, self.source = config, hooks, ModelSource(config, trains)
-        known, evaluation = self.source.vocabulary_size, config.evaluation
-        if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < known]:
+        masked(settings_with_keywords(dict(config)))  # registers the secrets, which a worker does not know yet
+        self.config = config
+        self.hooks = hooks
+        self.source = ModelSource(config, trains)
+        evaluation = config.evaluation
+        if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < self.source.vocabulary_size]:
             raise UsageError(f"stop has the token id {outside[0]}, which the model does not have. Remove it.")
         self._stops = [*config.stop, *self.source.stop_ids()]
-        self._new_tokens = evaluation.max_new_tokens or config.max_new_tokens
-        if evaluation.unit == "tokens" and isinstance(count := evaluation.duration, int) and count < self._new_tokens:
+        self._max_new_tokens = evaluation.max_new_tokens or config.max_new_tokens
+        count = evaluation.duration
+        if evaluation.unit == "tokens" and isinstance(count, int) and count < self._max_new_tokens:
             raise UsageError(
                 f"evaluation.duration is {count} tokens, in which no episode is sure to end. "
-                f"Raise it to at least max_new_tokens ({self._new_tokens})."
+                f"Raise it to at least max_new_tokens ({self._max_new_tokens})."
             )
         check_columns(held_out, evaluation)
         envs = {name: self.env(prompts) for name, prompts in held_out.items()}
@@ -85,31 +90,33 @@ class EvaluationSetup:
     ) -> ConnectedEnv:
         source = self.source
         turns = self.config if with_environment else self.config.model_copy(update={"environment": None})
-        kind = partial(DialogueEnv, turns=turns) if turns.has_turns else ConnectedEnv
+        make_env = partial(DialogueEnv, turns=turns) if turns.has_turns else ConnectedEnv
         options = {name: getattr(self.config, name) for name in EnvSettings.model_fields}
-        options |= {"stop": self._stops, "max_new_tokens": max_new_tokens or self._new_tokens}
+        options |= {"stop": self._stops, "max_new_tokens": max_new_tokens or self._max_new_tokens}
         options["context_length"] = source.context_length
-        return kind(source.tokenizer, prompts, self.hooks.connectors, source.vocabulary_size, **options)
+        return make_env(source.tokenizer, prompts, self.hooks.connectors, source.vocabulary_size, **options)
 
     def scorers(self, training: Sequence[Prompt], runtime: Runtime, with_judges: bool) -> tuple[Scorer, Scorer | None]:
-        """The reward, and any judges."""
-        config, envs = self.config, list(self.plan.envs.values())
+        """Returns the scorer of the rewards, and that of the judges if there are any."""
+        config = self.config
+        envs = list(self.plan.envs.values())
+        held_out = [env.prompts for env in envs]
 
-        def scorer(entries: list[RewardEntry], data_sets: list[Sequence[Prompt]]) -> Scorer:
-            settings = config.model_copy(update={"reward": entries})
-            options = (
+        def load(entries: list[RewardEntry], *data_sets: Sequence[Prompt]) -> Scorer:
+            scorer = Scorer(
+                config.model_copy(update={"reward": entries}),
                 envs[0].chat,
                 runtime.tokens_per_micro_batch(config.micro_batch_tokens),
                 config.trust_remote_code,
                 runtime,
+                self.source.tokenizer.decode,
+                config.system_prompt,
             )
-            made = Scorer(settings, *options, self.source.tokenizer.decode, config.system_prompt)
-            made.adapt_to(data_sets)
-            return made
+            scorer.adapt_to(list(filter(None, data_sets)))
+            return scorer
 
-        held_out: list[Sequence[Prompt]] = [env.prompts for env in envs]
-        reward, judges = scorer(config.reward, [*filter(None, [training]), *held_out]), config.evaluation.judges
-        return reward, scorer(judges, held_out) if judges and with_judges else None
+        judges = config.evaluation.judges
+        return load(config.reward, training, *held_out), load(judges, *held_out) if judges and with_judges else None
 
     def runner(
         self, policy: Policy, engine: Engine, reference: Reference | None, scorer: Scorer | None, judges: Scorer | None

@@ -1,52 +1,53 @@
-"""95% intervals for a mean, and pass@k."""
+"""This computes cluster-robust confidence intervals for a mean, and pass@k."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
-from rlhf.metrics.summary import Metrics
-from rlhf.metrics.summary import mean as mean_of
+from rlhf.metrics.summary import Metrics, mean
 
 # On the side of its long tail, an interval is longer than the t-interval's half by at most this factor.
-MOST_STRETCH = 1.5
-FEWEST_FOR_TWO_VALUES = 20  # in a smaller sample, a score that can take many may well show only two
+MAX_STRETCH = 1.5
+MIN_SAMPLES_FOR_BINARY = 20  # in a smaller sample, a score that can take many may well show only two
 TAIL_WEIGHT = 1.25  # a sample's skewness is too low on average, most of all when its mean is
 
 
 def interval(
     values: Sequence[float], clusters: Sequence[Hashable], share: bool = False, level: float = 0.95
 ) -> tuple[float, float] | None:
-    """For the mean of the values. Those of one cluster may be alike. It takes two clusters that differ.
+    """An interval for the mean of values that may be correlated within a cluster. It takes two clusters that differ.
 
     `share` says that the values are from 0 to 1 by their nature, and are mostly one or the other.
     """
     numbers: dict[Hashable, int] = {}
     members = [numbers.setdefault(cluster, len(numbers)) for cluster in clusters]
-    if (count := len(numbers)) < 2:
+    count = len(numbers)
+    if count < 2:
         return None
     sample = np.asarray(values, dtype=np.float64)
-    mean, t = float(sample.mean()), float(stdtrit(count - 1, (1 + level) / 2))
-    pulls = np.bincount(members, sample - mean) / len(sample)  # each cluster's part of the mean's error
-    size = float(np.linalg.norm(pulls))
-    error = size * math.sqrt(count / (count - 1))
+    centre = float(sample.mean())
+    t = float(stdtrit(count - 1, (1 + level) / 2))
+    residuals = np.bincount(members, sample - centre) / len(sample)  # each cluster's part of the mean's error
+    norm = float(np.linalg.norm(residuals))
+    error = norm * math.sqrt(count / (count - 1))
     if share:
-        trials = mean * (1 - mean) / error**2 if error > 1e-9 else count
-        return _wilson(mean, trials, t)
-    if error <= 1e-14 * abs(mean):  # a rare outcome that has not been seen may be of any size
+        effective_size = centre * (1 - centre) / error**2 if error > 1e-9 else count
+        return _wilson(centre, effective_size, t)
+    if error <= 1e-14 * abs(centre):  # a rare outcome that has not been seen may be of any size
         return None
     # A sample that lacks the long tail has both a low mean and a low spread. So the variance is taken to grow with the
     # mean, at the rate that the skewness gives, as it does in Wilson's interval. The short side stays the t-interval's.
-    tilt = TAIL_WEIGHT * t * float(((pulls / size) ** 3).sum()) / 2
-    stretch = min(abs(tilt) + math.hypot(1, tilt), MOST_STRETCH)
+    tilt = TAIL_WEIGHT * t * float(((residuals / norm) ** 3).sum()) / 2
+    stretch = min(abs(tilt) + math.hypot(1, tilt), MAX_STRETCH)
     below, above = (1, stretch) if tilt > 0 else (stretch, 1)
-    return mean - below * t * error, mean + above * t * error
+    return centre - below * t * error, centre + above * t * error
 
 
-def share_interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[float, float] | None:
-    return interval(values, clusters, share=True)
+share_interval = partial(interval, share=True)
 
 
 def score_interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tuple[float, float] | None:
@@ -54,7 +55,7 @@ def score_interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tup
     seen = set(values)
     if seen <= {0, 1}:
         return share_interval(values, clusters)
-    if len(seen) != 2 or len(values) < FEWEST_FOR_TWO_VALUES:
+    if len(seen) != 2 or len(values) < MIN_SAMPLES_FOR_BINARY:
         return interval(values, clusters)
     low, high = sorted(seen)
     bounds = share_interval([value == high for value in values], clusters)
@@ -65,15 +66,15 @@ def estimate(
     key: str, values: Sequence[float], clusters: Sequence[Hashable], method: Callable[..., Any] = interval
 ) -> Metrics:
     low, high = method(values, clusters) or (None, None)
-    return {key: mean_of(values), f"{key}_low": low, f"{key}_high": high}
+    return {key: mean(values), f"{key}_low": low, f"{key}_high": high}
 
 
 def _wilson(share: float, trials: float, t: float) -> tuple[float, float]:
     """Wilson (1927). Unlike the t-interval, it is not empty when nothing, or everything, succeeds."""
-    pull = t * t / trials
-    middle = (share + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * share * (1 - share) + pull * pull / 4) / (1 + pull)
-    return max(min(middle - reach, share), 0.0), min(max(middle + reach, share), 1.0)
+    shrinkage = t * t / trials
+    middle = (share + shrinkage / 2) / (1 + shrinkage)
+    half_width = math.sqrt(shrinkage * share * (1 - share) + shrinkage * shrinkage / 4) / (1 + shrinkage)
+    return max(min(middle - half_width, share), 0.0), min(max(middle + half_width, share), 1.0)
 
 
 def pass_at(k: int, attempts: int, passed: int) -> float:

@@ -1,7 +1,7 @@
-"""Held-out episodes, and what is measured of them."""
+"""A trial is a held-out episode with its prompt. A measure is what is scored of it: the reward, a part or a judge."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rlhf.episode import Episode, Failure, Prompt
@@ -28,31 +28,50 @@ class Trial(NamedTuple):
         return content if isinstance(content, str) else json.dumps(content, default=str)
 
     def outcome(self, measure: str) -> float | Failure | None:
-        """None where the measure does not apply."""
+        """The measure's score or its failure, or None where the measure does not apply."""
         episode = self.episode
         if measure == "reward":
-            found: float | Failure | None = episode.failure or episode.score
+            outcome: float | Failure | None = episode.failure or episode.score
         elif measure.startswith(PART):
-            found = episode.parts.get(measure.removeprefix(PART), episode.failure)
+            outcome = episode.parts.get(measure.removeprefix(PART), episode.failure)
         elif episode.ending == "failure":  # no judge was asked
-            found = episode.failure
+            outcome = episode.failure
         else:
-            found = episode.scores.judges.get(measure.removeprefix("judge/"))
-        return None if found == NONE_APPLIES else found
+            outcome = episode.scores.judges.get(measure.removeprefix("judge/"))
+        return None if outcome == NONE_APPLIES else outcome
 
     def score(self, measure: str) -> float | None:
-        found = self.outcome(measure)
-        return None if isinstance(found, Failure) else found
+        outcome = self.outcome(measure)
+        return None if isinstance(outcome, Failure) else outcome
+
+
+def valid_scores(trials: Sequence[Trial], measure: str) -> list[float]:
+    return [score for trial in trials if (score := trial.score(measure)) is not None]
+
+
+def count_blamed(trials: Sequence[Trial], measure: str) -> int:
+    """How many have a failure that the policy may have caused."""
+    outcomes = (trial.outcome(measure) for trial in trials)
+    return sum(isinstance(outcome, Failure) and not outcome.blameless for outcome in outcomes)
+
+
+def grouped(trials: Sequence[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(key(trial), []).append(trial)
+    return groups
 
 
 class MetricNames(NamedTuple):
+    """The names of a run's rewards and judges, from which the keys of their metrics are made."""
+
     rewards: Sequence[str] = ()
     judges: Sequence[str] = ()
     weights: Sequence[float] = ()  # of the rewards
 
     @property
     def parts(self) -> dict[str, float]:
-        """Each reward's measure → its weight. A lone reward is the total."""
+        """Each reward's measure → its weight. A lone reward is the total, and has no part."""
         if len(self.rewards) < 2:
             return {}
         return {PART + name: weight for name, weight in zip(self.rewards, self.weights, strict=True)}

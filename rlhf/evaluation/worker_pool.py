@@ -1,70 +1,76 @@
-"""The evaluation workers as a crew: each gets an equal share, and one that dies is replaced."""
+"""The pool gives each evaluation worker an equal share of the work, and replaces one that dies."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 from rlhf.errors import TrainingError
-from rlhf.evaluation.runner import EvaluationBatch
+from rlhf.evaluation.plan import EvaluationPlan, HasTime, Measurement
 from rlhf.evaluation.trials import MetricNames
-from rlhf.metrics.summary import Metrics
 from rlhf.runtime.worker import Died, Worker
 from rlhf.utils.daemon_executor import in_background
 
 log = logging.getLogger(__name__)
 
-MOST_DEATHS = 3  # over one piece of work
+MAX_DEATHS = 3  # of a worker over one request
 
 
 class WorkerPool:
-    """Each of `builders` makes, in its worker, what is then called with `(snapshot, method, *arguments)`."""
+    """Runs one evaluation at a time in its workers. A closed pool stays closed, so nothing restarts its workers."""
 
-    def __init__(self, builders: Sequence[Callable[[], Callable[..., Any]]], threads: int) -> None:
-        self.snapshot: Path | None = None  # the checkpoint to evaluate, or None for the untrained model
-        self.notices: list[str] = []
-        self.names = MetricNames()
-        self._workers = [Worker(builder, threads) for builder in builders]
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self._workers = workers
+        self._snapshot: Path | None = None  # the checkpoint to evaluate, or None for the untrained model
+        self._notices: list[str] = []
         self._closed = False
-        self._ready = in_background(lambda: self._each([("names",)] * len(self._workers))[0])
+        # A worker loads its model at its first request, so send one now.
+        self._ready = in_background(partial(self._gather, [("names",)] * len(workers)))
 
-    def wait_until_ready(self) -> None:
-        self.names = self._ready.result()
+    def wait_until_ready(self) -> MetricNames:
+        """Returns the names of the rewards and judges that the workers have loaded."""
+        return self._ready.result()[0]
 
-    def roll_out(self, iteration: int, name: str, numbers: Sequence[int], budget: int | None) -> list[EvaluationBatch]:
-        answers = self._each([("roll_out", iteration, name, share, budget) for share in self._shares(numbers)])
-        return [played for answer in answers for played in answer]
-
-    def run_evaluators(self, iteration: int, which: Sequence[int]) -> list[Metrics]:
-        answers = self._each([("run_evaluators", iteration, share) for share in self._shares(which)])
-        return [metrics for answer in answers for metrics in answer]
+    def measure(
+        self, plan: EvaluationPlan, snapshot: Path | None, iteration: int, has_time: HasTime | None
+    ) -> Measurement:
+        names = self.wait_until_ready()
+        self._snapshot = snapshot
+        measurement = plan.measure(self._execute, names, iteration, has_time)
+        measurement.notices = self._notices
+        self._notices = []
+        return measurement
 
     def close(self) -> None:
         self._closed = True
         for worker in self._workers:
             worker.close()
 
-    def _shares(self, items: Sequence[int]) -> list[Sequence[int]]:
-        count = min(len(self._workers), len(items))
-        return [items[len(items) * place // count : len(items) * (place + 1) // count] for place in range(count)]
+    def _execute(self, method: str, numbers: Sequence[int], *arguments: Any) -> list[Any]:
+        """Call the method in each worker with a shard of `numbers`, and concatenate the results."""
+        count = min(len(self._workers), len(numbers))
+        starts = [len(numbers) * index // count for index in range(count)]
+        requests = [(method, numbers[start:end], *arguments) for start, end in pairwise([*starts, None])]
+        return list(chain(*self._gather(requests)))
 
-    def _each(self, requests: Sequence[tuple[Any, ...]]) -> list[Any]:
-        answers = [in_background(partial(self._ask, self.snapshot, *numbered)) for numbered in enumerate(requests)]
-        return [answer.result() for answer in answers]
+    def _gather(self, requests: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """The n-th request goes to the n-th worker, and all of them run at once."""
+        futures = [in_background(partial(self._call, index, *request)) for index, request in enumerate(requests)]
+        return [future.result() for future in futures]
 
-    def _ask(self, snapshot: Path | None, number: int, request: tuple[Any, ...]) -> Any:
-        worker = self._workers[number]
-        for _ in range(MOST_DEATHS):
+    def _call(self, index: int, *request: Any) -> Any:
+        for _ in range(MAX_DEATHS):
             try:
-                return worker.call(snapshot, *request)
+                return self._workers[index].call(self._snapshot, *request)
             except Died as death:
                 if self._closed:
                     raise
                 how = str(death)
-                self.notices.append(f"Evaluation worker {number} {how}. A new one does its work again.")
-                log.warning(self.notices[-1])
+                self._notices.append(f"Evaluation worker {index} {how}. A new one does its work again.")
+                log.warning(self._notices[-1])
         raise TrainingError(
-            f"Evaluation worker {number} has died {MOST_DEATHS} times over the same work; the last time it {how}. If "
+            f"Evaluation worker {index} has died {MAX_DEATHS} times over the same work; the last time it {how}. If "
             "memory ran out, set evaluation.devices, or lower evaluation.workers or sampler_memory_gb."
         )

@@ -1,12 +1,13 @@
-"""What an evaluation worker is given, and how it makes a checkpoint's policy from that."""
+"""This starts the evaluation workers, and rebuilds a checkpoint's policy inside each of them."""
 
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import cloudpickle
 import torch
@@ -14,10 +15,9 @@ import torch
 from rlhf.config.base import as_list
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config
-from rlhf.data.held_out import HeldOut
 from rlhf.episode import Prompt
 from rlhf.errors import UsageError, brief
-from rlhf.evaluation.plan import InProcessExecutor
+from rlhf.evaluation.plan import LocalExecutor
 from rlhf.evaluation.setup import EvaluationSetup, Hooks
 from rlhf.evaluation.worker_pool import WorkerPool
 from rlhf.hooks import state
@@ -30,100 +30,106 @@ from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.optim.optimizer import load_trained_weight
 from rlhf.runtime import gpu_affinity, hardware
 from rlhf.runtime.processes import Runtime
+from rlhf.runtime.worker import Worker
 from rlhf.storage import checkpoint_format
 from rlhf.utils.specs import name_of
 
 log = logging.getLogger(__name__)
 
+# A worker does not use these settings, and they may hold objects that are large or cannot be pickled.
+TRAINING_ONLY = {
+    "prompts": [],
+    "eval_prompts": None,
+    "report_to": [],
+    "critic": CriticSettings(),
+    "algorithm": "ppo",
+    "engine": "local",
+}
 
-class EvaluationWorkers:
-    """Make it before the model is changed. After `close`, `workers` starts them again."""
+
+class EvaluationWorkers(AbstractContextManager["EvaluationWorkers"]):
+    """Starts the worker pool, and keeps what it takes to start another after `close`.
+
+    Make it before the trainer changes the model, since a model that was given as an object is copied now.
+    """
 
     def __init__(self, setup: EvaluationSetup, training: Sequence[Prompt], runtime: Runtime) -> None:
         config = setup.config
-        count = config.evaluation.worker_count
         named = [hardware.named_device(name, "evaluation.devices") for name in config.evaluation.devices]
-        self._devices = [named[number % len(named)] if named else runtime.device for number in range(count)]
-        self._threads = _threads(config, runtime, sum(device.type == "cpu" for device in self._devices))
-        self._brief = _brief(setup, training)
-        self._workers: WorkerPool | None = None
+        devices = list(islice(cycle(named or [runtime.device]), config.evaluation.worker_count))
+        self._threads = _threads_per_worker(config, runtime, sum(device.type == "cpu" for device in devices))
+        build = partial(_WorkerHandler, _pickle_inputs(setup, training), self._threads, "LOCAL_RANK" in os.environ)
+        self._builders = [partial(build, device) for device in devices]
+        self._pool: WorkerPool | None = None
         self.workers()
 
     def workers(self) -> WorkerPool:
-        if self._workers is None:
-            builder = partial(_Evaluating, self._brief, threads=self._threads, is_launched="LOCAL_RANK" in os.environ)
-            builders = [partial(builder, device) for device in self._devices]
-            self._workers = WorkerPool(builders, self._threads)
-        return self._workers
+        """The running pool. One is started if there is none."""
+        if self._pool is None:
+            self._pool = WorkerPool([Worker(builder, self._threads) for builder in self._builders])
+        return self._pool
 
     def close(self) -> None:
-        if self._workers:
-            self._workers.close()
-        self._workers = None
-
-    def __enter__(self) -> Self:
-        return self
+        if self._pool:
+            self._pool.close()
+        self._pool = None
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-def _threads(config: Config, runtime: Runtime, on_cpus: int) -> int:
-    """The training keeps its threads, since their number changes its rounding."""
-    cores, beside = hardware.cores(), config.evaluation.parallel and runtime.device.type == "cpu"
-    taken = torch.get_num_threads() * runtime.local_size if beside else 0
+def _threads_per_worker(config: Config, runtime: Runtime, cpu_workers: int) -> int:
+    """The workers get the cores that are left. Training keeps its threads, since their number changes its rounding."""
+    cores = hardware.cores()
+    shares_cpu = config.evaluation.parallel and runtime.device.type == "cpu"
+    taken = torch.get_num_threads() * runtime.local_size if shares_cpu else 0
     threads = config.cpu_threads or max((cores - taken) // config.evaluation.worker_count, 1)
-    if on_cpus and taken > runtime.local_size and taken + on_cpus * threads > cores:
+    if cpu_workers and taken > runtime.local_size and taken + cpu_workers * threads > cores:
         log.warning(
-            f"The training's {taken} threads and the evaluation's {on_cpus * threads} share {cores} cores, which slows "
-            "both. Lower cpu_threads."
+            f"The training's {taken} threads and the evaluation's {cpu_workers * threads} share {cores} cores, which "
+            "slows both. Lower cpu_threads."
         )
     return threads
 
 
-def _brief(setup: EvaluationSetup, training: Sequence[Prompt]) -> bytes:
-    """Specs travel as text, and objects as copies."""
-    config = setup.config
-    pairs = zip(config.callbacks, setup.hooks.callbacks, strict=True)
-    listening = [entry for entry, callback in pairs if overrides(callback, *EPISODE_EVENTS)]
-    unused: dict[str, Any] = {"prompts": [], "eval_prompts": None, "report_to": [], "critic": CriticSettings()}
-    unused |= {"algorithm": "ppo", "engine": "local"}
-    own = config.model_copy(update=unused | {"callbacks": listening})
-    # Whether rewards get messages depends on the training prompts too.
+def _pickle_inputs(setup: EvaluationSetup, training: Sequence[Prompt]) -> bytes:
+    """The config and prompts from which a worker sets itself up. It loads specs anew, and gets copies of objects."""
+    pairs = zip(setup.config.callbacks, setup.hooks.callbacks, strict=True)
+    callbacks = [entry for entry, callback in pairs if overrides(callback, *EPISODE_EVENTS)]
+    config = setup.config.model_copy(update={"callbacks": callbacks, **TRAINING_ONLY})
+    # Whether rewards get messages depends on the training prompts too, and one conversation settles that.
     conversation = list(islice((prompt for prompt in training if not isinstance(prompt.content, str)), 1))
     held_out = {name: env.prompts for name, env in setup.plan.envs.items()}
     try:
-        return cloudpickle.dumps((own, held_out, conversation))
+        return _pickle((config, held_out, conversation), "A setting or column")
+    except UsageError:  # name the user's object that is at fault, if one is
+        entries: list[Any] = [*config.reward, *config.evaluation.judges, *config.evaluation.evaluators]
+        entries += [*config.connectors, *callbacks, *config.tools, *as_list(config.environment)]
+        for part in [*(entry.spec for entry in entries), *config.reducers.values(), config.model, config.tokenizer]:
+            _pickle(part, name_of(part))
+        raise
+
+
+def _pickle(value: Any, name: str) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
     except Exception as error:
-        entries: list[Any] = [*own.reward, *own.evaluation.judges, *own.evaluation.evaluators]
-        entries += [*own.connectors, *listening, *own.tools, *as_list(own.environment)]
-        parts = [*(entry.spec for entry in entries), *own.reducers.values(), own.model, own.tokenizer]
-        culprit = next((name_of(part) for part in parts if not _can_be_copied(part)), "A setting or column")
         raise UsageError(
-            f"{culprit} cannot be copied to an evaluation worker ({brief(error)}). "
+            f"{name} cannot be copied to an evaluation worker ({brief(error)}). "
             "Give it by its spec, name or folder, so that each worker makes its own."
         ) from error
 
 
-def _can_be_copied(value: Any) -> bool:
-    try:
-        cloudpickle.dumps(value)
-    except Exception:
-        return False
-    return True
+class _WorkerHandler:
+    """Lives in a worker, and answers the pool's requests. Its reference is the starting model, as the trainer's is."""
 
-
-class _Evaluating:
-    """In a worker. Its reference is the starting model, as the trainer's is."""
-
-    def __init__(self, brief: bytes, device: torch.device, threads: int, is_launched: bool) -> None:
-        given: tuple[Config, HeldOut, list[Prompt]] = cloudpickle.loads(brief)
-        config, held_out, conversation = given
+    def __init__(self, pickled_inputs: bytes, threads: int, is_launched: bool, device: torch.device) -> None:
+        config, held_out, conversation = cloudpickle.loads(pickled_inputs)
         precision = config.precision if device.type == config.device else "auto"
         config = config.model_copy(update={"precision": precision, "cpu_threads": threads})
-        show_notices(False, False)  # the trainer has said the same
+        show_notices(False, False)  # the trainer has already shown the same notices
         runtime = Runtime(config, device)
-        # Only now, or Accelerate would take this process for a launched one. A reward may find its GPU by it.
+        # A reward may find its GPU by LOCAL_RANK. Were it set earlier, Accelerate would take this for a training rank.
         if is_launched:
             os.environ["LOCAL_RANK"] = str(device.index or 0)
         if device.type == "cuda" and device.index:
@@ -136,20 +142,19 @@ class _Evaluating:
             engine = LocalEngine(self.policy, config)
         runner = setup.runner(self.policy, engine, reference, *scorers)
         self.hooks = setup.hooks
-        self.executor = InProcessExecutor(runner, self.hooks.evaluators, runner.call)
+        self.executor = LocalExecutor(runner, self.hooks.evaluators, runner.call)
         self.loaded: Path | None = None
 
-    def __call__(self, snapshot: Path | None, method: str, *arguments: Any) -> Any:
+    def __call__(self, snapshot: Path | None, *request: Any) -> Any:
         if snapshot and snapshot != self.loaded:
             self._load(snapshot)
-        found = getattr(self.executor, method)
         try:
-            return found(*arguments) if arguments else found
+            return self.executor.execute(*request)
         except AttributeError as error:
             if not any(error.obj is callback for callback in self.hooks.callbacks):
                 raise
             raise UsageError(
-                f"{brief(error)}, in an evaluation worker. A worker's copy of a callback hears only of episodes, so "
+                f"{brief(error)}, in an evaluation worker. A worker's copy of a callback gets only episode events, so "
                 "set that up in __init__."
             ) from error
 

@@ -1,1 +1,1 @@
-"""What a user can plug in: callbacks, connectors and reducers."""
+"""This package holds what a user can plug in: callbacks, connectors and reducers."""

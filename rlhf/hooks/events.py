@@ -1,4 +1,4 @@
-"""Calling one process's callbacks, and collecting what they log and ask for."""
+"""This calls one rank's callbacks, and collects what they log and whether they ask to stop."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

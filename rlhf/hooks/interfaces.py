@@ -1,4 +1,4 @@
-"""The classes that a user extends. Each method does nothing until it is overridden."""
+"""These are the classes that a user extends. Each method does nothing until it is overridden."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Hook:
 
 
 class Callback(Hook):
-    """Through `run` it can log figures and stop the training."""
+    """Through `run` it can log metrics and stop the training."""
 
     def on_run_start(self, run: RunContext) -> None:
         """After any checkpoint has been loaded."""
@@ -106,5 +106,5 @@ class Reducer(Hook):
 def overrides(hook: Hook, *methods: str) -> bool:
     """Whether any of these methods does something."""
     bases = (Hook, Callback, Connector, Reducer)
-    idle = [vars(base).get(method) for base in bases for method in methods]
-    return any(getattr(getattr(hook, method), "__func__", True) not in idle for method in methods)
+    defaults = [vars(base).get(method) for base in bases for method in methods]
+    return any(getattr(getattr(hook, method), "__func__", True) not in defaults for method in methods)

@@ -1,4 +1,4 @@
-"""Entries of the settings ↔ the user's objects."""
+"""This makes the user's objects from entries of the settings, checks them, and describes them for config.yaml."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -16,21 +16,26 @@ from rlhf.utils.isolation import isolated
 Kind = TypeVar("Kind", bound=Hook)
 
 
+def resolve(spec: Any, role: str) -> Any:
+    """What a spec names. An object that was given in its place is returned as it is."""
+    return specs.load(spec, role) if isinstance(spec, str) else spec
+
+
 @isolated()
 def make(entry: HookEntry, role: str) -> Any:
     """A class is called with the entry's keywords, and a function gets them at each call."""
-    found = specs.load(entry.spec, role) if isinstance(entry.spec, str) else entry.spec
-    name = specs.name_of(found)
-    if isinstance(found, type):
+    loaded = resolve(entry.spec, role)
+    name = specs.name_of(loaded)
+    if isinstance(loaded, type):
         try:
-            return found(**entry.kwargs)
+            return loaded(**entry.kwargs)
         except UsageError:
             raise
         except Exception as error:
             raise UsageError(f"Cannot make the {role} {name} ({brief(error)}). Check its kwargs.") from error
-    if entry.kwargs and not callable(found):
+    if entry.kwargs and not callable(loaded):
         raise UsageError(f"The {role} {name} is made already, so its kwargs have no effect. Give its class.")
-    return partial(found, **entry.kwargs) if entry.kwargs else found
+    return partial(loaded, **entry.kwargs) if entry.kwargs else loaded
 
 
 def make_all(entries: Sequence[HookEntry], kind: type[Kind]) -> list[Kind]:
@@ -46,7 +51,8 @@ def make_all(entries: Sequence[HookEntry], kind: type[Kind]) -> list[Kind]:
 
 def _check_methods(hook: Hook, kind: type[Hook]) -> None:
     """A misspelt method would never be called, and one with other arguments would fail hours in."""
-    name, known = type(hook).__name__, [method for method in vars(kind) if inspect.isfunction(vars(kind)[method])]
+    name = type(hook).__name__
+    known = [method for method, value in vars(kind).items() if inspect.isfunction(value)]
     for method in dir(hook):
         if method.startswith("on_") and method not in known and callable(getattr(hook, method)):
             raise UsageError(f"{name}.{method} would never be called.{suggestion(method, known)} Choose from {known}.")
@@ -77,9 +83,9 @@ def check_state(hook: Hook) -> None:
 
 
 def stored_entry(entry: HookEntry) -> dict[str, Any]:
-    """For config.yaml. One of our own connectors can be made again from its fields."""
-    given = entry.spec
-    if is_dataclass(given) and not isinstance(given, type) and type(given).__module__.startswith("rlhf."):
-        kwargs = {field.name: getattr(given, field.name) for field in fields(given) if field.init}
-        return {"spec": specs.stored(type(given)), "kwargs": kwargs}
-    return {"spec": specs.stored(given), "kwargs": entry.kwargs}
+    """The entry as config.yaml stores it. One of our own connectors can be made again from its fields."""
+    spec = entry.spec
+    if is_dataclass(spec) and not isinstance(spec, type) and type(spec).__module__.startswith("rlhf."):
+        kwargs = {field.name: getattr(spec, field.name) for field in fields(spec) if field.init}
+        return {"spec": specs.stored(type(spec)), "kwargs": kwargs}
+    return {"spec": specs.stored(spec), "kwargs": entry.kwargs}

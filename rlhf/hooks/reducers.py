@@ -1,4 +1,4 @@
-"""The lookup table of reducers, and the built-in ones."""
+"""This holds the built-in reducers, and makes a reducer from its name."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,14 +9,13 @@ import numpy as np
 
 from rlhf.errors import UsageError, brief, suggestion
 from rlhf.hooks.interfaces import Reducer, overrides
-from rlhf.hooks.loading import check_state, takes
-from rlhf.utils import specs
+from rlhf.hooks.loading import check_state, resolve, takes
 
 Table = Mapping[str, Callable[..., Any]]  # a name → a Reducer's class, or a function of the values
 
 
 @dataclass
-class _Plain(Reducer):
+class _FunctionReducer(Reducer):
     function: Callable[[list[float]], Any]
 
     def reduce(self, values: list[float]) -> Any:
@@ -77,6 +76,7 @@ class Percentiles(Reducer):
         return {f"p{p:g}": float(np.percentile(values, p)) if values else None for p in self.percentiles}
 
 
+# The lambdas take no keywords, so that a stray option such as `axis` is refused.
 BUILT_IN: Table = {
     "mean": lambda values: np.mean(values),
     "sum": lambda values: np.sum(values),
@@ -88,26 +88,26 @@ BUILT_IN: Table = {
 }
 
 
-def table(own: Mapping[str, Any]) -> Table:
-    """`own` is the `reducers` setting."""
-    found = {name: specs.load(given, "reducer") if isinstance(given, str) else given for name, given in own.items()}
-    for name, maker in found.items():
-        if not (issubclass(maker, Reducer) if isinstance(maker, type) else callable(maker)):
+def table(configured: Mapping[str, Any]) -> Table:
+    """The built-in reducers together with those of the `reducers` setting, which may replace them."""
+    loaded = {name: resolve(spec, "reducer") for name, spec in configured.items()}
+    for name, factory in loaded.items():
+        if not (issubclass(factory, Reducer) if isinstance(factory, type) else callable(factory)):
             raise UsageError(
-                f"The reducer '{name}' is {maker!r:.60}. Give a function of the values, or a subclass of rlhf.Reducer "
-                "(the class itself, since each key needs its own)."
+                f"The reducer '{name}' is {factory!r:.60}. Give a function of the values, or a subclass of "
+                "rlhf.Reducer (the class itself, since each key needs its own)."
             )
-        if name in BUILT_IN:  # the timers give it no options
-            make(found, name, {})
-    return {**BUILT_IN, **found}
+        if name in BUILT_IN:  # our timers use it without options, so it must work without any
+            make(loaded, name, {})
+    return {**BUILT_IN, **loaded}
 
 
 def make(reducers: Table, name: str, options: Mapping[str, Any]) -> Reducer:
     if name not in reducers:
         raise UsageError(f"There is no reducer '{name}'.{suggestion(str(name), reducers)} Use one of {list(reducers)}.")
-    maker = reducers[name]
+    factory = reducers[name]
     try:
-        reducer = maker(**options) if isinstance(maker, type) else _Plain(partial(maker, **options))
+        reducer = factory(**options) if isinstance(factory, type) else _FunctionReducer(partial(factory, **options))
     except (TypeError, ValueError) as error:
         raise UsageError(f"Cannot make the reducer '{name}' ({brief(error)}). Check its options.") from error
     if not overrides(reducer, "reduce") or not takes(getattr(reducer, "function", reducer.reduce), 1):

@@ -1,4 +1,4 @@
-"""The state of users' hooks, as JSON text: it can hold -inf, and any key."""
+"""This saves and restores the state of users' hooks. It is JSON text, which can hold -inf and any key."""
 
 import json
 from collections import Counter
@@ -13,7 +13,8 @@ from rlhf.utils.isolation import isolated
 def state_of(hook: Hook) -> dict[str, Any]:
     with isolated():
         state = hook.state_dict()
-    if (stray := next(_not_json(state), None) if isinstance(state, dict) else f"a {type(state).__name__}") is not None:
+    stray = next(_not_json(state), None) if isinstance(state, dict) else f"a {type(state).__name__}"
+    if stray:
         raise UsageError(
             f"{type(hook).__name__}.state_dict gave {stray}, which a checkpoint cannot give back. "
             "Return a dict of numbers, text, lists, and dicts with text as keys. An array has .tolist()."
@@ -22,11 +23,13 @@ def state_of(hook: Hook) -> dict[str, Any]:
 
 
 def _not_json(value: Any) -> Iterator[str]:
+    """Describes each part of the value that JSON would not give back."""
     if isinstance(value, dict):
         yield from (f"the key {key!r:.40}" for key in value if not isinstance(key, str))
         value = list(value.values())
     if isinstance(value, list | tuple):
-        yield from (stray for item in value for stray in _not_json(item))
+        for item in value:
+            yield from _not_json(item)
     elif not isinstance(value, str | int | float | None):
         yield f"a {type(value).__name__}"
 
@@ -47,5 +50,6 @@ def restore(hooks: Sequence[Hook], text: str) -> None:
 def _named(hooks: Sequence[Hook]) -> Iterator[tuple[str, Hook]]:
     seen: Counter[str] = Counter()
     for hook in hooks:
-        seen[type(hook).__name__] += 1
-        yield f"{type(hook).__name__} {seen[type(hook).__name__]}", hook
+        name = type(hook).__name__
+        seen[name] += 1
+        yield f"{name} {seen[name]}", hook

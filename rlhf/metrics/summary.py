@@ -1,4 +1,4 @@
-"""Episodes → figures. They are computed on the episodes of all processes together, so no mean is a mean of means."""
+"""This summarises episodes as metrics. It sees the episodes of all ranks together, so no mean is a mean of means."""
 
 import json
 import math
@@ -14,9 +14,9 @@ from rlhf.errors import UsageError
 
 Metrics = dict[str, float | None]  # no data is None, never NaN or 0
 
-# Of the figures that a reward or an environment gives for only one episode of a batch, so that it cannot bloat the log.
+# A rare metric is one that a reward or an environment gives for only one episode of a batch. These keep the log small.
 MAX_RARE_METRICS = 256
-LONGEST_RARE_NAME = 200
+MAX_RARE_NAME_LENGTH = 200
 
 
 def mean(values: Iterable[float]) -> float | None:
@@ -34,38 +34,45 @@ def finite(value: Any) -> float | None:
         return None
     except (ValueError, RuntimeError) as error:  # a tensor of several numbers
         raise TypeError(str(error)) from None
-    return None if not math.isfinite(number) else int(value) if isinstance(value, Integral) else number
+    if not math.isfinite(number):
+        return None
+    return int(value) if isinstance(value, Integral) else number
 
 
 def without_nan(metrics: Mapping[str, Any]) -> Metrics:
     return {key: finite(value) for key, value in metrics.items()}
 
 
+def prefixed(prefix: str, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{key}": value for key, value in metrics.items()}
+
+
 def strict_json(value: Any) -> Any:
-    """For what holds a user's columns, in which anything may stand."""
+    """A copy that is valid JSON, with None for NaN and infinity. A user's columns may hold anything."""
     return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
 
 
 def joined(line: Metrics, added: Metrics, source: str) -> Metrics:
-    """A user's figure must not silently take the place of another."""
+    """A user's metric must not silently take the place of another."""
     if taken := next((key for key in added if key in line), None):
-        raise UsageError(f"{source} the figure '{taken}', which the line has already. Choose another name.")
+        raise UsageError(f"{source} the metric '{taken}', which the line has already. Choose another name.")
     return line | added
 
 
 def averaged(episodes: Sequence[Episode], reward_names: Sequence[str]) -> dict[str, list[list[float]]]:
-    """For each figure that is a mean, the values that each episode adds to it."""
+    """For each metric that is a mean, the values that each episode adds to it."""
     actions = [episode.actions for episode in episodes]
-    extras = _extras(episodes, reward_names)
-    parts = [*(reward_names if len(reward_names) > 1 else ()), *extras]
-    of_dialogues: dict[str, list[list[float]]] = {
+    parts = _extra_metric_names(episodes, reward_names)
+    if len(reward_names) > 1:  # a lone reward is the total
+        parts = [*reward_names, *parts]
+    dialogue_metrics: dict[str, list[list[float]]] = {
         "turns/mean": [[len(episode.turn_lengths)] for episode in episodes],
         "tools/calls": [[episode.dialogue.tool_calls] for episode in episodes],
         "tools/errors": [[len(episode.dialogue.tool_errors)] for episode in episodes],
     }
     has_dialogues = any(episode.messages or episode.dialogue.failure for episode in episodes)
     return {
-        **(of_dialogues if has_dialogues else {}),
+        **(dialogue_metrics if has_dialogues else {}),
         "reward/mean": [[] if episode.score is None else [episode.score] for episode in episodes],
         **{f"reward/part/{name}": [[e.parts[name]] if name in e.parts else [] for e in episodes] for name in parts},
         "kl/mean": [[sum(episode.stats.kls)] if episode.stats.kls else [] for episode in episodes],
@@ -77,9 +84,9 @@ def averaged(episodes: Sequence[Episode], reward_names: Sequence[str]) -> dict[s
     }
 
 
-def _extras(episodes: Sequence[Episode], reward_names: Sequence[str]) -> list[str]:
+def _extra_metric_names(episodes: Sequence[Episode], reward_names: Sequence[str]) -> list[str]:
     counts = Counter(name for episode in episodes for name in episode.parts if name not in reward_names)
-    rare = sorted(name for name, count in counts.items() if count == 1 and len(name) <= LONGEST_RARE_NAME)
+    rare = sorted(name for name, count in counts.items() if count == 1 and len(name) <= MAX_RARE_NAME_LENGTH)
     return sorted([*(name for name, count in counts.items() if count > 1), *rare[:MAX_RARE_METRICS]])
 
 

@@ -1,4 +1,4 @@
-"""All of a run's rewards together."""
+"""`Scorer` loads all of a run's rewards, calls them, and sums their weighted scores."""
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rlhf.config.rewards import RewardEntry, RewardSettings
 from rlhf.episode import ENVIRONMENT, Episode, Failure, Prompt, Scores, Span
 from rlhf.errors import UsageError
+from rlhf.metrics.summary import prefixed
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.conventions import BUILT_IN_KEYWORDS, Case, Signature, TrainerState
 from rlhf.rewards.event_loops import EventLoops
@@ -23,17 +24,36 @@ from rlhf.utils.daemon_executor import in_background
 from rlhf.utils.isolation import isolated, preserve_modes
 from rlhf.utils.specs import name_of
 
-ASYNC_AT_ONCE = 16
+ASYNC_CONCURRENCY = 16
 REMOTE_LOOPS = EventLoops()  # apart from users' code, whose blocking call would make a request seem slow
 NONE_APPLIES = Failure("every reward returned None", blameless=True)
-# Were it left out, stalling would be a free way out of a bad score.
+# This failure is not blameless: if such an episode were left out, stalling would be a free way out of a bad score.
 STALLED = Failure("the episode was truncated, and every reward was None (give 0 for a step that earns nothing)")
 
 
 class WeightedScore(NamedTuple):
     score: float | Failure  # the weighted sum
-    parts: dict[str, float]  # each reward's own score by its name, and its other figures by NAME/KEY
+    parts: dict[str, float]  # each reward's own score by its name, and its other metrics by NAME/KEY
     spans: list[Span]  # weighted
+
+
+def _weighted(outcomes: dict[Reward, Outcome]) -> WeightedScore:
+    parts = {}
+    extras = {}
+    terms = []
+    failures = []
+    spans = []
+    for reward, (score, reward_extras, reward_spans) in outcomes.items():
+        if isinstance(score, Failure):
+            failures.append(score)
+        elif score is not None:
+            parts[reward.name] = score
+            terms.append(reward.entry.weight * score)
+        extras |= prefixed(reward.name, reward_extras)
+        spans += [span._replace(score=reward.entry.weight * span.score) for span in reward_spans]
+    total: float | Failure = sum(terms) if terms else NONE_APPLIES
+    # Any failure outweighs the scores, and one that the completion may have caused comes first.
+    return WeightedScore(min(failures, key=lambda failure: failure.blameless, default=total), parts | extras, spans)
 
 
 class Scorer:
@@ -49,10 +69,10 @@ class Scorer:
         decode: Callable[[list[int]], str] = str,
         system_prompt: str | None = None,
     ) -> None:
-        self.raises, self._missing_eos_penalty = settings.on_invalid_reward == "raise", settings.missing_eos_penalty
+        self._settings = settings
         self.rewards: list[Reward] = []
         self.fingerprints: list[str] = []  # of each reward's weights or URL, and empty for a function
-        self.functions: dict[int, Any] = {}  # by their places among the rewards
+        self.functions: dict[int, Any] = {}  # by their indices among the rewards
         self.classifiers: list[Classifier] = []
         self._decode = decode
         for entry in settings.reward:
@@ -64,27 +84,35 @@ class Scorer:
             if is_url(spec):
                 self._add_remote(entry, policy_chats)
             elif isinstance(spec, str) and not names_a_function(spec):
-                options = (policy_chats, micro_batch_tokens, trust_remote_code, settings.reward_device, runtime)
-                self._add_model(entry, Classifier(spec, entry.kwargs, *options, system_prompt))
+                classifier = Classifier(
+                    spec,
+                    entry.kwargs,
+                    policy_chats,
+                    micro_batch_tokens,
+                    trust_remote_code,
+                    settings.reward_device,
+                    runtime,
+                    system_prompt,
+                )
+                self._add_model(entry, classifier)
             else:
-                with isolated():
-                    self._add_function(entry)
+                self._add_function(entry)
 
-    def _free_name(self, entry: RewardEntry, default: str) -> str:
+    def _unique_name(self, entry: RewardEntry, default: str) -> str:
         name = entry.name or default
         return f"{name}_{len(self.rewards) + 1}" if name in (*self.names, ENVIRONMENT) else name
 
     def _add_remote(self, entry: RewardEntry, policy_chats: bool) -> None:
         remote = Remote(entry)
-        signature = RemoteSignature(self._free_name(entry, remote.name), entry, policy_chats)
+        signature = RemoteSignature(self._unique_name(entry, remote.name), entry, policy_chats)
         run = partial(call_in_process, remote, None, lambda error: isinstance(error, UsageError), loops=REMOTE_LOOPS)
-        self.rewards.append(Reward(signature, run, entry.concurrency or ASYNC_AT_ONCE, in_background=True))
+        self.rewards.append(Reward(signature, run, entry.concurrency or ASYNC_CONCURRENCY, in_background=True))
         self.fingerprints.append(remote.url)
 
     def _add_model(self, entry: RewardEntry, classifier: Classifier) -> None:
         model, _, label = str(entry.spec).partition("#")
         plain = RewardEntry(spec=entry.spec, weight=entry.weight, messages=False)
-        signature = Signature(self._free_name(entry, label or Path(model).name), classifier, plain)
+        signature = Signature(self._unique_name(entry, label or Path(model).name), classifier, plain)
         signature.reads_one_answer = True
         # Neither a refused prompt nor a lack of memory is the fault of a completion.
         run = partial(
@@ -97,17 +125,21 @@ class Scorer:
         self.classifiers.append(classifier)
         self.fingerprints.append(classifier.fingerprint)
 
+    @isolated()
     def _add_function(self, entry: RewardEntry) -> None:
-        given = load_function(entry.spec) if isinstance(entry.spec, str) else entry.spec
-        name, function = self._free_name(entry, name_of(given)), build_reward(given, entry.kwargs)
-        self.functions[len(self.fingerprints)] = given
+        loaded = load_function(entry.spec) if isinstance(entry.spec, str) else entry.spec
+        name = self._unique_name(entry, name_of(loaded))
+        function = build_reward(loaded, entry.kwargs)
+        self.functions[len(self.fingerprints)] = loaded
         self.fingerprints.append("")
-        at_once = entry.concurrency or (ASYNC_AT_ONCE if is_async(function) else 1)
+        concurrency = entry.concurrency or (ASYNC_CONCURRENCY if is_async(function) else 1)
         run: Callable[..., Any] = partial(call_in_process, function, entry.timeout, lambda _: False)
         if entry.timeout and not is_async(function):
-            run = ProcessPool(name, partial(build_reward, entry.spec, entry.kwargs), at_once, entry.timeout)
-        signature = Signature(name, function, entry if function is given else entry.model_copy(update={"kwargs": {}}))
-        self.rewards.append(Reward(signature, run, at_once, bool(entry.timeout) or is_async(function) or at_once > 1))
+            run = ProcessPool(name, partial(build_reward, entry.spec, entry.kwargs), concurrency, entry.timeout)
+        signature = Signature(name, function, entry if function is loaded else entry.model_copy(update={"kwargs": {}}))
+        self.rewards.append(
+            Reward(signature, run, concurrency, bool(entry.timeout) or is_async(function) or concurrency > 1)
+        )
 
     @property
     def names(self) -> list[str]:
@@ -134,68 +166,55 @@ class Scorer:
 
     @contextmanager
     def ready(self) -> Iterator[None]:
-        """Collective on entry. Inside, `score` may be called any number of times."""
+        """Collective on entry: loads any offloaded reward models. Inside, `score` may be called any number of times."""
         with ExitStack() as stack:
             for classifier in self.classifiers:
                 stack.enter_context(classifier.weights.offload.loaded())
             yield
 
-    def _cases(self, episodes: Sequence[Episode]) -> list[Case]:
-        renders = any(reward.signature.needs_rendering for reward in self.rewards)
-        cases = []
-        for episode in episodes:
-            read = episode.tokens[: next(iter(episode.action_positions), None)]
-            prompt, query = (self._decode(read), self._decode(episode.tokens)) if renders else ("", "")
-            said = (episode.prompt, episode.completion, episode.actions)
-            cases.append(Case(*said, episode.columns, prompt, query, episode.messages))
-        return cases
+    def _case(self, episode: Episode) -> Case:
+        prompt = query = ""
+        if any(reward.signature.needs_rendering for reward in self.rewards):
+            prompt = self._decode(episode.tokens[: min(episode.action_positions, default=None)])
+            query = self._decode(episode.tokens)
+        return Case(
+            episode.prompt, episode.completion, episode.actions, episode.columns, prompt, query, episode.messages
+        )
 
     @preserve_modes()
-    def _outcomes(self, cases: Sequence[Case], state: TrainerState) -> list[tuple[Outcome, ...]]:
-        """For each case, one from each reward. Those that wait for something else run beside the rest."""
+    def _outcomes(self, cases: Sequence[Case], state: TrainerState) -> list[dict[Reward, Outcome]]:
+        """For each case, each reward's outcome. Rewards that mostly wait run in the background, beside the rest."""
+        if not cases:
+            return []
         wanted = threading.Event()
         wanted.set()
         try:
-            calls = [(reward, partial(reward, cases, state, wanted)) for reward in self.rewards if cases]
-            begun = {reward: in_background(call) for reward, call in calls if reward.in_background}
-            done = {reward: call() for reward, call in calls if reward not in begun}
-            done |= {reward: future.result() for reward, future in begun.items()}
-            return [tuple(done[reward][row] for reward, _ in calls) for row in range(len(cases))]
+            futures = {r: in_background(partial(r, cases, state, wanted)) for r in self.rewards if r.in_background}
+            done = {reward: reward(cases, state, wanted) for reward in self.rewards if reward not in futures}
+            done |= {reward: future.result() for reward, future in futures.items()}
+            return [{reward: done[reward][row] for reward in self.rewards} for row in range(len(cases))]
         finally:
             wanted.clear()
 
     def weighted_scores(self, cases: Sequence[Case], state: TrainerState) -> list[WeightedScore]:
-        weighted_scores = []
-        for outcomes in self._outcomes(cases, state):
-            pairs = list(zip(self.rewards, outcomes, strict=True))
-            scored = [(reward, outcome.score) for reward, outcome in pairs if isinstance(outcome.score, float)]
-            parts = {reward.name: score for reward, score in scored}
-            parts |= {f"{reward.name}/{key}": value for reward, own in pairs for key, value in own.extras.items()}
-            total: float | Failure = sum(reward.entry.weight * score for reward, score in scored)
-            if failures := [outcome.score for outcome in outcomes if isinstance(outcome.score, Failure)]:
-                total = min(failures, key=lambda failure: failure.blameless)
-            elif not scored:
-                total = NONE_APPLIES
-            spans = [span._replace(score=r.entry.weight * span.score) for r, own in pairs for span in own.spans]
-            weighted_scores.append(WeightedScore(total, parts, spans))
-        return weighted_scores
+        return [_weighted(outcomes) for outcomes in self._outcomes(cases, state)]
 
     def judge(self, episodes: Sequence[Episode], state: TrainerState) -> list[dict[str, float | Failure]]:
         """For each episode, each reward's score by itself. Its environment must not have failed."""
         return [
-            {name: outcome.score for name, outcome in zip(self.names, row, strict=True) if outcome.score is not None}
-            for row in self._outcomes(self._cases(episodes), state)
+            {reward.name: outcome.score for reward, outcome in outcomes.items() if outcome.score is not None}
+            for outcomes in self._outcomes(list(map(self._case, episodes)), state)
         ]
 
     def score(self, episodes: Sequence[Episode], state: TrainerState = TrainerState()) -> list[Scores]:  # noqa: B008
         """For each episode, a score or a failure. What its environment has paid is part of the score."""
-        sound = [episode for episode in episodes if not episode.dialogue.failure]
-        weighted = iter(self.weighted_scores(self._cases(sound), state))
+        cases = [self._case(episode) for episode in episodes if not episode.dialogue.failure]
+        weighted = iter(self.weighted_scores(cases, state))
         results = []
         for episode in episodes:
             failure = episode.dialogue.failure
             scores = Scores(failure=failure) if failure else self._with_environment(episode, next(weighted))
-            if scores.failure and self.raises:
+            if scores.failure and self._settings.on_invalid_reward == "raise":
                 raise UsageError(
                     f"{episode.origin}: no valid reward for the completion {episode.completion!r:.200}: "
                     f"{scores.failure.cause}. Fix that, or set on_invalid_reward to 'auto'."
@@ -206,13 +225,13 @@ class Scorer:
     def _with_environment(self, episode: Episode, weighted: WeightedScore) -> Scores:
         score = weighted.score
         parts = episode.dialogue.parts | weighted.parts
-        paid = episode.dialogue.parts.get(ENVIRONMENT)
-        if score == NONE_APPLIES and paid is not None:
+        environment_reward = episode.dialogue.parts.get(ENVIRONMENT)
+        if score == NONE_APPLIES and environment_reward is not None:
             score = 0
         elif score == NONE_APPLIES and episode.dialogue.is_unfinished:
             score = STALLED
         if isinstance(score, Failure):
             return Scores(failure=score, parts=parts)
-        score += paid or 0.0
-        penalty = self._missing_eos_penalty if episode.ending == "length" else 0
+        score += environment_reward or 0.0
+        penalty = self._settings.missing_eos_penalty if episode.ending == "length" else 0
         return Scores(score, parts=parts, reward=score - penalty, spans=weighted.spans)

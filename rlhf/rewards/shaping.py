@@ -1,4 +1,4 @@
-"""From each episode's reward to a reward for each of its actions."""
+"""This turns each episode's reward into a reward for each of its actions."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ class RewardedEpisode(NamedTuple):
 
 
 def assign_rewards(episodes: Sequence[Episode], settings: RewardSettings) -> list[RewardedEpisode]:
-    """Those of a whole batch's episodes that can be trained on.
+    """Returns the episodes of a whole batch that can be trained on, each with its actions' rewards.
 
     An invalid episode gets the lowest reward that a valid one got. If it were left out, breaking the grader would be
     a free way out of a bad score, and the policy would learn to.

@@ -92,7 +92,7 @@ def test_without_a_template_text_is_appended_as_it_is():
     assert text_of(episode) == "hia\n> b\n"
 
 
-def test_an_environment_that_speaks_in_messages_hears_messages_and_rewards_get_them_all():
+def test_an_environment_that_returns_messages_gets_messages_and_rewards_get_them_all():
     seen = []
     environment = replying(
         going({"role": "user", "content": "b"}), ending(1), first=([{"role": "user", "content": "q"}], {})
@@ -181,7 +181,7 @@ class Faulty:
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-def test_pitfall_8_an_environment_that_fails(algorithm, caplog):
+def test_pitfall_8_an_environment_that_fails_makes_its_episode_invalid(algorithm, caplog):
     trained = {"raises": -2, "stuck": -2, "exits": -2, "nan": -2, "low": -2, "high": 5, "down": None, "reset": None}
     rows, Faulty.closed = [{"prompt": "a", "fault": fault} for fault in trained], 0
     settings = {
@@ -291,12 +291,12 @@ def test_an_evaluation_in_tokens_is_met_exactly():
         (replying(first=""), "the prompt is empty"),
     ],
 )
-def test_mistakes_are_named(environment, message):
+def test_a_malformed_environment_is_refused_with_its_cause(environment, message):
     with pytest.raises(rlhf.UsageError, match=message):
         rolled_out(environment=environment)
 
 
-def test_from_the_command_line_with_a_worker_and_then_evaluated(tmp_path, capsys):
+def test_an_environment_trains_from_the_command_line_with_a_worker_and_can_be_evaluated(tmp_path, capsys):
     model = tiny.save(
         tmp_path / "model", tiny.model("llama", max_position_embeddings=512), tiny.tokenizer(tiny.TEMPLATE)
     )
@@ -330,7 +330,7 @@ def test_pitfall_8_stalling_is_no_way_out_even_if_the_last_turn_is_cut():
     assert episode.ending == "length" and not episode.failure.blameless
 
 
-def test_no_room_for_a_second_turn_is_pointed_out(caplog):
+def test_no_room_for_a_second_turn_gives_a_warning(caplog):
     rolled_out(["a<end>"], **ONE, environment=replying(going("so?", 1)), max_episode_tokens=32)
     assert "Raise max_episode_tokens" in caplog.text
 
@@ -361,7 +361,7 @@ class Oracle:
 
 
 @pytest.mark.parametrize(("algorithm", "kl_coef"), [("ppo", 0.12), ("grpo", 0.3)])
-def test_learns_to_ask_and_then_to_answer(algorithm, kl_coef):
+def test_the_policy_learns_to_ask_and_then_to_answer(algorithm, kl_coef):
     backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate([".", "go", "?", *"abcd"])}, "go"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     result = tiny.train(

@@ -33,7 +33,7 @@ def stepped(actions, prompt="hi", tokenizer=None, **settings):
         ("!ab", {"stop": "hi!"}, None, "!ab", 3),
     ],
 )
-def test_how_an_episode_ends(text, settings, ending, completion, actions):
+def test_an_episode_ends_at_a_stop_token_a_stop_string_or_its_length(text, settings, ending, completion, actions):
     episode = stepped(ids(text), **settings)
     assert (episode.ending, episode.completion, episode.actions) == (ending, completion, ids(text)[:actions])
     assert episode.tokens == ids("hi") + episode.actions
@@ -90,7 +90,7 @@ def test_pitfall_3_sampled_ids_are_never_encoded_again():
     assert stepped([*half_a_character, tiny.BOS, tiny.EOS]).actions == [*half_a_character, tiny.BOS, tiny.EOS]
 
 
-def test_chat_template_its_options_and_its_end_of_turn():
+def test_the_chat_template_gets_its_options_and_its_end_of_turn_stops():
     tokenizer = tiny.tokenizer(tiny.TEMPLATE)
     episode = stepped(ids("ok<end>more"), tokenizer=tokenizer, chat_template_kwargs={"lead": "!"})
     assert episode.tokens == ids("<bos>user:hi<end>!assistant:ok<end>")
@@ -100,7 +100,7 @@ def test_chat_template_its_options_and_its_end_of_turn():
 
 @pytest.mark.parametrize("template", [None, tiny.TEMPLATE], ids=["text", "chat"])
 @pytest.mark.parametrize("wrap", ["<bos> $A", "<bos> $A <eos>"])
-def test_pitfall_7_one_bos_and_no_eos(template, wrap):
+def test_pitfall_7_a_prompt_has_one_bos_and_no_eos(template, wrap):
     for prompt in ["hi"] if template else ["hi", "<bos>hi"]:
         tokens = stepped([], prompt, tiny.tokenizer(template, wrap)).tokens
         assert tokens[0] == tiny.BOS and tokens.count(tiny.BOS) == 1 and tiny.EOS not in tokens
@@ -150,7 +150,7 @@ def test_long_chat_keeps_its_system_message_and_its_markup():
         stepped([], prompt, tokenizer, max_prompt_tokens=10)
 
 
-def test_pitfall_7_so_is_one_among_thousands_that_are_not_encoded():
+def test_pitfall_7_a_long_prompt_is_found_among_thousands_that_are_not_encoded():
     rows = ["short"] * 3000
     with pytest.raises(rlhf.UsageError, match=r"prompts\[3000\].*121 tokens"):
         tiny.trainer(prompts=[*rows, "é" * 60 + "x"])

@@ -156,7 +156,7 @@ def test_an_environment_gets_the_turns_without_a_call():
         ({"template": WITH_TOOLS.replace("call.function | tojson", "call.function.name")}, "response_template"),
     ],
 )
-def test_mistakes_are_named(settings, message):
+def test_an_unusable_tool_or_template_is_refused_with_its_cause(settings, message):
     with pytest.raises(rlhf.UsageError, match=message):
         dialogues.rolled_out(**{"template": WITH_TOOLS, "tools": TOOLS} | settings)
 
@@ -203,7 +203,7 @@ def test_published_templates_are_read_and_continued_as_they_write(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "llama3_1", "mistral_medium_3_5"])
-def test_no_text_crashes_the_reader(name):
+def test_no_text_crashes_the_parser(name):
     syntax = ToolCallParser(published(name).renderer)
     pieces = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<function=", "<parameter=", "</parameter>", "</function>"]
     pieces += ['{"name":', '"look"', '"arguments":', "null", '"\\ud800"', "</think>", *"{}[],>\n1a"]
@@ -217,7 +217,7 @@ def test_no_text_crashes_the_reader(name):
     check()
 
 
-def test_a_call_that_is_only_thought_of_is_not_made():
+def test_a_call_inside_reasoning_is_not_made():
     syntax, own = ToolCallParser(published("qwen3").renderer), '<tool_call>{"name": "look"}</tool_call>'
     assert syntax.parse(f"<think>{own}")[1] == syntax.parse(f"<think>{own}</think>No.")[1] == []
     assert syntax.parse(f"<think>{own}</think>{own}")[1] == [ToolCall("look", {})]
@@ -232,4 +232,4 @@ def test_a_tokenizers_own_response_template_is_used():
         "So",
         [ToolCall("look", {})],
     )
-    assert ToolCallParser(encoder.renderer).parse("<use>{</use><|im_end|>")[1][0].fault
+    assert ToolCallParser(encoder.renderer).parse("<use>{</use><|im_end|>")[1][0].error

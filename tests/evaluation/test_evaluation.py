@@ -1,4 +1,4 @@
-"""Evaluation in the training process: what is played, its figures, the warnings, and stopping."""
+"""Evaluation in the training process: what is sampled, its metrics, the warnings, and stopping."""
 
 import math
 import os
@@ -63,7 +63,7 @@ def test_a_duration_in_tokens_is_exact(tokens):
     assert all(in_full[episode.id][: len(episode.actions)] == episode.actions for episode in after)
 
 
-def test_auto_lasts_as_long_as_the_step(monkeypatch):
+def test_the_duration_auto_lasts_as_long_as_the_training_step(monkeypatch):
     clock = [0.0]
 
     def slow(completions):
@@ -80,7 +80,7 @@ def test_auto_lasts_as_long_as_the_step(monkeypatch):
     assert [line["eval/episodes"] for line in lines] == [7, 7, 7]
 
 
-def test_the_figures_are_those_of_the_episodes():
+def test_the_metrics_are_those_of_the_episodes():
     def judge(completions, topic):
         return [None if kind == "odd" else len(text) for text, kind in zip(completions, topic, strict=True)]
 
@@ -132,7 +132,7 @@ def test_named_sets_are_reported_together_and_apart():
     assert len(tiny.read_lines(result.output / "eval_prompts.small.jsonl")) == 2
 
 
-def test_overlap_is_reported(caplog):
+def test_overlap_with_the_training_prompts_is_reported(caplog):
     assert tiny.train(eval_prompts=["new", "To  be", "so"]).after["eval/overlap"] == 2
     assert "2 of 3 held-out prompts are also trained on" in caplog.text and "eval_prompts[1]" in caplog.text
 
@@ -144,7 +144,7 @@ def test_evaluation_has_its_own_sampling_settings():
     assert not tiny.changed(tiny.weights(evaluated({"stop": []}, every=0)[0].model), result.model)
 
 
-def test_a_failing_judge_spoils_only_its_own_figures(caplog):
+def test_a_failing_judge_spoils_only_its_own_metrics(caplog):
     def broken(completions, topic):
         return [{"even": 1.0}[kind] for kind in topic]
 
@@ -231,7 +231,7 @@ def trials(scores, judged):
     ],
     ids=["apart", "within chance", "both fall", "all alike"],
 )
-def test_a_judge_must_fall_while_the_reward_rises(rewards, judged, warns):
+def test_reward_hacking_needs_a_falling_judge_and_a_rising_reward(rewards, judged, warns):
     names = MetricNames(["r"], ["j"])
     start = row_scores(trials([0] * 8, [0] * 8), names)
     assert bool(list(reward_hacking.overoptimisation(trials(rewards, judged), names, start, "then"))) == warns
@@ -249,12 +249,12 @@ def test_a_level_judge_is_seldom_said_to_fall_however_often_it_is_asked(fall, le
     assert least <= fmean(warns() for _ in range(60)) <= most
 
 
-def test_a_reward_that_applies_to_nothing_is_pointed_out():
+def test_a_reward_that_applies_to_nothing_gives_a_warning():
     (warning,) = tiny.train(reward=[tiny.lower_case, {"spec": lambda completion: None, "name": "idle"}]).warnings
     assert "'idle' returned None for a whole batch" in warning
 
 
-def test_more_episodes_are_no_sign_of_rot():
+def test_a_larger_sample_is_not_taken_for_degraded_text():
     first = dict.fromkeys(degradation.TEXT_METRICS, 0) | {"episodes": 10, "text/distinct_2": 0.9}
     copies = first | {"text/duplicates": 0.8, "text/distinct_2": 0.2}
     assert len(degradation.degradation_warnings(first, copies)) == 2 and not degradation.degradation_warnings(
@@ -300,8 +300,8 @@ def test_repetition_is_the_share_of_repeated_trigrams():
     def episode(*actions):
         return Episode(EpisodeId(), 0, 0, list(actions), [True] * len(actions))
 
-    figures = summarise([episode(1, 2, 1, 2, 1, 2), episode(1, 2, 3), episode(1, 2, 3), episode(4)], [])
-    assert (figures["text/repetition"], figures["text/duplicates"]) == (pytest.approx((2 / 4 + 0 + 0) / 3), 1 / 4)
+    metrics = summarise([episode(1, 2, 1, 2, 1, 2), episode(1, 2, 3), episode(1, 2, 3), episode(4)], [])
+    assert (metrics["text/repetition"], metrics["text/duplicates"]) == (pytest.approx((2 / 4 + 0 + 0) / 3), 1 / 4)
 
 
 def repeats(completion_ids):
@@ -344,7 +344,7 @@ def test_a_stopped_run_is_a_finished_one(model_folder, settings, last, reason):
     assert tiny.train(**settings).stopped == result.stopped and tiny.contents("run") == files
 
 
-def test_it_goes_on_when_its_limit_is_raised(model_folder):
+def test_a_stopped_run_resumes_when_its_limit_is_raised(model_folder):
     settings = {"model": model_folder, "iterations": 4, "evaluation.every": 1}
     assert tiny.train(**settings, output="run", stop_when={"tokens": 1}).stopped
     assert not tiny.train(**settings, output="run", stop_when={"tokens": 999}).stopped

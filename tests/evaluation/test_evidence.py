@@ -13,7 +13,7 @@ import rlhf
 from rlhf.cli import main
 from rlhf.config.evaluation import EvaluationSettings
 from rlhf.episode import Dialogue, Episode, EpisodeId, Failure, Prompt, Scores, TokenStats
-from rlhf.evaluation.metrics import check_columns, figures
+from rlhf.evaluation.metrics import check_columns, evaluation_metrics
 from rlhf.evaluation.pairing import Pairing, row_scores
 from rlhf.evaluation.reward_hacking import EvaluationHistory
 from rlhf.evaluation.trials import MetricNames, Trial
@@ -89,7 +89,9 @@ def trials(outcomes, held_out=""):
 
 def lines(before, after, names):
     settings = EvaluationSettings()
-    return evaluation_metrics(before, names, {}, settings), figures(after, names, row_scores(before, names), settings)
+    return evaluation_metrics(before, names, {}, settings), evaluation_metrics(
+        after, names, row_scores(before, names), settings
+    )
 
 
 @pytest.mark.parametrize("weight, change, said", [(1, -1, "fell"), (1, 1, ""), (-2, 1, "rose"), (-2, -1, "")])
@@ -103,7 +105,7 @@ def test_worse_follows_the_weight_and_a_reward_is_paired_where_it_applies(weight
     )
 
 
-def test_a_rewards_own_figure_is_not_taken_for_its_gain():
+def test_a_metric_that_a_reward_returns_is_not_taken_for_its_gain():
     same = trials([{"a": 0.0, "b": 1.0, "b/gain": -7.0}] * 4)
     first, last = lines(same, same, MetricNames(["a", "b"], [], [1, 1]))
     assert (last["reward/part/b/gain"], last["reward/part/b/own_gain"]) == (0, -7) and not regressions(first, last)
@@ -126,7 +128,7 @@ def test_a_fall_on_one_set_is_not_hidden_by_a_rise_on_another():
         ([0, 0, 1, 1], [BROKE, BROKE, 1, 1], 0, 1 / 2),  # the survivors' mean has doubled
         ([0, 0, 1, 1], [1, BROKE, BROKE, BROKE], None, None),
         ([0, 0, 1, 1], [1, DOWN, DOWN, DOWN], None, None),
-        ([9, 9, 1, 1], [9, 9], 0, 5),  # the duration `auto` played only the easy prompts
+        ([9, 9, 1, 1], [9, 9], 0, 5),  # the duration `auto` sampled only the easy prompts
     ],
 )
 def test_survivors_and_easy_prompts_show_no_gain(before, after, gain, merit):
@@ -186,7 +188,7 @@ def test_an_edited_environment_or_judge_voids_only_what_it_scores():
     assert not what_changes("the code of algorithm", ["r"]) and not may_fix_a_reward("the code of algorithm")
 
 
-def test_another_evaluator_starts_afresh(model_folder):
+def test_a_changed_evaluator_is_not_compared_with_the_old_one(model_folder):
     def train(evaluator, iterations):
         evaluation = {"every": 1, "built_in": False, "evaluators": evaluator}
         return tiny.train(model=model_folder, output="run", iterations=iterations, evaluation=evaluation)
@@ -209,7 +211,7 @@ def test_another_evaluator_starts_afresh(model_folder):
         ("text/own", {"reward", "evaluators"}),
     ],
 )
-def test_what_each_metric_depends_on(key, changes_with):
+def test_an_edit_voids_only_the_metrics_that_depend_on_it(key, changes_with):
     causes = ("episodes", "reward", "reward/part/a", "judge", "evaluators", "pass_score")
     assert {cause for cause in causes if changed_after(key, {cause: 3}) == 3} == {"episodes", *changes_with}
 
@@ -306,7 +308,7 @@ def test_odd_values_of_a_column_make_short_keys_that_can_be_written(capsys):
     assert len(groups) == 3 and max(map(len, groups)) < 200
 
 
-def test_the_table_leaves_most_of_many_figures_to_the_files(capsys):
+def test_the_table_leaves_most_of_many_metrics_to_the_files(capsys):
     line = {f"eval/own{number}": 1.0 for number in range(20_000)}
     console.print_result(line, line, [], [])
     assert "and 19,950 more" in capsys.readouterr().out

@@ -39,7 +39,7 @@ def test_the_interval_covers_a_known_mean(name):
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_so_it_does_when_a_prompts_episodes_are_alike(binary):
+def test_the_interval_covers_the_mean_when_a_prompts_episodes_are_correlated(binary):
     chance = np.random.default_rng(0)
     ease = chance.beta(0.2, 0.8, (EVALUATIONS, PROMPTS)).repeat(4, axis=1)
     samples = (chance.random(ease.shape) < ease) * 1.0 if binary else ease + chance.normal(0, 0.05, ease.shape)
@@ -49,7 +49,7 @@ def test_so_it_does_when_a_prompts_episodes_are_alike(binary):
     assert coverage_and_width(samples, 0.2, range(4 * PROMPTS))[0] < 0.85  # as if they were independent
 
 
-def test_without_skew_it_is_the_t_interval():
+def test_without_skew_the_interval_is_the_t_interval():
     values = [1, 2, 4, 6, 7]
     assert interval(values, range(5)) == pytest.approx(stats.t.interval(0.95, 4, 4, stats.sem(values)))
 
@@ -69,7 +69,7 @@ def test_one_prompt_has_no_interval():
     assert interval([], []) is None and interval([1, 2], "aa") is None
 
 
-def test_nor_have_values_that_are_all_alike():
+def test_equal_values_have_no_interval():
     assert interval([0] * 50, range(50)) is None and score_interval([0.1] * 50, range(50)) is None
 
 

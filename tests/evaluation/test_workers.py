@@ -49,9 +49,9 @@ def settings(model, output, **evaluation):
 def by_iteration(run):
     """The weights and logs, whatever the order of the lines."""
     lines, samples, weights = tiny.outcome(run)
-    figures = [((line["iteration"], key), line[key]) for line in lines for key in line.keys() - {"iteration"}]
-    assert len(dict(figures)) == len(figures)
-    return dict(figures), sorted(samples.splitlines()), weights
+    metrics = [((line["iteration"], key), line[key]) for line in lines for key in line.keys() - {"iteration"}]
+    assert len(dict(metrics)) == len(metrics)
+    return dict(metrics), sorted(samples.splitlines()), weights
 
 
 def workers(parent=None):
@@ -103,7 +103,7 @@ def train_until_killed(model):
 
 
 @pytest.mark.wide
-def test_so_they_do_across_kills_and_no_worker_outlives_the_run(model_folder, blocking):
+def test_a_killed_parallel_run_resumes_to_the_blocking_result_and_no_worker_outlives_it(model_folder, blocking):
     for iteration, kept in (("4", ["2", "3"]), ("6", None)):
         script = f"from tests.evaluation.test_workers import *; train_until_killed({model_folder!r})"
         done = subprocess.run([sys.executable, "-c", script], env=launching.environment(KILL_AT=iteration))
@@ -171,14 +171,14 @@ def test_a_dead_worker_is_replaced_and_a_slow_one_piles_nothing_up(model_folder,
 
 def test_auto_lasts_until_the_step_beside_it_ends_and_an_error_is_the_runs(model_folder):
     class Pace(rlhf.Callback):
-        """The second step ends only when the worker has played twelve episodes beside it."""
+        """The second step ends only when the worker has sampled twelve episodes beside it."""
 
         def on_episode_end(self, run, episode):
-            with open(f"played {run.iteration} {run.evaluating}", "a") as file:
+            with open(f"sampled {run.iteration} {run.evaluating}", "a") as file:
                 file.write(".")
-            played = Path("played 1 True")
+            sampled = Path("sampled 1 True")
             while (run.iteration, run.evaluating) == (2, False) and not (
-                played.exists() and played.stat().st_size >= 12
+                sampled.exists() and sampled.stat().st_size >= 12
             ):
                 time.sleep(0.01)
 
@@ -188,16 +188,16 @@ def test_auto_lasts_until_the_step_beside_it_ends_and_an_error_is_the_runs(model
     own = {"parallel": True, "every": 1, "duration": "auto", "evaluators": fails_at_the_end}
     with pytest.raises(rlhf.TrainingError, match="worker failed with ZeroDivisionError"):
         tiny.train(model=model_folder, output="run", iterations=3, callbacks=Pace, evaluation=own)
-    played = {
+    sampled = {
         line["iteration"]: line["eval/episodes"] for line in tiny.read_lines("run/metrics.jsonl") if "eval/x" in line
     }
-    assert played[0] == 3 and played[1] >= 12 and played[2] >= 2 and not workers()
+    assert sampled[0] == 3 and sampled[1] >= 12 and sampled[2] >= 2 and not workers()
     main(["export", "run", "--checkpoint", "3", "--output", "saved"])
-    mended = tiny.train(model=model_folder, output="run", iterations=3, evaluation={"every": 1, "duration": "auto"})
-    assert mended.after["eval/episodes"] == 3
+    fixed = tiny.train(model=model_folder, output="run", iterations=3, evaluation={"every": 1, "duration": "auto"})
+    assert fixed.after["eval/episodes"] == 3
 
 
-def test_what_cannot_be_copied_is_named():
+def test_an_object_that_cannot_be_copied_to_a_worker_is_named():
     lock = threading.Lock()
 
     def guarded(completions):

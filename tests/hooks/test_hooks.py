@@ -124,7 +124,7 @@ def running(**columns):
     return Episode(EpisodeId(), 0, 0, [1] * 7, [False] * 2 + [True] * 5, columns=columns)
 
 
-def test_the_shipped_connectors():
+def test_the_built_in_connectors_change_prompts_completions_and_rewards():
     chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "{x}"}]
     template = rlhf.PromptTemplate("{{{topic}}} {prompt}?")
     assert template.observation("why {topic}", running(topic=7)) == "{7} why {topic}?"
@@ -197,7 +197,7 @@ def test_a_mistake_is_refused_before_the_run(settings, message):
     ]
     + [({"callbacks": logs("reward/mean")}, "'reward/mean', which the line has already")],
 )
-def test_or_at_its_first_use(settings, message):
+def test_a_mistake_that_only_a_call_can_show_is_refused_at_its_first_use(settings, message):
     with pytest.raises(rlhf.UsageError, match=message):
         tiny.train(**settings)
 

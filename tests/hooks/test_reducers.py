@@ -73,7 +73,7 @@ def test_pitfall_14_a_reducer_is_numpy_on_the_finite_values_in_rank_order(reduce
 
 
 @given(history=HISTORIES)
-def test_so_are_percentiles(history):
+def test_percentiles_match_numpy_on_the_finite_values(history):
     for shares, line in zip(history, lines(history, "percentiles", percentiles=(0, 37.5, 100)), strict=True):
         assert line == {f"x/p{p}": near(lambda v, p=p: np.percentile(v, p), finite(shares)) for p in (0, 37.5, 100)}
 
@@ -91,7 +91,7 @@ def filter_of(history, **options):
 
 
 @given(history=HISTORIES, demean=st.booleans(), destd=st.booleans(), clip=st.none() | st.floats(0.1, 20))
-def test_so_is_the_filter(history, demean, destd, clip):
+def test_the_filters_mean_and_std_match_numpy(history, demean, destd, clip):
     connector, values = filter_of(history, demean=demean, destd=destd, clip=clip), finite(*history)
     assert connector.count == len(values)
     if not len(values):
@@ -137,7 +137,7 @@ def test_any_kind_of_number_can_be_logged():
         (("taken", 1, "max"), {}, "logged in two ways"),
     ],
 )
-def test_a_wrong_call_is_named(arguments, options, message):
+def test_a_wrong_call_of_log_is_refused_with_its_cause(arguments, options, message):
     logger = MetricsLogger(TABLE)
     logger.log("taken", 1)
     with pytest.raises(rlhf.UsageError, match=message):
@@ -160,7 +160,7 @@ def test_a_user_adds_a_reducer_and_evaluation_has_its_own_keys():
     assert rest[0]["median"] in range(1, 9)
 
 
-def test_a_replacement_governs_the_timers_and_no_other_figure():
+def test_a_replaced_reducer_governs_the_timers_and_no_other_metric():
     plain, clearing = (tiny.train(iterations=3, reducers=own).metrics[1:] for own in ({}, {"ema": rlhf.ClearingEMA}))
     assert plain[-1]["time/iteration_ema"] == pytest.approx(ema([line["time/iteration"] for line in plain]))
     assert all(line["time/iteration_ema"] == line["time/iteration"] for line in clearing)

@@ -141,7 +141,7 @@ def test_a_run_that_made_no_update_fails_and_saves_no_model():
     assert not Path("run/model").exists()
 
 
-def test_a_constant_reward_is_pointed_out_and_moves_no_weight(caplog):
+def test_a_constant_reward_gives_a_warning_and_moves_no_weight(caplog):
     result = tiny.train(reward=lambda completions: [0.1] * len(completions), iterations=3, group_size=2)
     assert "same reward" in caplog.text
     assert not tiny.changed(tiny.weights(tiny.model()), result.model)
@@ -169,7 +169,7 @@ def test_a_loaded_model_is_no_reward():
 
 
 @pytest.mark.parametrize("convert", [np.array, torch.tensor, tuple, iter, lambda xs: [torch.tensor(x) for x in xs]])
-def test_any_sequence_of_numbers_will_do(convert):
+def test_a_reward_may_return_any_sequence_of_numbers(convert):
     assert scored(lambda completions: convert([True, False]), ["a", "b"])[1] == [1, 0]
 
 
@@ -213,7 +213,7 @@ def test_async_rewards_work_inside_a_running_loop_as_in_a_notebook():
     assert asyncio.run(cell()) == ([1, 2], [2, 2])
 
 
-def test_specs():
+def test_a_reward_is_loaded_from_its_spec():
     Path("its_neighbour.py").write_text("BONUS = 4")
     Path("mine.py").write_text("from its_neighbour import BONUS\ndef score(completions): return [BONUS]")
     assert scored(["mine.py:score", "reward_models.length:brevity", partial(brevity, scale=1)], ["aa"])[1] == [1.995]
@@ -222,7 +222,7 @@ def test_specs():
             scored(spec, ["a"])
 
 
-def test_near_length():
+def test_near_length_prefers_the_target_length():
     assert near_length(["", "a", "a b", [{"role": "assistant", "content": "a b c d"}]], words=2) == [0, 0.5, 1, 0.5]
 
 
