@@ -37,7 +37,7 @@ from rlhf.utils.specs import name_of
 log = logging.getLogger(__name__)
 
 # A worker does not use these settings, and they may hold objects that are large or cannot be pickled.
-TRAINING_ONLY = {
+TRAINING_ONLY: dict[str, Any] = {
     "prompts": [],
     "eval_prompts": None,
     "report_to": [],

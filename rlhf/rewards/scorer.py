@@ -39,7 +39,7 @@ class WeightedScore(NamedTuple):
 
 def _weighted(outcomes: dict[Reward, Outcome]) -> WeightedScore:
     parts = {}
-    extras = {}
+    extras: dict[str, float] = {}
     terms = []
     failures = []
     spans = []
