@@ -1,4 +1,4 @@
-"""`rlhf check`: everything that a run does, once and in small, with nothing written."""
+"""`rlhf check` is a dry run: it does each stage once on a few episodes, and writes nothing."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -37,61 +37,85 @@ from rlhf.utils.seeding import Stream
 
 Report = dict[str, Any]
 
-SHOWN = 4  # completions
-TIMED_STEPS = 6  # of the sampler
-TIMED_CPU_TOKENS = 512  # enough to keep a CPU busy. A GPU needs a whole micro-batch.
+SHOWN_COMPLETIONS = 4
+TIMED_DECODE_STEPS = 6
+TIMED_CPU_TOKENS = 512  # enough to keep a CPU busy, whereas a GPU needs a whole micro-batch
 
 
 def check(config: Config, target: CheckSettings) -> Report:
-    """Collective. The report is plain JSON values."""
+    """Collective: returns the report, as plain JSON values."""
     if target.no_weights:
         show_notices(True, config.progress)
-        inputs = read_inputs(config)
-        return _on_paper(inputs, _layout(config, target, None))
+        return _report_without_weights(read_inputs(config), target, None)
     runtime = Runtime(config)
     with runtime.failing_together():
         show_notices(runtime.is_main, config.progress)
         inputs = read_inputs(config)
-        report = _on_paper(inputs, _layout(config, target, runtime))
+        report = _report_without_weights(inputs, target, runtime)
         with runtime.loading():
-            parts = set_up(inputs, runtime)
-        if parts.evaluation_workers:  # they have shown that they can start
-            parts.evaluation_workers.close()
-        session = parts.session_setup
+            components = set_up(inputs, runtime)
+        if components.evaluation_workers:  # the check only needs to see them start
+            components.evaluation_workers.close()
+        session = components.session_setup
         if session.checkpoint:
             state = checkpoint_format.load(session.checkpoint)
             refuse_another_run(session.folder, state, session.identity, session.iterations)
-        fresh = [
-            inputs.env.reset(row % len(inputs.env), id=EpisodeId(Stream.TRAINING, 0, row), group=row)
-            for row in range(SHOWN)
-        ]
-        rollouts = SynchronousRollouts(parts.rollout_spec, CallbackSetup(config=config), parts.config)
-        rollouts.update_weights(0)
-        played = _runner(parts).run(fresh)
-        report["samples"] = [sample_of(episode) for episode in played.episodes]
         report["resumes_from"] = session.checkpoint and str(session.checkpoint)
-        if not (sampled := [episode for episode in played.episodes if any(episode.is_action)]):
-            raise UsageError(f"No episode could begin: {report['samples'][0]['failure']}. Mend the environment.")
-        if runtime.device.type != "cpu":  # a GPU loads each kernel at its first use
-            _seconds(parts, inputs, sampled)
-        report["seconds"] = _seconds(parts, inputs, sampled)
+
+        config = components.config
+        callbacks = CallbackSetup(config=config)  # the user's callbacks must not see a dry run
+        rollouts = SynchronousRollouts(components.rollout_spec, callbacks, config)
+        rollouts.update_weights(0)
+        runner = RolloutRunner(rollouts.spec, EventDispatcher(callbacks, 0))
+        env = inputs.env
+        fresh = [
+            env.reset(row % len(env), id=EpisodeId(Stream.TRAINING, 0, row), group=row)
+            for row in range(SHOWN_COMPLETIONS)
+        ]
+        episodes = runner.run(fresh).episodes
+        report["samples"] = [sample_of(episode) for episode in episodes]
+        sampled = [episode for episode in episodes if any(episode.is_action)]
+        if not sampled:
+            raise UsageError(f"No episode could begin: {report['samples'][0]['failure']}. Fix the environment.")
+        # A GPU loads each kernel at its first use, so there the first measurement is only a warm-up.
+        for _ in range(1 if runtime.device.type == "cpu" else 2):
+            report["seconds"] = _estimate_seconds(components, inputs, runner, sampled)
         rollouts.close()
     return report
 
 
-def _runner(parts: Components) -> RolloutRunner:
-    """No callback is told of its episodes."""
-    return RolloutRunner(parts.rollout_spec, EventDispatcher(CallbackSetup(config=parts.config), 0))
+def _report_without_weights(inputs: Inputs, target: CheckSettings, runtime: Runtime | None) -> Report:
+    """The part of the report that follows from the data and the models' shapes."""
+    evaluation = inputs.evaluation
+    layout = _layout(evaluation.config, target, runtime)
+    check_before_loading(inputs)
+    env = inputs.env
+    lengths = env.prompt_lengths()
+    needs = estimate(evaluation.config, evaluation.source, inputs.algorithm, lengths, layout)
+    first_episode = env.reset(0)
+    env.open(first_episode)
+    return data_report(inputs.rows) | {
+        "truncated": env.truncated,
+        "training_prompts": len(env),
+        "held_out_prompts": sum(map(len, evaluation.plan.envs.values())),
+        "prompt_tokens": {"median": int(np.median(lengths)), "longest": max(lengths)},
+        "rendered_prompt": env.tokenizer.decode(first_episode.tokens),
+        "stop_tokens": [env.tokenizer.decode([id]) for id in sorted(env.stop_ids)],
+        "layout": asdict(layout) | {"dtype": str(layout.dtype).removeprefix("torch.")},
+        "memory": asdict(needs) | {"peak": needs.peak, "fits": needs.fits(layout)},
+    }
 
 
 def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> Layout:
-    """What this launch has, except where `target` asks about other hardware."""
-    imagined = runtime is None and config.device == "cuda" and not torch.cuda.is_available()
-    device = torch.device("cuda" if imagined else hardware.choose_device_type(config.device))
-    if imagined:
-        precision, capacity = config.precision.replace("auto", "bf16"), 80 * memory.GB
+    """This launch's hardware, except where `target` asks about another."""
+    if runtime is None and config.device == "cuda" and not torch.cuda.is_available():  # assume a usual large GPU
+        device = torch.device("cuda")
+        precision = config.precision.replace("auto", "bf16")
+        capacity = 80 * memory.GB
     else:
-        precision, capacity = hardware.choose_precision(config.precision, device), memory.capacity(device)
+        device = torch.device(hardware.choose_device_type(config.device))
+        precision = hardware.choose_precision(config.precision, device)
+        capacity = memory.capacity(device)
     return Layout(
         device.type,
         int(target.device_gb * memory.GB) if target.device_gb else capacity,
@@ -101,100 +125,97 @@ def _layout(config: Config, target: CheckSettings, runtime: Runtime | None) -> L
     )
 
 
-def _on_paper(inputs: Inputs, layout: Layout) -> Report:
-    check_before_loading(inputs)
-    env = inputs.env
-    lengths = env.prompt_lengths()
-    needs = estimate(inputs.evaluation.config, inputs.evaluation.source, inputs.algorithm, lengths, layout)
-    env.open(first := env.reset(0))
-    return data_report(inputs.rows) | {
-        "truncated": env.truncated,
-        "training_prompts": len(env),
-        "held_out_prompts": sum(map(len, inputs.evaluation.plan.envs.values())),
-        "prompt_tokens": {"median": int(np.median(lengths)), "longest": max(lengths)},
-        "rendered_prompt": env.tokenizer.decode(first.tokens),
-        "stop_tokens": [env.tokenizer.decode([id]) for id in sorted(env.stop_ids)],
-        "layout": asdict(layout) | {"dtype": str(layout.dtype).removeprefix("torch.")},
-        "memory": asdict(needs) | {"peak": needs.peak, "fits": needs.fits(layout)},
-    }
+def _estimate_seconds(
+    components: Components, inputs: Inputs, runner: RolloutRunner, sampled: list[Episode]
+) -> dict[str, float]:
+    """Collective: time each stage on a slice of an iteration, and scale that to an iteration and to the run."""
+    config = components.config
+    policy = components.policy
+    runtime = policy.runtime
+    stopwatch = runner.stopwatch = Stopwatch()
+    full_batch = fresh_episodes(inputs.env, 1, config)
+    after_prompt = np.mean([len(episode.tokens) - episode.action_positions[0] for episode in sampled])
+    batch_tokens = _count_tokens(full_batch) + after_prompt * len(full_batch)
 
-
-def _seconds(parts: Components, inputs: Inputs, sampled: list[Episode]) -> dict[str, float]:
-    """Each stage is timed on a slice of an iteration, and scaled to all of it."""
-    config, policy, runtime = parts.config, parts.policy, parts.policy.runtime
-    batch = fresh_episodes(inputs.env, 1, config)
-    new_tokens = [sum(episode.is_action) for episode in sampled]
-    after_the_prompt = np.mean([len(episode.tokens) - episode.action_positions[0] for episode in sampled])
-    tokens = (np.mean([len(episode.tokens) for episode in batch]) + after_the_prompt) * len(batch)
     budget = min(policy.micro_batch_tokens, TIMED_CPU_TOKENS if runtime.device.type == "cpu" else 2**62)
-    copies = max(int(min(budget * runtime.world_size, tokens) // sum(len(episode.tokens) for episode in sampled)), 1)
-    limits = policy.network.vocabulary_size, inputs.evaluation.source.context_length
-    some = [_grafted(*pair, *limits) for pair in zip(batch, sampled * copies, strict=False)]
-    scale = tokens / sum(len(episode.tokens) for episode in some)
-    share = partial(runtime.local_share, cost=lambda episode: len(episode.tokens), group=lambda episode: episode.group)
-    own: Sequence[Episode] = share(some)
-    contexts = [episode.tokens for episode in share(batch)]
-    stopwatch, steps = Stopwatch(), min(TIMED_STEPS, config.max_new_tokens)
+    copies = max(int(min(budget * runtime.world_size, batch_tokens) // _count_tokens(sampled)), 1)
+    episodes = [
+        _with_completion(fresh, finished, inputs.evaluation.source.context_length, policy.network.vocabulary_size)
+        for fresh, finished in zip(full_batch, sampled * copies, strict=False)
+    ]
+    local_shard = partial(
+        runtime.local_share, cost=lambda episode: len(episode.tokens), group=lambda episode: episode.group
+    )
+    local_episodes: Sequence[Episode] = local_shard(episodes)
+    local_prompts = local_shard(full_batch)
+    engine = runner.spec.engine
 
-    engine = parts.rollout_spec.engine
-
-    def sample(count: int) -> None:
-        for id, prompt in enumerate(contexts):
-            engine.submit(Request(id, prompt, count, temperature=0))
-        unfinished = len(contexts)
+    def sample(max_tokens: int) -> None:
+        for id, episode in enumerate(local_prompts):
+            engine.submit(Request(id, episode.tokens, max_tokens, temperature=0))
+        unfinished = len(local_prompts)
         while unfinished:
             unfinished -= len(engine.step())
 
+    steps = min(TIMED_DECODE_STEPS, config.max_new_tokens)
     with engine.awake(), memory.advice("sample"):
-        for name, count in (("first", 1), ("several", steps)):
-            with stopwatch.time(name):
-                runtime.gather(partial(sample, count))
-    runner = _runner(parts)
-    runner.score(cast(Scorer, parts.rollout_spec.scorer), own)
+        for stage, max_tokens in (("prefill", 1), ("prefill_and_decode", steps)):
+            with stopwatch.time(stage):
+                runtime.gather(partial(sample, max_tokens))
+    runner.score(cast(Scorer, runner.spec.scorer), local_episodes)
     width = policy.network.output_layer.weight.shape[-1]
-    counts = [sum(episode.is_action) for episode in own]
-    runner.add_token_stats(
-        own, [Sampled([0.0] * n, set(), [torch.zeros(n, width, device=runtime.device)]) for n in counts]
-    )
+    counts = (len(episode.actions) for episode in local_episodes)
+    placeholders = [Sampled([0.0] * n, set(), [torch.zeros(n, width, device=runtime.device)]) for n in counts]
+    runner.add_token_stats(local_episodes, placeholders)
+
     learner = Learner(policy, Objective(inputs.algorithm), config)
-    bare = Batch.of(some)
-    bare = replace(bare, truncated=torch.zeros_like(bare.truncated), values=torch.zeros_like(bare.values))
-    trained = learner.objective.with_advantages(bare)
+    batch = Batch.of(episodes)
+    batch = replace(batch, truncated=torch.zeros_like(batch.truncated), values=torch.zeros_like(batch.values))
+    batch = learner.objective.with_advantages(batch)
     with learner.optimizer.fresh_gradients():
         with stopwatch.time("backward"):
-            learner.backward(trained, list(range(len(some))), 0, True)
+            learner.backward(batch, list(range(len(batch))), 0, True)
         with stopwatch.time("step"), memory.advice("update"):
             learner.optimizer.step(0.0)
 
-    timed = {
-        key.removeprefix("time/"): seconds for key, seconds in (stopwatch.metrics | runner.stopwatch.metrics).items()
-    }
-    step = max(timed["several"] - timed["first"], 0) / max(steps - 1, 1)
-    # Rows that end leave the batch, but the longest one sets the number of steps.
-    sampling = timed["first"] + step * ((np.mean(new_tokens) + max(new_tokens)) / 2 - 1)
-    playing = sampling + scale * (timed["reward"] + timed["reference"])
-    iteration = playing + config.update_epochs * (scale * timed["backward"] + config.minibatches * timed["step"])
-    evaluations = 1 + -(-config.iterations // config.evaluation.every) if config.evaluation.every else 0
+    seconds = stopwatch.metrics
+    scale = batch_tokens / _count_tokens(episodes)
+    lengths = [len(episode.actions) for episode in sampled]
+    mean_length = np.mean(lengths)
+    decode_step = max(seconds["time/prefill_and_decode"] - seconds["time/prefill"], 0) / max(steps - 1, 1)
+    # Sequences that end leave the batch, but the longest one sets the number of steps.
+    sampling = seconds["time/prefill"] + decode_step * ((mean_length + max(lengths)) / 2 - 1)
+    rollout = sampling + scale * (seconds["time/reward"] + seconds["time/reference"])
+    epoch = scale * seconds["time/backward"] + config.minibatches * seconds["time/step"]
+    iteration = rollout + config.update_epochs * epoch
+
+    # This leaves out judges and evaluators, and takes workers to be as fast as the training processes.
+    settings = config.evaluation
+    envs = inputs.evaluation.plan.envs.values()
+    per_episode = rollout / config.batch_size
+    if settings.duration == "auto":
+        evaluation = iteration
+    elif settings.duration is None:
+        evaluation = per_episode * settings.samples * sum(map(len, envs))
+    else:
+        evaluation = per_episode * len(envs) * settings.duration / (mean_length if settings.unit == "tokens" else 1)
+    evaluating = evaluation * (1 + np.ceil(config.iterations / settings.every)) if settings.every else 0
     training = config.iterations * iteration
-    evaluating = evaluations * _evaluation_seconds(parts, playing / config.batch_size, iteration, np.mean(new_tokens))
-    run = max(training, evaluating) if config.evaluation.parallel else training + evaluating
+    run = max(training, evaluating) if settings.parallel else training + evaluating
     return {"iteration": float(iteration), "run": float(run)}
 
 
-def _evaluation_seconds(parts: Components, per_episode: float, per_iteration: float, episode_tokens: Any) -> float:
-    """Without judges and evaluators, and as if workers were as fast as the training processes."""
-    settings, envs = parts.config.evaluation, parts.evaluation_runner.specs
-    if settings.duration == "auto":
-        return per_iteration
-    if settings.duration is None:
-        return per_episode * settings.samples * sum(len(spec.env) for spec in envs.values())
-    return per_episode * len(envs) * settings.duration / (episode_tokens if settings.unit == "tokens" else 1)
+def _count_tokens(episodes: Sequence[Episode]) -> int:
+    return sum(len(episode.tokens) for episode in episodes)
 
 
-def _grafted(fresh: Episode, played: Episode, vocabulary: int, context: int | None) -> Episode:
-    """One's prompt with the other's completion, begun by a token of its own: mere copies would be read only once."""
-    start = played.action_positions[0]
-    tokens = [*fresh.tokens, fresh.id.number % vocabulary, *played.tokens[start + 1 :]]
-    is_action = [False] * len(fresh.tokens) + played.is_action[start:]
-    cut = max(len(tokens) - (context or len(tokens)), 0)
-    return replace(played, id=fresh.id, group=fresh.group, tokens=tokens[cut:], is_action=is_action[cut:])
+def _with_completion(fresh: Episode, finished: Episode, context_length: int | None, vocabulary_size: int) -> Episode:
+    """The prompt of `fresh` with the completion of `finished`.
+
+    Each gets a different first token, because the model reads a prefix that episodes share only once.
+    """
+    start = finished.action_positions[0]
+    tokens = [*fresh.tokens, fresh.id.number % vocabulary_size, *finished.tokens[start + 1 :]]
+    is_action = [False] * len(fresh.tokens) + finished.is_action[start:]
+    kept = context_length or len(tokens)
+    return replace(finished, id=fresh.id, group=fresh.group, tokens=tokens[-kept:], is_action=is_action[-kept:])

@@ -1,4 +1,4 @@
-"""Play the same episodes with a model and its baseline, and say how they differ."""
+"""`rlhf evaluate` and `rlhf generate` roll out a model and its baseline on the same prompts, and compare them."""
 
 import json
 import logging
@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlhf.commands.comparison import compared
-from rlhf.episode import Episode, Prompt
+from rlhf.commands.comparison import load_comparison
+from rlhf.episode import Episode
 from rlhf.evaluation import reward_hacking
 from rlhf.evaluation.pairing import Pairing, RowScores, row_scores
 from rlhf.evaluation.plan import Measurement
@@ -33,11 +33,11 @@ LONGEST_TEXT = 100_000  # characters of a prompt, a column or an episode's text 
 
 @dataclass(frozen=True)
 class Evaluation:
-    output: Path  # it holds summary.json and results.jsonl
+    output: Path  # the folder with summary.json and results.jsonl
     model: str
     baseline: str | None
-    before: Metrics  # the baseline's `eval/` metrics; empty without one
-    after: Metrics  # the model's
+    before: Metrics  # the baseline's `eval/` metrics; empty without a baseline
+    after: Metrics  # the model's `eval/` metrics
     warnings: list[str]
     rows: list[Row] = field(repr=False)  # the lines of results.jsonl
 
@@ -47,36 +47,42 @@ class Evaluation:
 
 def evaluate(model: Any, **settings: Any) -> Evaluation:
     """Measure a model, adapter, run folder or `Result` against its `baseline`. The settings are the command's flags."""
-    with compared("evaluate", {"model": model} | settings) as (own, sides):
-        found: dict[str, Measurement] = {}
-        for name, (subject, setup, runner) in sides.items():
-            log.info(f"Evaluating {subject.name}")
-            found[name] = setup.plan.measure_in_process(
-                runner, setup.hooks.evaluators, subject.noted("iteration", 0), None
+    with load_comparison("evaluate", {"model": model} | settings) as (options, sides):
+        measurements: dict[str, Measurement] = {}
+        metrics: dict[str, Metrics] = {"before": {}}
+        baseline_name = None
+        baseline_scores: RowScores = {}
+        health = HealthMonitor(None, "")
+        # The model is the last side, so after the loop these variables are its own.
+        for side, (resolved, setup, runner) in sides.items():
+            log.info(f"Evaluating {resolved.name}")
+            iteration = resolved.saved_note("iteration", 0)
+            measured = measurements[side] = setup.plan.measure_in_process(
+                runner, setup.hooks.evaluators, iteration, None
             )
-        _, setup, runner = sides["after"]
-        after, runtime, health = found["after"], runner.spec.policy.runtime, HealthMonitor(None, "")
-        baseline = row_scores(found["before"].trials, after.names) if "before" in found else {}
-        lines: dict[str, Metrics] = {"before": {}}
-        for name, measurement in found.items():
-            figures = measurement.metrics(baseline if name == "after" else {}, setup.config.evaluation)
-            lines[name] = {f"eval/{key}": value for key, value in figures.items()}
-            if measurement.trials:
-                health.observe_evaluation(figures, [trial.episode for trial in measurement.trials])
-        health.warn(dict(reward_hacking.overoptimisation(after.trials, after.names, baseline, "the baseline")))
-        output = Path(own.output or runtime.on_main(lambda: fresh_output("evaluations"))).resolve()
-        names = sides["after"].subject.name, sides["before"].subject.name if "before" in sides else None
-        fallen = [fall.text for fall in regressions(without_prefix(lines["before"]), without_prefix(lines["after"]))]
-        rows = _rows(found, baseline)
-        result = Evaluation(output, *names, lines["before"], lines["after"], fallen + health.unwritten, rows)
+            side_metrics = measured.metrics(baseline_scores, setup.config.evaluation)
+            metrics[side] = {f"eval/{key}": value for key, value in side_metrics.items()}
+            if measured.trials:
+                health.observe_evaluation(side_metrics, [trial.episode for trial in measured.trials])
+            if side == "before":
+                baseline_name = resolved.name
+                baseline_scores = row_scores(measured.trials, measured.names)
+        hacking = reward_hacking.overoptimisation(measured.trials, measured.names, baseline_scores, "the baseline")
+        health.warn(dict(hacking))
+        runtime = runner.spec.policy.runtime
+        output = Path(options.output or runtime.on_main(lambda: fresh_output("evaluations"))).resolve()
+        before, after = metrics.values()
+        regressed = [regression.text for regression in regressions(without_prefix(before), without_prefix(after))]
+        rows = _result_rows(measurements, baseline_scores)
+        result = Evaluation(output, resolved.name, baseline_name, before, after, regressed + health.unwritten, rows)
         runtime.on_main(lambda: _write(result))
     if setup.config.progress and runtime.is_main:
-        both = [row for row in result.rows if row.keys() >= found.keys()]
-        pairs = [[row[name]["episodes"][0] for name in found] for row in both[:SHOWN]]
+        paired = [row for row in rows if row.keys() >= sides.keys()]
+        samples = [[row[side]["episodes"][0] for side in sides] for row in paired[:SHOWN]]
         closing = [f"Each prompt's result is in {output / 'results.jsonl'}"]
-        console.print_result(result.before, result.after, pairs, closing, ["baseline", "model"][-len(found) :])
+        console.print_result(before, after, samples, closing, ["baseline", "model"][-len(sides) :])
     else:
-        for text in fallen:
+        for text in regressed:
             log.warning(text)
     return result
 
@@ -84,7 +90,7 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
 def generate(model: Any, **settings: Any) -> list[Row]:
     """For each of the first prompts, the completions `before` (if there is a baseline) and `after`."""
     rows: dict[tuple[str, int], Row] = {}
-    with compared("generate", {"model": model} | settings) as (_, sides):
+    with load_comparison("generate", {"model": model} | settings) as (_, sides):
         for side, (_, _, runner) in sides.items():
             for name, spec in runner.specs.items():
                 for episode in runner.roll_out(0, name, range(len(spec.env)), None).episodes:
@@ -93,34 +99,33 @@ def generate(model: Any, **settings: Any) -> list[Row]:
     return list(rows.values())
 
 
-def _rows(found: Mapping[str, Measurement], baseline: RowScores) -> list[Row]:
+def _result_rows(measurements: Mapping[str, Measurement], baseline_scores: RowScores) -> list[Row]:
+    """The lines of results.jsonl: for each prompt, both sides' episodes and the gain in reward."""
+    pairing = Pairing(measurements["after"].trials, "reward", baseline_scores)
     rows: dict[str, Row] = {}
-    for side, measurement in found.items():
-        by_row = defaultdict(list)
+    for side, measurement in measurements.items():
+        episodes_by_row = defaultdict(list)
         for trial in measurement.trials:
-            by_row[trial.row].append(trial)
-        for key, trials in by_row.items():
-            name, prompt, episode, _ = trials[0]
-            row: Row = {"held_out": name} if name else {}
-            rows.setdefault(key, row | {"row": episode.prompt_index} | _as_given(prompt))
-            reward = mean(trial.episode.score for trial in trials if trial.episode.score is not None)
-            rows[key][side] = {"reward": reward, "episodes": [_details(trial.episode) for trial in trials]}
-    pairing = Pairing(found["after"].trials, "reward", baseline)
+            set_name, prompt, episode, _ = trial
+            if trial.row not in rows:
+                cut: Any = cut_value if isinstance(prompt.content, str) else cut_messages
+                rows[trial.row] = ({"held_out": set_name} if set_name else {}) | {
+                    "row": episode.prompt_index,
+                    "prompt": cut(prompt.content, LONGEST_TEXT),
+                    "columns": {name: cut_value(value, LONGEST_TEXT) for name, value in prompt.columns.items()},
+                }
+            episodes_by_row[trial.row].append(episode)
+        for key, episodes in episodes_by_row.items():
+            reward = mean(episode.score for episode in episodes if episode.score is not None)
+            rows[key][side] = {"reward": reward, "episodes": list(map(_episode_details, episodes))}
     for key, row in rows.items():
         row["gain"] = pairing.now[key] - pairing.then[key] if key in pairing.now and key in pairing.then else None
     return strict_json(list(rows.values()))
 
 
-def _as_given(prompt: Prompt) -> Row:
-    content = prompt.content
-    shown = cut_value(content, LONGEST_TEXT) if isinstance(content, str) else cut_messages(content, LONGEST_TEXT)
-    columns = {name: cut_value(value, LONGEST_TEXT) for name, value in prompt.columns.items()}
-    return {"prompt": shown, "columns": columns}
-
-
-def _details(episode: Episode) -> Row:
-    figures = {"tokens": sum(episode.is_action), "kl": sum(episode.stats.kls) if episode.stats.kls else None}
-    return {"parts": {}, "judges": {}} | sample_of(episode, LONGEST_TEXT) | figures
+def _episode_details(episode: Episode) -> Row:
+    totals = {"tokens": sum(episode.is_action), "kl": sum(episode.stats.kls) if episode.stats.kls else None}
+    return {"parts": {}, "judges": {}} | sample_of(episode, LONGEST_TEXT) | totals
 
 
 def _write(result: Evaluation) -> None:

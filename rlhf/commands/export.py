@@ -1,4 +1,4 @@
-"""`rlhf export`: a checkpoint → a folder for stock transformers or peft."""
+"""`rlhf export` turns a checkpoint into a folder that stock transformers or peft can load."""
 
 import logging
 import warnings
@@ -35,97 +35,115 @@ from rlhf.supervised import reward_model
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
-IN_CHECKPOINT = "actor.model."
 
 
 def export(path: Path, output: Path, which: str | None, merge: bool, overrides: dict[str, Any]) -> Path:
     """`path` is a run folder or one of its checkpoints. Returns the checkpoint that was exported."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UsageError(f"'{output}' already exists. Choose a new or empty folder.")
-    folder, checkpoint = _find(path, which)
-    state, iteration = checkpoint_format.load(checkpoint), Position.of(checkpoint).iteration
+    refuse_to_overwrite(output)
+    folder, checkpoint = _find_checkpoint(path, which)
+    state = checkpoint_format.load(checkpoint)
     if "model" in overrides and Path(overrides["model"]).is_dir():  # a folder has no revisions
         overrides = {"revision": None} | overrides
-    if command_of(stored := folder.stored_settings()) == "train-reward":
-        config = RewardConfig(**merged(stored, {"trust_remote_code": False, "report_to": []}, overrides))
-        if config.chat_template is not None:
-            _refuse_another_template(reward_model.reward_source(config, has_begun=True), state, folder)
-        kept = state["optimizer"]["weights"], state["fingerprints"]["weights"], state["task"]["outside"]
-        write = partial(reward_model.save, config, *kept)
-        write_model(output.resolve(), folder.path, iteration, "{}", write)
-        return checkpoint
-    settings, seed = _policy_settings(folder, overrides)
-    source = ModelSource(settings, has_begun=True)
-    if settings.chat_template is not None:
-        _refuse_another_template(source, state, folder)
-    model = source.load(torch.float32, CPU)
-    if model_utils.fingerprint(model) != state["fingerprints"]["weights"]:
-        raise UsageError(f"'{settings.model}' is not the model that this run started from. Give that one with --model.")
-    set_trainable_weights(model, settings, seed)
-    for name, weight in model_utils.unwrapped(model).named_parameters():
-        if weight.requires_grad:
-            load_trained_weight(weight, IN_CHECKPOINT + name, state["optimizer"]["weights"])
+    stored = folder.stored_settings()
+    overrides = {"trust_remote_code": False} | overrides  # the run's own settings may be a stranger's
+    weights = state["optimizer"]["weights"]
+    fingerprint = state["fingerprints"]["weights"]
+    if command_of(stored) == "train-reward":
+        config = RewardConfig(**merged(stored, {"report_to": []}, overrides))
+        _check_chat_template(reward_model.reward_source(config, has_begun=True), state, folder)
+        write = partial(reward_model.save, config, weights, fingerprint, state["task"]["outside"])
+        connectors = "{}"
+    else:
+        settings, seed = _policy_settings(dotted(stored) | overrides, folder)
+        source = ModelSource(settings, has_begun=True)
+        _check_chat_template(source, state, folder)
+        model = source.load(torch.float32, CPU)
+        if model_utils.fingerprint(model) != fingerprint:
+            raise UsageError(
+                f"'{settings.model}' is not the model that this run started from. Give that one with --model."
+            )
+        set_trainable_weights(model, settings, seed)
+        for name, weight in model_utils.unwrapped(model).named_parameters("actor.model"):
+            if weight.requires_grad:
+                load_trained_weight(weight, name, weights)
 
-    def save(model: Any, into: Path) -> None:
-        saving.save(model, source, saving.gather_weights(model), state["stop_ids"], into)
+        def save(model: Any, into: Path) -> None:
+            saving.save(model, source, saving.gather_weights(model), state["stop_ids"], into)
 
-    if merge and not model_utils.has_adapter(model):
-        log.warning("This run trained no adapter, so there is nothing to merge.")
-    elif merge:
-        with TemporaryDirectory() as adapter, disk.writing(Path(adapter)):
-            save(model, Path(adapter))
-            del model
-            model = _merged(source, adapter)
-    connectors = state["hooks"]["connectors"][0]
-    write_model(output.resolve(), folder.path, iteration, connectors, partial(save, model))
+        if merge and not model_utils.has_adapter(model):
+            log.warning("This run trained no adapter, so there is nothing to merge.")
+        elif merge:
+            with TemporaryDirectory() as adapter, disk.writing(Path(adapter)):
+                save(model, Path(adapter))
+                del model  # so that only one copy of the base is in memory
+                model = _merge_adapter(source, adapter)
+        write = partial(save, model)
+        connectors = state["hooks"]["connectors"][0]
+    write_model(output.resolve(), folder.path, Position.of(checkpoint).iteration, connectors, write)
     return checkpoint
 
 
-def _find(path: Path, which: str | None) -> tuple[RunFolder, Path]:
-    named = path.resolve() in checkpoint_format.saved(path.resolve().parent)
-    folder = RunFolder(path.resolve().parent.parent if named else path, {}, {})
-    found = checkpoint_format.saved(folder.checkpoints)
-    if not is_run_folder(folder.path) or not found:
+def refuse_to_overwrite(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UsageError(f"'{output}' already exists. Choose a new or empty folder.")
+
+
+def run_folder_of(path: Path) -> tuple[RunFolder, bool]:
+    """The run folder that `path` would be, or be a checkpoint of, and whether it is a checkpoint."""
+    resolved = path.resolve()
+    is_checkpoint = resolved in checkpoint_format.saved(resolved.parent)
+    return RunFolder(resolved.parents[1] if is_checkpoint else path, {}, {}), is_checkpoint
+
+
+def _find_checkpoint(path: Path, which: str | None) -> tuple[RunFolder, Path]:
+    folder, is_checkpoint = run_folder_of(path)
+    checkpoints = checkpoint_format.saved(folder.checkpoints)
+    if not is_run_folder(folder.path) or not checkpoints:
         raise UsageError(
             f"'{path}' is neither a run folder with a checkpoint, nor a checkpoint in one. Check the path."
         )
-    otherwise = f"Restore a copy, or export another. The run has {', '.join(each.name for each in found)}."
-    if named and which:
-        raise UsageError(f"'{path}' is a checkpoint already. Leave out --checkpoint, or give the run folder.")
-    if named:
-        return folder, newest_intact([path], otherwise)
-    if which in (None, "last"):
-        return folder, newest_intact(found, otherwise)
-    if which == "best":
-        if best := _merits(folder, newest_intact(found, otherwise)).best(found):
-            return folder, newest_intact([best], otherwise)
-        raise UsageError(f"No checkpoint of '{path}' was evaluated, so none is the best. Use --checkpoint last.")
-    whole = {str(Position.of(each).iteration): each for each in found if Position.of(each).steps is None}
-    if which not in whole:
-        raise UsageError(f"'{path}' has no checkpoint '{which}'. Choose from {', '.join(['last', 'best', *whole])}.")
-    return folder, newest_intact([whole[which]], otherwise)
+    advice = f"Restore a copy, or export another. The run has {', '.join(each.name for each in checkpoints)}."
+    if is_checkpoint:
+        if which:
+            raise UsageError(f"'{path}' is a checkpoint already. Leave out --checkpoint, or give the run folder.")
+        checkpoints = [path]
+    elif which == "best":
+        best = _checkpoint_scores(folder, newest_intact(checkpoints, advice)).best(checkpoints)
+        if not best:
+            raise UsageError(f"No checkpoint of '{path}' was evaluated, so none is the best. Use --checkpoint last.")
+        checkpoints = [best]
+    elif which not in (None, "last"):
+        # A checkpoint from the middle of an update has no number of its own.
+        numbered = {str(Position.of(each).iteration): each for each in checkpoints if Position.of(each).steps is None}
+        if which not in numbered:
+            choices = ", ".join(["last", "best", *numbered])
+            raise UsageError(f"'{path}' has no checkpoint '{which}'. Choose from {choices}.")
+        checkpoints = [numbered[which]]
+    return folder, newest_intact(checkpoints, advice)
 
 
-def _merits(folder: RunFolder, newest: Path) -> CheckpointScores:
+def _checkpoint_scores(folder: RunFolder, newest: Path) -> CheckpointScores:
     state = checkpoint_format.load(newest)
-    merits = CheckpointScores()
-    merits.load_state_dict(state["scores"])
-    if merits.lost:
+    scores = CheckpointScores()
+    scores.load_state_dict(state["scores"])
+    if scores.lost:
         raise UsageError(
-            f"Iteration {merits.lost[0]} of '{folder.path}' may be the best, but its line of metrics.jsonl was lost. "
+            f"Iteration {scores.lost[0]} of '{folder.path}' may be the best, but its line of metrics.jsonl was lost. "
             "Give --checkpoint an iteration. `rlhf evaluate RUN --checkpoint N` measures each."
         )
-    if "evaluation" in state and (pending := state["evaluation"]["pending"]):  # its result may have come in since
+    # An evaluation that was running when the checkpoint was saved may have been logged since.
+    if pending := state.get("evaluation", {}).get("pending"):
         for line in records(folder.path / "metrics.jsonl"):
             if line and line["iteration"] == pending and "eval/reward/mean" in line:
-                merits.note(pending, held_out_reward(line))
-    return merits
+                scores.note(pending, held_out_reward(line))
+    return scores
 
 
-def _refuse_another_template(source: ModelSource, state: State, folder: RunFolder) -> None:
-    """The setting may name a file or a model, which may have changed since."""
-    stop_ids: Any = state["fingerprinted_stop_ids"]
-    digests = {tokenizer_digest(source.tokenizer, stop_ids, chat) for chat in (True, False)}
+def _check_chat_template(source: ModelSource, state: State, folder: RunFolder) -> None:
+    """`chat_template` may name a file or a model, which may have changed since the run."""
+    if source.settings.chat_template is None:
+        return
+    digests = {tokenizer_digest(source.tokenizer, state["fingerprinted_stop_ids"], chat) for chat in (True, False)}
     if digests.isdisjoint(state["fingerprints"].values()):
         raise UsageError(
             "The chat template or the tokenizer is not the one that this run was trained with. "
@@ -133,8 +151,8 @@ def _refuse_another_template(source: ModelSource, state: State, folder: RunFolde
         )
 
 
-def _policy_settings(folder: RunFolder, overrides: dict[str, Any]) -> tuple[PolicySettings, int]:
-    stored = dotted(folder.stored_settings()) | {"trust_remote_code": False} | overrides
+def _policy_settings(stored: dict[str, Any], folder: RunFolder) -> tuple[PolicySettings, int]:
+    """Returns the seed too."""
     for name in ("model", "tokenizer"):
         if str(stored.get(name)).startswith("<"):
             raise UsageError(f"The run's {name} was an object in memory. Give its name or folder with --{name}.")
@@ -145,8 +163,8 @@ def _policy_settings(folder: RunFolder, overrides: dict[str, Any]) -> tuple[Poli
         raise UsageError(f"{folder.config} is not a run's settings file. Restore it.") from None
 
 
-def _merged(source: ModelSource, adapter: str) -> Any:
-    """In fp32, since a half-precision sum would round most of the training away.
+def _merge_adapter(source: ModelSource, adapter: str) -> Any:
+    """The merge is in fp32, since a half-precision sum would round most of the training away.
 
     A quantised base is merged with the values that it had in training, not with those that it was rounded from.
     """
@@ -155,14 +173,15 @@ def _merged(source: ModelSource, adapter: str) -> Any:
     was_tied = base.get_output_embeddings().weight is base.get_input_embeddings().weight
     adapted = cast(SavedAdapter, SavedAdapter.find(adapter)).apply_to(base)
     _unshare_weights(base)
-    with warnings.catch_warnings(action="ignore"):  # peft warns of tied weights, by the config
+    with warnings.catch_warnings(action="ignore"):  # peft warns of tied weights, because the config still says so
         model = adapted.merge_and_unload()
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    stays_tied = was_tied and torch.equal(head.weight, embedding.weight)
-    if stays_tied:
-        head.weight = embedding.weight
-    for config in (model.config, model.config.get_text_config()) if was_tied else ():
-        config.tie_word_embeddings = stays_tied
+    if was_tied:
+        embedding = model.get_input_embeddings().weight
+        head = model.get_output_embeddings()
+        stays_tied = torch.equal(head.weight, embedding)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = stays_tied
+        if stays_tied:
+            head.weight = embedding
     return model
 
 

@@ -1,9 +1,10 @@
-"""The memory that one process needs, from the models' shapes alone. docs/scaling.md gives the same arithmetic."""
+"""Estimates one process's memory from the models' shapes alone. docs/scaling.md gives the same arithmetic."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,284 +35,281 @@ from rlhf.runtime.memory import GB, tokens_per_micro_batch
 
 WORKERS = "evaluation workers"
 NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights
-# An allocator cannot reuse every gap. The CPU's figures are fitted to glibc's, and the others are unmeasured.
-LIBRARIES = {"cpu": 0.8 * GB, "cuda": 0.8 * GB, "mps": 0.5 * GB}  # on a GPU, CUDA's context and work spaces
-SLACK = {"cpu": 1.4, "cuda": 1.2, "mps": 1.2}  # on a stage's own tensors
+# The CPU's values in these two tables are fitted to glibc's allocator. The others have not been measured.
+LIBRARY_BYTES = {"cpu": 0.8 * GB, "cuda": 0.8 * GB, "mps": 0.5 * GB}  # on a GPU, CUDA's context and workspaces
+FRAGMENTATION = {"cpu": 1.4, "cuda": 1.2, "mps": 1.2}  # multiplies a stage's tensors, as not every gap is reused
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The hardware that the estimate is for."""
+
     device: str
     device_bytes: int
     dtype: torch.dtype
-    processes: int
-    sharded: bool
+    processes: int = 1
+    sharded: bool = False
 
     @property
-    def parts(self) -> int:
-        """Into how many each weight is split."""
+    def shards(self) -> int:
         return self.processes if self.sharded else 1
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes."""
+    """All sizes are in bytes."""
 
-    held: dict[str, int]  # all the time
-    stages: dict[str, int]  # besides, during each stage
+    held: dict[str, int]  # resident for the whole run
+    stages: dict[str, int]  # what each stage needs on top of that
     checkpoint: int  # on disk
-    workers_elsewhere: dict[str, int] = field(default_factory=dict)  # by device, where no training process is
+    workers_elsewhere: dict[str, int] = field(default_factory=dict)  # on each device that has no training process
 
     @property
     def peak(self) -> int:
         return sum(self.held.values()) + max(self.stages.values())
 
     def fits(self, layout: Layout) -> bool:
-        """Processes on a CPU share its memory. The workers' other GPUs count as being of the training's size."""
-        others = (layout.processes - 1) * (self.peak - self.held.get(WORKERS, 0)) if layout.device == "cpu" else 0
-        on_other_gpus = (
-            size for device, size in self.workers_elsewhere.items() if device != "cpu" and layout.device != "cpu"
-        )
-        return max([self.peak + others, *on_other_gpus]) <= layout.device_bytes
+        """Processes on a CPU share its memory. The workers' GPUs are taken to be as large as the training's."""
+        if layout.device == "cpu":
+            needed = self.peak + (layout.processes - 1) * (self.peak - self.held.get(WORKERS, 0))
+        else:
+            needed = max([self.peak, *(size for device, size in self.workers_elsewhere.items() if device != "cpu")])
+        return needed <= layout.device_bytes
 
 
-@dataclass(frozen=True)
-class Weights:
-    """Bytes of a model that is tuned, before any split."""
+class ModelBytes:
+    """The bytes that the policy or the critic takes, before any sharding. `unused` is a weight that is dropped."""
 
-    footprint: MemoryFootprint
-    frozen: float
-    quantised: float  # these are never split
-    trained: int  # in fp32
-    reference: int
-    gathered: float  # whole, in a sharded run
-    gathered_in_update: float  # the root and two blocks
-    cast: int  # the half-precision copies that autocast makes of fp32 matrices, and the backward pass needs
-    cast_trained: int
-    copies: int  # that the sampler makes
-    trained_depth: int  # blocks that the backward pass goes through
-    head_is_trained: bool
+    def __init__(
+        self, model: Any, config: Config, quantised: bool, layout: Layout, unused: Tensor | None = None
+    ) -> None:
+        blocks = model_utils.blocks(model)
+        in_blocks = model_utils.weights_in_blocks(model)
+        depth = max(len(blocks), 1)
+        trained_depth = config.top_layers or len(blocks)
+        dtype = layout.dtype
+        linear = (module.weight for block in blocks for module in block.modules() if is_linear(module))
+        in_4bit = {weight for weight in linear if quantised and not weight.requires_grad}
+        self.quantised = NF4_BYTES * sum(weight.numel() for weight in in_4bit)  # these are never sharded
 
-    @classmethod
-    def of(cls, model: Any, config: Config, quantised: bool, layout: Layout, without: Tensor | None = None) -> Self:
-        stack, in_blocks, half = (
-            model_utils.blocks(model),
-            model_utils.weights_in_blocks(model),
-            layout.dtype.itemsize < 4,
-        )
-        layers = [m.weight for block in stack for m in block.modules() if is_linear(m)]
-        packed = {weight for weight in layers if quantised and not weight.requires_grad}
-        sizes = {
-            weight: kept_dtype(weight, model_utils.has_adapter(model), layout.dtype).itemsize
-            for weight in model.parameters()
-            if weight not in packed and weight is not without
-        }
-        matrices = {weight for weight in sizes if weight in in_blocks and sharding.can_shard(weight)}
-        gathered = {w: w.numel() * (layout.dtype.itemsize if w in matrices else size) for w, size in sizes.items()}
-        cast = [weight for weight in matrices if half and sizes[weight] == 4 and not layout.sharded]
-        trained = [weight for weight in sizes if weight.requires_grad]
-        in_root = sum(size for weight, size in gathered.items() if weight not in in_blocks)
-        head, budget = model.get_output_embeddings(), sampler_budget(config, layout.device_bytes)
-        return cls(
-            footprint=MemoryFootprint.of(model, layout.dtype),
-            frozen=sum(weight.numel() * size for weight, size in sizes.items() if not weight.requires_grad),
-            quantised=NF4_BYTES * sum(weight.numel() for weight in packed),
-            trained=sum(4 * weight.numel() for weight in trained),
-            reference=sum(gathered[weight] if layout.sharded else 4 * weight.numel() for weight in trained),
-            gathered=sum(gathered.values()) * layout.sharded,
-            gathered_in_update=(in_root + 4 * (sum(gathered.values()) - in_root) / max(len(stack), 1)) * layout.sharded,
-            cast=sum(2 * weight.numel() for weight in cast) * (config.top_layers or len(stack)) // max(len(stack), 1),
-            cast_trained=sum(2 * weight.numel() for weight in cast if weight.requires_grad),
-            copies=0 if quantised else InferenceWeights(model, layout.dtype, layout.device, budget).size,
-            trained_depth=config.top_layers or len(stack),
-            head_is_trained=head is not None and head.weight.requires_grad,
-        )
+        self.frozen = 0
+        self.trained = 0  # in fp32
+        self.reference = 0  # the trained weights' values at step 0
+        self.autocast_trained = 0  # the half-precision copies that autocast makes of trained fp32 matrices
+        autocast_all = 0
+        gathered_root = 0
+        gathered_blocks = 0
+        for weight in set(model.parameters()) - in_4bit - {unused}:
+            count = weight.numel()
+            stored = count * kept_dtype(weight, model_utils.has_adapter(model), dtype).itemsize
+            is_block_matrix = weight in in_blocks and sharding.can_shard(weight)
+            gathered = count * dtype.itemsize if is_block_matrix else stored
+            autocast = gathered if gathered < stored and not layout.sharded else 0
+            autocast_all += autocast
+            if weight in in_blocks:
+                gathered_blocks += gathered
+            else:
+                gathered_root += gathered
+            if weight.requires_grad:
+                self.trained += 4 * count
+                self.reference += gathered if layout.sharded else 4 * count
+                self.autocast_trained += autocast
+            else:
+                self.frozen += stored
+
+        footprint = self.footprint = MemoryFootprint.of(model, dtype)
+        saved_per_block = footprint.saved
+        if layout.device != "cpu" and (config.group_size or 1) > 1:
+            # Attention sees each of a group's rows with their prompt, and so up to twice the tokens.
+            saved_per_block += 4 * footprint.size * footprint.width
+        # Besides the activations, the backward pass needs autocast's copies.
+        if config.gradient_checkpointing:
+            saved = trained_depth * 4 * footprint.width + saved_per_block
+            self.autocast_for_backward = self.autocast_trained
+        else:
+            saved = trained_depth * saved_per_block
+            self.autocast_for_backward = autocast_all * trained_depth // depth
+        self.activations_per_token = saved + footprint.in_passing
+
+        # FSDP gathers the whole model for inference. For an update it gathers the root and two blocks at a time.
+        self.gathered = gathered_root + gathered_blocks if layout.sharded else 0
+        self.gathered_in_update = gathered_root + 4 * gathered_blocks / depth if layout.sharded else 0
+        budget = sampler_budget(config, layout.device_bytes)
+        self.inference_weights = 0 if quantised else InferenceWeights(model, dtype, layout.device, budget).size
+        self.head_is_trained = model.get_output_embeddings().weight.requires_grad
+
+
+class Workload:
+    """One process's share of an iteration, in the worst case: every completion of every turn has the full length."""
+
+    def __init__(self, config: Config, source: ModelSource, prompt_lengths: Sequence[int], layout: Layout) -> None:
+        new_tokens = config.max_new_tokens
+        if config.has_turns:
+            # An episode counts as one long turn. The environment's replies count only if a limit bounds them.
+            limit = config.max_episode_tokens or source.context_length or 2**62
+            new_tokens = max(min(new_tokens * config.max_turns, limit - min(prompt_lengths)), 1)
+            if config.max_episode_tokens:
+                prompt_lengths = [limit - new_tokens]
+        self.new_tokens = new_tokens
+        self.episodes = math.ceil(config.batch_size / layout.processes)
+        group_size = config.group_size or 1
+        drawn = config.batch_size // group_size * config.iterations
+        # This is the longest prompt that the run is likely to draw.
+        self.longest_prompt = int(np.quantile(prompt_lengths, drawn / (drawn + 1), method="higher"))
+        longest = self.longest_prompt + new_tokens
+        mean_length = np.mean(prompt_lengths) + new_tokens
+        budget = max(tokens_per_micro_batch(config.micro_batch_tokens, layout.device), longest)
+        minibatch = math.ceil(self.episodes / config.minibatches)
+        self.inference_tokens = min(budget, int(mean_length * self.episodes))  # in one pass without gradients
+        self.training_tokens = min(budget, int(mean_length * minibatch))  # in one micro-batch
+        # A group's prompt is read once, which leaves room for more actions.
+        unshared = new_tokens + (mean_length - new_tokens) / group_size
+        self.training_actions = min(int(self.training_tokens * new_tokens / unshared), minibatch * new_tokens)
+        lengths = [longest] * (minibatch - 1) + [min(prompt_lengths) + new_tokens]
+        self.accumulates_gradients = len(micro_batches(lengths, budget)) > 1
 
 
 def estimate(
     config: Config, source: ModelSource, algorithm: Algorithm, prompt_lengths: Sequence[int], layout: Layout
 ) -> Estimate:
-    """For the training process that has the most evaluation workers beside it."""
+    """The estimate for the training process that shares its device with the most evaluation workers."""
     needs = _one_process(config, source, reference_storage(config, algorithm), prompt_lengths, layout)
     settings = config.evaluation
     if not (settings.every and settings.worker_count):
         return needs
+    # A worker has its own whole policy, reference, rewards and judges.
+    worker_config = config.model_copy(
+        update={
+            "reward": config.reward + settings.judges,
+            "critic": CriticSettings(),
+            "max_new_tokens": settings.max_new_tokens or config.max_new_tokens,
+        }
+    )
     gpus = [f"cuda:{index}" for index in range(layout.processes)]
     training_devices = gpus if layout.device == "cuda" else [layout.device]
     devices = settings.devices or training_devices[:1]
-    counts = Counter(devices[number % len(devices)] for number in range(settings.worker_count))
-    sizes = {
-        device: count * _worker(config, source, prompt_lengths, layout, device) for device, count in counts.items()
-    }
-    beside = max(sizes.pop(device, 0) for device in training_devices)
-    return replace(needs, held=needs.held | {WORKERS: beside}, workers_elsewhere=sizes)
-
-
-def _worker(config: Config, source: ModelSource, prompt_lengths: Sequence[int], layout: Layout, device: str) -> int:
-    """A worker has its own whole policy, reference, rewards and judges.
-
-    Its largest stage counts as held, since an allocator keeps what it has once used.
-    """
-    own = {
-        "reward": [*config.reward, *config.evaluation.judges],
-        "critic": CriticSettings(),
-        "max_new_tokens": config.evaluation.max_new_tokens or config.max_new_tokens,
-    }
-    kind = device.partition(":")[0]
-    dtype = layout.dtype if kind == layout.device else torch.float32  # another kind of device may lack half precision
-    alone = Layout(kind, layout.device_bytes, dtype, processes=1, sharded=False)
-    needs = _one_process(config.model_copy(update=own), source, "memory", prompt_lengths, alone)
-    held = sum(size for name, size in needs.held.items() if name != "optimiser")
-    return held + max(size for name, size in needs.stages.items() if name != "update")
+    sizes = {}
+    for device, count in Counter(devices[n % len(devices)] for n in range(settings.worker_count)).items():
+        kind = device.partition(":")[0]
+        dtype = layout.dtype if kind == layout.device else torch.float32  # another kind may lack half precision
+        worker = _one_process(worker_config, source, "memory", prompt_lengths, Layout(kind, layout.device_bytes, dtype))
+        del worker.held["optimiser"], worker.stages["update"]
+        sizes[device] = count * worker.peak  # the peak counts as resident, since an allocator keeps what it has used
+    needs.held[WORKERS] = max(sizes.pop(device, 0) for device in training_devices)
+    return replace(needs, workers_elsewhere=sizes)
 
 
 def _one_process(
     config: Config, source: ModelSource, storage: Storage | None, prompt_lengths: Sequence[int], layout: Layout
 ) -> Estimate:
-    """For the worst case, in which every completion runs to `max_new_tokens`, in every turn."""
-    config, prompt_lengths = _as_one_turn(config, source, prompt_lengths)
-    policy, critic = _tuned_models(config, source, layout)
-    tuned, own = [policy, *filter(None, [critic])], policy.footprint
-    work = _Work.of(config, prompt_lengths, layout)
-    trained = sum(model.trained for model in tuned)
+    """`storage` is where the process keeps the reference's weights."""
+    models = _trained_models(config, source, layout)
+    policy = models[0]
+    footprint = policy.footprint
+    work = Workload(config, source, prompt_lengths, layout)
+    shards = layout.shards
+    trained = sum(model.trained for model in models)
     reward_held, reward_stage = _reward_models(config, work, layout)
 
     held = {
-        "libraries": LIBRARIES[layout.device],
-        "policy": (policy.frozen + policy.trained) / layout.parts + policy.quantised,
-        "reference": policy.reference / layout.parts * (storage == "memory"),
-        "critic": 0.0,
-        "optimiser": 2 * trained / layout.parts,
+        "libraries": LIBRARY_BYTES[layout.device],
+        "policy": (policy.frozen + policy.trained) / shards + policy.quantised,
+        "reference": policy.reference / shards if storage == "memory" else 0,
+        "critic": 0,
+        "optimiser": 2 * trained / shards,
         "reward models": reward_held,
     }
-    if critic:
-        is_copy = config.critic.model == "separate"  # which shares the policy's frozen weights, unless they are split
-        frozen = critic.frozen * (layout.sharded or not is_copy)
-        held["critic"] = (frozen + critic.trained) / layout.parts + critic.quantised * (not is_copy)
+    for critic in models[1:]:
+        # A copy of the policy shares its quantised weights, and its other frozen ones unless they are sharded.
+        is_copy = config.critic.model == "separate"
+        frozen = 0 if is_copy and not layout.sharded else critic.frozen
+        held["critic"] = (frozen + critic.trained) / shards + (0 if is_copy else critic.quantised)
 
-    half = layout.dtype.itemsize < 4
-    head = own.vocabulary * own.width
-    head_copy = 2 * head * half  # centred
-    budget = sampler_budget(config, layout.device_bytes) - policy.copies
-    distributions = 0 if config.has_turns else own.distributions(work.episodes * config.max_new_tokens, budget)
-    sampled = distributions + 2 * 4 * own.width * work.episodes * config.max_new_tokens
-    for_inference = policy.gathered + policy.cast_trained + sampled
-    row = own.sampling(1, work.longest_prompt, config.max_new_tokens)
-    waves = min(work.episodes, max((budget - distributions) // row, 1)) * row
-    chunk = min(4 * CHUNK_ELEMENTS, 4 * own.vocabulary * work.micro_actions)
-
-    whole_gradient = not layout.sharded or fits_whole_gradient(trained // 4, layout.device_bytes)
-    gradient = trained * whole_gradient + trained / layout.parts * layout.sharded
-    activations = work.micro_tokens * sum(_kept_for_backward(model, config, layout) for model in tuned)
-    casts = sum(model.cast_trained if config.gradient_checkpointing else model.cast for model in tuned)
-    kept = policy.head_is_trained or config.entropy_coef > 0
-    logits = 3 * (chunk if kept else min(chunk, CHUNK_ELEMENTS)) + 4 * head * policy.head_is_trained
-    one_pass = activations + casts + head_copy + logits
-    # The first pass frees its activations as it makes the gradient. Any other finds the gradient there.
-    in_update = one_pass + gradient if work.accumulates else max(one_pass, gradient)
-    heads = head_copy * (1 + policy.head_is_trained)
-    loaded = policy.reference / layout.parts * (storage == "disk")
+    head_elements = footprint.vocabulary * footprint.width
+    centred_head = 2 * head_elements if layout.dtype.itemsize < 4 else 0  # half precision needs this copy
+    kv_budget = sampler_budget(config, layout.device_bytes) - policy.inference_weights
+    actions = work.episodes * work.new_tokens
+    distributions = 0 if config.has_turns else footprint.distributions(actions, kv_budget)
+    sampler_outputs = distributions + 2 * 4 * footprint.width * actions  # the second term is the hidden states
+    for_inference = policy.gathered + policy.autocast_trained + sampler_outputs + centred_head
+    per_sequence = footprint.sampling(1, work.longest_prompt, work.new_tokens)
+    concurrent = min(work.episodes, max((kv_budget - distributions) // per_sequence, 1))
+    logit_chunk = 4 * min(CHUNK_ELEMENTS, footprint.vocabulary * work.training_actions)
     stages = {
-        "sample": for_inference + policy.copies + head_copy + waves,
-        "reward": reward_stage + sampled,
-        "reference": for_inference + heads + loaded + work.tokens * own.in_passing + chunk,
-        "update": sum(model.gathered_in_update for model in tuned) + in_update,
+        "sample": for_inference + policy.inference_weights + concurrent * per_sequence,
+        "reward": reward_stage + sampler_outputs,
+        "reference": for_inference + work.inference_tokens * footprint.in_passing + logit_chunk,
     }
+    if storage == "disk":
+        stages["reference"] += policy.reference / shards
+
+    one_pass = centred_head + sum(
+        work.training_tokens * model.activations_per_token + model.autocast_for_backward for model in models
+    )
+    if policy.head_is_trained:
+        stages["reference"] += centred_head  # the reference has a head of its own
+        one_pass += 4 * head_elements
+    keeps_logits = policy.head_is_trained or config.entropy_coef > 0
+    one_pass += 3 * (logit_chunk if keeps_logits else min(logit_chunk, CHUNK_ELEMENTS))
+    gradient = trained / shards
+    if layout.sharded and fits_whole_gradient(trained // 4, layout.device_bytes):
+        gradient += trained
+    # The first pass frees its activations as it makes the gradient. A later pass needs both at once.
+    in_update = one_pass + gradient if work.accumulates_gradients else max(one_pass, gradient)
+    stages["update"] = sum(model.gathered_in_update for model in models) + in_update
     return Estimate(
         {name: int(size) for name, size in held.items()},
-        {name: int(SLACK[layout.device] * size) for name, size in stages.items()},
+        {name: int(FRAGMENTATION[layout.device] * size) for name, size in stages.items()},
         3 * trained,
     )
 
 
-def _as_one_turn(config: Config, source: ModelSource, prompt_lengths: Sequence[int]) -> tuple[Config, Sequence[int]]:
-    """What an environment will say is unknown. It counts only if `max_episode_tokens` bounds it."""
-    if not config.has_turns:
-        return config, prompt_lengths
-    longest = config.max_episode_tokens or source.context_length or 2**62
-    new_tokens = max(min(config.max_new_tokens * config.max_turns, longest - min(prompt_lengths)), 1)
-    lengths = [longest - new_tokens] if config.max_episode_tokens else prompt_lengths
-    return config.model_copy(update={"max_new_tokens": new_tokens}), lengths
-
-
-@dataclass(frozen=True)
-class _Work:
-    """One process's."""
-
-    episodes: int
-    longest_prompt: int  # that a batch is likely to hold
-    tokens: int  # in a pass without gradients
-    micro_tokens: int  # in a training pass
-    micro_actions: int
-    accumulates: bool  # whether a step has several passes
-
-    @classmethod
-    def of(cls, config: Config, prompt_lengths: Sequence[int], layout: Layout) -> Self:
-        drawn = config.batch_size // (config.group_size or 1) * config.iterations
-        longest = int(np.quantile(prompt_lengths, drawn / (drawn + 1), method="higher"))
-        length = float(np.mean(prompt_lengths)) + config.max_new_tokens
-        episodes = -(-config.batch_size // layout.processes)
-        budget = max(tokens_per_micro_batch(config.micro_batch_tokens, layout.device), longest + config.max_new_tokens)
-        in_a_step = -(-episodes // config.minibatches)
-        micro_tokens = min(budget, int(length * in_a_step))
-        # A group's prompt is read once, which leaves room for more actions.
-        unshared = config.max_new_tokens + (length - config.max_new_tokens) / (config.group_size or 1)
-        micro_actions = min(int(micro_tokens * config.max_new_tokens / unshared), in_a_step * config.max_new_tokens)
-        widest, narrowest = longest + config.max_new_tokens, min(prompt_lengths) + config.max_new_tokens
-        accumulates = len(micro_batches([widest] * (in_a_step - 1) + [narrowest], budget)) > 1
-        return cls(episodes, longest, min(budget, int(length * episodes)), micro_tokens, micro_actions, accumulates)
-
-
-def _kept_for_backward(model: Weights, config: Config, layout: Layout) -> int:
-    """Bytes for each token."""
-    own = model.footprint
-    # On a GPU, attention sees a group's rows with their prompt, and so up to twice the tokens.
-    saved = own.saved + 4 * own.size * own.width * (layout.device != "cpu" and (config.group_size or 1) > 1)
-    if config.gradient_checkpointing:
-        return model.trained_depth * 4 * own.width + saved + own.in_passing
-    return model.trained_depth * saved + own.in_passing
-
-
-def _tuned_models(config: Config, source: ModelSource, layout: Layout) -> tuple[Weights, Weights | None]:
-    def tuned(model: Any) -> Any:
-        set_trainable_weights(model, config, config.seed)
-        return model
-
+def _trained_models(config: Config, source: ModelSource, layout: Layout) -> list[ModelBytes]:
+    """The policy, and after it the critic if that is a model of its own."""
     check_tuning(source)
-    model = tuned(skeleton_with_adapter(source, loaded_dtype(source.config, layout.dtype)))
-    name = critic_model(config)
-    policy = Weights.of(model, config, source.quantised, layout)
-    if name == "shared":
-        return policy, None
-    if name != "separate":
-        own = pretrained.load(transformers.AutoConfig, name, "critic", config.trust_remote_code)
-        dtype = loaded_dtype(own, layout.dtype)
-        model = tuned(pretrained.skeleton(language_model_class(own), own, config.trust_remote_code, dtype))
-    head, tied = model.get_output_embeddings().weight, model.get_input_embeddings().weight
-    return policy, Weights.of(model, config, source.quantised, layout, without=None if head is tied else head)
+    model = skeleton_with_adapter(source, loaded_dtype(source.config, layout.dtype))
+    set_trainable_weights(model, config, config.seed)
+    critic_name = critic_model(config)
+    policy = ModelBytes(model, config, source.quantised, layout)
+    if critic_name == "shared":
+        return [policy]
+    if critic_name != "separate":
+        critic_config = pretrained.load(transformers.AutoConfig, critic_name, "critic", source.trust)
+        dtype = loaded_dtype(critic_config, layout.dtype)
+        model = pretrained.skeleton(language_model_class(critic_config), critic_config, source.trust, dtype)
+        set_trainable_weights(model, config, config.seed)
+    head = model.get_output_embeddings().weight
+    is_tied = head is model.get_input_embeddings().weight
+    return [policy, ModelBytes(model, config, source.quantised, layout, unused=None if is_tied else head)]
 
 
-def _reward_models(config: Config, work: _Work, layout: Layout) -> tuple[float, float]:
-    """Bytes held all the time, and besides while scoring."""
-    where = config.reward_device
-    if layout.device == "cuda" and where.startswith("cuda:"):  # every process has a copy there, perhaps beside a policy
-        copies = layout.processes * (int(where.removeprefix("cuda:")) < layout.processes)
+def _reward_models(config: Config, work: Workload, layout: Layout) -> tuple[float, float]:
+    """The bytes that are resident, and those that scoring needs on top."""
+    device = config.reward_device
+    if layout.device == "cuda" and device.startswith("cuda:"):
+        # Every process has a copy on that GPU, which matters here only if a policy is on it too.
+        copies = layout.processes if int(device.removeprefix("cuda:")) < layout.processes else 0
     else:
-        copies = where in ("auto", "offload", layout.device)
-    held, loaded, passing = 0.0, 0.0, 0
-    judges = config.evaluation.judges if config.evaluation.every and not config.evaluation.worker_count else []
-    for name in model_names([*config.reward, *judges]) if copies else ():
-        auto_class = transformers.AutoModelForSequenceClassification
-        own = reward_config(name, config.trust_remote_code)
-        model = pretrained.skeleton(auto_class, own, config.trust_remote_code, layout.dtype)
+        copies = int(device in ("auto", "offload", layout.device))
+    held = 0.0
+    loaded = 0.0
+    activations = 0
+    settings = config.evaluation
+    judges = settings.judges if settings.every and not settings.worker_count else []
+    trust = config.trust_remote_code
+    for name in model_names(config.reward + judges) if copies else ():
+        model = pretrained.skeleton(
+            transformers.AutoModelForSequenceClassification, reward_config(name, trust), trust, layout.dtype
+        )
         size = sum(weight.nbytes for weight in model.parameters())
-        in_blocks = sum(weight.nbytes for weight in model_utils.weights_in_blocks(model))
         footprint = MemoryFootprint.of(model, layout.dtype)
-        passing = max(passing, work.tokens * footprint.in_passing)
-        if where == "offload" and layout.device != "cpu":
+        activations = max(activations, work.inference_tokens * footprint.in_passing)
+        if device == "offload" and layout.device != "cpu":  # one block is on the device at a time
+            in_blocks = sum(weight.nbytes for weight in model_utils.weights_in_blocks(model))
             loaded += size - in_blocks + in_blocks / footprint.depth
-        elif where == "auto" and layout.sharded:
-            held, loaded = held + size / layout.parts, loaded + size
+        elif device == "auto" and layout.sharded:
+            held += size / layout.shards
+            loaded += size
         else:
             held += size * copies
-    return held, loaded + passing
+    return held, loaded + activations

@@ -1,4 +1,4 @@
-"""What was named → the model, its baseline, and the settings and prompts that come with a run."""
+"""Resolves a name, folder, checkpoint or `Result` to a model, with the baseline, settings and prompts of its run."""
 
 import json
 import logging
@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from glob import has_magic
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, cast
+from typing import Any
 
 from rlhf.commands import trust
-from rlhf.commands.export import export
+from rlhf.commands.export import export, run_folder_of
 from rlhf.config.base import as_list
 from rlhf.config.tree import ENTRIES, dotted
 from rlhf.data.held_out import HeldOut, hashes, hold_out, read_json_lines
@@ -33,140 +33,175 @@ from rlhf.utils.specs import is_description
 
 log = logging.getLogger(__name__)
 
+# An `sft` run has no reward or held-out prompts, and its other settings mean other things.
+FROM_SFT = ("encoding", "prompt_format", "chat_template_kwargs", "system_prompt", "load_in_4bit")
+
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    name: str  # as it was given
-    model: Any  # as the setting `model` takes it
-    started_from: Any = None
-    run: Mapping[str, Any] = field(default_factory=dict)  # its run's settings, by dotted name
-    folder: Path | None = None  # its run's
-    start_revision: str | None = None  # of `started_from`, on the hub
-    is_trusted: bool = False  # whether the user has made its run, or allows what that asks for
-    start_fingerprint: str | None = None  # that `started_from` had
+    name: str  # for messages and results
+    model: Any  # a value for the setting `model`
+    started_from: Any = None  # the run's starting model, or the adapter's base
+    start_revision: str | None = None  # the hub revision of `started_from`
+    start_fingerprint: str | None = None  # of the weights that `started_from` had when the run began
+    # The rest is set only for a run's model.
+    run_settings: Mapping[str, Any] = field(default_factory=dict)  # by dotted name
+    run_folder: Path = field(default_factory=Path)
+    is_trusted: bool = False  # whether the user made the run, or allows what it asks for
 
-    def noted(self, key: str, default: Any) -> Any:
-        """What the run that saved this model wrote beside it."""
+    def saved_note(self, key: str, default: Any) -> Any:
+        """A value from the note that the run wrote beside this model."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             return type(default)(json.loads(Path(self.model, MODEL_NOTE).read_bytes())[key])
         return default
 
     def held_out(self, options: ReadOptions) -> HeldOut:
-        """The rows that the run has kept. Failing those, its data is read again, and must still be what it was."""
-        assert self.folder is not None
-        expected = next(checkpoint_states(self.folder), {}).get("fingerprints", {}).get(HELD_OUT_PROMPTS)
+        """The run's copy of its held-out rows. Without one, its data is read again, and must be unchanged."""
+        run = self.run_settings
+        expected = _stored_fingerprint(self.run_folder, HELD_OUT_PROMPTS)
         with suppress(OSError, ValueError, KeyError, TypeError):
-            kept = read_json_lines(self.folder / HELD_OUT)
-            if kept and expected in (None, held_out_fingerprint(kept)):
-                return kept
-        sources = self.run["prompts"] if self.run["eval_prompts"] is None else self.run["eval_prompts"]
-        asks = trust.refusal(self.name, [f"read {sources!r:.300} (prompts)"])
-        if not self._may_read(sources, is_checked=expected is not None):
-            raise asks
+            sets = read_json_lines(self.run_folder / HELD_OUT)
+            if sets and expected in (None, held_out_fingerprint(sets)):
+                return sets
+        sources = run["prompts"] if run["eval_prompts"] is None else run["eval_prompts"]
+        refusal = trust.refusal(self.name, [f"read {sources!r:.300} (prompts)"])
+        if not self._may_read(sources, has_fingerprint=expected is not None):
+            raise refusal
         try:
-            found = self._read_held_out(options, expected)
+            if reread := self._reread_held_out(options, expected):
+                return reread
         except UsageError as error:
-            if self._may_read(sources, is_checked=False) or "Set encoding" in str(error):
+            if self._may_read(sources, has_fingerprint=False) or "Set encoding" in str(error):
                 raise
-            raise asks from None  # the message may quote the file
-        if found is None:
-            causes = StoredData(self.folder, (sources, None), self.run["prompt_column"], options).suspected()
-            why = f"the earlier rlhf that trained it misread its data: {'; '.join(causes)}" if causes else None
-            raise UsageError(
-                f"Which prompts '{self.name}' held out cannot be told, since "
-                f"{why or f'{sources!r:.300} has changed, or nothing shows that it has not'}. Give prompts."
-            )
-        return found
+            raise refusal from None  # the error may quote a file that only the untrusted run has named
+        if causes := StoredData(self.run_folder, (sources, None), run["prompt_column"], options).suspected():
+            reason = f"the earlier rlhf that trained it misread its data: {'; '.join(causes)}"
+        else:
+            reason = f"{sources!r:.300} has changed, or nothing shows that it has not"
+        raise UsageError(f"Which prompts '{self.name}' held out cannot be told, since {reason}. Give prompts.")
 
-    def _read_held_out(self, options: ReadOptions, expected: str | None) -> HeldOut | None:
-        column = self.run["prompt_column"]
-        if self.run["eval_prompts"] is not None:
-            candidates = [read_held_out(self.run["eval_prompts"], column, "eval_prompts", options)]
-            return next((own for own in candidates if expected in (None, held_out_fingerprint(own))), None)
-        rows = read_prompts(self.run["prompts"], column, options=options)
-        seeded = first_release.hold_out(rows, self.run["seed"], options.has_environment)[1]
-        if expected is None:  # without a checkpoint, its samples show which rows it had
-            samples = filter(None, records(cast(Path, self.folder) / "samples.jsonl"))
-            played = [sample.get("prompt") for sample in samples if sample.get("split") == "eval"]
-            contents = list(seeded.contents())
-            return {"": seeded} if played and all(prompt in contents for prompt in played) else None
-        by_hash = evaluated_rows(*hold_out(rows, options.has_environment), options.has_environment)
-        return next(({"": own} for own in (by_hash, seeded) if own.digest() == expected), None)
+    def _reread_held_out(self, options: ReadOptions, expected: str | None) -> HeldOut | None:
+        """None if the rows cannot be shown to be those of the run, whose fingerprint is `expected`."""
+        run = self.run_settings
+        if run["eval_prompts"] is not None:
+            sets = read_held_out(run["eval_prompts"], run["prompt_column"], "eval_prompts", options)
+            return sets if expected in (None, held_out_fingerprint(sets)) else None
+        rows = read_prompts(run["prompts"], run["prompt_column"], options=options)
+        by_columns = options.has_environment
+        by_seed = first_release.hold_out(rows, run["seed"], by_columns)[1]
+        if expected is None:  # without a checkpoint, only the logged samples show which rows the run had
+            samples = filter(None, records(self.run_folder / "samples.jsonl"))
+            evaluated = [sample.get("prompt") for sample in samples if sample.get("split") == "eval"]
+            contents = list(by_seed.contents())
+            return {"": by_seed} if evaluated and all(prompt in contents for prompt in evaluated) else None
+        by_hash = evaluated_rows(*hold_out(rows, by_columns), by_columns)
+        return next(({"": split} for split in (by_hash, by_seed) if split.digest() == expected), None)
 
-    def trained_on(self, options: ReadOptions) -> Prompts | None:
-        """None unless it is a run whose prompts are still to be had."""
+    def training_prompts(self, options: ReadOptions) -> Prompts | None:
+        """None unless this is a run whose prompts can still be read."""
+        run = self.run_settings
         with suppress(UsageError, KeyError):
-            if self._may_read(self.run["prompts"], is_checked=True):
-                options = replace(options, encoding=self.run.get("encoding", options.encoding))
-                rows = read_prompts(self.run["prompts"], self.run["prompt_column"], options=options, is_quiet=True)
-                held = set(hashes(self.held_out(options)[""])) if self.run["eval_prompts"] is None else set()
-                is_lone = held == set(of_rows := hashes(rows))  # and so both held out and trained on
-                return rows.select(row for row, value in enumerate(of_rows) if is_lone or value not in held)
+            if self._may_read(run["prompts"], has_fingerprint=True):
+                options = replace(options, encoding=run.get("encoding", options.encoding))
+                rows = read_prompts(run["prompts"], run["prompt_column"], options=options, is_quiet=True)
+                row_hashes = hashes(rows)
+                held_out = set(hashes(self.held_out(options)[""])) if run["eval_prompts"] is None else set()
+                is_single_prompt = held_out == set(row_hashes)  # which is both held out and trained on
+                return rows.select(
+                    row for row, value in enumerate(row_hashes) if is_single_prompt or value not in held_out
+                )
         return None
 
-    def _may_read(self, sources: Any, is_checked: bool) -> bool:
-        """A run of the first release has no proof of whose it is, and no copy of its rows. So its local data is read
-        where that `is_checked` against its fingerprint: whoever made the run had those rows already."""
-        named = list(sources.values()) if isinstance(sources, Mapping) else as_list(sources)
-        paths = [Path(str(name).partition("#")[0]) for name in named]
-        folder = cast(Path, self.folder).resolve()
-        # From within the folder, `~/notes.txt`, a hub name and a URL would also resolve to a place inside it.
-        is_inside = all(path.is_absolute() and path.resolve().is_relative_to(folder) for path in paths)
+    def _may_read(self, sources: Any, has_fingerprint: bool) -> bool:
+        """Whether the data that the run names may be read without the user's consent.
+
+        A run of the first release (it has no `encoding`) has no proof of ownership and no copy of its rows. Its local
+        data is read if a fingerprint will check it, since whoever made the run had those rows already.
+        """
+        names = sources.values() if isinstance(sources, Mapping) else as_list(sources)
+        paths = [Path(str(name).partition("#")[0]) for name in names]
+        # From within the folder, `~/notes.txt`, a hub name and a URL would also resolve to a path inside it.
+        is_inside = all(path.is_absolute() and path.resolve().is_relative_to(self.run_folder) for path in paths)
         if self.is_trusted or is_inside:
             return True
         is_local = all(
             path.is_file() or path.is_dir() or (has_magic(str(path)) and path.is_absolute()) for path in paths
         )
-        return is_checked and is_local and "encoding" not in self.run
+        return has_fingerprint and is_local and "encoding" not in self.run_settings
 
 
-def find(
-    given: Any, which: str | None, trust_remote_code: bool, scratch: ExitStack, revision: str | None = None
+def resolve_model(
+    model: Any, checkpoint: str | None, trust_remote_code: bool, stack: ExitStack, revision: str | None = None
 ) -> ResolvedModel:
-    """A checkpoint is exported to a folder that lasts as long as `scratch`."""
-    live: dict[str, Any] = {}
-    if isinstance(given, Result):
-        given, live = given.output, dotted(dict(given.config))
-    path = Path(given).resolve() if isinstance(given, str | os.PathLike) else None
-    is_checkpoint = path is not None and path in checkpoint_format.saved(path.parent)
-    folder = RunFolder(path.parent.parent if is_checkpoint else path, {}, {}) if path else None
-    if path is None or folder is None or not is_run_folder(folder.path) or (path / "config.json").is_file():
-        if which:
-            raise UsageError(
-                f"checkpoint picks one of a run folder, and '{stored_model(given)}' is none. Leave it out."
-            )
-        adapter = SavedAdapter.find(given, revision) if isinstance(given, str) else None
-        if adapter is None:
-            return ResolvedModel(stored_model(given), given)
-        return ResolvedModel(stored_model(given), given, adapter.base, start_revision=adapter.base_revision)
+    """A checkpoint is exported to a temporary folder, which lasts until `stack` closes."""
+    in_memory: dict[str, Any] = {}
+    if isinstance(model, Result):
+        in_memory = dotted(dict(model.config))
+        model = model.output
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).resolve()
+        folder, is_checkpoint = run_folder_of(path)
+        if is_run_folder(folder.path) and not (path / "config.json").is_file():
+            settings = folder.stored_settings()
+            if command_of(settings) == "train-reward":
+                raise UsageError(
+                    f"'{model}' trained a reward model, which writes no text. Give '{folder.model}' as a reward."
+                )
+            is_trusted = bool(in_memory) or trust_remote_code or own_runs.is_own(folder.path, settings)
+            run = _with_objects(dotted(settings), in_memory)
+            saved = folder.model
+            if checkpoint or is_checkpoint or not saved.is_dir() or _is_damaged(folder):
+                saved = Path(stack.enter_context(TemporaryDirectory()), "model")
+                path = export(path, saved, checkpoint, False, {"trust_remote_code": trust_remote_code})
+            start = _starting_model(run, str(saved), folder)
+            if command_of(run) == "sft":
+                run = {name: run[name] for name in FROM_SFT if name in run}
+            return ResolvedModel(str(path.resolve()), str(saved), *start, run, folder.path, is_trusted)
+    name = stored_model(model)
+    if checkpoint:
+        raise UsageError(f"checkpoint picks one of a run folder, and '{name}' is none. Leave it out.")
+    return ResolvedModel(name, model, *_adapter_base(model, revision))
 
-    settings, model = folder.stored_settings(), folder.model
-    run = dotted(settings)
-    is_trusted = bool(live) or trust_remote_code or own_runs.is_own(folder.path, settings)
-    if command_of(run) == "train-reward":
-        raise UsageError(f"'{given}' trained a reward model, which writes no text. Give '{model}' as a reward.")
-    for name in ENTRIES.keys() & live.keys():  # a file cannot hold the objects of a script
-        pairs = zip(run.get(name, []), live[name], strict=True)
-        run[name] = [own if is_description(stored["spec"]) or is_masked(stored) else stored for stored, own in pairs]
-    if live.get("environment") and (is_description(run["environment"]["spec"]) or is_masked(run["environment"])):
-        run["environment"] = live["environment"]
-    if not which and not is_checkpoint and model.is_dir() and (damage := model_folder.damage(model)):
-        reached = [checkpoint_format.Position.of(own).iteration for own in checkpoint_format.saved(folder.checkpoints)]
-        if not reached or model_iteration(model) not in (None, reached[-1]):
+
+def _with_objects(run: dict[str, Any], in_memory: Mapping[str, Any]) -> dict[str, Any]:
+    """A settings file cannot hold a script's objects or its secrets, so those are taken from the `Result`."""
+
+    def restored(stored: Any, original: Any) -> Any:
+        return original if is_description(stored["spec"]) or is_masked(stored) else stored
+
+    for name in ENTRIES.keys() & in_memory.keys():
+        run[name] = [restored(*pair) for pair in zip(run.get(name, []), in_memory[name], strict=True)]
+    if environment := in_memory.get("environment"):
+        run["environment"] = restored(run["environment"], environment)
+    return run
+
+
+def _is_damaged(folder: RunFolder) -> bool:
+    """Whether the last checkpoint has to stand in for the run's saved model. Raises if it cannot."""
+    model = folder.model
+    if damage := model_folder.damage(model):
+        iterations = [
+            checkpoint_format.Position.of(path).iteration for path in checkpoint_format.saved(folder.checkpoints)
+        ]
+        if not iterations or model_iteration(model) not in (None, iterations[-1]):
             raise UsageError(f"{model} is damaged ({damage}), and has no checkpoint. Restore a copy of it.")
         log.warning(f"{model} is damaged ({damage}), so its checkpoint is used instead.")
-        which = "last"
-    if which or is_checkpoint or not model.is_dir():
-        model = Path(scratch.enter_context(TemporaryDirectory()), "model")
-        exported = export(path, model, which, False, {"trust_remote_code": trust_remote_code})
-        path = exported.resolve()
-    start, start_revision = run.get("model"), run.get("revision")
-    if command_of(run) == "sft":  # it has no reward or held-out prompts, and its other settings mean other things
-        kept = ("encoding", "prompt_format", "chat_template_kwargs", "system_prompt", "load_in_4bit")
-        run = {name: run[name] for name in kept if name in run}
-    fingerprint = next(checkpoint_states(folder.path), {}).get("fingerprints", {}).get("weights")
-    if is_description(start):
-        fingerprint = None  # the model in memory may have had an adapter on top of that base
-        adapter = SavedAdapter.find(str(model))
-        start, start_revision = (adapter.base, adapter.base_revision) if adapter else (None, None)
-    return ResolvedModel(str(path), str(model), start, run, folder.path, start_revision, is_trusted, fingerprint)
+    return bool(damage)
+
+
+def _starting_model(run: Mapping[str, Any], saved: str, folder: RunFolder) -> tuple[Any, str | None, str | None]:
+    """Its name, hub revision and fingerprint."""
+    if is_description(run.get("model")):
+        # The model was in memory, perhaps with an adapter on top of this base, so its fingerprint says nothing.
+        return *_adapter_base(saved), None
+    return run.get("model"), run.get("revision"), _stored_fingerprint(folder.path, "weights")
+
+
+def _adapter_base(model: Any, revision: str | None = None) -> tuple[str | None, str | None]:
+    """The name and hub revision of the base model, if `model` names an adapter."""
+    adapter = SavedAdapter.find(model, revision) if isinstance(model, str) else None
+    return (adapter.base, adapter.base_revision) if adapter else (None, None)
+
+
+def _stored_fingerprint(run_folder: Path, name: str) -> str | None:
+    return next(checkpoint_states(run_folder), {}).get("fingerprints", {}).get(name)

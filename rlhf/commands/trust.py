@@ -1,4 +1,4 @@
-"""A run folder from elsewhere is data. What only it names is not run, contacted or read until the user allows that."""
+"""Treats a stranger's run folder as data: the code, URLs and files that it names need the user's consent."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,8 +9,8 @@ from rlhf.errors import UsageError
 from rlhf.rewards.specs import is_url
 from rlhf.utils.specs import is_description, is_spec
 
-NAMING_CODE = ("reward", "evaluation.judges", "evaluation.evaluators", "connectors", "tools", "environment")
-# Our own, whose kwargs name no file, address or variable.
+SETTINGS_WITH_CODE = ("reward", "evaluation.judges", "evaluation.evaluators", "connectors", "tools", "environment")
+# These built-in specs need no consent, since their kwargs name no file, address or environment variable.
 HARMLESS = re.compile(
     r"rlhf:(ClipReward|LengthPenalty|MeanStdFilter|PromptTemplate|StripReasoning|Truncate)"
     r"|reward_models\.(length:(brevity|near_length)|maths:correct|valid_json:ValidJSON"
@@ -19,20 +19,21 @@ HARMLESS = re.compile(
 
 
 def requests_in(settings: Mapping[str, Any]) -> Iterator[str]:
-    """What these settings of a run would have us do, besides loading safetensors."""
-    for name in NAMING_CODE:
+    """Describes each thing that a run's settings would do and that needs consent. Loading safetensors does not."""
+    for name in SETTINGS_WITH_CODE:
         for entry in as_list(settings.get(name)):
-            spec = entry.get("spec") if isinstance(entry, Mapping) else entry
-            options = entry.get("kwargs") if isinstance(entry, Mapping) else None
+            fields = entry if isinstance(entry, Mapping) else {"spec": entry}
+            spec = fields.get("spec")
+            options = fields.get("kwargs")
             if is_url(spec):
                 variable = options.get("token_env") if isinstance(options, Mapping) else None
                 token = f", with the token in the variable {variable!r:.80}" if variable else ""
                 yield f"send prompts and completions to {spec!r:.200}{token} ({name})"
-            elif not _is_data(spec, is_reward=name in ("reward", "evaluation.judges")):
+            elif not _is_harmless(spec, is_reward=name in ("reward", "evaluation.judges")):
                 yield f"run {spec!r:.200}{f' with {options!r:.200}' if options else ''} ({name})"
 
 
-def _is_data(spec: Any, is_reward: bool) -> bool:
+def _is_harmless(spec: Any, is_reward: bool) -> bool:
     if not isinstance(spec, str):
         return False
     names_a_model = is_reward and ("#" in spec or not is_spec(spec))
