@@ -1,4 +1,4 @@
-"""The setting `algorithm` → the algorithm, and the settings that it decides."""
+"""Builds the algorithm that the setting `algorithm` names, and fills in the settings whose defaults it decides."""
 
 import logging
 from typing import Any
@@ -16,19 +16,20 @@ log = logging.getLogger(__name__)
 
 def chosen(config: Config) -> tuple[Algorithm, Config]:
     """The algorithm, and the settings with its defaults filled in."""
-    entry, flat = config.algorithm, dotted(dict(config))
+    entry = config.algorithm
+    settings = dotted(dict(config))
     algorithm = BY_NAME[entry]() if isinstance(entry, str) else make_all([entry], Algorithm)[0]
     name = type(algorithm).__name__
     if type(algorithm).advantages is Algorithm.advantages:
         raise UsageError(f"The algorithm {name} has no advantages. Write def advantages(self, batch).")
-    _point_out_idle_settings(algorithm, flat)
-    unset = {key: value for key, value in defaults_of(algorithm).items() if flat[key] is None}
+    _warn_of_unused_settings(algorithm, settings)
+    unset = {key: value for key, value in defaults_of(algorithm).items() if settings[key] is None}
     if "group_size" in unset and config.batch_size % unset["group_size"]:
         raise UsageError(
             f"batch_size ({config.batch_size}) must be a multiple of group_size, which for {name} is "
             f"{unset['group_size']} by default. Change one of them."
         )
-    config = Config(**merged(flat, unset, {} if algorithm.needs_critic else {"critic": CriticSettings()}))
+    config = Config(**merged(settings, unset, {} if algorithm.needs_critic else {"critic": CriticSettings()}))
     if config.group_size == 1 and (isinstance(algorithm, GRPO | RLOO) or config.resample_rounds):
         raise UsageError(
             f"{'resample_rounds' if config.resample_rounds else name} compares the episodes of one prompt, but "
@@ -38,29 +39,31 @@ def chosen(config: Config) -> tuple[Algorithm, Config]:
     return algorithm, config
 
 
-def trains_with_reference(config: Config, algorithm: Algorithm) -> bool:
-    return config.kl.coef > 0 or config.stop_when.kl is not None or algorithm.needs_reference
-
-
 def reference_storage(config: Config, algorithm: Algorithm) -> Storage | None:
-    """Where the training processes keep the reference's weights, if they need them."""
-    if trains_with_reference(config, algorithm):
+    """Where the training processes keep the reference's weights: on disk if only their evaluations need them."""
+    if config.kl.coef > 0 or config.stop_when.kl is not None or algorithm.needs_reference:
         return "memory"
     return "disk" if config.evaluation.every and not config.evaluation.worker_count else None
 
 
-def _point_out_idle_settings(algorithm: Algorithm, flat: dict[str, Any]) -> None:
-    name, defaults = type(algorithm).__name__, {key: field.default for key, field in Config.leaves()}
-    idle = [] if algorithm.needs_critic else [key for key in flat if key.startswith("critic.")]
-    if type(algorithm) in BY_NAME.values():  # a user's own may read any setting
-        idle += ([] if algorithm.needs_critic else ["gamma", "lam"]) + ["scale_rewards"] * (name != "GRPO")
-    if changed := [key for key in idle if flat[key] != defaults[key]]:
+def _warn_of_unused_settings(algorithm: Algorithm, settings: dict[str, Any]) -> None:
+    kind = type(algorithm)
+    name = kind.__name__
+    defaults = {key: field.default for key, field in Config.leaves()}
+    unused = [] if algorithm.needs_critic else [key for key in settings if key.startswith("critic.")]
+    if kind in BY_NAME.values():  # a user's algorithm may read any setting
+        if not algorithm.needs_critic:
+            unused += ["gamma", "lam"]
+        if kind is not GRPO:
+            unused.append("scale_rewards")
+    if changed := [key for key in unused if settings[key] != defaults[key]]:
         log.warning(f"With {name}, these settings have no effect: {', '.join(changed)}.")
-    stated = {key for key in defaults if key not in DECIDED and key.replace(".", "_") in dir(type(algorithm))}
-    if ignored := sorted(key for key in stated if getattr(algorithm, key.replace(".", "_")) != flat[key]):
+    # A class attribute sets the default of a setting only if that is one of DECIDED.
+    attributes = {key for key in defaults if key not in DECIDED and key.replace(".", "_") in dir(kind)}
+    if ignored := sorted(key for key in attributes if getattr(algorithm, key.replace(".", "_")) != settings[key]):
         log.warning(f"These attributes of {name} change no setting. Give them as settings: {', '.join(ignored)}.")
-    # A run's config.yaml holds them resolved.
-    given = {key: flat[key] for key in DECIDED[1:]}
+    # A run's config.yaml holds its algorithm's defaults, which stay behind if the user edits only `algorithm`.
+    decided = {key: settings[key] for key in DECIDED[1:]}
     for other in BY_NAME.values():
-        if given.items() <= defaults_of(other).items() and not given.items() <= defaults_of(algorithm).items():
-            log.warning(f"{', '.join(given)} are set as for {other.__name__}. For those of {name}, set them to null.")
+        if decided.items() <= defaults_of(other).items() and not decided.items() <= defaults_of(algorithm).items():
+            log.warning(f"{', '.join(decided)} are set as for {other.__name__}. For those of {name}, set them to null.")

@@ -1,4 +1,4 @@
-"""Settings → all that is known before any weights are loaded, so that a mistake costs no wait for them."""
+"""Reads all that a run can know before it loads any weights, so that a mistake is reported without that wait."""
 
 import logging
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.env import TurnSettings
 from rlhf.config.tree import Config
 from rlhf.data.held_out import HeldOut, hold_out
-from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
+from rlhf.data.prompts import Prompts, read_prompts
 from rlhf.env.connected import ConnectedEnv
 from rlhf.env.encoding import PromptEncoder
 from rlhf.errors import UsageError
@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Inputs:
     evaluation: EvaluationSetup
-    env: ConnectedEnv  # of the training prompts
-    rows: Prompts  # of `prompts`, before any are held out
+    env: ConnectedEnv  # over the training prompts
+    rows: Prompts  # all of `prompts`, including any that are held out
     overlap: int  # held-out prompts that are also trained on
     algorithm: Algorithm
     stored: StoredData
@@ -40,50 +40,50 @@ def read_inputs(config: Config) -> Inputs:
     hooks = Hooks.of(config)
     options = read_options(config, hooks)
     stored = StoredData(config.output, (config.prompts, config.eval_prompts), config.prompt_column, options)
+    by_columns = options.has_environment
     with stored.explaining_refusals():
-        rows = read_prompts(config.prompts, config.prompt_column, options=options)
-        training, held_out = split(rows, config, options, stored)
-    stored.refuse_if_misread([rows, *held_out.values()], lambda: data_fingerprints(training, held_out))
+        training = rows = read_prompts(config.prompts, config.prompt_column, options=options)
+        if config.eval_prompts is not None:
+            held_out = read_held_out(config.eval_prompts, config.prompt_column, "eval_prompts", options)
+        elif seeded := stored.seeded_split(rows, HELD_OUT_PROMPTS, config.seed, by_columns):
+            training = seeded[0]
+            held_out = {"": seeded[1]}
+        else:
+            training, others = hold_out(rows, by_columns)
+            held_out = {"": evaluated_rows(training, others, by_columns)}
+    data_sets = [rows, *held_out.values()]
+    stored.refuse_if_misread(data_sets, lambda: data_fingerprints(training, held_out))
     with stored.explaining_misrenderings():
         evaluation = EvaluationSetup(config, hooks, held_out)
         env = evaluation.env(training, config.max_new_tokens)
-        stored.refuse_if_misrendered(env.encoder, [rows, *held_out.values()])
+        stored.refuse_if_misrendered(env.encoder, data_sets)
     if evaluation.source.is_new_run:
-        _refuse_idle_settings(config, env)
-    _point_out_odd_settings(config)
-    has_one_prompt = config.eval_prompts is None and training is rows  # `hold_out` has said so
-    says_so = config.evaluation.every > 0 and not has_one_prompt
-    shared = warn_of_overlap(training, held_out, says_so, env.has_environment)
-    return Inputs(evaluation, env, rows, shared, algorithm, stored)
+        _refuse_unused_settings(config, env)
+    _warn_of_unused_settings(config)
+    has_one_prompt = config.eval_prompts is None and training is rows  # `hold_out` has warned of that
+    should_warn = config.evaluation.every > 0 and not has_one_prompt
+    overlap = warn_of_overlap(training, held_out, should_warn, env.has_environment)
+    return Inputs(evaluation, env, rows, overlap, algorithm, stored)
 
 
 def data_fingerprints(training: Prompts, held_out: HeldOut) -> dict[str, str]:
     return {"prompts": training.digest(), HELD_OUT_PROMPTS: held_out_fingerprint(held_out)}
 
 
-def split(rows: Prompts, config: Config, options: ReadOptions, stored: StoredData) -> tuple[Prompts, HeldOut]:
-    if config.eval_prompts is not None:
-        return rows, read_held_out(config.eval_prompts, config.prompt_column, "eval_prompts", options)
-    by_columns = options.has_environment
-    if seeded := stored.seeded_split(rows, HELD_OUT_PROMPTS, config.seed, by_columns):
-        return seeded[0], {"": seeded[1]}
-    training, held_out = hold_out(rows, by_columns)
-    return training, {"": evaluated_rows(training, held_out, by_columns)}
-
-
-def _refuse_idle_settings(config: Config, env: ConnectedEnv) -> None:
+def _refuse_unused_settings(config: Config, env: ConnectedEnv) -> None:
     PromptEncoder(env.tokenizer, config).refuse_idle_options()
-    of_turns = config.model_dump(include=set(TurnSettings.model_fields), exclude_defaults=True)
-    if of_turns and not config.has_turns:
-        raise UsageError(f"{min(of_turns)} would have no effect without an environment or tools. Remove it.")
+    turn_settings = config.model_dump(include=set(TurnSettings.model_fields), exclude_defaults=True)
+    if turn_settings and not config.has_turns:
+        raise UsageError(f"{min(turn_settings)} would have no effect without an environment or tools. Remove it.")
     if config.kl.early_stop and config.update_epochs * config.minibatches == 1:
         raise UsageError(
             "kl.early_stop would have no effect with one step in an iteration. Raise update_epochs or minibatches."
         )
 
 
-def _point_out_odd_settings(config: Config) -> None:
-    if not config.evaluation.every and (idle := config.evaluation.model_dump(exclude_defaults=True).keys() - {"every"}):
-        log.warning(f"evaluation.{min(idle)} has no effect on this run, since evaluation.every is 0.")
+def _warn_of_unused_settings(config: Config) -> None:
+    changed = config.evaluation.model_dump(exclude_defaults=True).keys() - {"every"}
+    if changed and not config.evaluation.every:
+        log.warning(f"evaluation.{min(changed)} has no effect on this run, since evaluation.every is 0.")
     if config.warmup_iterations >= config.iterations - config.critic.warmup:
-        log.warning("warmup_iterations is as long as the run, so the rate never reaches learning_rate.")
+        log.warning("warmup_iterations is as long as the run, so the schedule never reaches learning_rate.")

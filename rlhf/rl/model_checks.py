@@ -1,4 +1,4 @@
-"""What a run with a reward asks of its model, given its prompts and its stop tokens."""
+"""Checks that a new run's model suits its prompts, and can emit its stop tokens."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def check_before_loading(inputs: Inputs) -> None:
 
 
 def check_after_loading(inputs: Inputs, policy: Policy) -> None:
-    """Collective: the checks of a model that was given by its name."""
+    """Collective: check a model that was given by name, now that its weights are there."""
     source = inputs.evaluation.source
     if source.is_new_run and isinstance(source.given, str):
         with policy.for_inference():
@@ -30,7 +30,8 @@ def check_after_loading(inputs: Inputs, policy: Policy) -> None:
 
 
 def _check_stop_tokens(model: Any, inputs: Inputs) -> None:
-    config, tokenizer = inputs.evaluation.config, inputs.evaluation.source.tokenizer
+    config = inputs.evaluation.config
+    tokenizer = inputs.env.tokenizer
     end = PromptEncoder(tokenizer, config).end_of_answer_id()
     wanted = [id for id in (end, *config.stop) if isinstance(id, int)]
     stop_tokens.refuse_unreachable(model, config, tokenizer, wanted, inputs.env.stop_ids)

@@ -1,20 +1,17 @@
-"""From settings and inputs to the loaded models, the engine and the run folder."""
+"""Sets up a run from its inputs: loads the models, the rewards and the engine, and finds the checkpoint to resume."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.engine import LOCAL
 from rlhf.config.tree import Config, dotted
-from rlhf.env.text import TextEnv
 from rlhf.errors import UsageError
 from rlhf.evaluation.runner import EvaluationRunner
 from rlhf.evaluation.worker_process import EvaluationWorkers
 from rlhf.hooks.loading import make
 from rlhf.inference.engine import Engine
 from rlhf.inference.local_engine import LocalEngine
-from rlhf.models.loading import ModelSource
 from rlhf.models.reference import InitialPolicy
 from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.models.trainable_weights import default_learning_rate
@@ -42,7 +39,7 @@ from rlhf.utils.code_identity import CodeFingerprint
 class Components:
     config: Config  # with every default resolved
     policy: TrainablePolicy
-    rollout_spec: RolloutSpec  # of the training prompts
+    rollout_spec: RolloutSpec  # for the training prompts
     evaluation_runner: EvaluationRunner
     evaluation_workers: EvaluationWorkers | None  # only the main process has them
     session_setup: SessionSetup
@@ -54,9 +51,9 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
     evaluation = inputs.evaluation
     algorithm = inputs.algorithm
     trackers = [tracker(entry) for entry in evaluation.config.report_to]
-    config = _resolved(evaluation.config, evaluation.source, env, algorithm, runtime)
+    config = _resolve_defaults(inputs, runtime)
     evaluation.config = algorithm.config = config
-    held_out = {name: held.prompts for name, held in evaluation.plan.envs.items()}
+    held_out = {name: held_out_env.prompts for name, held_out_env in evaluation.plan.envs.items()}
     data = {"prompts": inputs.rows} | {f"eval_prompts.{name}".rstrip("."): rows for name, rows in held_out.items()}
     folder = run_folder(config, data, held_out, env.tokenizer)
     fingerprints = data_fingerprints(env.prompts, held_out)
@@ -72,30 +69,36 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
     storage = reference_storage(config, algorithm)
     workers: list[EvaluationWorkers] = []
     with ExitStack() as on_error:
-        # The workers start before the model is changed, and load while we do.
+        # The workers start before a user's model gets its adapter, and load their weights while this process does.
         if config.evaluation.every and not evaluates_here:
             runtime.on_main(
                 lambda: workers.append(on_error.enter_context(EvaluationWorkers(evaluation, env.prompts, runtime)))
             )
         scorer, judges = evaluation.scorers(env.prompts, runtime, with_judges=evaluates_here)
-        users_engine = None if config.engine == LOCAL else _users_engine(config)
+        custom_engine = None
+        if config.engine != LOCAL:
+            custom_engine = make(config.engine, "engine")
+            if not isinstance(custom_engine, Engine):
+                raise UsageError(f"The engine {specs.name_of(custom_engine)} is no rlhf.Engine. Derive it from that.")
         policy = TrainablePolicy(evaluation.source, config, runtime, algorithm.needs_critic)
         check_after_loading(inputs, policy)
         reference = storage and InitialPolicy(policy.network, runtime.dtype, storage)
-        engine = users_engine or LocalEngine(policy, config)
+        engine = custom_engine or LocalEngine(policy, config)
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
         require_same_on_all_ranks(fingerprints, runtime)
         runtime.gather(lambda: workers[0].workers().wait_until_ready() if workers else None)
         on_error.pop_all()
 
-    of_rewards = _reward_fingerprints(config, inputs, scorer, folder, runtime)
+    reward_fingerprints = _reward_fingerprints(inputs, scorer, folder)
+    # Every rank takes the main process's, since a script's function may hold its process's rank.
+    reward_fingerprints = runtime.on_main(lambda: reward_fingerprints)
     runner = evaluation.runner(policy, engine, reference, scorer, judges)
     session_setup = SessionSetup(
         config,
         config.iterations,
         folder,
         checkpoint,
-        RunIdentity(fingerprints, of_rewards, sorted(env.stop_ids), sorted(env.fingerprinted_stop_ids)),
+        RunIdentity(fingerprints, reward_fingerprints, sorted(env.stop_ids), sorted(env.fingerprinted_stop_ids)),
         trackers,
         runner.callbacks,
         env.connectors,
@@ -109,54 +112,49 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
     return Components(config, policy, spec, runner, workers[0] if workers else None, session_setup)
 
 
-def _users_engine(config: Config) -> Engine:
-    engine = make(config.engine, "engine")
-    if not isinstance(engine, Engine):
-        raise UsageError(f"The engine {specs.name_of(engine)} is no rlhf.Engine. Derive it from that.")
-    return engine
-
-
-def _reward_fingerprints(
-    config: Config, inputs: Inputs, scorer: Scorer, folder: RunFolder, runtime: Runtime
-) -> dict[str, str]:
-    fingerprints = {f"the code or model of reward[{n}]": digest for n, digest in enumerate(scorer.fingerprints)}
-    for name, code in _users_code(config, inputs, scorer).items():
-        folder.on_close.append(code.run_has_ended)
-        what = "the code or model" if name.startswith("reward[") else "the code"
-        fingerprints[f"{what} of {name}"] = code.digest
-    fingerprints = first_release.with_its_digests(fingerprints, config, inputs.stored.state)
-    # All take the main process's, since a script's function may hold its process's rank.
-    return runtime.on_main(lambda: fingerprints | {"on_invalid_reward": config.on_invalid_reward})
-
-
-def _users_code(config: Config, inputs: Inputs, scorer: Scorer) -> dict[str, CodeFingerprint]:
-    """By setting: all that decides what is learned, or how it is scored."""
-    hooks = inputs.evaluation.hooks
+def _reward_fingerprints(inputs: Inputs, scorer: Scorer, folder: RunFolder) -> dict[str, str]:
+    """Digests of all the code and models that decide what is learned or how it is scored, to notice edits by."""
+    config = inputs.evaluation.config
     loaded: dict[str, Any] = {f"reward[{index}]": function for index, function in scorer.functions.items()}
-    loaded |= {f"connectors[{index}]": connector for index, connector in enumerate(hooks.connectors)}
+    loaded |= {f"connectors[{index}]": connector for index, connector in enumerate(inputs.evaluation.hooks.connectors)}
     loaded["algorithm"] = inputs.algorithm
     named = {f"tools[{index}]": entry.spec for index, entry in enumerate(config.tools)}
     named |= {f"evaluation.judges[{index}]": entry.spec for index, entry in enumerate(config.evaluation.judges)}
     named |= {f"reducers.{name}": reducer for name, reducer in config.reducers.items()}
-    named |= {"environment": config.environment.spec} if config.environment else {}
+    if config.environment:
+        named["environment"] = config.environment.spec
     for name, spec in named.items():
         if not isinstance(spec, str):
             loaded[name] = spec
         elif not is_url(spec) and names_a_function(spec):
             loaded[name] = specs.load(spec, name)
-    return {name: CodeFingerprint(value) for name, value in loaded.items()}
+
+    fingerprints = {f"the code or model of reward[{n}]": digest for n, digest in enumerate(scorer.fingerprints)}
+    for name, value in loaded.items():
+        code = CodeFingerprint(value)
+        folder.on_close.append(code.run_has_ended)
+        kind = "the code or model" if name.startswith("reward[") else "the code"
+        fingerprints[f"{kind} of {name}"] = code.digest
+    fingerprints = first_release.with_its_digests(fingerprints, config, inputs.stored.state)
+    return fingerprints | {"on_invalid_reward": config.on_invalid_reward}
 
 
-def _resolved(config: Config, source: ModelSource, env: TextEnv, algorithm: Algorithm, runtime: Runtime) -> Config:
-    rate = config.learning_rate or default_learning_rate(source, config, from_rewards=True)
-    critic_rate = config.critic.learning_rate or (VALUE_HEAD_LR if config.critic.model == "shared" else rate)
-    critic = config.critic.model_copy(update={"model": critic_model(config), "learning_rate": critic_rate})
-    resolved: dict[str, Any] = {"prompt_format": "chat" if env.chat else "text", "learning_rate": rate}
-    resolved |= {"critic": critic} if algorithm.needs_critic else {}
+def _resolve_defaults(inputs: Inputs, runtime: Runtime) -> Config:
+    """Fill in the settings whose defaults depend on the model, the prompts or the launch."""
+    config = inputs.evaluation.config
+    learning_rate = config.learning_rate or default_learning_rate(inputs.evaluation.source, config, from_rewards=True)
+    resolved: dict[str, Any] = {"prompt_format": "chat" if inputs.env.chat else "text", "learning_rate": learning_rate}
+    if inputs.algorithm.needs_critic:
+        critic = config.critic
+        default = VALUE_HEAD_LR if critic.model == "shared" else learning_rate
+        resolved["critic"] = critic.model_copy(
+            update={"model": critic_model(config), "learning_rate": critic.learning_rate or default}
+        )
     return config.model_copy(update=resolved | launch_settings(config, runtime))
 
 
 def critic_model(config: Config) -> str:
+    """`shared`, `separate`, or the name of the model that the critic starts from."""
     name = config.critic.model
     if name == "reward":
         models = model_names(config.reward)

@@ -1,1 +1,1 @@
-"""`rlhf sft` and `rlhf train-reward`: training on labelled rows, with the runtime and the run folder that PPO has."""
+"""`rlhf sft` and `rlhf train-reward` train on labelled rows, with the same runtime and session as `rlhf train`."""

@@ -1,4 +1,4 @@
-"""A prompt with its answer → token ids, and which of them are the assistant's."""
+"""Tokenises a prompt with its answers for SFT, and marks the tokens that are in the loss."""
 
 import logging
 from array import array
@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Text:
+class TokenSequence:
     tokens: array
-    is_action: bytearray
+    is_action: bytearray  # the loss mask
 
     def add(self, ids: list[int], are_actions: bool) -> None:
         self.tokens.extend(ids)
@@ -29,81 +29,92 @@ class Text:
 
 class Demonstration(NamedTuple):
     cluster: object  # the same for copies of a prompt
-    texts: list[Text]
+    texts: list[TokenSequence]  # several if a later turn does not simply extend the tokens of the earlier ones
     origin: str
 
 
 def encode_all(rows: Prompts, column: str, encoder: PromptEncoder, limit: int | None, name: str) -> list[Demonstration]:
-    """A text that is too long loses its end."""
-    examples, cut = [], 0
+    """Sequences are truncated to `limit` tokens. `column` holds the answers, and `name` is for messages."""
+    examples = []
+    truncated = 0
     for row, cluster in zip(rows, rows.clusters(), strict=True):
-        whole = _texts(row, as_messages(row.columns[column], "assistant"), encoder, limit)
-        kept = [Text(text.tokens[:limit], text.is_action[:limit]) for text in whole if any(text.is_action[:limit])]
-        examples += [Demonstration(cluster, kept, row.origin)] if kept else []
-        cut += bool(kept) and kept != whole
+        whole = _encode_row(row, as_messages(row.columns[column], "assistant"), encoder, limit)
+        texts = [
+            TokenSequence(text.tokens[:limit], text.is_action[:limit]) for text in whole if any(text.is_action[:limit])
+        ]
+        if texts:
+            examples.append(Demonstration(cluster, texts, row.origin))
+            if texts != whole:
+                truncated += 1
     if not examples:
         raise UsageError(f"No row of {name} has a token of its answer within max_length ({limit}). Raise it.")
     if dropped := len(rows) - len(examples):
         log.warning(
             f"{name}: {dropped} of {len(rows)} rows were dropped: no token of an answer is in max_length ({limit})."
         )
+    first_rows = rows[:100]
     joints = (
         row.content[-1] + row.columns[column][0]
-        for row in rows[:100]
+        for row in first_rows
         if isinstance(row.content, str) and isinstance(row.columns[column], str)
     )
-    if not encoder.chat and 2 * sum(not any(map(str.isspace, joint)) for joint in joints) > min(len(rows), 100):
+    if not encoder.chat and 2 * sum(not any(map(str.isspace, joint)) for joint in joints) > len(first_rows):
         log.warning(f"{name}: nothing parts an answer from its prompt. A template in prompt_column can add a newline.")
-    if cut:
-        log.warning(f"{name}: {cut} of {len(rows)} rows lost the end of their answer to max_length ({limit}).")
+    if truncated:
+        log.warning(f"{name}: {truncated} of {len(rows)} rows lost the end of their answer to max_length ({limit}).")
     return examples
 
 
-def _texts(row: Prompt, answer: list[Message], encoder: PromptEncoder, limit: int | None) -> list[Text]:
+def _encode_row(row: Prompt, answer: list[Message], encoder: PromptEncoder, limit: int | None) -> list[TokenSequence]:
     conversation = encoder.conversation(row, answer) if encoder.chat else None
     messages = conversation.messages if conversation else [*as_messages(row.content), *answer]
-    trained = {place for place in answer_indices(messages) if is_trained(messages[place])}
+    trained = {index for index in answer_indices(messages) if is_trained(messages[index])}
     if not trained:
         return []
     if conversation:
         refuse_omissions(conversation, trained)
-    texts: list[Text] = []
-    earlier = ""
+    texts: list[TokenSequence] = []
+    previous_answer = ""
     for turn in turns(conversation, max(trained)) if conversation else _plain_turns(row, messages, trained, encoder):
-        context, said = encoder.markup.encode_pieces([turn.context, turn.answer], earlier if turn.continues else "")
+        context_ids, answer_ids = encoder.markup.encode_pieces(
+            [turn.context, turn.answer], previous_answer if turn.continues else ""
+        )
         if not turn.continues:
-            context = context if conversation else encoder.with_bos(context)
-            if not context:
+            if not conversation:
+                context_ids = encoder.with_bos(context_ids)
+            if not context_ids:
                 raise UsageError(f"{row.origin}: the tokenizer finds no token in this prompt. Remove the row.")
-            texts.append(Text(array("i"), bytearray()))
-        texts[-1].add(context, are_actions=False)
-        # Only a new question makes a template shorten the past, so no later answer would fit either.
-        is_past_the_limit = limit and len(texts[-1].tokens) >= limit and messages[turn.place - 1]["role"] == "user"
-        texts[-1].add(said, are_actions=turn.place in trained)
+            text = TokenSequence(array("i"), bytearray())
+            texts.append(text)
+        text.add(context_ids, are_actions=False)
+        # A template shortens the history only at a new user message, so after this one no later answer would fit.
+        is_past_the_limit = limit and len(text.tokens) >= limit and messages[turn.place - 1]["role"] == "user"
+        text.add(answer_ids, are_actions=turn.place in trained)
         if is_past_the_limit:
             break
-        earlier = turn.answer
+        previous_answer = turn.answer
     return texts
 
 
 def _plain_turns(
     row: Prompt, messages: Sequence[Message], trained: set[int], encoder: PromptEncoder
 ) -> Iterator[RenderedTurn]:
-    """Without a chat template each answer ends with the EOS, which no later prompt holds. So each is its own text."""
+    """Without a chat template an answer ends with the EOS, which no later prompt holds. So each is its own sequence."""
     encoder.refuse_structure(messages, row.origin)
-    encoder.refuse_structure(
-        [m if place in trained else {} for place, m in enumerate(messages)], row.origin, REASONING_KEYS
-    )
+    trained_only = [message if index in trained else {} for index, message in enumerate(messages)]
+    encoder.refuse_structure(trained_only, row.origin, REASONING_KEYS)
     end = encoder.end_of_turn(row.content) or encoder.tokenizer.eos_token
-    for place in sorted(trained):
-        follows_an_answer = messages[place - 1]["role"] == "assistant"  # which must not pass for a prefill
-        opening = as_messages("", "assistant") if follows_an_answer else []
-        context = encoder.text(replace(row, content=[*messages[:place], *opening]))
-        answer = messages[place]["content"]
-        if answer.rstrip().endswith(end):  # such files often have it already
+    # The continuation of a bare text is no chat message, so a special token's name in it stands for that token.
+    unescaped = set()
+    if len(messages) == 2 and encoder.settings.system_prompt is None:
+        unescaped = encoder.markup.markers.keys() - (() if encoder.is_rendered(row.content) else {end})
+    for index in sorted(trained):
+        history = list(messages[:index])
+        if messages[index - 1]["role"] == "assistant":  # open a new answer, or the last would pass for a prefill
+            history += as_messages("", "assistant")
+        context = encoder.text(replace(row, content=history))
+        answer = messages[index]["content"]
+        if answer.rstrip().endswith(end):  # the data often has the EOS already
             answer = answer.rstrip().removesuffix(end)
         space = " " if context.endswith("\n\nAssistant:") and not answer[:1].isspace() else ""
-        # What continues a lone text is no message either, so a special token's name in it is that token.
-        is_lone = len(messages) == 2 and encoder.settings.system_prompt is None
-        tokens = encoder.markup.markers.keys() - (() if encoder.is_rendered(row.content) else {end})
-        yield RenderedTurn(place, context, space + encoder.markup.escaped(answer, keep=tokens if is_lone else ()) + end)
+        yield RenderedTurn(index, context, space + encoder.markup.escaped(answer, keep=unescaped) + end)

@@ -1,4 +1,4 @@
-"""Learning a reward: logistic regression on the difference within a pair (Bradley–Terry), or on a thumb."""
+"""The task of `rlhf train-reward`: logistic regression on a pair's score difference (Bradley–Terry), or on a thumb."""
 
 import json
 import logging
@@ -31,19 +31,19 @@ from rlhf.rewards import model_input
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised import reward_model
-from rlhf.supervised.ranking import Judgement, ranking_metrics, ranking_verdicts
+from rlhf.supervised.ranking import Prediction, ranking_metrics, ranking_warnings
 from rlhf.supervised.task import PassUnit, Task
 from rlhf.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
 
-CENTRED_ON = 2048  # answers of the training data
+CENTRING_SAMPLE = 2048  # the training answers whose mean score becomes 0
 
 
 class Comparison(NamedTuple):
     cluster: int  # the same for copies of a prompt
-    texts: tuple[int, ...]  # the chosen and the rejected, or the one with a thumb, as places in `Preferences.texts`
-    target: float  # the chance that the first wins, or that the thumb is up
+    texts: tuple[int, ...]  # indices into `Preferences.texts`: the chosen and the rejected, or the one with a thumb
+    target: float  # the probability that the first wins, or that the thumb is up
     margin: float = 0.0
 
 
@@ -51,199 +51,221 @@ def _refuse_to_save() -> None:
     raise TrainingError("The scores are no longer finite, so no model was saved. Lower learning_rate.")
 
 
+def _distinct_texts(comparisons: Iterable[Comparison]) -> list[int]:
+    return list(dict.fromkeys(text for comparison in comparisons for text in comparison.texts))
+
+
 class Preferences(Task):
-    """An answer that stands in several pairs of a batch goes through the model once."""
+    """An answer that is in several pairs of a batch goes through the model only once."""
 
     config: RewardConfig
-    module: reward_model.Scoring
+    module: reward_model.RewardModel
 
     def __init__(self, config: RewardConfig, runtime: Runtime) -> None:
         super().__init__(config, reward_model.reward_source(config), runtime)
-        if config.layout not in ("auto", *(possible := model_input.possible_layouts(self.tokenizer))):
-            raise UsageError(f"layout is 'chat', but the tokenizer has no chat template. Choose from {possible}.")
+        layouts = model_input.possible_layouts(self.tokenizer)
+        if config.layout not in ("auto", *layouts):
+            raise UsageError(f"layout is 'chat', but the tokenizer has no chat template. Choose from {layouts}.")
         self.labels = Labels(config.answer_column, config.label_column)
-        self.texts: list[dict[str, array]] = []
-        self.characters: list[int] = []  # of each text's answer
-        self.in_bias = self.outside = 0.0  # what centring takes off every score, in the head's bias or after it
+        self.texts: list[dict[str, array]] = []  # the model's inputs for each distinct prompt and answer
+        self.answer_lengths: list[int] = []  # in characters, for each text
+        # Centring subtracts an offset from every score: in the head's bias, or outside the model if it has no bias.
+        self.offset_in_bias = 0.0
+        self.offset_outside = 0.0
 
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
-        config, runtime = self.config, self.runtime
-        thumbs = [row.columns.get(self.labels.label) for row in training]
-        if len(set(thumbs)) == 1 and thumbs[0] is not None:
-            raise UsageError(f"Every thumb to train on is {'up' if thumbs[0] else 'down'}. Add some of the other kind.")
+        config = self.config
+        runtime = self.runtime
+        source = self.source
+        tokenizer = self.tokenizer
+        thumbs = {row.columns.get(self.labels.label) for row in training}
+        if len(thumbs) == 1 and None not in thumbs:
+            raise UsageError(
+                f"Every thumb to train on is {'up' if any(thumbs) else 'down'}. Add some of the other kind."
+            )
         if all(row.columns.get("tie") for row in training):
             raise UsageError("Every pair to train on is a tie. Add some that have a winner.")
-        self._check_against_the_template(chain(training, held_out))
-        if not reward_model.keeps_head(self.source, config) and self.source.config.num_labels == 1:
+        # A model that is a reward model already keeps its layout and separator, unless the settings name others.
+        trained_with = getattr(source.config, model_input.TRAINED_WITH, {})
+        layout = trained_with.get("layout") if config.layout == "auto" else config.layout
+        self._check_rendering(chain(training, held_out), layout or "chat")
+        if not reward_model.keeps_head(source, config) and source.config.num_labels == 1:
             log.info(f"The head of '{config.model}' is replaced. If it is a reward model already, set keep_head.")
-        self.model = model = reward_model.load(self.source, config, runtime.dtype, runtime.device, runtime.sharded)
-        self.fingerprint = vars(model)[reward_model.FINGERPRINT]
-        earlier = getattr(model.config, model_input.TRAINED_WITH, {})
-        usual = earlier.get("layout") or model_input.default_layout(model, self.tokenizer)
-        layout = usual if config.layout == "auto" else config.layout
-        separators = (config.separator, earlier.get("separator"), self._usual_separator(training))
-        separator = next(option for option in separators if option is not None)
+        model, self.fingerprint = reward_model.load(source, config, runtime.dtype, runtime.device, runtime.sharded)
+        self.model = model
+        layout = layout or model_input.default_layout(model, tokenizer)
+        separator = config.separator
+        if separator is None:
+            separator = trained_with.get("separator")
+        if separator is None:
+            separator = self._default_separator(training)
         self.config = config.model_copy(update={"layout": layout, "separator": separator})
-        self.reader = model_input.RewardEncoder(
-            model, self.tokenizer, layout, separator, True, config.system_prompt, config.chat_template_kwargs
+        self.encoder = model_input.RewardEncoder(
+            model, tokenizer, layout, separator, True, config.system_prompt, config.chat_template_kwargs
         )
-        if self.reader.window <= self.tokenizer.num_special_tokens_to_add(pair=True) + 1:
-            raise UsageError(f"max_length is {self.reader.window}, which leaves no room for text. Raise it.")
-        self.module = reward_model.Scoring(model, config, runtime)
+        if self.encoder.window <= tokenizer.num_special_tokens_to_add(pair=True) + 1:
+            raise UsageError(f"max_length is {self.encoder.window}, which leaves no room for text. Raise it.")
+        self.module = reward_model.RewardModel(model, config, runtime)
         return self._encode(training, "preferences"), self._encode(held_out, "the held-out preferences")
 
-    def _check_against_the_template(self, rows: Iterable[Prompt]) -> None:
-        """Before the weights load."""
+    def _check_rendering(self, rows: Iterable[Prompt], layout: str) -> None:
+        """Refuse rows that the chat template cannot render, without making the user wait for the weights."""
         config = self.config
-        earlier = getattr(self.source.config, model_input.TRAINED_WITH, {}).get("layout")
-        layout = (earlier or "chat") if config.layout == "auto" else config.layout
-        chats = layout == "chat" and self.tokenizer.chat_template
-        of_template = config.model_dump(include=set(TemplateSettings.model_fields))
+        is_chat = layout == "chat" and self.tokenizer.chat_template
+        template_settings = config.model_dump(include=set(TemplateSettings.model_fields))
         encoder = PromptEncoder(
-            self.tokenizer, FormatSettings(prompt_format="chat" if chats else "text", **of_template)
+            self.tokenizer, FormatSettings(prompt_format="chat" if is_chat else "text", **template_settings)
         )
         if self.source.is_new_run:
             encoder.refuse_idle_options()
         for row in rows:
-            if not chats:
+            if is_chat:
+                row = replace(row, content=with_system_prompt(row.content, config.system_prompt))
+                for answer in self._answers(row):
+                    model_input.rendered(encoder.renderer, row, answer, is_trained_on=True)
+            else:
                 encoder.refuse_options(row)
-                continue
-            row = replace(row, content=with_system_prompt(row.content, config.system_prompt))
-            for answer in self._answers(row):
-                model_input.rendered(encoder.renderer, row, answer, is_trained_on=True)
 
     def default_learning_rate(self) -> float:
-        if self.reader.is_decoder or self.config.lora.rank or self.config.top_layers:
+        if self.encoder.is_decoder or self.config.lora.rank or self.config.top_layers:
             return super().default_learning_rate()
-        return 5e-5 * 768 / self.model.config.hidden_size
+        return 5e-5 * 768 / self.model.config.hidden_size  # BERT-base's learning rate, scaled by the width
 
     def _answers(self, row: Prompt) -> list[Observation]:
         names = [self.labels.answer] if row.columns.get("chosen") is None else ["chosen", "rejected"]
         return [row.columns[name] for name in names]
 
-    def _usual_separator(self, rows: Prompts) -> str:
-        texts = ((row.content, self._answers(row)[0]) for row in rows)
-        joints = (one[-1:] + other[:1] for one, other in texts if isinstance(one, str) and isinstance(other, str))
+    def _default_separator(self, rows: Prompts) -> str:
+        """Empty if whitespace already separates most answers from their prompts."""
+        pairs = ((row.content, self._answers(row)[0]) for row in rows)
+        joints = (
+            prompt[-1:] + answer[:1] for prompt, answer in pairs if isinstance(prompt, str) and isinstance(answer, str)
+        )
         return "" if 2 * sum(any(map(str.isspace, joint)) for joint in joints) > len(rows) else "\n\n"
 
     def _encode(self, rows: Prompts, name: str) -> list[Comparison]:
-        places: dict[tuple[int, str], int] = {}
-        examples, cut, alike = [], 0, 0
+        indices: dict[tuple[int, str], int] = {}
+        examples = []
         for row, cluster in zip(rows, rows.clusters(), strict=True):
-            keys = []
+            columns = row.columns
+            texts: tuple[int, ...] = ()
             for answer in self._answers(row):
                 # Copies of a prompt may differ in the tools and options that their rows give the template.
-                keys.append(key := (cluster, json.dumps([answer, *map(row.columns.get, ROW_OPTIONS)], default=str)))
-                if key not in places:
-                    places[key] = len(self.texts)
-                    self._add_text(row, answer)
-            texts, columns = tuple(map(places.__getitem__, keys)), row.columns
-            cut += max(map(self._width, texts)) >= self.reader.window
-            alike += len(texts) == 2 and self.texts[texts[0]] == self.texts[texts[1]]
+                key = cluster, json.dumps([answer, *map(columns.get, ROW_OPTIONS)], default=str)
+                if key not in indices:
+                    indices[key] = len(self.texts)
+                    encoding = self.encoder.encode(row, answer, is_trained_on=True)
+                    refuse_unknown_tokens(
+                        encoding["input_ids"], self.tokenizer, self.source.vocabulary_size, row.origin
+                    )
+                    self.texts.append({field: array("i", ids) for field, ids in encoding.items()})
+                    self.answer_lengths.append(sum(len(as_plain_text(message)) for message in as_messages(answer)))
+                texts += (indices[key],)
             if len(texts) == 1:
                 examples.append(Comparison(cluster, texts, float(columns[self.labels.label])))
+            elif columns["tie"]:
+                examples.append(Comparison(cluster, texts, 0.5))
             else:
-                examples.append(Comparison(cluster, texts, *((0.5,) if columns["tie"] else (1.0, columns["margin"]))))
-        if cut:
-            log.warning(
-                f"{name}: {cut} of {len(rows)} rows fill all {self.reader.window} tokens, and lose their beginning."
-            )
-        if alike:
+                examples.append(Comparison(cluster, texts, 1.0, columns["margin"]))
+        window = self.encoder.window
+        if truncated := sum(self._longest(example.texts) >= window for example in examples):
+            log.warning(f"{name}: {truncated} of {len(rows)} rows fill all {window} tokens, and lose their beginning.")
+        pairs = (example.texts for example in examples if len(example.texts) == 2)
+        if alike := sum(self.texts[chosen] == self.texts[rejected] for chosen, rejected in pairs):
             log.warning(f"{name}: in {alike} of {len(rows)} pairs, the model reads the same tokens for both answers.")
         return examples
 
-    def _add_text(self, row: Prompt, answer: Observation) -> None:
-        encoding = self.reader.encode(row, answer, is_trained_on=True)
-        refuse_unknown_tokens(encoding["input_ids"], self.tokenizer, self.source.vocabulary_size, row.origin)
-        self.texts.append({key: array("i", ids) for key, ids in encoding.items()})
-        self.characters.append(sum(len(as_plain_text(message)) for message in as_messages(answer)))
-
-    def _width(self, text: int) -> int:
-        return len(self.texts[text]["input_ids"])
+    def _longest(self, texts: Iterable[int]) -> int:
+        return max(len(self.texts[text]["input_ids"]) for text in texts)
 
     def groups(self, examples: Sequence[Comparison]) -> Sequence[int]:
-        return [e.cluster if len(e.texts) == 2 else -1 - place for place, e in enumerate(examples)]
+        """The pairs of a prompt are one group, since they may share answers. Each thumb is a group of its own."""
+        return [example.cluster if len(example.texts) == 2 else -1 - index for index, example in enumerate(examples)]
 
     def units(self, examples: Sequence[Comparison]) -> list[PassUnit]:
-        by_group, units = defaultdict(list), list[PassUnit]()
+        """A unit has as many of a group's comparisons as fit in a micro-batch."""
+        by_group = defaultdict(list)
         for group, example in zip(self.groups(examples), examples, strict=True):
             by_group[group].append(example)
-        for members in by_group.values():
-            units.append(self._unit(members[:1]))
-            for member in members[1:]:
-                joined = self._unit([*units[-1].content, member])
-                fits = joined.texts * joined.width <= self.runtime.tokens_per_micro_batch(
-                    self.config.micro_batch_tokens
-                )
-                units[-1:] = [joined] if fits else [units[-1], self._unit([member])]
+        units = []
+        for first, *others in by_group.values():
+            units.append(self._unit([first]))
+            for comparison in others:
+                joined = self._unit([*units[-1].content, comparison])
+                if joined.sequences * joined.length <= self.micro_batch_tokens:
+                    units[-1] = joined
+                else:
+                    units.append(self._unit([comparison]))
         return units
 
-    def _unit(self, members: list[Comparison]) -> PassUnit:
-        texts = {text for member in members for text in member.texts}
-        return PassUnit(members, len(texts), max(map(self._width, texts)), len(members))
+    def _unit(self, comparisons: list[Comparison]) -> PassUnit:
+        texts = _distinct_texts(comparisons)
+        return PassUnit(comparisons, self._longest(texts), len(texts), len(comparisons))
 
-    def _inputs(self, texts: Sequence[int]) -> dict[str, Any]:
-        return self.reader.inputs([self.texts[text] for text in texts], self.runtime.device)
+    def _forward(self, texts: Iterable[int]) -> Tensor:
+        """fp32 [B]: each text's score."""
+        with self.runtime.autocast():
+            return self.module(self.encoder.inputs([self.texts[text] for text in texts], self.runtime.device))
 
     def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
-        members: list[Comparison] = [member for unit in units for member in unit.content]
-        places = {text: place for place, text in enumerate(dict.fromkeys(t for m in members for t in m.texts))}
-        with self.runtime.autocast():
-            scores = self.module(self._inputs(list(places)))
-        scores = F.pad(scores, (0, 1), value=-self.in_bias)  # a thumb is a comparison with this fixed rival
-        first, second = ([[*map(places.get, member.texts), -1][side] for member in members] for side in (0, 1))
-        targets, margins = torch.tensor([member[2:] for member in members], device=scores.device).T
-        leads = scores[first] - scores[second]
-        summed = F.binary_cross_entropy_with_logits(leads - margins, targets, reduction="sum")
-        right, decided = ((leads * (targets - 0.5)).sign() + 1) / 2, (targets != 0.5).float()
-        return summed, torch.stack([summed, (right * decided).sum(), decided.sum()])
+        comparisons: list[Comparison] = [comparison for unit in units for comparison in unit.content]
+        rows = {text: row for row, text in enumerate(_distinct_texts(comparisons))}
+        # A thumb is a comparison with a rival of fixed score, which goes last.
+        scores = F.pad(self._forward(rows), (0, 1), value=-self.offset_in_bias)
+        first = [rows[c.texts[0]] for c in comparisons]
+        second = [rows[c.texts[1]] if len(c.texts) == 2 else -1 for c in comparisons]
+        logits = scores[first] - scores[second]
+        targets, margins = scores.new_tensor([(c.target, c.margin) for c in comparisons]).T
+        loss = F.binary_cross_entropy_with_logits(logits - margins, targets, reduction="sum")
+        correct = ((logits * (targets - 0.5)).sign() + 1) / 2
+        decided = (targets != 0.5).float()
+        return loss, torch.stack([loss, (correct * decided).sum(), decided.sum()])
 
     def step_metrics(self, means: Sequence[float]) -> Metrics:
-        loss, right, decided = means
-        return {"loss": loss, "accuracy": right / decided if decided else None}
+        loss, correct, decided = means
+        return {"loss": loss, "accuracy": correct / decided if decided else None}
 
     def _scores(self, texts: Sequence[int]) -> list[float]:
-        def of_units(units: list[PassUnit]) -> list[float]:
-            with self.runtime.autocast():
-                return self.module(self._inputs([unit.content for unit in units])).tolist()
-
-        return self.measure([PassUnit(text, 1, self._width(text), 1) for text in texts], of_units)
+        """Collective: score the texts without gradients."""
+        units = [PassUnit(text, self._longest([text])) for text in texts]
+        return self.measure(units, lambda batch: self._forward(unit.content for unit in batch).tolist())
 
     def evaluate(self, examples: Sequence[Comparison]) -> Metrics:
-        texts = sorted({text for example in examples for text in example.texts})
+        texts = sorted(_distinct_texts(examples))
         scores = dict(zip(texts, self._scores(texts), strict=True))
-
-        def judged(example: Comparison) -> Judgement:
-            first, *rival = example.texts
-            lead = scores[first] - (scores[rival[0]] if rival else -self.in_bias)
-            longer = self.characters[first] - self.characters[rival[0]] if rival else None
-            return Judgement(example.cluster, lead, example.target, example.margin, longer)
-
-        return ranking_metrics(list(map(judged, examples)), [score - self.outside for score in scores.values()])
+        predictions = []
+        for cluster, (first, *rival), target, margin in examples:
+            logit = scores[first] - (scores[rival[0]] if rival else -self.offset_in_bias)
+            length_gap = self.answer_lengths[first] - self.answer_lengths[rival[0]] if rival else None
+            predictions.append(Prediction(cluster, logit, target, margin, length_gap))
+        return ranking_metrics(predictions, [score - self.offset_outside for score in scores.values()])
 
     def conclude(self, examples: Sequence[Comparison]) -> Metrics:
-        """Centre the scores."""
-        texts = sorted({text for example in examples for text in example.texts})
-        sample = generator(self.config.seed, Stream.CENTRING).permutation(texts)[:CENTRED_ON].tolist()
-        if not math.isfinite(mean := sum(self._scores(sample)) / len(sample)):
-            self.runtime.gather(_refuse_to_save)
-        if (bias := reward_model.last_layer(self.model).bias) is None:
-            self.outside = mean
+        """Collective: centre the scores, so that the training answers' mean is 0."""
+        texts = sorted(_distinct_texts(examples))
+        sample = generator(self.config.seed, Stream.CENTRING).permutation(texts)[:CENTRING_SAMPLE].tolist()
+        mean = sum(self._scores(sample)) / len(sample)
+        if not math.isfinite(mean):
+            self.runtime.gather(_refuse_to_save)  # so that every rank raises, and only one prints
+        bias = reward_model.last_layer(self.model).bias
+        if bias is None:
+            self.offset_outside = mean
         else:
             bias.data -= mean
-            self.in_bias += mean
-        return {"offset": self.in_bias + self.outside}
+            self.offset_in_bias += mean
+        return {"offset": self.offset_in_bias + self.offset_outside}
 
-    def verdicts(self, figures: Metrics) -> dict[str, str]:
-        return ranking_verdicts(figures)
+    def warnings(self, metrics: Metrics) -> dict[str, str]:
+        return ranking_warnings(metrics)
 
     def writer(self) -> Callable[[Path], None]:
-        trained = ((name, weight) for name, weight in self.module.named_parameters() if weight.requires_grad)
-        weights = {name: sharding.gather_to_main(weight) for name, weight in trained}
-        return partial(reward_model.save, self.config, weights, self.fingerprint, self.outside)
+        named = self.module.named_parameters()
+        weights = {name: sharding.gather_to_main(weight) for name, weight in named if weight.requires_grad}
+        return partial(reward_model.save, self.config, weights, self.fingerprint, self.offset_outside)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"in_bias": self.in_bias, "outside": self.outside}
+        return {"in_bias": self.offset_in_bias, "outside": self.offset_outside}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.in_bias, self.outside = state["in_bias"], state["outside"]
+        self.offset_in_bias = state["in_bias"]
+        self.offset_outside = state["outside"]

@@ -1,8 +1,9 @@
-"""Settings → the parts of a supervised run."""
+"""Sets up a supervised run: reads and splits the data, loads the model, and finds the checkpoint to resume."""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlhf.config.supervised import RewardConfig, SftConfig, SupervisedConfig
@@ -41,10 +42,10 @@ class SupervisedSetup(NamedTuple):
 
 
 def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
-    """Collective."""
+    """Collective: load all that a run needs. Nothing is written yet."""
     show_notices(runtime.is_main, config.progress)
     data, training, held_out, stored = read_data(config)
-    has_one_prompt = len(data) == 1 and training is data[config.data_setting]  # `hold_out` has said so
+    has_one_prompt = len(data) == 1 and training is data[config.data_setting]  # `hold_out` has warned of that
     overlap = warn_of_overlap(training, {"": held_out}, config.evaluation.every != 0 and not has_one_prompt)
     trackers = [tracker(entry) for entry in config.report_to]
     callbacks = make_all(config.callbacks, Callback)
@@ -52,62 +53,63 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     config = config.model_copy(update=launch_settings(config, runtime))
     assert isinstance(config, RewardConfig | SftConfig)
     task = Preferences(config, runtime) if isinstance(config, RewardConfig) else Sft(config, runtime)
-    fingerprints = _fingerprints(training, held_out)
+    fingerprints = _data_fingerprints(training, held_out)
     fingerprints["tokens or chat template"] = tokenizer_digest(task.tokenizer, task.fingerprinted_stop_ids, True)
 
     with stored.explaining_misrenderings():
         if isinstance(task, Sft):
-            stored.refuse_if_misrendered(task.encoder, [training, held_out], Labels(config.answer_column).answer)
+            stored.refuse_if_misrendered(task.encoder, [training, held_out], task.answer_column)
         examples, held_out_examples = task.prepare(training, held_out)
-    rate = config.learning_rate or task.default_learning_rate()
-    task.config = task.config.model_copy(update={"learning_rate": rate})
-    folder = run_folder(task.config, data, {"": held_out}, task.tokenizer)
+    learning_rate = config.learning_rate or task.default_learning_rate()
+    config = task.config = task.config.model_copy(update={"learning_rate": learning_rate})
+    folder = run_folder(config, data, {"": held_out}, task.tokenizer)
     fingerprints["weights"] = task.fingerprint
     require_same_on_all_ranks(dotted(folder.settings) | fingerprints, runtime)
-    checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
+    steps = config.epochs * len(examples) / min(config.batch_size, len(examples))
     session_setup = SessionSetup(
-        task.config,
-        math.ceil(round(config.epochs * len(examples) / min(config.batch_size, len(examples)), 6)),
+        config,
+        math.ceil(round(steps, 6)),  # a floating-point error must not add a step
         folder,
-        checkpoint,
+        runtime.on_main(lambda: checkpoint_to_resume(folder, config)),
         RunIdentity(fingerprints, {}, list(task.stop_ids), list(task.fingerprinted_stop_ids)),
         trackers,
-        CallbackSetup(callbacks, reducer_table, task.config, task.model, task.tokenizer, runtime.rank),
+        CallbackSetup(callbacks, reducer_table, config, task.model, task.tokenizer, runtime.rank),
     )
     return SupervisedSetup(task, examples, held_out_examples, overlap, session_setup)
 
 
 def read_data(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:
-    """What each data setting gives, the rows to train on, the held-out ones, and what a stored run says of them."""
+    """The rows by data setting, the training rows, the held-out rows, and what a resumed run has stored of them."""
     labels = Labels(config.answer_column, getattr(config, "label_column", None))
     split = labels.preference if isinstance(config, RewardConfig) else labels.demonstration
     options = ReadOptions(config.encoding)
-    name, eval_name = config.data_setting, f"eval_{config.data_setting}"
-    source, eval_source = getattr(config, name), getattr(config, eval_name)
+    read = partial(read_prompts, column=config.prompt_column, options=options)
+    name = config.data_setting
+    eval_name = f"eval_{name}"
+    source = getattr(config, name)
+    eval_source = getattr(config, eval_name)
     stored = StoredData(config.output, (source, eval_source), config.prompt_column, options, labels)
     with stored.explaining_refusals():
-        data = {name: read_prompts(source, config.prompt_column, name, False, split, options)}
+        rows = read(source, setting=name, split=split)
+        data = {name: rows}
         if eval_source is not None:
-            data[eval_name] = read_prompts(eval_source, config.prompt_column, eval_name, True, split, options)
+            data[eval_name] = read(eval_source, setting=eval_name, held_out=True, split=split)
     if eval_source is not None:
         training, held_out = data.values()
-    elif seeded := stored.seeded_split(data[name], HELD_OUT_ROWS, config.seed, by_columns=False):
+    elif seeded := stored.seeded_split(rows, HELD_OUT_ROWS, config.seed, by_columns=False):
         training, held_out = seeded
     else:
-        training, held_out = hold_out(data[name], left_out=_every_prompt(data[name], source, config, options))
-        if isinstance(config, SftConfig):  # equal votes are so many people's
+        # Rows that this command has dropped still count in the split, so that every command holds out the same prompts.
+        all_hashes: Sequence[int] = ()
+        if (+rows.reading.dropped).keys() - {"empty"}:
+            with suppress(UsageError):  # a dropped row may hold no prompt
+                all_hashes = hashes(read(source, is_quiet=True))
+        training, held_out = hold_out(rows, left_out=all_hashes)
+        if isinstance(config, SftConfig):  # equal preferences are kept, since each is another person's vote
             held_out = unique_rows(held_out)
-    stored.refuse_if_misread(list(data.values()), lambda: _fingerprints(training, held_out))
+    stored.refuse_if_misread(list(data.values()), lambda: _data_fingerprints(training, held_out))
     return data, training, held_out, stored
 
 
-def _every_prompt(rows: Prompts, source: Any, config: SupervisedConfig, options: ReadOptions) -> Sequence[int]:
-    """The hashes of the source's prompts, if this command has dropped some: they take their places in the split."""
-    if (+rows.reading.dropped).keys() - {"empty"}:
-        with suppress(UsageError):  # a row that was dropped may hold no prompt
-            return hashes(read_prompts(source, config.prompt_column, options=options, is_quiet=True))
-    return ()
-
-
-def _fingerprints(training: Prompts, held_out: Prompts) -> dict[str, str]:
+def _data_fingerprints(training: Prompts, held_out: Prompts) -> dict[str, str]:
     return {"rows": training.digest(), HELD_OUT_ROWS: held_out.digest()}

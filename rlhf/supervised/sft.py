@@ -1,4 +1,4 @@
-"""Supervised tuning: the mean negative log-likelihood of the assistant's tokens."""
+"""The task of `rlhf sft`, whose loss is the mean negative log-likelihood of the assistant's tokens."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,14 +35,17 @@ from rlhf.supervised.task import PassUnit, Task
 
 
 class SftModel(nn.Module):
+    """The root module for FSDP."""
+
     def __init__(self, actor: Network, gradient_checkpointing: bool) -> None:
         super().__init__()
-        self.actor, self.gradient_checkpointing = actor, gradient_checkpointing
+        self.actor = actor
+        self.gradient_checkpointing = gradient_checkpointing
 
     def forward(self, batch: Batch | None) -> tuple[Tensor, Tensor] | None:
-        """Each is [N]: an action's negative log-prob, and the router's loss.
+        """Two tensors [N], over the trained tokens: the negative log-probs, and a mixture's router losses.
 
-        An empty call does nothing but tell FSDP2 which module is the root.
+        A call with None only tells FSDP2 which module is the root.
         """
         if batch is None:
             return None
@@ -57,7 +60,9 @@ class Sft(Task):
     def __init__(self, config: SftConfig, runtime: Runtime) -> None:
         super().__init__(config, ModelSource(config), runtime)
         self.encoder = PromptEncoder(self.tokenizer, config)
-        if (end := self.encoder.end_of_answer_id()) is None:
+        self.answer_column = Labels(config.answer_column).answer
+        end = self.encoder.end_of_answer_id()
+        if end is None:
             raise UsageError("The tokenizer has no token that ends an answer. Give it an eos_token.")
         if end >= self.source.vocabulary_size:
             raise UsageError(
@@ -72,19 +77,21 @@ class Sft(Task):
         check_tuning(self.source)
 
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
-        config, source, runtime = self.config, self.source, self.runtime
+        config = self.config
+        source = self.source
+        runtime = self.runtime
         limit = min(filter(None, [config.max_length, source.context_length]), default=None)
-        options = Labels(config.answer_column).answer, self.encoder, limit
-        examples = encode_all(training, *options, "data"), encode_all(held_out, *options, "the held-out data")
-        for example in chain(*examples):
+        examples = encode_all(training, self.answer_column, self.encoder, limit, "data")
+        held_out_examples = encode_all(held_out, self.answer_column, self.encoder, limit, "the held-out data")
+        for example in examples + held_out_examples:
             for text in example.texts:
                 pretrained.refuse_unknown_tokens(text.tokens, self.tokenizer, source.vocabulary_size, example.origin)
-        self.stop_ids = list(dict.fromkeys([*self.stop_ids, *self._other_stop_ids(training, examples[0])]))
+        self._add_stop_id(training, examples)
 
         self.model = model = source.load(runtime.dtype, runtime.device, runtime.sharded)
         if source.is_new_run:
-            ends = {*self.stop_ids, *source.stop_ids()}
-            stop_tokens.refuse_unreachable(model, config, self.tokenizer, self.stop_ids, ends)
+            all_stop_ids = {*self.stop_ids, *source.stop_ids()}
+            stop_tokens.refuse_unreachable(model, config, self.tokenizer, self.stop_ids, all_stop_ids)
         self.fingerprint = model_utils.fingerprint(model)
         fuse_activations(model)
         set_trainable_weights(model, config, config.seed)
@@ -98,18 +105,21 @@ class Sft(Task):
             network.router_loss = RouterLoss.of(network.model, probe)
             if source.is_new_run:
                 refuse_bypassed_entries(network.model, config.lora)
-        return examples
+        return examples, held_out_examples
 
-    def _other_stop_ids(self, rows: Prompts, examples: Sequence[Demonstration]) -> list[int]:
-        """The token that ends a tool call, or an answer to a prompt that came rendered, if any text teaches it."""
+    def _add_stop_id(self, rows: Prompts, examples: Sequence[Demonstration]) -> None:
+        """Stop also at the token that ends a tool call, or a pre-rendered prompt's answer, if the data teaches it."""
         encoder = self.encoder
         end = encoder.renderer.syntax.end_of_call.stop if encoder.chat else encoder.end_of_turn(rows[0].content)
-        ids = [encoder.marker_id(end)] if end else []
-        return [id for id in ids if any(id in text.tokens for example in examples for text in example.texts)]
+        if not end:
+            return
+        id = encoder.marker_id(end)
+        if id not in self.stop_ids and any(id in text.tokens for example in examples for text in example.texts):
+            self.stop_ids = [*self.stop_ids, id]
 
     def units(self, examples: Sequence[Demonstration]) -> list[PassUnit]:
         return [
-            PassUnit(text, 1, len(text.tokens), sum(text.is_action)) for example in examples for text in example.texts
+            PassUnit(text, len(text.tokens), 1, sum(text.is_action)) for example in examples for text in example.texts
         ]
 
     def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
@@ -123,14 +133,14 @@ class Sft(Task):
             return self.module(Batch.of(episodes).select(range(len(units)), self.runtime.device))
 
     def evaluate(self, examples: Sequence[Demonstration]) -> Metrics:
-        def by_unit(units: list[PassUnit]) -> list[list[float]]:
-            return [own.tolist() for own in self._losses(units)[0].cpu().split([unit.items for unit in units])]
+        def token_losses(units: list[PassUnit]) -> list[list[float]]:
+            return [part.tolist() for part in self._losses(units)[0].cpu().split([unit.loss_terms for unit in units])]
 
-        losses = self.measure(self.units(examples), by_unit)
-        of_texts = [example.cluster for example in examples for _ in example.texts]
-        clusters = [cluster for cluster, own in zip(of_texts, losses, strict=True) for _ in own]
-        figures = estimate("loss", [loss for own in losses for loss in own], clusters)
-        return figures | {"tokens": len(clusters), "prompts": len(set(clusters))}
+        losses = list(chain(*self.measure(self.units(examples), token_losses)))
+        clusters = []  # for each trained token
+        for example in examples:
+            clusters += [example.cluster] * sum(sum(text.is_action) for text in example.texts)
+        return estimate("loss", losses, clusters) | {"tokens": len(clusters), "prompts": len(set(clusters))}
 
     def writer(self) -> Callable[[Path], None]:
         return partial(saving.save, self.model, self.source, saving.gather_weights(self.model), self.stop_ids)

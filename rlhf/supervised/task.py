@@ -1,6 +1,7 @@
-"""What the loop asks of supervised tuning, and of a reward model's training."""
+"""`Task` is what the supervised loop needs from a kind of training: its examples, its loss and its metrics."""
 
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,35 +23,39 @@ from rlhf.runtime.processes import Runtime
 
 
 class PassUnit(NamedTuple):
-    """What must go through the model in one pass."""
+    """Sequences that must go through the model in the same micro-batch, such as both answers of a pair."""
 
     content: Any
-    texts: int
-    width: int  # the tokens of its longest text
-    items: int  # that its loss is a sum over
+    length: int  # the tokens of its longest sequence
+    sequences: int = 1
+    loss_terms: int = 1  # the tokens or comparisons that its loss sums over
 
 
 class Task(ABC):
-    """An example is what `prepare` makes of a row."""
+    """An example is a row once it is tokenised. `prepare` makes them, and sets the three attributes below."""
 
-    module: nn.Module  # holds every trained weight, under `actor`, and is called for each pass
+    module: nn.Module  # holds every trained weight, under `actor`, and is called for each forward pass
     model: Any
-    fingerprint: str
+    fingerprint: str  # of the starting weights
     stop_ids: Sequence[int] = ()
-    fingerprinted_stop_ids: Sequence[int] = ()  # any other follows from the template
+    fingerprinted_stop_ids: Sequence[int] = ()  # the other stop tokens follow from the chat template
 
     def __init__(self, config: SupervisedConfig, source: ModelSource, runtime: Runtime) -> None:
-        self.config, self.source, self.runtime, self.tokenizer = config, source, runtime, source.tokenizer
+        self.config = config
+        self.source = source
+        self.runtime = runtime
+        self.tokenizer = source.tokenizer
+        self.micro_batch_tokens = runtime.tokens_per_micro_batch(config.micro_batch_tokens)
 
     @abstractmethod
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
-        """Collective: load the model, and make the examples of both."""
+        """Collective: load the model, and return the training examples and the held-out ones."""
 
     def default_learning_rate(self) -> float:
         return default_learning_rate(self.source, self.config, from_rewards=False)
 
     def groups(self, examples: Sequence[Any]) -> Sequence[int]:
-        """For each example a number. Those of one number stay together when the data is shuffled."""
+        """A group number for each example. A group stays together when the data is shuffled."""
         return range(len(examples))
 
     @abstractmethod
@@ -58,27 +63,27 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
-        """Summed over the items, and the sums of some figures."""
+        """The micro-batch's summed loss (a scalar), and [M]: the sums of the values that `step_metrics` reports."""
 
     def step_metrics(self, means: Sequence[float]) -> Metrics:
-        """From the means of those figures over a batch's items."""
+        """`means` are the sums from `loss`, divided by the batch's number of loss terms."""
         return {"loss": means[0]}
 
     @abstractmethod
     def evaluate(self, examples: Sequence[Any]) -> Metrics:
-        """Collective."""
+        """Collective: the metrics of the held-out examples, without the prefix `eval/`."""
 
     def conclude(self, examples: Sequence[Any]) -> Metrics:
-        """Collective: any change to the weights that follows the last step. It is made whole, or not at all."""
+        """Collective: make any change to the weights that follows the last step, either whole or not at all."""
         return {}
 
-    def verdicts(self, figures: Metrics) -> dict[str, str]:
-        """Warnings about the last evaluation, by topic."""
+    def warnings(self, metrics: Metrics) -> dict[str, str]:
+        """Warnings about the last evaluation's metrics, by topic."""
         return {}
 
     @abstractmethod
     def writer(self) -> Callable[[Path], None]:
-        """Collective: a function with which the main process saves the model."""
+        """Collective: gather the weights, and return a function with which the main process saves the model."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -86,30 +91,32 @@ class Task(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         pass
 
-    def plans(self, units: Sequence[PassUnit]) -> list[MicroBatches]:
-        widths, heights = [unit.width for unit in units], [unit.texts for unit in units]
-        shares = balanced_shares(np.multiply(widths, heights).tolist(), range(len(units)), self.runtime.world_size)
-        budget = self.runtime.tokens_per_micro_batch(self.config.micro_batch_tokens)
+    def micro_batches_by_rank(self, units: Sequence[PassUnit]) -> list[MicroBatches]:
+        """Indices into `units`. No micro-batch mixes lengths from both sides of LongRoPE's switch."""
+        lengths = [unit.length for unit in units]
+        sequences = [unit.sequences for unit in units]
+        shards = balanced_shares(np.multiply(lengths, sequences).tolist(), range(len(units)), self.runtime.world_size)
         switch = pretrained.longrope_switch(self.source.config)
         return [
             [
                 rows
-                for side in split_at_length(widths, share, switch)
-                for rows in micro_batches(widths, budget, side, heights)
+                for side in split_at_length(lengths, shard, switch)
+                for rows in micro_batches(lengths, self.micro_batch_tokens, side, sequences)
             ]
-            for share in shares
+            for shard in shards
         ]
 
-    def measure(self, units: Sequence[PassUnit], work: Callable[[list[PassUnit]], Sequence[Any]]) -> list[Any]:
-        """Collective. `work` has a result for each unit of a micro-batch. Returns them for all, in their order."""
+    def measure(self, units: Sequence[PassUnit], forward: Callable[[list[PassUnit]], Sequence[Any]]) -> list[Any]:
+        """Collective: run `forward` on each micro-batch without gradients, and return its result for every unit."""
 
-        def own_results() -> dict[int, Any]:
-            found: dict[int, Any] = {}
-            with torch.no_grad(), memory.advice("update"):
-                for rows in self.plans(units)[self.runtime.rank]:
-                    found |= zip(rows, work([units[row] for row in rows]), strict=True)
-            return found
+        @torch.no_grad()
+        def local_results() -> dict[int, Any]:
+            results: dict[int, Any] = {}
+            with memory.advice("update"):
+                for rows in self.micro_batches_by_rank(units)[self.runtime.rank]:
+                    results |= zip(rows, forward([units[row] for row in rows]), strict=True)
+            return results
 
         with sharding.gathered(self.module, self.module.get_submodule("actor")):
-            results = {row: found for share in self.runtime.attempt(own_results) for row, found in share.items()}
+            results = ChainMap(*self.runtime.attempt(local_results))
         return [results[row] for row in range(len(units))]

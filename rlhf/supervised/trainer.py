@@ -21,7 +21,7 @@ from rlhf.storage.checkpoint_format import Position
 from rlhf.supervised.setup import set_up
 from rlhf.utils.seeding import Stream, generator
 
-OVERFITTED = 1.1  # the ratio of the last held-out loss to the lowest
+OVERFITTING_RATIO = 1.1  # a last held-out loss this many times the lowest gets a warning
 
 
 def sft(**settings: Any) -> Result:
@@ -44,9 +44,9 @@ class SupervisedTrainer:
             self.batch_size = min(config.batch_size, len(self.examples))
             self.optimizer = Optimizer(self.task.module, config.max_grad_norm, runtime)
             self.accumulator = GradientAccumulator(self.task.module, self.optimizer)
-            self._steps_done: int | None = None  # of the iteration that is under way
-            self._concluded = 0  # the iteration after which the task last concluded
-            self._order = lru_cache(2)(self._shuffled)
+            self._steps_done: int | None = None  # 1 between an iteration's step and its end, and otherwise None
+            self._concluded = 0  # the iteration after which `Task.conclude` last ran
+            self._epoch_order = lru_cache(2)(self._shuffle)  # a batch may span two epochs
             self.session = RunSession(setup, runtime, lambda: self._steps_done)
             self.session.checkpoints.register(optimizer=self.optimizer, task=self.task, trainer=self)
             if state := self.session.resume():
@@ -85,12 +85,12 @@ class SupervisedTrainer:
         factor = lr_factor(config.lr_scheduler_type, int(config.warmup_ratio * iterations), iteration - 1, iterations)
         learning_rate = cast(float, config.learning_rate) * factor
         seen = iteration * self.batch_size
-        places = (divmod(index, len(self.examples)) for index in range(seen - self.batch_size, seen))
-        units = task.units([self.examples[self._order(epoch)[index]] for epoch, index in places])
-        count = sum(unit.items for unit in units)
+        positions = (divmod(index, len(self.examples)) for index in range(seen - self.batch_size, seen))
+        units = task.units([self.examples[self._epoch_order(epoch)[index]] for epoch, index in positions])
+        loss_terms = sum(unit.loss_terms for unit in units)
         with self.optimizer.fresh_gradients():
             means = self.accumulator.backward(
-                task.plans(units), lambda rows: task.loss([units[r] for r in rows]), count
+                task.micro_batches_by_rank(units), lambda rows: task.loss([units[row] for row in rows]), loss_terms
             )
             norms = self.optimizer.step(learning_rate)
         return {
@@ -101,13 +101,14 @@ class SupervisedTrainer:
             "update/skipped": int(norms is None),
         }
 
-    def _shuffled(self, epoch: int) -> np.ndarray:
-        chance = generator(self.config.seed, Stream.PROMPT_ORDER, epoch)
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        """The examples' indices, with the groups in random order, and each group's members too."""
+        rng = generator(self.config.seed, Stream.PROMPT_ORDER, epoch)
         _, groups = np.unique(self.task.groups(self.examples), return_inverse=True)
-        return np.lexsort((chance.permutation(len(groups)), chance.permutation(len(groups))[groups]))
+        return np.lexsort((rng.permutation(len(groups)), rng.permutation(len(groups))[groups]))
 
     def _conclude_and_evaluate(self, iteration: int) -> None:
-        """Each only if it is due and not done."""
+        """Each of the two happens only if it is due, and has not happened at this iteration yet."""
         session = self.session
         if session.is_last(iteration) and self._concluded != iteration:
             session.record(Record(self.task.conclude(self.examples)))
@@ -127,21 +128,22 @@ class SupervisedTrainer:
         stopwatch = Stopwatch()
         with stopwatch.time("evaluation"):
             metrics = self.task.evaluate(self.held_out) | {"overlap": self._overlap}
-        metrics["loss_low"] = metrics["loss_low"] and max(metrics["loss_low"], 0.0)
+        if metrics["loss_low"]:  # a loss is never negative, though its interval may be
+            metrics["loss_low"] = max(metrics["loss_low"], 0.0)
         if self.session.is_last(iteration):
-            self.session.health.warn(self.task.verdicts(metrics) | self._overfitting(metrics["loss"] or 0))
+            self.session.health.warn(self.task.warnings(metrics) | self._overfitting_warning(metrics["loss"] or 0))
         return {f"eval/{key}": value for key, value in metrics.items()} | stopwatch.metrics
 
-    def _overfitting(self, loss: float) -> dict[str, str]:
+    def _overfitting_warning(self, loss: float) -> dict[str, str]:
         """A warning, by its topic, if this last held-out loss is well above the lowest."""
         lines = (line for line in self.session.logger.read("metrics.jsonl") if line.get("eval/loss") is not None)
-        lowest, when = min(((line["eval/loss"], line["iteration"]) for line in lines), default=(loss, 0))
-        if loss <= OVERFITTED * lowest + 0.01:
+        lowest, best = min(((line["eval/loss"], line["iteration"]) for line in lines), default=(loss, 0))
+        if loss <= OVERFITTING_RATIO * lowest + 0.01:
             return {}
         remedy = "Lower learning_rate or epochs."
-        if when:
+        if best:
             remedy = "Lower epochs, or take that checkpoint with `rlhf export RUN --checkpoint best --output FOLDER`."
-        return {"loss": f"The held-out loss has risen from {lowest:.3g} at iteration {when} to {loss:.3g}. {remedy}"}
+        return {"loss": f"The held-out loss has risen from {lowest:.3g} at iteration {best} to {loss:.3g}. {remedy}"}
 
     def state_dict(self) -> dict[str, Any]:
         return {"concluded": self._concluded}
