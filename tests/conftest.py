@@ -1,3 +1,5 @@
+"""Fixtures for every test: a scratch folder, one thread, and tiny saved models."""
+
 import signal
 from contextlib import suppress
 
@@ -30,7 +32,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def without_plotly(monkeypatch):
-    """It is 5 MB of each of a thousand runs' reports."""
+    """Plotly would add 5 MB to the report of each of a thousand runs."""
     monkeypatch.setattr(html, "_scripts", list)
 
 
@@ -41,5 +43,5 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """For the cases of on_processes.py."""
+    """The folder with the models that the cases of on_processes.py use."""
     return on_processes.save_models(tmp_path_factory.mktemp("models"))

@@ -1,4 +1,4 @@
-"""Environments, tools and scripted turns for the tests of several turns."""
+"""Environments, tools and scripted turns for the multi-turn tests."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 import rlhf
 from tests import tiny
 
-# In the manner of reasoning models, it rewrites every answer but the last.
+# As those of reasoning models do, this template rewrites every answer but the last.
 REWRITING = (
     "{% for m in messages %}{{ m.role }}:"
     "{{ 'gone' if m.role == 'assistant' and messages[loop.index:] | selectattr('role', 'eq', 'assistant') | list"
@@ -25,14 +25,14 @@ class Chatter:
     """One to three turns, with replies of unequal length. Each turn is paid for its lower-case letters."""
 
     def reset(self, seed, options):
-        self.chance = random.Random(seed)
-        self.left = self.chance.randint(1, 3)
-        return options["prompt"] + "!" * self.chance.randint(0, 3), {}
+        self.rng = random.Random(seed)
+        self.left = self.rng.randint(1, 3)
+        return options["prompt"] + "!" * self.rng.randint(0, 3), {}
 
     def step(self, text):
         self.left -= 1
         return (
-            "go on"[: self.chance.randint(1, 5)],
+            "go on"[: self.rng.randint(1, 5)],
             tiny.lower_case([text])[0],
             self.left == 0,
             False,
@@ -45,7 +45,8 @@ def replying(*steps, first=None):
 
     class Replying:
         def reset(self):
-            self.steps, self.heard = iter(steps), []
+            self.steps = iter(steps)
+            self.heard = []
             Replying.last = self
             return first
 
@@ -74,28 +75,32 @@ class Keep(rlhf.Callback):
 
 
 def settings(template=tiny.TEMPLATE, architecture="llama", **overrides):
-    own = {"model": tiny.model(architecture, max_position_embeddings=2048), "tokenizer": tiny.tokenizer(template)}
-    return own | {"evaluation": {"every": 0}, "iterations": 1} | overrides
+    merged = {"model": tiny.model(architecture, max_position_embeddings=2048), "tokenizer": tiny.tokenizer(template)}
+    return merged | {"evaluation": {"every": 0}, "iterations": 1} | overrides
 
 
 def rolled_out(script=None, **overrides):
     """The first iteration's episodes and metrics. `script` is what the policy says in each turn."""
-    run = trainer(script, callbacks=(keep := Keep()), **overrides)
+    keep = Keep()
+    run = trainer(script, callbacks=keep, **overrides)
     return keep.episodes, next(iter(run))
 
 
 def trainer(script=None, **overrides):
-    own = settings(**overrides)
+    merged = settings(**overrides)
     if script:
-        own["engine"] = ScriptedEngine(own["model"], own["tokenizer"], script)
-    return tiny.trainer(**own)
+        merged["engine"] = ScriptedEngine(merged["model"], merged["tokenizer"], script)
+    return tiny.trainer(**merged)
 
 
 class ScriptedEngine(rlhf.Engine):
-    """Each step answers all its requests with the script's next turn. `model` is the learner's own."""
+    """Each step answers all its requests with the script's next turn. `model` is the one that is trained."""
 
     def __init__(self, model, tokenizer, script):
-        self.model, self.tokenizer, self.turns, self.waiting = model, tokenizer, iter(script), {}
+        self.model = model
+        self.tokenizer = tokenizer
+        self.turns = iter(script)
+        self.waiting = {}
 
     def submit(self, request):
         self.waiting[request.id] = request
@@ -108,7 +113,8 @@ class ScriptedEngine(rlhf.Engine):
 
     @torch.no_grad()
     def step(self):
-        ids, completions = self.tokenizer.encode(next(self.turns)), []
+        ids = self.tokenizer.encode(next(self.turns))
+        completions = []
         for id in list(self.waiting):
             request = self.waiting.pop(id)
             taken = ids[: request.max_tokens]

@@ -18,7 +18,7 @@ ALGORITHMS = {
     "rloo": {"algorithm": "rloo"},
     "own": {"algorithm": Reinforce},
 }
-# What goes beyond the defaults, so that it too is split and killed.
+# Options beyond each algorithm's defaults, so that the tests split and kill runs that use them too.
 VARIANTS = {
     "ppo": {"environment": dialogues.Chatter, "resample_rounds": 1, "max_new_tokens": 4},
     "grpo": {
@@ -33,7 +33,7 @@ VARIANTS = {
 
 
 def patchy(completions, completion_ids):
-    """Often equal within a group, sometimes invalid, and sometimes not there."""
+    """A reward that is often equal within a group, sometimes NaN, and sometimes None."""
     return [[0, 0, 0, 0, 1, math.nan, None][sum(ids) % 7] for ids in completion_ids]
 
 

@@ -1,4 +1,7 @@
-"""`rlhf train`, with a fault that the last process runs into in its second iteration. The first argument names it."""
+"""Runs `rlhf train` with a fault that the last process runs into in its second iteration.
+
+The first argument names the fault.
+"""
 
 import os
 import signal
@@ -8,12 +11,11 @@ from pathlib import Path
 
 from rlhf.cli import main
 from rlhf.rl.learner import Learner
-from rlhf.rl.trainer import Trainer
 from tests import tiny
 
 FAULT = sys.argv[1]
 IS_LAST = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-AN_AGE = 1000  # seconds
+FOREVER = 1000  # seconds
 calls = []
 
 
@@ -28,10 +30,10 @@ def reward(completions):
     calls.append(1)
     if len(calls) == 2 and FAULT == "slow":
         Path(f"waiting-{os.getpid()}").touch()
-        time.sleep(AN_AGE)
+        time.sleep(FOREVER)
     if len(calls) == 2 and FAULT.endswith("while the others wait"):
         if not IS_LAST:
-            time.sleep(AN_AGE)
+            time.sleep(FOREVER)
         if FAULT.startswith("killed"):
             strike()
         Path("struck").touch()
@@ -46,7 +48,7 @@ def plant(owner, name):
 
 if __name__ == "__main__":
     if FAULT.endswith("in a pass"):
-        plant(Learner, "_loss")
+        plant(Learner, "loss")
     if FAULT.endswith("between collectives"):
-        plant(Trainer, "_update")
+        plant(Learner, "update")
     main(["train", "--reward", "__main__:reward", *sys.argv[2:]])

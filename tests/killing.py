@@ -40,13 +40,13 @@ def has_leftover(output):
 
 
 def traced_try(settings, output, at_each_line):
-    earlier = has_leftover(output)  # the last kill's, until the run clears it away
+    earlier = has_leftover(output)  # the last kill's leftover does not count, and the run soon clears it away
 
     def is_saving():
         nonlocal earlier
-        found = has_leftover(output)
-        earlier &= found
-        return found and not earlier
+        has_draft = has_leftover(output)
+        earlier &= has_draft
+        return has_draft and not earlier
 
     def trace(frame, event, _):
         # The loop over a checkpoint's tensors has many lines, and writes nothing.
@@ -92,19 +92,20 @@ def in_a_fork(work, *arguments):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def kill_and_finish(count, **own):
-    """It leaves the runs `killed` and `unbroken` in the working directory."""
-    settings = SETTINGS | {"iterations": count * ITERATIONS_IN_A_TRY + 1} | own
-    chance, kills = random.Random(0), []
+def kill_and_finish(count, **overrides):
+    """Kills a run `count` times, and leaves the runs `killed` and `unbroken` in the working directory."""
+    settings = SETTINGS | {"iterations": count * ITERATIONS_IN_A_TRY + 1} | overrides
+    rng = random.Random(0)
+    kills = []
     assert in_a_fork(lambda: tiny.train(output="unbroken", **settings)) == 0
     assert in_a_fork(count_lines, settings) == 0
     for only_writing in [False, True] * (count // 2):
-        lines = chance.randint(1, json.loads(Path("lines.json").read_text())[only_writing])
-        delay = 0 if only_writing else chance.uniform(0, 0.005)
+        lines = rng.randint(1, json.loads(Path("lines.json").read_text())[only_writing])
+        delay = 0 if only_writing else rng.uniform(0, 0.005)
         assert in_a_fork(train_until_killed, settings, only_writing, lines, delay) == -signal.SIGKILL
-        found = checkpoint_format.saved(Path("killed/checkpoints"))
-        assert not any(map(checkpoint_format.damage, found))
-        kills.append([found[-1].name if found else None, has_leftover("killed")])
+        checkpoints = checkpoint_format.saved(Path("killed/checkpoints"))
+        assert not any(map(checkpoint_format.damage, checkpoints))
+        kills.append([checkpoints[-1].name if checkpoints else None, has_leftover("killed")])
     assert in_a_fork(lambda: tiny.train(output="killed", **settings)) == 0
     return kills
 

@@ -12,16 +12,17 @@ from tests import tiny
 CLASSIFYING = "<bos> $A <eos>"
 
 
-def word(chance, letters):
-    return "".join(chance.choices(letters, k=chance.randint(1, 9)))
+def word(rng, letters):
+    return "".join(rng.choices(letters, k=rng.randint(1, 9)))
 
 
 def pairs(count=12, seed=0):
     """Letters beat digits. A prompt has two pairs, which share their chosen answer."""
-    chance, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for _ in range(count // 2):
-        row = {"prompt": word(chance, "pqr") + word(chance, "st"), "chosen": word(chance, "abc")}
-        rows += [row | {"rejected": word(chance, "123")} for _ in range(2)]
+        row = {"prompt": word(rng, "pqr") + word(rng, "st"), "chosen": word(rng, "abc")}
+        rows += [row | {"rejected": word(rng, "123")} for _ in range(2)]
     return rows
 
 
@@ -35,7 +36,7 @@ def answers(count=12, seed=0):
 
 
 def encoder_folder(folder):
-    """As it comes from pretraining, with no head for a score."""
+    """Saves an encoder as it comes from pretraining, with no score head."""
     torch.manual_seed(0)
     network = tiny.tf.AutoModelForMaskedLM.from_config(tiny.config("bert", pad_token_id=tiny.PAD))
     names = ["input_ids", "token_type_ids", "attention_mask"]

@@ -1,4 +1,4 @@
-"""Starting processes as a user does, through `accelerate launch`."""
+"""Starts processes as a user does, through `accelerate launch`."""
 
 import os
 import socket
@@ -66,7 +66,7 @@ def launched(config, *arguments, processes=None, machines=1, on_gpus=False):
 
 
 def run(config, *arguments, **layout):
-    """To a successful end. Returns the first launcher."""
+    """Launches, and waits until every launcher has succeeded. Returns the first launcher."""
     with launched(config, *arguments, **layout) as launchers:
         for launcher in launchers:
             assert launcher.wait() == 0, "".join(each.stderr[-3000:] for each in launchers)

@@ -1,4 +1,4 @@
-"""Turning a run of today into one that the first release could have stored."""
+"""Turns a current run into one that the first release could have stored."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,8 @@ def as_version_1(run):
     for checkpoint in Path(run, "checkpoints").iterdir():
         document = json.loads((checkpoint / "state.json").read_text())
         state = document["state"]
-        logger, last = state.pop("logger"), state.pop("last_evaluation")
+        logger = state.pop("logger")
+        last = state.pop("last_evaluation")
         state["journal"] = {key: logger[key] for key in ("metrics", "samples")}
         state["optimizer"]["adam"] = {name: moments for name, moments in state["optimizer"]["adam"].items() if moments}
         dropped = ["settings", "scores", "fingerprinted_stop_ids"]

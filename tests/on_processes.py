@@ -25,7 +25,7 @@ LOCAL = {"precision": "fp32", "progress": False}
 
 
 def fails_on_the_first_process(completions, number):
-    """Episodes of one length are shared out in their order, so the first process has only such."""
+    """Episodes of one length are shared out in their order, so the first process gets only invalid ones."""
     return [None if row < 4 else row + len(text) for row, text in zip(number, completions, strict=True)]
 
 
@@ -75,7 +75,8 @@ def trainer(models, case, output, **overrides):
 
 
 def run_case(models, case, folder, **overrides):
-    run, seen = trainer(models, case, folder / case, **overrides), []
+    run = trainer(models, case, folder / case, **overrides)
+    seen = []
     observe = run.session.health.observe_episodes
     run.session.health.observe_episodes = lambda episodes: (
         seen.append([e.tokens for e in episodes]),
@@ -99,14 +100,14 @@ SUPERVISED = {
 
 
 def run_supervised(models, case, folder, **overrides):
-    """The second step's gradients, since a new head lets none through at first. Then a new run takes over."""
-    command, model, own = SUPERVISED[case]
+    """Saves the second step's gradients, since a new head lets none through at first. Then resumes the run."""
+    command, model, case_settings = SUPERVISED[case]
     settings = {
         "micro_batch_tokens": 40,
         "learning_rate": 1e-3,
         "checkpoint": {"every": 1},
     }
-    settings |= own | {"device": COMMON.get("device", "cpu")} | overrides
+    settings |= case_settings | {"device": COMMON.get("device", "cpu")} | overrides
     run = labelled.loop(command, models / model, output=folder / case, **settings)
     next(iter(run))
     gradients = tiny.gradients(run)
@@ -129,14 +130,17 @@ def held_bytes(tensors):
 
 
 def measure_what_is_held(models, folder):
-    """Between steps, and the gradients just before one."""
+    """Notes the bytes that this rank holds between steps, and those of its gradients just before one."""
     run = trainer(models, "all, own critic", folder / "held", batch_size=12)
-    policy, optimizer, held = run.policy, run.learner.optimizer, {}
-    step, reductions = optimizer.step, []
+    policy = run.policy
+    optimizer = run.learner.optimizer
+    step = optimizer.step
+    held = {}
+    reductions = []
 
-    def measuring_step(rate):
+    def measuring_step(learning_rate):
         held["gradients"] = held_bytes(w.grad for w in optimizer.weights.values() if w.grad is not None)
-        return step(rate)
+        return step(learning_rate)
 
     optimizer.step = measuring_step
     for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
@@ -150,7 +154,7 @@ def measure_what_is_held(models, folder):
     reward = run.rollouts.spec.scorer.classifiers[0].weights
     held["weights"] = held_bytes(policy.module.parameters())
     held["optimiser"] = held_bytes(tensor for state in optimizer.adam.state.values() for tensor in state.values())
-    held["reference"] = held_bytes(place.values for place in run.rollouts.spec.reference.weights)
+    held["reference"] = held_bytes(weight.values for weight in run.rollouts.spec.reference.weights)
     held["reward model"] = held_bytes([*reward.model.parameters(), *(kept for _, kept in reward.offload._weights)])
     note(folder, "held", held)
 
@@ -160,10 +164,10 @@ def faults(models, folder):
     weight = next(iter(run.model.parameters()))
     step = run.learner.optimizer.step
 
-    def poisoned_step(rate):
+    def poisoned_step(learning_rate):
         if RANK == SIZE - 1 and run.iteration == 0:
             sharding.local_shard(weight.grad).fill_(torch.inf)
-        return step(rate)
+        return step(learning_rate)
 
     run.learner.optimizer.step = poisoned_step
     run.run()
@@ -182,23 +186,23 @@ def faults(models, folder):
 
 class PerProcess(rlhf.Callback):
     def __init__(self):
-        self.played = 0
+        self.sampled = 0
 
     def on_episode_end(self, run, episode):
-        self.played += not run.evaluating
+        self.sampled += not run.evaluating
         run.log(f"row {episode.prompt_index}", 1, "sum")
         run.log("shaped", [episode.reward, math.nan], "ema")
         if RANK == SIZE - 1 and (run.iteration, run.evaluating) == (3, False):
             run.stop("the last process asked")
 
     def on_iteration_end(self, run, metrics):
-        run.log("played", self.played, "sum")
+        run.log("sampled", self.sampled, "sum")
 
     def state_dict(self):
-        return {"played": self.played}
+        return {"sampled": self.sampled}
 
     def load_state_dict(self, state):
-        self.played = state["played"]
+        self.sampled = state["sampled"]
 
 
 def generates_and_scores(policy):
@@ -207,7 +211,7 @@ def generates_and_scores(policy):
 
 
 def with_hooks(models, folder, parallel=False):
-    """Stopped after an iteration, and resumed."""
+    """A run with every kind of hook, which is stopped after an iteration and resumed."""
     evaluation = {
         "every": 1,
         "evaluators": generates_and_scores,
@@ -231,7 +235,8 @@ def signalled_within_an_update(models, folder):
     """Only the last process gets the signal. One run goes on in memory, and one from its checkpoint."""
     many_passes = {"micro_batch_tokens": 1, "batch_size": 12, "iterations": 2}
     for name in ("same trainer", "new trainer"):
-        run, passes = trainer(models, "all", folder / name, **many_passes), []
+        run = trainer(models, "all", folder / name, **many_passes)
+        passes = []
         loss = run.learner.loss
 
         def signalling_loss(*arguments, run=run, loss=loss, passes=passes):

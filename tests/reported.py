@@ -7,15 +7,15 @@ import yaml
 
 
 def evaluation(iteration, reward, gain=None, kl=2.0, spread=0.1, **others):
-    figures = {"reward/mean": reward, "reward/gain": gain}
+    metrics = {"reward/mean": reward, "reward/gain": gain}
     bounds = {
         f"{key}_{end}": value + sign * spread
-        for key, value in figures.items()
+        for key, value in metrics.items()
         for end, sign in (("low", -1), ("high", 1))
         if value is not None
     }
-    figures |= bounds | {"kl/mean": kl} | others
-    return {"iteration": iteration} | {f"eval/{key}": value for key, value in figures.items()}
+    metrics |= bounds | {"kl/mean": kl} | others
+    return {"iteration": iteration} | {f"eval/{key}": value for key, value in metrics.items()}
 
 
 def run_folder(name, lines, samples=(), warnings=(), **settings):

@@ -1,4 +1,4 @@
-"""How a batch is shared out between processes."""
+"""Tests of how a batch is sharded between ranks."""
 
 from itertools import chain
 
@@ -16,7 +16,7 @@ def episodes(prompt_lengths, group_size, completion_length):
 
 
 def tokens_read(tokens, share):
-    """Every distinct beginning is read once."""
+    """Counts each distinct prefix once, as the model reads it."""
     return len({tuple(tokens[row][:end]) for row in share for end in range(1, len(tokens[row]) + 1)})
 
 
@@ -38,7 +38,7 @@ def test_sampling_cuts_between_groups_only_where_that_is_balanced():
 
 
 @given(st.lists(st.integers(1, 40), max_size=6), st.integers(1, 5), st.integers(0, 9), st.integers(1, 7))
-def test_each_row_is_in_one_share(prompt_lengths, group_size, completion_length, count):
+def test_each_row_is_in_exactly_one_shard(prompt_lengths, group_size, completion_length, count):
     tokens, groups = episodes(prompt_lengths, group_size, completion_length)
     rows = list(range(len(tokens)))
     assert sorted(chain(*grouped_shares(tokens, groups, rows[::2], count))) == rows[::2]

@@ -21,7 +21,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ lead | default('') }}assistant:{% endif %}"
 )
 PROMPTS = ["a", "to be", "or not to be", "that is the question", "so", "what now?", "one two three four five six"]
-# Ends about one token in six, so that completions differ in length.
+# About one token in six is one of these stop tokens, so that completions differ in length.
 COMMON_STOPS = list(range(200, 245))
 
 
@@ -85,7 +85,7 @@ def model(architecture="gpt2", seed=0, **options):
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 TOWER |= {"image_size": 16, "patch_size": 4}
-# For each: its text part's architecture and options, and its tower's.
+# Each value holds the text model's architecture, its options, and the vision tower's options.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {}, TOWER | {"hidden_size": 64, "intermediate_size": 128}),  # larger than the text part
     "qwen3_5": (
@@ -152,8 +152,8 @@ def settings(**overrides):
         "cpu_threads": torch.get_num_threads(),
         "progress": False,
     }
-    given = overrides.get("model") or model()
-    return defaults | {"model": given} | ({} if isinstance(given, str) else {"tokenizer": tokenizer()}) | overrides
+    policy = overrides.get("model") or model()
+    return defaults | {"model": policy} | ({} if isinstance(policy, str) else {"tokenizer": tokenizer()}) | overrides
 
 
 def trainer(**overrides):
@@ -169,7 +169,7 @@ QUICK = {"device": "cpu", "precision": "fp32", "progress": False, "evaluation": 
 
 
 def sft(model, **overrides):
-    """Two steps, at a rate that moves the logits far."""
+    """Two steps, at a learning rate that moves the logits far."""
     defaults = {"data": ANSWERS, "eval_data": ANSWERS[:2], "epochs": 2, "batch_size": 4, "learning_rate": 1e-2}
     defaults |= {} if isinstance(model, str) else {"tokenizer": tokenizer()}
     return rlhf.sft(model=model, cpu_threads=torch.get_num_threads(), **QUICK | defaults | overrides)
@@ -200,7 +200,8 @@ def roll_out(run, prompts=None, temperature=1.0):
 
 def next_batch(run):
     """Runs one iteration, and returns its batch and its metrics."""
-    batches, begin = [], run.learner.begin
+    batches = []
+    begin = run.learner.begin
     run.learner.begin = lambda batch: (batches.append(batch), begin(batch))
     metrics = next(iter(run))
     return batches[0], metrics
@@ -245,12 +246,13 @@ def gradients(run):
     """Runs one iteration, and returns the gradients of its first step, summed over processes, before clipping."""
     from rlhf.runtime import sharding
 
-    optimizer, found = getattr(run, "learner", run).optimizer, {}
+    optimizer = getattr(run, "learner", run).optimizer
+    actual = {}
     clip = optimizer._multiply_gradients
 
     def record(*arguments):
-        if not found:
-            found.update(
+        if not actual:
+            actual.update(
                 {name: sharding.gather_to_main(weight.grad).clone() for name, weight in optimizer.weights.items()}
             )
         clip(*arguments)
@@ -258,13 +260,13 @@ def gradients(run):
     optimizer._multiply_gradients = record
     next(iter(run))
     optimizer._multiply_gradients = clip
-    return found
+    return actual
 
 
-def relative_error(found, expected):
-    assert found.keys() == expected.keys()
-    flat_found, flat_expected = (torch.cat([part[name].flatten() for name in expected]) for part in (found, expected))
-    return float((flat_found - flat_expected).norm() / flat_expected.norm())
+def relative_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    flat_actual, flat_expected = (torch.cat([part[name].flatten() for name in expected]) for part in (actual, expected))
+    return float((flat_actual - flat_expected).norm() / flat_expected.norm())
 
 
 def read_lines(path):

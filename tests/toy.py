@@ -29,12 +29,12 @@ def toy():
 
 @torch.no_grad()
 def probabilities(network):
-    found = []
+    values = []
     for ids in COMPLETIONS:
         table = network(torch.tensor([[A, *ids]])).logits[0, :-1].log_softmax(-1)
-        found.append(table[range(len(ids)), ids].sum().exp())
-    assert sum(found) == pytest.approx(1, abs=1e-5)
-    return torch.stack(found)
+        values.append(table[range(len(ids)), ids].sum().exp())
+    assert sum(values) == pytest.approx(1, abs=1e-5)
+    return torch.stack(values)
 
 
 def trained(scale=1, **settings):

@@ -1,4 +1,4 @@
-"""`rlhf check`."""
+"""Tests of `rlhf check`: its dry run, and its memory estimate."""
 
 import json
 import sys
@@ -29,22 +29,24 @@ def report(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
-def test_it_shows_what_a_run_would_see_and_writes_nothing(arguments, capsys):
-    before, found = tiny.contents("."), report(capsys, *arguments)
+def test_check_shows_what_a_run_would_see_and_writes_nothing(arguments, capsys):
+    before = tiny.contents(".")
+    checked = report(capsys, *arguments)
     assert tiny.contents(".") == before and not Path("run").exists()
-    assert (found["rows"], found["training_prompts"] + found["held_out_prompts"]) == (7, 7)
-    assert found["columns"] == ["answer"] and found["stop_tokens"] == ["<eos>", "<end>"]
-    assert found["rendered_prompt"] == f"<bos>user:{found['samples'][0]['prompt']}<end>assistant:"
-    assert [s["reward"] for s in found["samples"]] == tiny.lower_case([s["completion"] for s in found["samples"]])
-    assert 0 < 100 * found["seconds"]["iteration"] < found["seconds"]["run"]
+    assert (checked["rows"], checked["training_prompts"] + checked["held_out_prompts"]) == (7, 7)
+    assert checked["columns"] == ["answer"] and checked["stop_tokens"] == ["<eos>", "<end>"]
+    assert checked["rendered_prompt"] == f"<bos>user:{checked['samples'][0]['prompt']}<end>assistant:"
+    assert [s["reward"] for s in checked["samples"]] == tiny.lower_case([s["completion"] for s in checked["samples"]])
+    assert 0 < 100 * checked["seconds"]["iteration"] < checked["seconds"]["run"]
     main(["check", *arguments])
     printed = capsys.readouterr().out
     assert "user:[red]" in printed and "\x1b" not in printed and "It fits" in printed
 
 
-def test_it_names_the_checkpoint_that_a_run_would_resume_from(arguments, capsys):
+def test_check_names_the_checkpoint_that_a_run_would_resume_from(arguments, capsys):
     main(["train", *arguments, "--iterations", "1"])
-    before, _ = tiny.contents("."), capsys.readouterr()
+    before = tiny.contents(".")
+    capsys.readouterr()
     assert report(capsys, *arguments)["resumes_from"].endswith("iteration-00000001")
     assert tiny.contents(".") == before
     Path("prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
@@ -56,51 +58,52 @@ def test_it_names_the_checkpoint_that_a_run_would_resume_from(arguments, capsys)
 @pytest.mark.parametrize(
     "flags, message", [("--no_weight", "'no_weights'? `rlhf check --help`"), ("--reward_device ofload", "offload, cpu")]
 )
-def test_a_misspelling_is_refused(arguments, flags, message, capsys):
+def test_check_refuses_a_misspelt_flag_or_value(arguments, flags, message, capsys):
     with pytest.raises(SystemExit):
         main(["check", *arguments, *flags.split()])
     assert message in capsys.readouterr().err
 
 
-def test_a_recipe_takes_check_too(arguments, capsys, monkeypatch):
+def test_a_recipe_accepts_check_as_its_first_argument(arguments, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["recipe.py", "check", *arguments[2:], "--no_weights", "--json"])
     rlhf.run_recipe(model="model")
     assert "samples" not in json.loads(capsys.readouterr().out)
 
 
-def test_it_runs_sharded(arguments):
-    found = json.loads(launching.run("fsdp2", "-m", "rlhf", "check", *arguments, "--json").stdout)
-    assert (found["layout"]["processes"], found["layout"]["sharded"], len(found["samples"])) == (2, True, 4)
+def test_check_runs_under_fsdp(arguments):
+    checked = json.loads(launching.run("fsdp2", "-m", "rlhf", "check", *arguments, "--json").stdout)
+    assert (checked["layout"]["processes"], checked["layout"]["sharded"], len(checked["samples"])) == (2, True, 4)
 
 
-def size(tensors):
+def total_bytes(tensors):
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate", "reward"])
 @pytest.mark.parametrize("tuning", ["", "--top_layers 1", "--lora.rank 4", "--lora.rank 4 --load_in_4bit"])
-def test_the_weights_on_paper_are_those_that_a_run_holds(arguments, tuning, critic, capsys):
+def test_the_estimated_bytes_of_the_weights_are_those_that_a_run_holds(arguments, tuning, critic, capsys):
     reward = tiny.save("reward", tiny.classifier("llama"), tiny.tokenizer(tiny.TEMPLATE))
     arguments += ["--reward", reward, "--critic.model", critic, *tuning.split()]
     held = report(capsys, *arguments, "--no_weights")["memory"]["held"]
     run = rlhf.Trainer(flags_parser.parse(arguments, "", "", {}).config)
     next(iter(run))
-    policy, adam = run.policy, run.learner.optimizer.adam
+    policy = run.policy
+    adam = run.learner.optimizer.adam
     assert [held["policy"], held["policy"] + held["critic"], held["reward models"]] == pytest.approx(
         [
-            size(model.parameters())
+            total_bytes(model.parameters())
             for model in (run.model, policy.module, run.rollouts.spec.scorer.classifiers[0].weights.model)
         ],
         rel=0.01,
     )
-    assert held["reference"] == size(place.values for place in run.rollouts.spec.reference.weights)
+    assert held["reference"] == total_bytes(weight.values for weight in run.rollouts.spec.reference.weights)
     moments = [state[name] for state in adam.state.values() for name in ("exp_avg", "exp_avg_sq")]
-    assert held["optimiser"] == size(moments) - 2 * size(
+    assert held["optimiser"] == total_bytes(moments) - 2 * total_bytes(
         p for p in policy.module.value_head.parameters() if p.requires_grad
     )
 
 
-def test_an_8b_policy_and_an_8b_reward_model_on_24_gb(arguments, capsys):
+def test_an_8b_policy_and_an_8b_reward_model_fit_24_gb_only_with_all_three_savings(arguments, capsys):
     """Only their shapes, which are Llama 3's, are on disk."""
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
     config = tf.LlamaConfig(**shape, vocab_size=128256, max_position_embeddings=8192, dtype="bfloat16")
@@ -115,7 +118,8 @@ def test_an_8b_policy_and_an_8b_reward_model_on_24_gb(arguments, capsys):
     def memory(flags):
         return report(capsys, *arguments, *(word for flag in flags for word in flag))["memory"]
 
-    plain, lean = memory([]), memory(savings)
+    plain = memory([])
+    lean = memory(savings)
     assert plain["held"]["reward models"] == pytest.approx(2 * 7.505e9, rel=0.01)
     assert lean["held"]["policy"] == pytest.approx(6.979e9 * 0.516 + 2 * 1.051e9 + 4 * 41.9e6, rel=0.01)
     assert lean["fits"]
@@ -143,7 +147,7 @@ def test_evaluation_workers_count_on_the_device_that_they_take(arguments, capsys
     assert memory("--evaluation.workers", 3, "--evaluation.every", 0)["peak"] == alone["peak"]
 
 
-def test_a_long_prompt_beside_episodes_that_fill_the_context():
+def test_check_times_long_prompts_beside_episodes_that_fill_the_context():
     endless = dialogues.replying(*[("ok", 0, False, False, {})] * 20)
     settings = tiny.settings(environment=endless, max_turns=20, stop=[], prompts=["a"] * 4 + ["b" * 60] * 12)
     assert check(rlhf.Config(**settings), CheckSettings())["seconds"]["iteration"] > 0

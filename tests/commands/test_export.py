@@ -1,4 +1,4 @@
-"""`rlhf export`."""
+"""Tests of `rlhf export`, against the logits that the model had in training."""
 
 import json
 import shutil
@@ -36,11 +36,11 @@ def refusal(capsys, *arguments):
 
 
 @pytest.mark.parametrize("tuning", [{}, {"top_layers": 1}], ids=["all", "top"])
-def test_any_checkpoint_becomes_the_model_of_that_moment(model_folder, tuning):
+def test_any_checkpoint_exports_to_the_model_of_its_iteration(model_folder, tuning):
     settings = {"iterations": 4, "evaluation": {"every": 1}, "checkpoint": {"every": 1}, "learning_rate": 1e-2}
     run = tiny.trainer(model=model_folder, output="run", reward=scripted([0, 9, 1, 1, 1]), **settings | tuning)
-    then = {line["iteration"]: logits(run.model) for line in run}
-    assert not torch.allclose(then[3], then[4], atol=1e-2)
+    logits_at = {line["iteration"]: logits(run.model) for line in run}
+    assert not torch.allclose(logits_at[3], logits_at[4], atol=1e-2)
     for arguments, iteration in [
         (["run"], 4),
         (["run", "--checkpoint", "best"], 1),
@@ -48,7 +48,7 @@ def test_any_checkpoint_becomes_the_model_of_that_moment(model_folder, tuning):
         (["run/checkpoints/iteration-00000003"], 3),
     ]:
         exported = export(*arguments)
-        assert torch.allclose(logits(exported), then[iteration], atol=1e-5)
+        assert torch.allclose(logits(exported), logits_at[iteration], atol=1e-5)
         assert set(tiny.COMMON_STOPS) <= set(exported.generation_config.eos_token_id)
 
 
@@ -73,13 +73,13 @@ def test_a_merged_adapter_gives_the_trained_logits(architecture, settings):
         assert torch.allclose(logits(export("run", loader=peft.AutoPeftModelForCausalLM)), trained, atol=1e-4)
 
 
-def test_a_run_that_went_on_from_an_adapter(model_folder):
+def test_a_run_that_started_from_an_adapter_merges_to_its_trained_logits(model_folder):
     first = tiny.train(model=model_folder, lora={"rank": 2}, learning_rate=1e-2)
     second = tiny.train(model=str(first.output / "model"), output="run", learning_rate=1e-2)
     assert torch.allclose(logits(export("run", "--merge")), logits(second.model), atol=1e-3)
 
 
-def test_a_model_from_memory_must_be_named_and_be_the_same(model_folder, capsys):
+def test_a_run_that_started_in_memory_exports_only_with_its_starting_model(model_folder, capsys):
     trained = tiny.train(output="run", top_layers=1).model
     assert "--model" in refusal(capsys, "run", "--output", "exported")
     other = ["--model", tiny.save("other", tiny.model(seed=1)), "--tokenizer", model_folder]
@@ -88,7 +88,7 @@ def test_a_model_from_memory_must_be_named_and_be_the_same(model_folder, capsys)
     assert torch.allclose(logits(exported), logits(trained), atol=1e-5)
 
 
-def test_refusals_change_nothing(model_folder, capsys):
+def test_a_refused_export_changes_no_file(model_folder, capsys):
     tiny.train(model=model_folder, output="run", evaluation={"every": 0}, checkpoint={"every": 1})
     flip_a_bit(Path("run/checkpoints/iteration-00000002/tensors-0.safetensors"))
     before = tiny.contents(".")

@@ -1,4 +1,4 @@
-"""A folder from elsewhere is data, and a secret reaches no file and no message."""
+"""Tests that a stranger's run folder is treated as data, and that a secret reaches no file and no message."""
 
 import shutil
 import subprocess
@@ -30,7 +30,7 @@ def edit(**changes):
     Path("run/config.yaml").write_text(yaml.safe_dump(settings | changes))
 
 
-def test_a_run_of_ones_own_needs_no_flag_also_after_a_move_and_someone_elses_does(run, monkeypatch):
+def test_only_a_strangers_run_needs_trust_remote_code_even_after_a_move(run, monkeypatch):
     shutil.move("run", "moved")
     assert rlhf.evaluate("moved", **QUIET).rows
     Path("marker").unlink()
@@ -104,7 +104,7 @@ def test_what_is_deleted_from_a_strangers_settings_file_does_not_come_back_from_
 
 
 SECRET = "Zq7-planted-9x"
-PLACES = {
+SECRET_KWARGS = {
     "api_key": SECRET,
     "accessToken": SECRET,
     "key": SECRET,
@@ -124,13 +124,13 @@ PLACES = {
 }
 
 
-def test_a_token_that_is_a_plain_word_is_masked_too():
+def test_a_token_that_is_a_plain_word_is_masked():
     assert masked({"kwargs": {"token": "opensesame"}}) == {"kwargs": {"token": "<secret>"}}
 
 
-@pytest.mark.parametrize("name", PLACES)
+@pytest.mark.parametrize("name", SECRET_KWARGS)
 def test_a_secret_is_masked_under_any_usual_name(name):
-    assert SECRET not in str(masked({"reward": [{"kwargs": {name: PLACES[name]}}]}))
+    assert SECRET not in str(masked({"reward": [{"kwargs": {name: SECRET_KWARGS[name]}}]}))
 
 
 def test_a_password_of_digits_is_masked():
@@ -177,19 +177,20 @@ class Holding(rlhf.Connector):
 
 def test_a_planted_secret_is_in_no_byte_of_the_run_its_output_or_a_tracker(model_folder, capfd, caplog):
     def train(kwargs, **settings):
-        reward, hook = {"spec": quoting, "kwargs": kwargs}, {"spec": Holding, "kwargs": kwargs}
+        reward = {"spec": quoting, "kwargs": kwargs}
+        hook = {"spec": Holding, "kwargs": kwargs}
         evaluation = {"judges": [reward | {"name": "judge"}]}
-        own = {"reward": reward, "evaluation": evaluation, "connectors": hook, "progress": True}
-        own |= {"report_to": "tensorboard", "invalid_reward_patience": None, "output": "run"}
-        return tiny.train(model=model_folder, **own | settings)
+        defaults = {"reward": reward, "evaluation": evaluation, "connectors": hook, "progress": True}
+        defaults |= {"report_to": "tensorboard", "invalid_reward_patience": None, "output": "run"}
+        return tiny.train(model=model_folder, **defaults | settings)
 
-    result = train(PLACES)
+    result = train(SECRET_KWARGS)
     assert "refused" in Path("run/samples.jsonl").read_text()
     assert rlhf.evaluate(result, output="evaluated", **QUIET).rows
-    replaced = yaml.safe_load(yaml.safe_dump(PLACES, sort_keys=False).replace(SECRET, f"{SECRET}-2"))
+    replaced = yaml.safe_load(yaml.safe_dump(SECRET_KWARGS, sort_keys=False).replace(SECRET, f"{SECRET}-2"))
     assert len(train(replaced, iterations=3).metrics) == 4
     with pytest.raises(rlhf.UsageError, match="other settings") as refusal:
-        train(PLACES | {"more": 1}, iterations=3)
+        train(SECRET_KWARGS | {"more": 1}, iterations=3)
     with pytest.raises(SystemExit):
         main(["train", "run/config.yaml"])
     output = "".join(capfd.readouterr()) + caplog.text + str(refusal.value)
@@ -233,8 +234,8 @@ class Quoting:
 
 
 def test_a_secret_in_an_environments_reply_reaches_no_tracker_checkpoint_or_terminal(model_folder, capfd):
-    game = {"environment": {"spec": Quoting, "kwargs": {"api_key": SECRET}}, "max_turns": 2, "max_new_tokens": 2}
-    result = tiny.train(model=model_folder, output="run", report_to="tensorboard", iterations=1, **game)
+    dialogue = {"environment": {"spec": Quoting, "kwargs": {"api_key": SECRET}}, "max_turns": 2, "max_new_tokens": 2}
+    result = tiny.train(model=model_folder, output="run", report_to="tensorboard", iterations=1, **dialogue)
     evaluated = rlhf.evaluate(result, output="evaluated", **QUIET | {"progress": True})
     assert f"refused {MASK}" in str(evaluated.rows) and SECRET not in "".join(capfd.readouterr())
     assert [path for path, data in tiny.contents(".").items() if SECRET.encode() in data] == []

@@ -1,4 +1,4 @@
-"""The recipes that follow other libraries' published runs, at tiny size, and the page that converts their settings."""
+"""Runs the recipes that follow other libraries' published runs at tiny size, and checks docs/migrating.md."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def run(recipe, row, flags, monkeypatch):
     return last, [sample["prompt"] for sample in tiny.read_lines("run/samples.jsonl")]
 
 
-def test_gsm8k_runs(monkeypatch):
+def test_the_gsm8k_recipe_trains_on_its_templated_prompts(monkeypatch):
     def row(number):
         return {"question": f"What is {number} + 1?", "answer": f"It is <<{number}+1>>.\n#### {number + 1}"}
 
@@ -41,7 +41,7 @@ def test_gsm8k_runs(monkeypatch):
     assert prompts and all(re.fullmatch(r'What is \d+ \+ 1\? Let.* after "####"\.', prompt) for prompt in prompts)
 
 
-def test_tldr_runs(monkeypatch):
+def test_the_tldr_recipe_trains_with_its_reward_model(monkeypatch):
     def row(number):
         return {
             "prompt": f"SUBREDDIT: r/cats\n\nTITLE: Cats\n\nPOST: I have {number}.\n\nTL;DR:",
@@ -78,7 +78,8 @@ def test_gsm8k_pays_only_for_the_right_number_after_the_mark(completion, truth, 
 
 
 def test_the_migration_tables_name_our_settings_and_their_values():
-    page, settings = (tiny.ROOT / "docs" / "migrating.md").read_text(), dict(rlhf.Config.leaves())
+    page = (tiny.ROOT / "docs" / "migrating.md").read_text()
+    settings = dict(rlhf.Config.leaves())
     cells = [line.split("|")[-2] for line in page.splitlines() if line.startswith("|")]
     named = [span.partition(": ") for span in re.findall("`([^`]+)`", "".join(cells))]
     assert len(named) > 80

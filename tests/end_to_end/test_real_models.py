@@ -16,7 +16,7 @@ SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 OPENINGS = ["This film is", "I went in expecting a", "The plot", "From the first scene to the last, the cast"]
 
 
-def test_pitfall_11_distilgpt2_in_bf16():
+def test_pitfall_11_distilgpt2s_log_probs_in_bf16_stay_close_to_fp32():
     run = tiny.trainer(model="distilbert/distilgpt2", prompts=OPENINGS, precision="bf16", stop=[], max_new_tokens=12)
     episodes = tiny.roll_out(run)
     stock = [log_prob for episode in episodes for log_prob in tiny.stock_log_probs(run.model, episode)]

@@ -1,4 +1,4 @@
-"""Each recipe at tiny size, and the tasks that they make up."""
+"""Runs each recipe at tiny size, and tests the tasks that the recipes define."""
 
 import json
 import runpy
@@ -17,7 +17,7 @@ SMALL = [path for path in sorted(RECIPES.glob("*.py")) if path.stem not in ("gsm
 
 
 @pytest.mark.parametrize("recipe", SMALL, ids=lambda path: path.stem)
-def test_it_runs(recipe, tmp_path, monkeypatch):
+def test_each_small_recipe_trains_and_saves_a_model(recipe, tmp_path, monkeypatch):
     model = tiny.save(
         tmp_path / "model", tiny.model("llama", max_position_embeddings=512), tiny.tokenizer(tiny.TEMPLATE)
     )
@@ -40,10 +40,11 @@ def test_it_runs(recipe, tmp_path, monkeypatch):
     assert Path("run/model").is_dir()
 
 
-def test_the_pipeline_goes_on_at_the_stage_where_it_stopped(monkeypatch, capsys):
+def test_the_pipeline_resumes_at_the_stage_where_it_stopped(monkeypatch, capsys):
     for name, rows in {"train": labelled.pairs(), "eval": labelled.pairs(12, 1)}.items():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    model, encoder = tiny.save("model", tiny.model("llama")), labelled.encoder_folder(Path("encoder"))
+    model = tiny.save("model", tiny.model("llama"))
+    encoder = labelled.encoder_folder(Path("encoder"))
     flags = f"--sft.model {model} --reward.model {encoder} --judge.model={model} --all.batch_size 4 --all.cpu_threads 1"
     flags += " --ppo.iterations 2 --ppo.max_new_tokens 4 --ppo.max_prompt_tokens 20 --ppo.kl.coef 0.1"
     flags += " --all.top_layers 1 --ppo.warmup_iterations 0 --ppo.evaluation.duration 8 --ppo.group_size 4"
@@ -61,7 +62,7 @@ def test_the_pipeline_goes_on_at_the_stage_where_it_stopped(monkeypatch, capsys)
 
 
 @pytest.mark.parametrize("by_length, expected", [(True, 0.5), (False, 1)])
-def test_its_length_control_gives_nothing_for_length_alone(by_length, expected):
+def test_the_length_controlled_win_rate_gives_nothing_for_length_alone(by_length, expected):
     """The policy is longer on three prompts of four, and wins those, or all."""
     rows = [
         {
@@ -77,12 +78,12 @@ def test_its_length_control_gives_nothing_for_length_alone(by_length, expected):
 
 
 @pytest.mark.parametrize("at_equal_length", [False, True])
-def test_copies_of_a_prompt_do_not_move_its_rate_or_narrow_its_interval(at_equal_length):
+def test_copies_of_a_prompt_do_not_move_the_win_rate_or_narrow_its_interval(at_equal_length):
     side = {"episodes": [{"tokens": 9}]}
     rows = [{"prompt": str(number), "gain": (-1) ** number, "before": side, "after": side} for number in range(100)]
     margin = 1.96 * (0.5 * 0.5 / 100) ** 0.5
-    found = pipeline.win_rate(rows + rows[::2] * 4, at_equal_length)
-    assert found == pytest.approx([0.5, 0.5 - margin, 0.5 + margin], abs=0.015)
+    estimate = pipeline.win_rate(rows + rows[::2] * 4, at_equal_length)
+    assert estimate == pytest.approx([0.5, 0.5 - margin, 0.5 + margin], abs=0.015)
 
 
 def test_the_pipeline_reads_flags_as_the_commands_do_and_refuses_a_misspelt_one_at_once(monkeypatch):
@@ -94,22 +95,24 @@ def test_the_pipeline_reads_flags_as_the_commands_do_and_refuses_a_misspelt_one_
         pipeline.main()
 
 
-def test_the_example_of_an_algorithm_is_short():
+def test_the_example_of_a_custom_algorithm_has_under_40_lines():
     assert len((RECIPES / "reinforce.py").read_text().splitlines()) < 40
 
 
 def test_no_constant_output_can_score_in_extraction():
     wanted = [row["wanted"] for row in extraction.SETTINGS["eval_prompts"]]
-    rates = [sum(extraction.success(text, own) for own in wanted) / len(wanted) for text in {"", "{}", *wanted}]
+    rates = [sum(extraction.success(text, answer) for answer in wanted) / len(wanted) for text in {"", "{}", *wanted}]
     assert min(rates) == 0 and max(rates) <= 0.03
-    assert all(extraction.success(json.dumps(json.loads(own), indent=1), own) for own in wanted)
+    assert all(extraction.success(json.dumps(json.loads(answer), indent=1), answer) for answer in wanted)
 
 
 def test_the_shop_pays_for_asking_and_an_eighth_for_guessing():
     guessed = 0
     for seed in range(800):
-        (customer := shop.Customer()).reset(seed)
-        given, choices = customer.order[customer.given], shop.DETAILS[customer.missing]
+        customer = shop.Customer()
+        customer.reset(seed)
+        given = customer.order[customer.given]
+        choices = shop.DETAILS[customer.missing]
         guessed += customer.step({"content": f"{given} {choices[0]}"})[4]["success"]
         assert not customer.step({"content": " ".join([given, *choices])})[1]
         reply = customer.step({"content": f"Which {customer.missing}?"})[0]

@@ -1,4 +1,4 @@
-"""GRPO and RLOO beside TRL's trainers, on one batch, with a policy that is neither the reference nor the sampler."""
+"""Compares GRPO and RLOO with TRL's trainers on one batch, with a policy that differs from reference and sampler."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tests import tiny
 trl = pytest.importorskip("trl")
 
 GROUPS, SIZE, NEW_TOKENS = 3, 4, 6
-# Our settings, and TRL's for the same.
+# Each variant is a pair: our settings, and TRL's equivalent ones.
 GRPO = {
     "defaults": ({}, {}),
     "no KL": ({"kl": {"coef": 0}}, {"beta": 0.0}),
@@ -58,7 +58,7 @@ def by_ids(completion_ids, **_):
 
 
 @torch.no_grad()
-def move(network, seed):
+def perturb(network, seed):
     noise = torch.Generator().manual_seed(seed)
     for _, weight in sorted(network.named_parameters()):
         weight += 0.012 * torch.randn(weight.shape, generator=noise)
@@ -68,18 +68,18 @@ def gradients(network):
     return {name: weight.grad for name, weight in network.named_parameters()}
 
 
-def ours(folder, algorithm, settings):
+def run_rlhf(folder, algorithm, settings):
     sizes = {"batch_size": GROUPS * SIZE, "group_size": SIZE, "max_new_tokens": NEW_TOKENS, "micro_batch_tokens": 50}
     run = tiny.trainer(model=folder, algorithm=algorithm, reward=by_ids, stop=[], **sizes | settings)
-    move(run.model, 1)
+    perturb(run.model, 1)
     batch = build_batch(run.rollouts.next(1), run.policy, run.learner.objective, run.config.kl.coef)
-    move(run.model, 2)
+    perturb(run.model, 2)
     loss, _, clipped, *_ = run.learner.backward(batch, list(range(len(batch))), run.config.kl.coef, True)
     assert 0 < clipped < 1 and 0 < batch.truncated.sum() < len(batch)
     return batch, loss, gradients(run.model)
 
 
-def theirs(folder, algorithm, settings, batch):
+def run_trl(folder, algorithm, settings, batch):
     from datasets import Dataset
 
     tokenizer = tiny.tokenizer(pad_token="<pad>")
@@ -88,7 +88,7 @@ def theirs(folder, algorithm, settings, batch):
     ]
     sizes = {"per_device_train_batch_size": len(rows), "num_generations": SIZE, "max_completion_length": NEW_TOKENS}
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], "num_iterations": 2}
-    config = getattr(trl, f"{algorithm.upper()}Config")("theirs", **sizes | plain | {"beta": 0.05} | settings)
+    config = getattr(trl, f"{algorithm.upper()}Config")("trl", **sizes | plain | {"beta": 0.05} | settings)
     trainer = getattr(trl, f"{algorithm.upper()}Trainer")(
         folder, by_ids, config, Dataset.from_list(rows), processing_class=tokenizer
     )
@@ -96,9 +96,9 @@ def theirs(folder, algorithm, settings, batch):
     trainer.model.generate = lambda input_ids, **_: torch.cat([input_ids, completions], 1)
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
-    move(trainer.model, 1)
+    perturb(trainer.model, 1)
     inputs = trainer._generate_and_score_completions(rows)
-    move(trainer.model, 2)
+    perturb(trainer.model, 2)
     loss = trainer.compute_loss(trainer.model, inputs)
     loss.backward()
     return inputs["advantages"], loss.item(), gradients(trainer.model)
@@ -106,15 +106,15 @@ def theirs(folder, algorithm, settings, batch):
 
 @pytest.mark.parametrize("algorithm, variant", [*(("grpo", name) for name in GRPO), *(("rloo", name) for name in RLOO)])
 def test_advantages_loss_and_gradients_equal_trls(folder, algorithm, variant):
-    our_settings, their_settings = {"grpo": GRPO, "rloo": RLOO}[algorithm][variant]
-    batch, loss, found = ours(folder, algorithm, our_settings)
-    advantages, their_loss, expected = theirs(folder, algorithm, their_settings, batch)
+    our_settings, trl_settings = {"grpo": GRPO, "rloo": RLOO}[algorithm][variant]
+    batch, loss, actual = run_rlhf(folder, algorithm, our_settings)
+    advantages, trl_loss, expected = run_trl(folder, algorithm, trl_settings, batch)
     if (algorithm, variant) == ("rloo", "masked"):  # TRL's has a term without a gradient for each masked episode
-        their_loss += float(advantages[batch.truncated].sum()) / len(batch)
+        trl_loss += float(advantages[batch.truncated].sum()) / len(batch)
     errors = (
         (batch.advantages[:, 0] - advantages).abs().max(),
-        abs(loss - their_loss),
-        tiny.relative_error(found, expected),
+        abs(loss - trl_loss),
+        tiny.relative_error(actual, expected),
     )
     print("advantages {:.1e}, loss {:.1e}, gradients {:.1e}".format(*errors))
     assert max(errors) < 1e-5 and abs(loss) > 1e-3

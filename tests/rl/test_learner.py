@@ -1,3 +1,5 @@
+"""Tests of the learner: its gradients, its optimiser steps, the critic, and that a tiny model learns."""
+
 import copy
 from dataclasses import replace
 
@@ -16,11 +18,11 @@ def test_gradient_equals_a_plain_implementation():
     network = tiny.model("llama")
     plain = copy.deepcopy(network)
     run = tiny.trainer(model=network, temperature=0.8, entropy_coef=0.3, lam=1, micro_batch_tokens=30)
-    played = []
-    run.session.health.observe_episodes = played.append
-    found = {name.removeprefix("actor.model."): g for name, g in tiny.gradients(run).items() if "actor" in name}
+    rollouts = []
+    run.session.health.observe_episodes = rollouts.append
+    actual = {name.removeprefix("actor.model."): g for name, g in tiny.gradients(run).items() if "actor" in name}
 
-    episodes = played[0]
+    episodes = rollouts[0]
     # The critic is a constant at first and the KL is 0, so with λ = 1 an action's advantage is its whitened score.
     scores = torch.tensor([episode.score for episode in episodes for _ in episode.actions])
     advantages = (scores - scores.mean()) / scores.std(correction=0)
@@ -28,7 +30,7 @@ def test_gradient_equals_a_plain_implementation():
     policy = torch.distributions.Categorical(logits=torch.cat(tables))
     actions = torch.tensor([action for episode in episodes for action in episode.actions])
     (-advantages * policy.log_prob(actions) - 0.3 * policy.entropy()).mean().backward()
-    assert tiny.relative_error(found, {name: weight.grad for name, weight in plain.named_parameters()}) < 1e-4
+    assert tiny.relative_error(actual, {name: weight.grad for name, weight in plain.named_parameters()}) < 1e-4
 
 
 @CRITICS
@@ -47,7 +49,8 @@ def test_pitfall_12_micro_batch_size_changes_no_gradient(critic):
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
 def test_pitfall_10_a_non_finite_step_changes_nothing_and_is_counted(where, poison, caplog):
     run = tiny.trainer(iterations=3)
-    optimizer, iterations = run.learner.optimizer, iter(run)
+    optimizer = run.learner.optimizer
+    iterations = iter(run)
     next(iterations)
     before = copy.deepcopy(optimizer.state_dict())
     with optimizer.weights[where].register_hook(lambda gradient: gradient * poison):
@@ -59,9 +62,10 @@ def test_pitfall_10_a_non_finite_step_changes_nothing_and_is_counted(where, pois
     assert next(iterations)["update/steps"] == 1
 
 
-def test_pitfall_10_policy_and_critic_are_clipped_apart():
+def test_pitfall_10_policy_and_critic_gradients_are_clipped_separately():
     run = tiny.trainer(max_grad_norm=1e-3)
-    optimizer, norms = run.learner.optimizer, []
+    optimizer = run.learner.optimizer
+    norms = []
     optimizer.adam.register_step_pre_hook(
         lambda *_: norms.extend(
             torch.cat([w.grad.flatten() for w in part]).norm().item() for part in (optimizer.policy, optimizer.critic)
@@ -85,7 +89,7 @@ def test_steps_are_epochs_times_minibatches_and_early_stop_ends_them():
     assert next(iter(tiny.trainer(**settings, kl={"early_stop": 1e-4})))["update/steps"] == 1
 
 
-def test_first_step_moves_each_weight_by_the_scheduled_rate():
+def test_first_step_moves_each_weight_by_the_scheduled_learning_rate():
     run = tiny.trainer(learning_rate=1e-2, warmup_iterations=3, iterations=5, critic={"learning_rate": 0.3})
     before = tiny.weights(run.model)
     next(iter(run))
@@ -106,7 +110,8 @@ def test_critic_warm_up_learns_values_and_leaves_the_policy_alone(critic):
         max_new_tokens=1,
         iterations=26,
     )
-    before, iterations = tiny.weights(run.model), iter(run)
+    before = tiny.weights(run.model)
+    iterations = iter(run)
     lines = [next(iterations) for _ in range(25)]
     assert not tiny.changed(before, run.model)
     assert lines[0]["critic/explained_variance"] < 0.01 and lines[-1]["critic/explained_variance"] > 0.9
@@ -132,7 +137,8 @@ def test_vf_coef_scales_the_value_gradient_in_a_shared_trunk_only():
 def test_critic_from_the_reward_model_starts_at_its_scores(tuning):
     scorer = tiny.classifier("llama")
     run = tiny.trainer(reward=tiny.save("scorer", scorer), critic={"model": "reward"}, iterations=3, **tuning)
-    module, (episode,) = run.policy.module, tiny.roll_out(run, [3])
+    module = run.policy.module
+    (episode,) = tiny.roll_out(run, [3])
     expected = [scorer(torch.tensor([episode.tokens[:end]])).logits.item() for end in episode.action_positions]
     assert module(Batch.of([episode])).values[0].tolist() == pytest.approx(expected, abs=1e-4)
     before = tiny.weights(module.critic)

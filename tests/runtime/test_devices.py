@@ -1,4 +1,4 @@
-"""A GPU against the CPU. `scripts/gpu` runs these, and elsewhere they are skipped.
+"""Compares a GPU with the CPU. `scripts/gpu` runs these tests, and elsewhere they are skipped.
 
 With REHEARSE_ON_CPU=1, most run with the CPU in the GPU's place. That tests these tests, and nothing else.
 """
@@ -33,20 +33,20 @@ def on_the_cpu(tmp_path_factory, models):
 
 
 def assert_same_training(case, *folders):
-    found, expected = (json.loads((folder / f"{case}.json").read_text()) for folder in folders)
-    assert sum(a == b for a, b in zip(found, expected, strict=True)) >= 0.99 * len(found)
+    actual, expected = (json.loads((folder / f"{case}.json").read_text()) for folder in folders)
+    assert sum(a == b for a, b in zip(actual, expected, strict=True)) >= 0.99 * len(actual)
     assert tiny.relative_error(*(load_file(folder / f"{case}.safetensors") for folder in folders)) < 1e-4
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_episodes_and_gradients_are_the_cpus(models, on_the_cpu, case):
+def test_a_gpu_gives_the_cpus_episodes_and_gradients(models, on_the_cpu, case):
     on_processes.run_case(models, case, Path(), device=DEVICE)
     assert_same_training(case, Path(), on_the_cpu)
 
 
 @pytest.mark.skipif(DEVICE == "mps", reason="it has no collectives")
 @pytest.mark.parametrize("config", ["fsdp2", "multi_gpu"])
-def test_so_are_those_of_a_launch_on_every_gpu(models, on_the_cpu, config):
+def test_a_launch_on_every_gpu_gives_the_cpus_episodes_and_gradients(models, on_the_cpu, config):
     """With one GPU this still goes through NCCL and FSDP2, though nothing is split."""
     if config == "multi_gpu" and GPUS == 1:
         pytest.skip("needs two GPUs")
@@ -57,7 +57,7 @@ def test_so_are_those_of_a_launch_on_every_gpu(models, on_the_cpu, config):
 
 
 @pytest.mark.parametrize("case", on_processes.SUPERVISED)
-def test_so_are_the_supervised_trainers_gradients(models, case):
+def test_the_supervised_trainers_have_the_cpus_gradients_on_a_gpu(models, case):
     for name, device in (("here", DEVICE), ("there", "cpu")):
         Path(name).mkdir()
         on_processes.run_supervised(models, case, Path(name), device=device)
@@ -65,8 +65,10 @@ def test_so_are_the_supervised_trainers_gradients(models, case):
 
 
 @pytest.mark.parametrize("name", every_algorithm.ALGORITHMS)
-def test_so_are_each_algorithms_with_its_variants_and_turns(name):
-    runs = [tiny.trainer(**every_algorithm.settings(name), device=own, precision="fp32") for own in (DEVICE, "cpu")]
+def test_each_algorithm_has_the_cpus_gradients_on_a_gpu(name):
+    runs = [
+        tiny.trainer(**every_algorithm.settings(name), device=device, precision="fp32") for device in (DEVICE, "cpu")
+    ]
     lines = [next(iter(run)) for run in runs]
     assert lines[0]["length/mean"] == lines[1]["length/mean"] and lines[0]["policy/ratio_error"] < 1e-4
     assert tiny.relative_error(*map(tiny.gradients, runs)) < 1e-3
@@ -100,15 +102,15 @@ def test_a_checkpoint_moves_between_devices(models, on_the_cpu, devices):
 
 @pytest.mark.parametrize("where", ["cpu", "offload", *(f"cuda:{index}" for index in range(min(GPUS, 2)))])
 def test_a_reward_model_scores_the_same_wherever_it_is(models, where):
-    found, expected = (
+    actual, expected = (
         [episode.score for episode in tiny.roll_out(tiny.trainer(reward=str(models / "reward"), **settings))]
         for settings in ({"device": DEVICE, "reward_device": where}, {})
     )
-    assert found == pytest.approx(expected, abs=0.1 if where == "cpu" else 1e-4)  # elsewhere it may take bf16
+    assert actual == pytest.approx(expected, abs=0.1 if where == "cpu" else 1e-4)  # elsewhere it may take bf16
 
 
 @only_cuda
-def test_sampling_waits_for_the_gpu_only_between_looks():
+def test_decoding_synchronises_with_the_gpu_only_every_few_steps():
     def waits(new_tokens):
         engine = tiny.trainer(model=tiny.model("llama"), device="cuda").rollouts.spec.engine
         with warnings.catch_warnings(record=True) as caught, engine.awake():
@@ -122,7 +124,7 @@ def test_sampling_waits_for_the_gpu_only_between_looks():
 
 
 @only_cuda
-def test_a_real_lack_of_memory_names_the_settings_and_they_help():
+def test_a_real_out_of_memory_error_names_settings_that_fix_it():
     def train(**settings):
         network = tiny.model("llama", hidden_size=256, intermediate_size=4096, num_hidden_layers=8)
         size = {"batch_size": 128, "max_new_tokens": 96, "stop": [], "iterations": 1, "evaluation.every": 0}

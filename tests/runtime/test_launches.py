@@ -1,4 +1,4 @@
-"""What happens to a whole launch: refusals, failures and signals.
+"""Tests of what happens to a whole launch: refusals, failures and signals.
 
 Where a process is meant to end without waiting, the thing that it would wait for takes far longer than the test does.
 """
@@ -58,10 +58,10 @@ def test_the_slurm_example_starts_a_launcher_on_each_machine():
     from accelerate.commands.launch import launch_command_parser
 
     for rank, line in zip(range(2), printed.splitlines(), strict=True):
-        given = launch_command_parser().parse_args(line.split("|")[1:-1])
-        assert (given.machine_rank, given.num_machines, given.num_processes) == (rank, 2, 8)
-        assert (given.main_process_ip, given.training_script_args) == ("first", ["train", "my run.yaml"])
-        assert (tiny.ROOT / given.config_file).is_file()
+        parsed = launch_command_parser().parse_args(line.split("|")[1:-1])
+        assert (parsed.machine_rank, parsed.num_machines, parsed.num_processes) == (rank, 2, 8)
+        assert (parsed.main_process_ip, parsed.training_script_args) == ("first", ["train", "my run.yaml"])
+        assert (tiny.ROOT / parsed.config_file).is_file()
 
 
 def test_a_launch_that_connects_no_processes_is_refused(small_run):
@@ -103,7 +103,7 @@ def saved():
 
 # On two machines, no launcher ends the other's process for us.
 @pytest.mark.parametrize(
-    "fault, config, machines, cause, kept",
+    "fault, config, machines, cause, checkpoints",
     [
         tiny.wide("mistake while the others wait", "multi_machine", 2, "returned 0 scores", [(1, None)]),
         ("raises in a pass", "multi_cpu", 1, "the planted fault", [(1, 0)]),
@@ -113,14 +113,16 @@ def saved():
         tiny.wide("killed while the others wait", "multi_machine", 2, "Process 1 has ended", []),
     ],
 )
-def test_pitfall_13_one_processs_failure_ends_all_and_is_printed_once(fault, config, machines, cause, kept, small_run):
+def test_pitfall_13_a_failure_on_one_rank_ends_all_and_is_printed_once(
+    fault, config, machines, cause, checkpoints, small_run
+):
     with launching.launched(config, "-m", "tests.faulty", fault, *small_run, machines=machines) as launchers:
         launching.wait_for(Path("struck").exists, launchers)
         assert all(launcher.wait(PATIENCE) != 0 for launcher in launchers)
         print(f"all had ended after {time.time() - Path('struck').stat().st_mtime:.1f} s")
     printed = "".join(launcher.stderr for launcher in launchers)
     assert printed.count(cause) == 1 and printed.count("Traceback (most") == ("planted" in cause), printed
-    assert saved() == kept
+    assert saved() == checkpoints
 
 
 @pytest.mark.parametrize(
@@ -168,13 +170,13 @@ def test_a_rewards_forked_worker_dies_when_it_is_terminated():
 
 
 @pytest.mark.parametrize("number, status", [(signal.SIGINT, 130), tiny.wide(signal.SIGTERM, 143)])
-def test_exit_status_after_a_signal(number, status, small_run):
+def test_a_signal_gives_the_shells_exit_status_and_no_traceback(number, status, small_run):
     command = [sys.executable, "-m", "tests.faulty", "slow", *small_run]
     with subprocess.Popen(command, env=launching.environment(), stderr=subprocess.PIPE, text=True) as process:
         while not list(Path().glob("waiting-*")) and process.poll() is None:
             time.sleep(0.05)
         process.send_signal(number)
-        said = process.communicate(timeout=PATIENCE)[1]
-    assert process.returncode == status and saved() == [(1, None)] and "Traceback" not in said
+        stderr = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == status and saved() == [(1, None)] and "Traceback" not in stderr
     if number == signal.SIGINT:
-        assert Path(said.split("repeat the command with --output ")[1].strip(), "config.yaml").exists()
+        assert Path(stderr.split("repeat the command with --output ")[1].strip(), "config.yaml").exists()

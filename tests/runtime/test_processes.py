@@ -1,4 +1,4 @@
-"""CPU processes over gloo, replicated and sharded, on one machine and on two, against one process."""
+"""Compares one process with several CPU processes over gloo: replicated and sharded, on one machine and on two."""
 
 import json
 import os
@@ -34,13 +34,13 @@ LAYOUTS = {
     "2 machines sharded": Layout("fsdp2", 2, 2),
 }
 SEVERAL = list(LAYOUTS)[1:]
-# The others add only another launcher or count to these, and get a few cases.
+# These run every case. The other layouts differ only in the launcher or the count, so they run a few.
 THOROUGH = ["2 replicated", "2 sharded", "3 sharded"]
 USUAL = ["2 replicated", "2 sharded"]
 
 
 def on_each(layouts, *before):
-    """As the values of a parameter, after any others."""
+    """A pytest parameter set for each layout, after the values `before`. Only the usual layouts run by default."""
     return [(pytest.param if name in USUAL else tiny.wide)(*before, name) for name in layouts]
 
 
@@ -63,7 +63,8 @@ def on(tmp_path_factory, models, one):
 
     @cache
     def outcome(name):
-        layout, folder = LAYOUTS[name], tmp_path_factory.mktemp("launch")
+        layout = LAYOUTS[name]
+        folder = tmp_path_factory.mktemp("launch")
         shutil.copytree(one / "begun", folder / "from one")
         for earlier in ("2 sharded", "2 replicated") if layout.processes == 3 else ():
             shutil.copytree(results(earlier) / "begun", folder / f"from {earlier}")
@@ -77,9 +78,9 @@ def on(tmp_path_factory, models, one):
         return folder
 
     def results(name):
-        if isinstance(found := outcome(name), AssertionError):
-            raise found
-        return found
+        if isinstance(actual := outcome(name), AssertionError):
+            raise actual
+        return actual
 
     return results
 
@@ -88,9 +89,9 @@ def notes(folder, name):
     return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{name}-?.json"))]
 
 
-def assert_same_log(found, expected):
-    found, expected = (tiny.without_times(tiny.read_lines(run / "metrics.jsonl")) for run in (found, expected))
-    assert found == [
+def assert_same_log(actual, expected):
+    actual, expected = (tiny.without_times(tiny.read_lines(run / "metrics.jsonl")) for run in (actual, expected))
+    assert actual == [
         {key: value if value is None else pytest.approx(value, rel=1e-3, abs=1e-4) for key, value in line.items()}
         for line in expected
     ]
@@ -102,17 +103,17 @@ def assert_same_log(found, expected):
 )
 def test_pitfall_12_any_number_of_processes_do_the_same_training(one, on, layout, case):
     folders = (on(layout), one)
-    found, expected = (json.loads((folder / f"{case}.json").read_text()) for folder in folders)
-    same = sum(a == b for a, b in zip(found, expected, strict=True))
+    actual, expected = (json.loads((folder / f"{case}.json").read_text()) for folder in folders)
+    same = sum(a == b for a, b in zip(actual, expected, strict=True))
     error = tiny.relative_error(*(load_file(folder / f"{case}.safetensors") for folder in folders))
-    print(f"{same} of {len(found)} completions are identical, and the gradients' relative error is {error:.1e}")
-    assert same >= 0.99 * len(found) and error < 1e-4
+    print(f"{same} of {len(actual)} completions are identical, and the gradients' relative error is {error:.1e}")
+    assert same >= 0.99 * len(actual) and error < 1e-4
     assert_same_log(*(folder / case for folder in folders))
 
 
 @pytest.mark.parametrize("layout", USUAL)
 @pytest.mark.parametrize("case", on_processes.SUPERVISED)
-def test_so_do_the_supervised_trainers_and_they_resume_exactly(one, on, layout, case):
+def test_the_supervised_trainers_train_the_same_on_several_processes_and_resume_exactly(one, on, layout, case):
     folders = (on(layout), one)
     error = tiny.relative_error(*(load_file(folder / f"{case}.safetensors") for folder in folders))
     print(f"The gradients' relative error is {error:.1e}")
@@ -121,8 +122,9 @@ def test_so_do_the_supervised_trainers_and_they_resume_exactly(one, on, layout, 
 
 
 @pytest.mark.parametrize("layout", on_each(["2 sharded", "3 sharded"]))
-def test_each_sharded_process_holds_its_part(one, on, layout):
-    (whole,), count = notes(one, "held"), LAYOUTS[layout].processes
+def test_each_rank_holds_only_its_shard(one, on, layout):
+    (whole,) = notes(one, "held")
+    count = LAYOUTS[layout].processes
     for held in notes(on(layout), "held"):
         parts = {name: held[name] / whole[name] for name in whole if not name.startswith("reductions")}
         print(parts)
@@ -145,10 +147,10 @@ def test_pitfall_13_a_process_without_a_valid_episode_carries_on(on, layout):
 @pytest.mark.parametrize(
     "mistake, cause", [("wrong count", "scores for"), ("other settings", "their seed"), ("everywhere", "is empty")]
 )
-def test_pitfall_13_a_mistake_reaches_every_process_and_one_speaks(on, layout, mistake, cause):
-    messages, speaking = zip(*notes(on(layout), mistake), strict=True)
+def test_pitfall_13_a_usage_error_reaches_every_rank_and_one_prints_it(on, layout, mistake, cause):
+    messages, printing = zip(*notes(on(layout), mistake), strict=True)
     assert len(messages) == LAYOUTS[layout].processes and all(cause in message for message in messages)
-    assert sum(speaking) == 1
+    assert sum(printing) == 1
 
 
 @pytest.mark.parametrize("layout", on_each(LAYOUTS))
@@ -167,7 +169,7 @@ def test_bf16_trains_on_any_layout(on, layout, case):
 
 @pytest.mark.parametrize("layout", on_each(THOROUGH))
 @pytest.mark.parametrize("way", ["same trainer", "new trainer"])
-def test_one_processs_signal_stops_all_within_an_update_and_nothing_is_lost(on, layout, way):
+def test_a_signal_to_one_rank_stops_all_within_an_update_and_nothing_is_lost(on, layout, way):
     folder = on(layout)
     stops = notes(folder, way)
     assert len(stops) == LAYOUTS[layout].processes
@@ -179,25 +181,25 @@ def test_one_processs_signal_stops_all_within_an_update_and_nothing_is_lost(on, 
     "saved_on, layout",
     on_each(LAYOUTS, "one") + [pair for earlier in USUAL for pair in on_each(["3 sharded", "3 replicated"], earlier)],
 )
-def test_a_run_goes_on_with_more_processes(one, on, saved_on, layout):
+def test_a_run_resumes_on_more_processes(one, on, saved_on, layout):
     assert_same_log(on(layout) / f"from {saved_on}", one / "all")
 
 
 @pytest.mark.parametrize("layout", on_each(THOROUGH))
-def test_a_run_goes_on_with_one_process(models, one, on, layout):
+def test_a_run_of_several_processes_resumes_on_one(models, one, on, layout):
     run = on_processes.trainer(models, "all", shutil.copytree(on(layout) / "begun", "run"))
     assert run.iteration == 1
     assert_same_log(run.run().output, one / "all")
 
 
 @pytest.mark.parametrize("layout", on_each(THOROUGH))
-def test_the_saved_model_is_whole(one, on, layout):
+def test_several_processes_save_the_same_whole_model_as_one(one, on, layout):
     folders = (on(layout), one)
-    found, expected = (tf.AutoModelForCausalLM.from_pretrained(folder / "all" / "model") for folder in folders)
-    assert found.lm_head.weight is found.transformer.wte.weight
-    assert tiny.relative_error(tiny.weights(found), tiny.weights(expected)) < 1e-3
-    found, expected = (load_file(folder / "lora" / "model" / "adapter_model.safetensors") for folder in folders)
-    assert tiny.relative_error(found, expected) < 1e-3
+    actual, expected = (tf.AutoModelForCausalLM.from_pretrained(folder / "all" / "model") for folder in folders)
+    assert actual.lm_head.weight is actual.transformer.wte.weight
+    assert tiny.relative_error(tiny.weights(actual), tiny.weights(expected)) < 1e-3
+    actual, expected = (load_file(folder / "lora" / "model" / "adapter_model.safetensors") for folder in folders)
+    assert tiny.relative_error(actual, expected) < 1e-3
 
 
 @pytest.mark.parametrize("layout", on_each(["2 sharded", "3 sharded"]))
@@ -213,13 +215,14 @@ def test_a_sharded_checkpoint_is_exported_by_one_process(on, layout):
 def test_pitfall_14_evaluation_and_hooks_count_each_episode_once(on, one, layout):
     """Two sharded processes have a parallel worker, and the others evaluate by themselves."""
 
-    def figures(run):
+    def metrics(run):
         lines = tiny.without_times(tiny.read_lines(run / "metrics.jsonl"))
         return {(line["iteration"], key): value for line in lines for key, value in line.items()}
 
-    found, in_tokens = figures(on(layout) / "hooks"), figures(on(layout) / "tokens")
-    assert [found[3, f"eval/row {row}"] for row in range(7)] == [1] * 7 and found[3, "eval/episodes"] == 7
-    assert (found[3, "played"], max(found)[0], in_tokens[1, "eval/tokens"]) == (21, 3, 61)
-    assert found == pytest.approx(figures(one / "hooks"), abs=2e-3)
-    assert in_tokens == pytest.approx(figures(one / "tokens"), abs=2e-3)
+    actual = metrics(on(layout) / "hooks")
+    in_tokens = metrics(on(layout) / "tokens")
+    assert [actual[3, f"eval/row {row}"] for row in range(7)] == [1] * 7 and actual[3, "eval/episodes"] == 7
+    assert (actual[3, "sampled"], max(actual)[0], in_tokens[1, "eval/tokens"]) == (21, 3, 61)
+    assert actual == pytest.approx(metrics(one / "hooks"), abs=2e-3)
+    assert in_tokens == pytest.approx(metrics(one / "tokens"), abs=2e-3)
     assert notes(on(layout), "compared")[-1] == pytest.approx(notes(one, "compared")[0], abs=2e-3)

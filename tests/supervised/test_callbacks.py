@@ -19,7 +19,9 @@ for event in ("run_start", "iteration_start", "iteration_end", "evaluation_start
 
 class Counting(rlhf.Callback):
     def __init__(self, stop_at=None, fail_at=None):
-        self.count, self.stop_at, self.fail_at = 0, stop_at, fail_at
+        self.count = 0
+        self.stop_at = stop_at
+        self.fail_at = fail_at
 
     def on_iteration_end(self, run, metrics):
         self.count += 1
@@ -37,7 +39,8 @@ class Counting(rlhf.Callback):
 
 
 def test_sft_fires_the_events_in_the_order_of_the_manual(model_folder):
-    labelled.train("sft", model_folder, batch_size=6, callbacks=(events := Events()))
+    events = Events()
+    labelled.train("sft", model_folder, batch_size=6, callbacks=events)
     assert events.seen == [
         *("run_start 0", "evaluation_start 0", "evaluation_end 0", "iteration_start 1", "iteration_end 1"),
         *("iteration_start 2", "evaluation_start 2", "evaluation_end 2", "iteration_end 2", "run_end 2"),

@@ -1,4 +1,4 @@
-"""`rlhf sft`, and the loop that it shares with `rlhf train-reward`."""
+"""Tests of `rlhf sft`, and of the loop that it shares with `rlhf train-reward`."""
 
 import json
 import os
@@ -26,7 +26,7 @@ MARKED = tiny.TEMPLATE.replace(
 
 
 @pytest.mark.parametrize("chat", [False, True])
-def test_the_loss_and_its_gradient_are_trls(chat):
+def test_the_sft_loss_and_its_gradient_equal_trls(chat):
     import datasets
     import trl
 
@@ -34,13 +34,13 @@ def test_the_loss_and_its_gradient_are_trls(chat):
     rows = [{"messages": TALK}, {"messages": TALK[1:3]}] if chat else labelled.answers()
     options = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False, "loss_type": "nll"}
     arguments = trl.SFTConfig("trl", assistant_only_loss=chat, **options)
-    theirs = trl.SFTTrainer(folder, arguments, train_dataset=datasets.Dataset.from_list(rows))
-    loss = theirs.compute_loss(theirs.model, theirs.data_collator(list(theirs.train_dataset)))
+    trl_trainer = trl.SFTTrainer(folder, arguments, train_dataset=datasets.Dataset.from_list(rows))
+    loss = trl_trainer.compute_loss(trl_trainer.model, trl_trainer.data_collator(list(trl_trainer.train_dataset)))
     loss.backward()
-    ours = labelled.loop("sft", folder, data=rows, batch_size=12, micro_batch_tokens=50)
-    expected = {name: weight.grad for name, weight in theirs.model.named_parameters("actor.model")}
-    assert tiny.relative_error(tiny.gradients(ours), expected) < 1e-5
-    assert ours.run().metrics[1]["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    trainer = labelled.loop("sft", folder, data=rows, batch_size=12, micro_batch_tokens=50)
+    expected = {name: weight.grad for name, weight in trl_trainer.model.named_parameters("actor.model")}
+    assert tiny.relative_error(tiny.gradients(trainer), expected) < 1e-5
+    assert trainer.run().metrics[1]["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
 def marked(template, row, **settings):
@@ -49,7 +49,8 @@ def marked(template, row, **settings):
     (example,) = labelled.loop("sft", tiny.model(), tokenizer=tokenizer, data=[row], **settings).examples
     pieces = (zip(text.tokens, text.is_action, strict=True) for text in example.texts)
     texts = (
-        "".join(("[{}]" if trained else "{}").format(tokenizer.decode([id])) for id, trained in own) for own in pieces
+        "".join(("[{}]" if trained else "{}").format(tokenizer.decode([id])) for id, trained in piece)
+        for piece in pieces
     )
     return [text.replace("][", "") for text in texts]
 
@@ -88,7 +89,7 @@ def test_a_turn_without_weight_or_text_is_only_context():
         assert text.count("[") == 1 and text.endswith("assistant:[B<end>]")
 
 
-def test_a_cut_answer_does_not_teach_stopping(caplog):
+def test_a_truncated_answer_does_not_teach_stopping(caplog):
     assert marked(None, {"prompt": "abc", "completion": "defgh"}, max_length=6) == ["abc[def]"]
     assert "1 of 1 rows lost the end" in caplog.text and "no token of an answer" in caplog.text
 
@@ -114,9 +115,10 @@ def test_the_saved_model_gives_the_answer_and_stops_and_ppo_goes_on_from_it(sett
 @pytest.mark.parametrize("command", ["sft", "train-reward"])
 @pytest.mark.parametrize("error", [signal.SIGINT, RuntimeError])
 def test_pitfall_15_a_run_that_is_stopped_anywhere_resumes_exactly(model_folder, monkeypatch, command, error):
-    """A signal saves the run. After the error, it goes back to its last checkpoint."""
+    """A signal saves the run. After an exception, it goes back to its last checkpoint."""
     settings = {"epochs": 2, "checkpoint": {"every": 2}, "evaluation": {"every": 3}}
-    expected, calls = tiny.outcome(labelled.train(command, model_folder, **settings).output), []
+    expected = tiny.outcome(labelled.train(command, model_folder, **settings).output)
+    calls = []
 
     def stopping(method):
         def call(*arguments):
@@ -131,7 +133,7 @@ def test_pitfall_15_a_run_that_is_stopped_anywhere_resumes_exactly(model_folder,
 
     monkeypatch.setattr(Task, "measure", stopping(Task.measure))
     monkeypatch.setattr(Optimizer, "step", stopping(Optimizer.step))
-    for moment in range(1, 9 + (command != "sft")):
+    for moment in range(1, 9 if command == "sft" else 10):  # a reward model has one more call, to centre it
         calls.clear()
         with pytest.raises((KeyboardInterrupt, RuntimeError)):
             labelled.train(command, model_folder, output=f"run{moment}", **settings)
@@ -151,13 +153,17 @@ def test_a_finished_run_is_kept_and_can_be_made_longer(model_folder):
     assert [line["iteration"] for line in train(epochs=2).metrics] == list(range(6))
 
 
-def test_each_epoch_has_each_row_once_and_a_rising_loss_is_pointed_out(model_folder):
-    run, seen = (
-        labelled.loop("sft", model_folder, batch_size=4, epochs=20, eval_data=[{"prompt": "p", "answer": "Z"}]),
-        [],
-    )
+def test_each_epoch_has_each_row_once_and_a_rising_loss_gets_a_warning(model_folder):
+    run = labelled.loop("sft", model_folder, batch_size=4, epochs=20, eval_data=[{"prompt": "p", "answer": "Z"}])
+    seen = []
     units = run.task.units
-    run.task.units = lambda examples: (len(examples) == 4 and seen.extend(map(id, examples)), units(examples))[1]
+
+    def recording_units(examples):
+        if len(examples) == 4:  # a training batch, and not the held-out row
+            seen.extend(map(id, examples))
+        return units(examples)
+
+    run.task.units = recording_units
     (warning,) = run.run().warnings
     assert len(set(seen[:12])) == len(set(seen[12:24])) == 12 and seen[:12] != seen[12:24]
     assert "held-out loss has risen" in warning

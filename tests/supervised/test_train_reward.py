@@ -1,4 +1,4 @@
-"""`rlhf train-reward`."""
+"""Tests of `rlhf train-reward`, against TRL, the equations and stock transformers."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import transformers as tf
 
 import rlhf
 from rlhf.cli import main
-from rlhf.supervised.ranking import Judgement, ranking_metrics, ranking_verdicts
+from rlhf.supervised.ranking import Prediction, ranking_metrics, ranking_warnings
 from tests import labelled, tiny
 from tests.data.test_held_out import hash_position
 
@@ -36,7 +36,7 @@ def train(model, **settings):
 
 @torch.no_grad()
 def stock_scorer(folder):
-    """Reads its text as the manual says."""
+    """Scores with stock transformers, and encodes the text as the manual says."""
     model, tokenizer = (
         kind.from_pretrained(folder) for kind in (tf.AutoModelForSequenceClassification, tf.AutoTokenizer)
     )
@@ -60,37 +60,39 @@ def softplus(value):
     return math.log1p(math.exp(value))
 
 
-def test_the_loss_and_its_gradient_are_trls(bases):
+def test_the_reward_model_loss_and_its_gradient_equal_trls(bases):
     import datasets
     import trl
 
     rows = [row | {"margin": number % 3 / 2} for number, row in enumerate(labelled.pairs())]
     options = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False}
-    theirs = trl.RewardTrainer(
+    trl_trainer = trl.RewardTrainer(
         bases["scorer"], trl.RewardConfig("trl", **options), train_dataset=datasets.Dataset.from_list(rows)
     )
-    loss = theirs.compute_loss(theirs.model, theirs.data_collator(list(theirs.train_dataset)))
+    loss = trl_trainer.compute_loss(trl_trainer.model, trl_trainer.data_collator(list(trl_trainer.train_dataset)))
     loss.backward()
-    ours = labelled.loop(
+    trainer = labelled.loop(
         "train-reward", bases["scorer"], preferences=rows, batch_size=12, separator="", micro_batch_tokens=50
     )
-    expected = {name: weight.grad for name, weight in theirs.model.named_parameters("actor")}
-    assert tiny.relative_error(tiny.gradients(ours), expected) < 1e-5
-    assert ours.run().metrics[1]["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    expected = {name: weight.grad for name, weight in trl_trainer.model.named_parameters("actor")}
+    assert tiny.relative_error(tiny.gradients(trainer), expected) < 1e-5
+    assert trainer.run().metrics[1]["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
 def test_ties_margins_and_thumbs_have_the_loss_of_the_equations(bases):
-    pair, score = {"prompt": "p", "chosen": "ab", "rejected": "1"}, stock_scorer(bases["scorer"])
+    pair = {"prompt": "p", "chosen": "ab", "rejected": "1"}
+    score = stock_scorer(bases["scorer"])
     rows = [
         pair | {"margin": 2},
         pair | {"tie": True},
         *({"prompt": "p", "completion": "ab", "label": n} for n in (1, 0)),
     ]
-    good, lead = score("p", "ab"), score("p", "ab") - score("p", "1")
-    expected = fmean([softplus(2 - lead), (softplus(lead) + softplus(-lead)) / 2, softplus(-good), softplus(good)])
+    good = score("p", "ab")
+    logit = good - score("p", "1")
+    expected = fmean([softplus(2 - logit), (softplus(logit) + softplus(-logit)) / 2, softplus(-good), softplus(good)])
     lines = train(bases["scorer"], preferences=rows, eval_preferences=rows, separator="").metrics
     assert (lines[0]["eval/loss"], lines[1]["loss"]) == pytest.approx((expected, expected), abs=1e-5)
-    assert (lines[0]["eval/accuracy"], lines[1]["accuracy"]) == pytest.approx([((lead > 0) + 1) / 3] * 2)
+    assert (lines[0]["eval/accuracy"], lines[1]["accuracy"]) == pytest.approx([((logit > 0) + 1) / 3] * 2)
 
 
 LORA = {"lora": {"rank": 4}}
@@ -112,33 +114,36 @@ LORA = {"lora": {"rank": 4}}
     ],
     ids=str,
 )
-def test_it_learns_and_the_saved_model_scores_as_it_did_in_training(bases, base, settings):
-    rows, held = labelled.pairs(80), labelled.pairs(20, 1)
-    data = {"preferences": rows, "eval_preferences": held, "epochs": 3, "batch_size": 8, "learning_rate": 3e-3}
+def test_a_reward_model_learns_and_once_saved_scores_as_it_did_in_training(bases, base, settings):
+    rows = labelled.pairs(80)
+    held_out = labelled.pairs(20, 1)
+    data = {"preferences": rows, "eval_preferences": held_out, "epochs": 3, "batch_size": 8, "learning_rate": 3e-3}
     result = train(bases[base], **data, **settings)
     assert result.before["eval/loss"] == pytest.approx(math.log(2)) and result.after["eval/accuracy"] >= 0.9
     score = stock_scorer(result.output / "model")
-    leads = [score(row["prompt"], row["chosen"]) - score(row["prompt"], row["rejected"]) for row in held]
-    assert fmean(softplus(-lead) for lead in leads) == pytest.approx(result.after["eval/loss"], rel=1e-3, abs=1e-5)
+    logits = [score(row["prompt"], row["chosen"]) - score(row["prompt"], row["rejected"]) for row in held_out]
+    assert fmean(softplus(-logit) for logit in logits) == pytest.approx(result.after["eval/loss"], rel=1e-3, abs=1e-5)
     texts = {(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")}
     assert fmean(score(*text) for text in texts) == pytest.approx(0, abs=1e-3)
 
     prompts, answers = zip(*texts, strict=True)
     evaluator = {"evaluators": lambda policy: dict(enumerate(policy.score(list(prompts), answers))), "built_in": False}
-    found = tiny.train(reward=str(result.output / "model"), evaluation=evaluator, iterations=1).before
-    assert list(found.values()) == pytest.approx([score(*text) for text in texts], abs=1e-3)
+    metrics = tiny.train(reward=str(result.output / "model"), evaluation=evaluator, iterations=1).before
+    assert list(metrics.values()) == pytest.approx([score(*text) for text in texts], abs=1e-3)
 
 
 def test_thumbs_keep_their_meaning_after_centring(bases):
     rows = [row for number, row in enumerate(labelled.thumbs(200)) if row["label"] or number % 8 == 1]
-    result = train(bases["encoder"], preferences=rows, eval_preferences=(held := labelled.thumbs(20, 1)), epochs=3)
-    score, offset = stock_scorer(result.output / "model"), result.metrics[-1]["offset"]
-    odds = [(score(row["prompt"], row["completion"]) + offset) * (1 if row["label"] else -1) for row in held]
+    held_out = labelled.thumbs(20, 1)
+    result = train(bases["encoder"], preferences=rows, eval_preferences=held_out, epochs=3)
+    score = stock_scorer(result.output / "model")
+    offset = result.metrics[-1]["offset"]
+    odds = [(score(row["prompt"], row["completion"]) + offset) * (1 if row["label"] else -1) for row in held_out]
     assert offset > 0.5 and result.after["eval/accuracy"] >= 0.9 and result.after["eval/thumbs_up"] == 0.5
     assert fmean(softplus(-value) for value in odds) == pytest.approx(result.after["eval/loss"], abs=1e-4)
 
 
-def test_an_encoders_own_score_is_kept_only_if_it_is_known_to_be_a_reward(bases):
+def test_an_encoders_score_head_is_kept_only_if_it_is_known_to_be_a_reward(bases):
     reranker = tiny.save("reranker", tiny.classifier("bert"), tiny.tokenizer(wrap=labelled.CLASSIFYING))
     first = train(reranker)
     assert first.before["eval/score_std"] == 0 < train(reranker, keep_head=True).before["eval/score_std"]
@@ -161,7 +166,7 @@ def test_a_run_that_diverges_saves_no_model(bases):
         run.run()
 
 
-def test_it_is_the_critics_start_and_keeps_its_window(bases):
+def test_a_trained_reward_model_initialises_the_critic_and_keeps_its_max_length(bases):
     folder = str(train(bases["decoder"], max_length=12).output / "model")
     run = tiny.trainer(model=bases["decoder"], reward=folder, critic={"model": "reward"})
     (classifier,) = run.rollouts.spec.scorer.classifiers
@@ -185,33 +190,35 @@ def test_the_split_is_by_prompt_and_an_answer_is_read_once_in_a_batch(bases):
         lambda _, __, output: read.append(len(output.logits) * torch.is_grad_enabled())
     )
     result = run.run()
-    held = held_out_rows(labelled.pairs(80))
-    assert [result.after[f"eval/{key}"] for key in ("rows", "prompts", "overlap")] == [held, held / 2, 0]
-    assert sum(read) <= math.ceil((80 - held) / 8) * 4 * 3  # a batch has four prompts, each with three answers
+    held_out = held_out_rows(labelled.pairs(80))
+    assert [result.after[f"eval/{key}"] for key in ("rows", "prompts", "overlap")] == [held_out, held_out / 2, 0]
+    assert sum(read) <= math.ceil((80 - held_out) / 8) * 4 * 3  # a batch has four prompts, each with three answers
 
 
-def test_the_figures():
+def test_ranking_metrics_and_warnings_match_a_worked_example():
     odds = math.log(3)  # 75%
-    leads = [(odds, 5), (odds, 5), (odds, -5), (-odds, -5), (0.0, 0), (math.log(19), 5)]
-    judgements = [Judgement(n, lead, 1, 0, longer) for n, (lead, longer) in enumerate(leads)]
-    found = ranking_metrics([*judgements, Judgement(9, 9.0, 0.5, 0, 5)], [1, 3])
+    logits = [(odds, 5), (odds, 5), (odds, -5), (-odds, -5), (0.0, 0), (math.log(19), 5)]
+    predictions = [Prediction(n, logit, 1, 0, longer) for n, (logit, longer) in enumerate(logits)]
+    metrics = ranking_metrics([*predictions, Prediction(9, 9.0, 0.5, 0, 5)], [1, 3])
     expected = {"accuracy": 4.5 / 6, "accuracy_longer": 1, "accuracy_shorter": 0.5, "longer_by_label": 0.6}
     expected |= {"longer_by_model": 0.8, "confidence": 4.45 / 6, "calibration_error": 0.05 / 6, "score_std": 1}
-    assert {key: found[key] for key in expected} == pytest.approx(expected)
-    assert list(ranking_verdicts(found)) == ["chance"]
-    by_length = [Judgement(n, longer, 1, 0, longer) for n, longer in enumerate([1] * 70 + [-1] * 30)]
-    assert list(ranking_verdicts(ranking_metrics(by_length, [0]))) == ["length"]
+    assert {key: metrics[key] for key in expected} == pytest.approx(expected)
+    assert list(ranking_warnings(metrics)) == ["chance"]
+    by_length = [Prediction(n, longer, 1, 0, longer) for n, longer in enumerate([1] * 70 + [-1] * 30)]
+    assert list(ranking_warnings(ranking_metrics(by_length, [0]))) == ["length"]
 
 
-def test_the_command_its_stored_settings_and_export(bases, capsys):
+def test_the_command_repeats_from_its_config_yaml_and_exports_the_same_model(bases, capsys):
     tiny.Path("votes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in labelled.pairs(40)))
     main(["train-reward", "--model", bases["encoder"], "--preferences", "votes.jsonl", "--output", "a"])
     shown = capsys.readouterr()
-    held = held_out_rows(labelled.pairs(40))
-    steps = math.ceil(2 * (40 - held) / 32)
+    held_out = held_out_rows(labelled.pairs(40))
+    steps = math.ceil(2 * (40 - held_out) / 32)
     assert "if the shorter won" in shown.out and f"iteration 1/{steps}  loss 0.693  accuracy 0.500" in shown.err
     main(["train-reward", "a/config.yaml", "--output", "b", "--json"])
-    assert json.loads(capsys.readouterr().out)["after"]["eval/rows"] == held and tiny.outcome("a") == tiny.outcome("b")
+    assert json.loads(capsys.readouterr().out)["after"]["eval/rows"] == held_out and tiny.outcome("a") == tiny.outcome(
+        "b"
+    )
     main(["export", "a", "--output", "c/model"])
     assert tiny.Path("c/model/model.safetensors").read_bytes() == tiny.Path("a/model/model.safetensors").read_bytes()
     with pytest.raises(rlhf.UsageError, match="writes no text"):
