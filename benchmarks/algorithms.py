@@ -1,10 +1,10 @@
-"""PPO, GRPO and RLOO on the sentiment recipe, with nothing else changed: reward against KL and against time.
+"""Compares PPO, GRPO and RLOO on the sentiment recipe, with nothing else changed: reward against KL and time.
 
     python benchmarks/algorithms.py train FOLDER
     python benchmarks/algorithms.py judge FOLDER COMMAND...
 
 `train` times the runs, so give it the machine. `judge` puts each checkpoint's model in the place of {} in the command,
-which must print a JSON object with `reward` and `kl`. Each goes on from where it was stopped.
+which must print a JSON object with `reward` and `kl`. Each resumes where it was stopped.
 """
 
 import argparse
@@ -21,7 +21,7 @@ ALGORITHMS, SEEDS, ITERATIONS = ("ppo", "grpo", "rloo"), (0, 1, 2), (12, 24, 34)
 
 
 def train(folder: Path) -> None:
-    # They take turns, so that a slow spell of the machine does not fall on one of them.
+    # The algorithms take turns, so that a slow spell of the machine does not fall on one of them.
     for seed, algorithm in product(SEEDS, ALGORITHMS):
         flags = f"--algorithm {algorithm} --seed {seed} --evaluation.every 0 --checkpoint.every 12 --checkpoint.keep 3"
         subprocess.run([sys.executable, RECIPE, *flags.split(), "--output", folder / f"{algorithm}-{seed}"], check=True)
@@ -54,11 +54,11 @@ def main() -> None:
     parser.add_argument("stage", choices=["train", "judge"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("command", nargs=argparse.REMAINDER)
-    given = parser.parse_args()
-    if given.stage == "train":
-        train(given.folder)
-    elif any("{}" in word for word in given.command):
-        report(given.folder, given.command)
+    args = parser.parse_args()
+    if args.stage == "train":
+        train(args.folder)
+    elif any("{}" in word for word in args.command):
+        report(args.folder, args.command)
     else:
         parser.error("judge needs a command with {} in it")
 

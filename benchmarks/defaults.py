@@ -1,4 +1,4 @@
-"""PPO's defaults against one change at a time, on two models with a reward each.
+"""Compares PPO's defaults with one change at a time, on two models with a reward each.
 
     python benchmarks/defaults.py TASK [CHANGE ...] [--seeds N] [--iterations N] [--learning_rate RATE]
 
@@ -72,16 +72,16 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--iterations", type=int, default=30)
     parser.add_argument("--learning_rate", type=float, help="In place of the task's. `lora` keeps its own.")
-    given = parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args()
     for name in ("seeds", "iterations", "learning_rate"):
-        if (value := getattr(given, name)) is not None and not value > 0:
+        if (value := getattr(args, name)) is not None and not value > 0:
             parser.error(f"--{name} must be above 0")
-    if unknown := set(given.changes) - set(CHANGES):
+    if unknown := set(args.changes) - set(CHANGES):
         parser.error(f"{unknown.pop()} is no change")
-    rate = {"learning_rate": given.learning_rate} if given.learning_rate else {}
-    task = TASKS[given.task] | {"iterations": given.iterations} | rate
-    new = [name for name in given.changes or CHANGES if task | CHANGES[name] != task]
-    changes, seeds = ["none", *new], range(given.seeds)
+    learning_rate = {"learning_rate": args.learning_rate} if args.learning_rate else {}
+    task = TASKS[args.task] | {"iterations": args.iterations} | learning_rate
+    new = [name for name in args.changes or CHANGES if task | CHANGES[name] != task]
+    changes, seeds = ["none", *new], range(args.seeds)
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         runs = {key: pool.submit(run, task, *key) for key in product(changes, seeds)}
         print("Change, reward, KL, rating, and for each seed the rating less that of the defaults")
@@ -89,8 +89,10 @@ def main() -> None:
             rewards, kls = zip(*(runs[change, seed].result() for seed in seeds), strict=True)
             ratings = [reward - KL_COEF * kl for reward, kl in zip(rewards, kls, strict=True)]
             if change == "none":
-                usual = ratings
-            gains = " ".join(f"{own - other:+.3f}" for own, other in zip(ratings, usual, strict=True))
+                default_ratings = ratings
+            gains = " ".join(
+                f"{rating - default:+.3f}" for rating, default in zip(ratings, default_ratings, strict=True)
+            )
             print(f"{change:13} {fmean(rewards):.3f} {fmean(kls):5.2f} {fmean(ratings):.3f}  {gains}", flush=True)
 
 

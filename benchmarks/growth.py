@@ -1,4 +1,4 @@
-"""How time and memory grow: with the batch, the completions, the iterations and the processes.
+"""Measures how time and memory grow: with the batch, the completions, the iterations and the processes.
 
     python benchmarks/growth.py [batch] [length] [iterations] [processes]
 
@@ -83,8 +83,8 @@ def iterations() -> None:
         lines = run(1000, **tiny, lora={}, evaluation={"every": 50, "duration": 8}, cpu_threads=1)
     for start in range(0, 1000, 200):
         part = lines[start : start + 200]
-        mean, usual, resident = sum(line["seconds"] for line in part) / 200, seconds(part), part[-1]["resident"]
-        print(f"To {start + 200}: a median of {1e3 * usual:.0f} ms, a mean of {1e3 * mean:.0f} ms, {resident:.3f} GB")
+        mean, typical, resident = sum(line["seconds"] for line in part) / 200, seconds(part), part[-1]["resident"]
+        print(f"To {start + 200}: a median of {1e3 * typical:.0f} ms, a mean of {1e3 * mean:.0f} ms, {resident:.3f} GB")
 
 
 def processes() -> None:
@@ -97,12 +97,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="By default, all.")
     parser.add_argument("--job", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.job:
-        return work(*json.loads(given.job))
-    if unknown := set(given.names) - set(measurements):
+    args = parser.parse_args()
+    if args.job:
+        return work(*json.loads(args.job))
+    if unknown := set(args.names) - set(measurements):
         parser.error(f"{unknown.pop()} is none of {', '.join(measurements)}")
-    for name in given.names or measurements:
+    for name in args.names or measurements:
         measurements[name]()
         sys.stdout.flush()
 

@@ -20,7 +20,7 @@ from random_models import peak_bytes
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RANK, ALPHA, GROUP, EPOCHS, MINIBATCHES, KL_COEF = 16, 8, 8, 2, 2, 0.05
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 class Job(NamedTuple):
@@ -43,7 +43,7 @@ def brevity(completions: list[str]) -> list[float]:
 
 
 class Side:
-    """The measuring end. `script` is the file beside this one that trains."""
+    """The measuring end of the pipe. `script` is the file beside this one that trains."""
 
     def __init__(self, script: str, job: Job, first_on_path: str | None = None) -> None:
         self.script, self.errors = script, tempfile.TemporaryFile("w+")  # noqa: SIM115
@@ -54,20 +54,21 @@ class Side:
         self.left = job.iterations
         self._answer()
 
-    def iterate(self) -> Figures:
+    def iterate(self) -> Metrics:
         """Returns once the process is idle again."""
         print(file=self.process.stdin)
-        figures, self.left = self._answer(), self.left - 1
+        metrics = self._answer()
+        self.left -= 1
         if self.left:
             self._answer()
         else:
             self.process.wait()
-        return figures
+        return metrics
 
     def stop(self) -> None:
         self.process.communicate()
 
-    def _answer(self) -> Figures:
+    def _answer(self) -> Metrics:
         if not (line := self.process.stdout.readline()):
             self.errors.seek(0)
             sys.exit(f"{self.errors.read()[-3000:]}\n{self.script} failed, with the error above.")
@@ -75,7 +76,7 @@ class Side:
 
 
 class Turns:
-    """The training end."""
+    """The training end of the pipe, which waits for its turn and reports each iteration."""
 
     def __init__(self) -> None:
         self.answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -87,11 +88,11 @@ class Turns:
             sys.exit()
         self.start = time.perf_counter()
 
-    def end(self, figures: Figures) -> None:
+    def end(self, metrics: Metrics) -> None:
         if on_gpu := torch.cuda.is_initialized():
             torch.cuda.synchronize()
         seconds, peak = time.perf_counter() - self.start, torch.cuda.max_memory_reserved() if on_gpu else peak_bytes()
-        print(json.dumps(figures | {"seconds": seconds, "peak": peak}), file=self.answers)
+        print(json.dumps(metrics | {"seconds": seconds, "peak": peak}), file=self.answers)
 
 
 def serve(train: Callable[[Job, Turns, str], None]) -> None:

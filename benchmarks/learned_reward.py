@@ -36,13 +36,13 @@ def write_pairs(prompts: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompts", help="JSON Lines, with the first words of a review in each `prompt`.")
-    parser.add_argument("folder", type=Path, help="For the pairs and both runs. A second start goes on from them.")
-    given = parser.parse_args()
-    given.folder.mkdir(parents=True, exist_ok=True)
-    if not (pairs := given.folder / "pairs.jsonl").exists():
-        write_pairs(given.prompts, pairs)
-    reward = rlhf.train_reward(model=ENCODER, preferences=pairs, output=given.folder / "reward")
-    flags = ["--prompts", given.prompts, "--reward", reward.output / "model", "--output", given.folder / "policy"]
+    parser.add_argument("folder", type=Path, help="For the pairs and both runs. A second start resumes from them.")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    if not (pairs := args.folder / "pairs.jsonl").exists():
+        write_pairs(args.prompts, pairs)
+    reward = rlhf.train_reward(model=ENCODER, preferences=pairs, output=args.folder / "reward")
+    flags = ["--prompts", args.prompts, "--reward", reward.output / "model", "--output", args.folder / "policy"]
     subprocess.run([sys.executable, RECIPE, *flags, "--kl.coef", "0.1", "--evaluation.judges", CLASSIFIER], check=True)
 
 

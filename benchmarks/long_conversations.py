@@ -1,4 +1,4 @@
-"""The CPU time of rendering a conversation for `sft`, and of cutting it to a prompt, as it grows tenfold.
+"""Times the rendering of a conversation for `sft`, and its truncation to a prompt, as it grows tenfold.
 
 python -m benchmarks.long_conversations
 """

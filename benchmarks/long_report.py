@@ -1,4 +1,4 @@
-"""How long a report of 10,000 iterations takes to write and to open.
+"""Measures how long a report of 10,000 iterations takes to write and to open.
 
     python benchmarks/long_report.py RUN
 
@@ -26,10 +26,10 @@ def lengthen(run: Path, folder: Path) -> None:
     shutil.copy(run / "config.yaml", folder)
     for name in ("metrics.jsonl", "samples.jsonl"):
         records = map(json.loads, (run / name).read_bytes().splitlines())
-        by_iteration = [list(own) for _, own in groupby(records, lambda record: record["iteration"])]
+        by_iteration = [list(group) for _, group in groupby(records, lambda record: record["iteration"])]
         with (folder / name).open("w") as log:
-            for iteration, own in zip(range(ITERATIONS + 1), cycle(by_iteration)):
-                log.writelines(json.dumps(record | {"iteration": iteration}) + "\n" for record in own)
+            for iteration, group in zip(range(ITERATIONS + 1), cycle(by_iteration)):
+                log.writelines(json.dumps(record | {"iteration": iteration}) + "\n" for record in group)
 
 
 def main() -> None:

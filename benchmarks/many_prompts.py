@@ -1,8 +1,8 @@
-"""Seconds and peak memory until a file of prompts is ready to train on. It needs no network.
+"""Measures the seconds and peak memory until a file of prompts is ready to train on. It needs no network.
 
     python benchmarks/many_prompts.py [ROWS ...]
 
-Each figure is of a new process, from its start until `rlhf.Trainer` has been made, with a tiny random model. A row
+Each measurement is of a new process, from its start until `rlhf.Trainer` has been made, with a tiny random model. A row
 has a prompt of 10 to 30 words and an answer.
 """
 
@@ -33,13 +33,13 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 
 def write(folder: Path, count: int) -> list[Path]:
-    chance, words = random.Random(0), [f"w{number}" for number in range(1, 10000)]
+    rng, words = random.Random(0), [f"w{number}" for number in range(1, 10000)]
     paths = [folder / f"{count}.{kind}" for kind in ("jsonl", "csv", "parquet")]
     with paths[0].open("w") as lines, paths[1].open("w", newline="") as table:
         writer = csv.DictWriter(table, ["prompt", "answer"])
         writer.writeheader()
         for number in range(count):
-            row = {"prompt": " ".join(chance.choices(words, k=chance.randint(10, 30))), "answer": f"a{number}"}
+            row = {"prompt": " ".join(rng.choices(words, k=rng.randint(10, 30))), "answer": f"a{number}"}
             lines.write(json.dumps(row) + "\n")
             writer.writerow(row)
     pyarrow.parquet.write_table(pyarrow.csv.read_csv(paths[1]), paths[2])

@@ -1,4 +1,4 @@
-"""How often `maths:correct` is right about GSM8K's worked solutions, given as completions.
+"""Measures how often `maths:correct` is right about GSM8K's worked solutions, given as completions.
 
     python benchmarks/maths_reward.py gsm8k_test.jsonl
 

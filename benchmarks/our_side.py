@@ -1,4 +1,4 @@
-"""rlhf on a job."""
+"""Trains a benchmark job with rlhf, and counts each iteration's floating-point operations."""
 
 from collections import Counter
 from typing import Any
@@ -42,7 +42,7 @@ def train(job: Job, turns: Turns, output: str) -> None:
         turns.begin()
         read.clear()
         metrics = next(iterations)
-        # Products with weights alone: forwards, backwards, and once more for a trained weight's own gradient.
+        # Only matmuls with weights count: forward, backward, and once more for a trained weight's gradient.
         actions = metrics["tokens"] * trainer.config.update_epochs
         update = 2 * (read[True] * (2 * blocks + trained) + actions * head * (2 if job.lora else 3))
         rollout = 2 * (read[False] * blocks + 3 * metrics["tokens"] * head)

@@ -1,4 +1,4 @@
-"""The wall time of a run with blocking and with parallel evaluation, where an evaluation takes as long as a step.
+"""Times a run with blocking and with parallel evaluation, where an evaluation takes as long as a step.
 
     python benchmarks/parallel_evaluation.py [ITERATIONS]
 
@@ -23,7 +23,7 @@ FIRST_GUESS = 32  # episodes
 
 
 def run(iterations: int, episodes: int, parallel: bool) -> tuple[float, float, float, dict[str, float]]:
-    """Seconds in all, for a step and for an evaluation, and the last evaluation's figures."""
+    """Seconds in all, for a step and for an evaluation, and the last evaluation's metrics."""
     with tempfile.TemporaryDirectory() as output:
         flags = (
             f"{WORKLOAD} --iterations {iterations} --evaluation.duration {episodes} --evaluation.parallel {parallel}"
@@ -48,7 +48,7 @@ def main() -> None:
     for name, (seconds, step, evaluation, _) in (("blocking", blocking), ("parallel", parallel)):
         print(f"{name}: {seconds:.1f} s (a step {step:.1f} s, an evaluation {evaluation:.1f} s)")
     same = "the same" if blocking[3] == parallel[3] else "DIFFERENT"
-    print(f"Parallel takes {parallel[0] / blocking[0]:.2f} of the time, and its last figures are {same}.")
+    print(f"Parallel takes {parallel[0] / blocking[0]:.2f} of the time, and its last metrics are {same}.")
 
 
 if __name__ == "__main__":

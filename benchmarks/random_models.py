@@ -1,4 +1,4 @@
-"""Time and peak memory of PPO on randomly initialised models, beside what `rlhf check` predicts. It needs no network.
+"""Measures PPO's time and peak memory on random models, beside what `rlhf check` predicts. It needs no network.
 
     python benchmarks/random_models.py [WORKLOAD ...]
 
@@ -27,7 +27,7 @@ CONTEXT_BYTES = 0.6e9  # taken for CUDA's own context, where a smaller card is i
 
 
 class Shape(NamedTuple):
-    """Of a Llama. The sizes are those of SmolLM2, Qwen2.5 and Llama 3."""
+    """The shape of a Llama. The sizes are those of SmolLM2, Qwen2.5 and Llama 3."""
 
     hidden_size: int
     intermediate_size: int
@@ -93,13 +93,13 @@ def save_random_model(shape: Shape, folder: Path, device: str) -> None:
 
 
 def save_random_prompts(tokens: int, path: Path) -> None:
-    chance = random.Random(0)
-    rows = (" ".join(f"w{chance.randrange(1, 1000)}" for _ in range(tokens)) for _ in range(400))
+    rng = random.Random(0)
+    rows = (" ".join(f"w{rng.randrange(1, 1000)}" for _ in range(tokens)) for _ in range(400))
     path.write_text("".join(json.dumps({"prompt": row}) + "\n" for row in rows))
 
 
 def peak_bytes() -> int:
-    """Of this process: on the GPU if it has used one, with CUDA's own context."""
+    """This process's peak memory: on the GPU if it has used one, with CUDA's own context."""
     if torch.cuda.is_initialized():
         free, total = torch.cuda.mem_get_info()
         return torch.cuda.max_memory_reserved() + (total - free - torch.cuda.memory_reserved())
@@ -116,7 +116,7 @@ def arguments(workload: Workload, folder: Path) -> list[str]:
 
 
 def measure(workload: Workload, words: list[str]) -> dict[str, Any]:
-    """The second iteration, in which Adam's state exists. Stopping there spares the time to save a model."""
+    """Measures the second iteration, in which Adam's state exists. Stopping there spares the time to save a model."""
     from rlhf.cli.flags import parse
 
     if workload.device_gb:
@@ -139,13 +139,16 @@ def compare(name: str, folder: Path) -> str:
     if not (folder / workload.shape).exists():
         in_a_process(__file__, name, "--step", "save", "--folder", str(folder))
     predicted = in_a_process("-m", "rlhf", "check", *arguments(workload, folder), "--json")
-    found = in_a_process(__file__, name, "--step", "measure", "--folder", str(folder))
-    stages = ", ".join(f"{stage} {found[f'time/{stage}']:.1f}" for stage in ("sample", "reward", "reference", "update"))
+    measured = in_a_process(__file__, name, "--step", "measure", "--folder", str(folder))
+    stages = ", ".join(
+        f"{stage} {measured[f'time/{stage}']:.1f}" for stage in ("sample", "reward", "reference", "update")
+    )
     peak = predicted["memory"]["peak"]
     return (
-        f"{predicted['layout']['dtype']}, {found['peak'] / 1e9:.2f} GB (predicted {peak / 1e9:.2f}, "
-        f"{peak / found['peak'] - 1:+.0%}), {found['time/iteration']:.1f} s an iteration "
-        f"(predicted {predicted['seconds']['iteration']:.1f}; {stages}), ratio error {found['policy/ratio_error']:.0e}"
+        f"{predicted['layout']['dtype']}, {measured['peak'] / 1e9:.2f} GB (predicted {peak / 1e9:.2f}, "
+        f"{peak / measured['peak'] - 1:+.0%}), {measured['time/iteration']:.1f} s an iteration "
+        f"(predicted {predicted['seconds']['iteration']:.1f}; {stages}), "
+        f"ratio error {measured['policy/ratio_error']:.0e}"
     )
 
 
@@ -154,22 +157,22 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"Any of {', '.join(WORKLOADS)}.")
     parser.add_argument("--folder", type=Path, help="Keep the models here. The largest takes 16 GB.")
     parser.add_argument("--step", choices=["save", "measure"], help=argparse.SUPPRESS)
-    given, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
-    names = given.workloads or [name for name in WORKLOADS if WORKLOADS[name].device == device]
+    args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    names = args.workloads or [name for name in WORKLOADS if WORKLOADS[name].device == device]
     if unknown := [name for name in names if name not in WORKLOADS or WORKLOADS[name].device not in ("cpu", device)]:
         parser.error(f"{unknown[0]} is no workload, or needs a GPU")
     workload, failed = WORKLOADS[names[0]], False
-    if given.step == "save":
+    if args.step == "save":
         transformers.logging.disable_progress_bar()
-        return save_random_model(SHAPES[workload.shape], given.folder / workload.shape, workload.device)
-    if given.step == "measure":
-        return print(json.dumps(measure(workload, arguments(workload, given.folder))))
+        return save_random_model(SHAPES[workload.shape], args.folder / workload.shape, workload.device)
+    if args.step == "measure":
+        return print(json.dumps(measure(workload, arguments(workload, args.folder))))
     where = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             try:
-                print(f"{name}: {compare(name, (given.folder or Path(scratch)).resolve())}", flush=True)
+                print(f"{name}: {compare(name, (args.folder or Path(scratch)).resolve())}", flush=True)
             except subprocess.CalledProcessError:
                 failed = True
                 print(f"{name}: failed, with the error above", flush=True)

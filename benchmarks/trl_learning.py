@@ -1,4 +1,4 @@
-"""How soon TRL's PPO learns the `sentiment` workload, on the sentiment recipe's prompts, at one learning rate.
+"""Measures how soon TRL's PPO learns the `sentiment` workload, on the sentiment recipe's prompts, at one learning rate.
 
     python benchmarks/trl_learning.py --old_trl old_trl --learning_rate 3e-5 --seconds 900 FOLDER
 
@@ -28,21 +28,21 @@ def main() -> None:
     parser.add_argument("--learning_rate", type=float, required=True)
     parser.add_argument("--seconds", type=float, required=True, help="Stop after this much training.")
     parser.add_argument("--kl", type=float, default=12, help="Or once a training batch's KL is above this.")
-    given, device = parser.parse_args(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    args, device = parser.parse_args(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     job = WORKLOADS["sentiment"]._replace(
         prompts=str(PROMPTS),
         precision=hardware.choose_precision("auto", device),
         iterations=1000,
-        learning_rate=given.learning_rate,
-        snapshots=given.folder,
+        learning_rate=args.learning_rate,
+        snapshots=args.folder,
     )
-    peer, seconds = Side("trl_side.py", job, given.old_trl), 0.0
+    peer, seconds = Side("trl_side.py", job, args.old_trl), 0.0
     print("Iteration, seconds so far, and the reward and KL of the batch that it trained on")
     for iteration in range(1, job.iterations):
-        figures = peer.iterate()
-        seconds += figures["seconds"]
-        print(f"{iteration:3} {seconds:6.0f} {figures['reward/mean']:6.3f} {figures['kl/mean']:5.1f}", flush=True)
-        if seconds > given.seconds or figures["kl/mean"] > given.kl:
+        metrics = peer.iterate()
+        seconds += metrics["seconds"]
+        print(f"{iteration:3} {seconds:6.0f} {metrics['reward/mean']:6.3f} {metrics['kl/mean']:5.1f}", flush=True)
+        if seconds > args.seconds or metrics["kl/mean"] > args.kl:
             break
     peer.stop()
 

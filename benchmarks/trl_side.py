@@ -1,4 +1,4 @@
-"""TRL on a job, with its fastest settings: fused Adam, no gradient checkpointing, and autocast if we have it too."""
+"""Trains a benchmark job with TRL at its fastest: fused Adam, no activation checkpointing, and autocast like ours."""
 
 import os
 from collections.abc import Callable
@@ -23,7 +23,7 @@ NEVER_SAMPLED = {"Ā", "w1023"}  # byte 0 in a byte-level vocabulary, and the la
 class TextReward(nn.Module):
     """A reward of the text, in the form of the only reward that TRL's PPO takes: a trunk and a `score` layer.
 
-    The trunk's one feature, at every position, is the reward.
+    The trunk's hidden state has one element, which at every position is the reward.
     """
 
     base_model_prefix = "trunk"
@@ -35,8 +35,8 @@ class TextReward(nn.Module):
     def trunk(self, input_ids: Tensor, attention_mask: Tensor, **_: Any) -> SimpleNamespace:
         unpadded = [row[real].tolist() for row, real in zip(input_ids, attention_mask, strict=True)]
         rewards = self.reward(self.tokenizer.batch_decode(unpadded, skip_special_tokens=True))
-        features = torch.tensor(rewards, device=input_ids.device)[:, None, None].expand(*input_ids.shape, 1)
-        return SimpleNamespace(hidden_states=[features])
+        hidden_states = torch.tensor(rewards, device=input_ids.device)[:, None, None].expand(*input_ids.shape, 1)
+        return SimpleNamespace(hidden_states=[hidden_states])
 
 
 def sentiment(job: Job) -> Callable[[list[str]], list[float]]:

@@ -24,16 +24,17 @@ SENTENCES = (
 
 
 def rows(count: int, held_out: bool) -> list[dict[str, str]]:
-    chance, made = random.Random(held_out), []
+    rng = random.Random(held_out)
+    examples = []
     words = {"name": NAMES.split(), "city": CITIES.split(), "job": JOBS.split()}
     for _ in range(count):
-        person = {key: chance.choice(own[-5:] if held_out else own[:-5]) for key, own in words.items()}
-        person["age"] = str(chance.randint(20, 70))
-        keys = chance.sample(sorted(person), 2)
+        person = {key: rng.choice(choices[-5:] if held_out else choices[:-5]) for key, choices in words.items()}
+        person["age"] = str(rng.randint(20, 70))
+        keys = rng.sample(sorted(person), 2)
         request = f'Reply with only a JSON object that has the keys "{keys[0]}" and "{keys[1]}".'
         wanted = json.dumps({key: person[key] for key in keys})
-        made.append({"prompt": f"{chance.choice(SENTENCES).format(**person)} {request}", "wanted": wanted})
-    return made
+        examples.append({"prompt": f"{rng.choice(SENTENCES).format(**person)} {request}", "wanted": wanted})
+    return examples
 
 
 def _fields(text: str) -> dict[str, str] | None:
@@ -49,9 +50,10 @@ def success(completion: str, wanted: str) -> float:
 
 def progress(completion: str, wanted: str) -> float:
     """Partial credit, without which most groups of the untrained model would score nothing at all."""
-    found, right = _fields(completion) or {}, _fields(wanted) or {}
+    answered = _fields(completion) or {}
+    right = _fields(wanted) or {}
     mentioned = sum(f'"{key}"' in completion and value in completion for key, value in right.items()) / len(right)
-    return (mentioned + len(found.items() & right.items()) / max(len(found), len(right))) / 2
+    return (mentioned + len(answered.items() & right.items()) / max(len(answered), len(right))) / 2
 
 
 SETTINGS: dict[str, Any] = {

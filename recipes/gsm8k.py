@@ -30,8 +30,8 @@ def _final_number(text: str) -> str | None:
 
 def correct(completion: str, answer: str) -> float:
     """As strict as verl's: the numbers are compared as text, so neither "18.0" nor "18." passes for 18."""
-    given = _final_number(completion)
-    return float(given is not None and given == _final_number(answer))
+    number = _final_number(completion)
+    return float(number is not None and number == _final_number(answer))
 
 
 SETTINGS: dict[str, Any] = {

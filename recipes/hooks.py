@@ -26,7 +26,7 @@ class NearTopic:
 
     @torch.no_grad()
     def _embedded(self, texts: list[str]) -> torch.Tensor:
-        """→ [B, H], each of length 1"""
+        """[B, H]: a unit vector for each text."""
         inputs = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
         states = self.model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]
         return torch.nn.functional.normalize(states.sum(1), dim=-1)
@@ -36,13 +36,15 @@ class NearTopic:
 
 
 class FirstLine(rlhf.Connector):
-    """The reward sees no more than that."""
+    """A connector that shows the reward only the completion's first line."""
 
     def action(self, text: str, episode: Any) -> str:
         return text.strip().partition("\n")[0]
 
 
 class WorstTenth(rlhf.Callback):
+    """A callback that logs each score to the reducer below."""
+
     def on_episode_end(self, run: Any, episode: Any) -> None:
         run.log("worst_tenth", episode.score, "lowest_tenth")
 
@@ -75,7 +77,7 @@ SETTINGS: dict[str, Any] = {
     "warmup_iterations": 3,
     "lr_scheduler_type": "constant",
     "kl": {"coef": 0.015},  # at 0.003, it learns to repeat "a delicious meal"
-    "cpu_threads": 1,  # of two cores, the other is the worker's
+    "cpu_threads": 1,  # this leaves the second core to the evaluation worker
     "evaluation": {"every": 10, "parallel": True, "evaluators": [elsewhere]},
 }
 

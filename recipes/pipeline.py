@@ -4,7 +4,7 @@
         --preferences train.jsonl --eval_preferences eval.jsonl --output runs/pipeline
 
 Each row of the two files has `prompt`, `chosen` and `rejected`. The verdict comes from a second reward model, of
-another base and seed, which PPO never sees. Run the same command again to go on from where it stopped. A stage's
+another base and seed, which PPO never sees. Run the same command again to resume where it stopped. A stage's
 setting is a flag after the stage's name, such as `--ppo.kl.coef 0.1`, and `--all.device cpu` is for every stage.
 
 With 2,689 pairs it took 46 minutes on two CPU cores with native bf16. The policy won on 67% of the held-out prompts
@@ -63,9 +63,9 @@ def read_flags() -> tuple[argparse.Namespace, dict[str, dict[str, Any]]]:
     parser.add_argument("--preferences", required=True)
     parser.add_argument("--eval_preferences", required=True)
     parser.add_argument("--output", type=Path, default=Path("runs/pipeline"))
-    given, rest = parser.parse_known_args()
+    args, rest = parser.parse_known_args()
     words = [part for word in rest for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    settings = {stage: dict(own) for stage, own in SETTINGS.items()}
+    settings = {stage: dict(stage_settings) for stage, stage_settings in SETTINGS.items()}
     while words:
         flag = words.pop(0)
         text = words.pop(0) if words and not words[0].startswith("--") else "true"
@@ -76,15 +76,15 @@ def read_flags() -> tuple[argparse.Namespace, dict[str, dict[str, Any]]]:
             value = json.loads(text) if text == "null" or text.startswith(("[", "{")) else text
         except ValueError as error:
             parser.error(f"{flag} {text} is not JSON ({error})")
-        for own in settings.values() if stage == "all" else [settings[stage]]:
-            own[name] = value
-    return given, settings
+        for stage_settings in settings.values() if stage == "all" else [settings[stage]]:
+            stage_settings[name] = value
+    return args, settings
 
 
 def win_rate(rows: list[dict[str, Any]], at_equal_length: bool) -> list[float]:
-    """The rate and its 95% interval, in which a prompt counts once however many rows it has.
+    """The win rate and its 95% interval, in which a prompt counts once however many rows it has.
 
-    The rate at equal length is read off a line through wins against the difference in length (Dubois et al. 2024).
+    The win rate at equal length is read off a line through wins against the difference in length (Dubois et al. 2024).
     """
     rows = [row for row in rows if row["gain"] is not None]
     wins = np.array([(np.sign(row["gain"]) + 1) / 2 for row in rows])
@@ -98,16 +98,19 @@ def win_rate(rows: list[dict[str, Any]], at_equal_length: bool) -> list[float]:
 
 
 def main() -> None:
-    given, settings = read_flags()
-    pairs = {"preferences": given.preferences, "eval_preferences": given.eval_preferences}
-    tuned, reward, judge = (str(given.output / stage / "model") for stage in ("sft", "reward", "judge"))
+    args, settings = read_flags()
+    pairs = {"preferences": args.preferences, "eval_preferences": args.eval_preferences}
+    tuned, reward, judge = (str(args.output / stage / "model") for stage in ("sft", "reward", "judge"))
     inputs = {
-        "sft": {"data": given.preferences, "eval_data": given.eval_preferences},
+        "sft": {"data": args.preferences, "eval_data": args.eval_preferences},
         "reward": pairs,
         "judge": pairs,
-        "ppo": {"model": tuned, "reward": reward, "prompts": given.preferences, "eval_prompts": given.eval_preferences},
+        "ppo": {"model": tuned, "reward": reward, "prompts": args.preferences, "eval_prompts": args.eval_preferences},
     }
-    settings = {stage: inputs[stage] | own | {"output": given.output / stage} for stage, own in settings.items()}
+    settings = {
+        stage: inputs[stage] | stage_settings | {"output": args.output / stage}
+        for stage, stage_settings in settings.items()
+    }
     ppo = rlhf.Config(**settings["ppo"])  # a mistake should not wait for three stages
 
     rlhf.sft(**settings["sft"])
@@ -115,10 +118,10 @@ def main() -> None:
     rlhf.train_reward(**settings["judge"])
     rlhf.Trainer(ppo).run()
     verdict = rlhf.evaluate(
-        given.output / "ppo",
+        args.output / "ppo",
         reward=judge,
         evaluation={"duration": None},
-        output=next(path for number in count(1) if not (path := given.output / f"verdict-{number}").exists()),
+        output=next(path for number in count(1) if not (path := args.output / f"verdict-{number}").exists()),
         **{
             name: getattr(ppo, name) for name in ("device", "precision", "cpu_threads", "trust_remote_code", "progress")
         },

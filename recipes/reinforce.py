@@ -1,4 +1,4 @@
-"""An algorithm of one's own: REINFORCE with a running baseline (Williams 1992), on the task of sentiment.py.
+"""A custom algorithm: REINFORCE with a running baseline (Williams 1992), on the task of sentiment.py.
 
     accelerate launch --config_file accelerate_configs/single_device.yaml recipes/reinforce.py --output runs/reinforce
 

@@ -22,14 +22,14 @@ ROLE = 'First ask "Which color?" or "Which material?". Then repeat the whole ord
 
 
 class Customer:
-    """Answers one question, and takes any other turn as the order. Without partial credit, little would be found."""
+    """Answers one question, and takes any other turn as the order. Partial credit helps the policy to explore."""
 
     def reset(self, seed: int) -> tuple[list[dict[str, str]], dict[str, Any]]:
-        chance = random.Random(seed)
-        self.order = {detail: chance.choice(values) for detail, values in DETAILS.items()}
-        self.given, self.missing = chance.sample(list(DETAILS), 2)
+        rng = random.Random(seed)
+        self.order = {detail: rng.choice(values) for detail, values in DETAILS.items()}
+        self.given, self.missing = rng.sample(list(DETAILS), 2)
         self.has_answered = False
-        wish = f"I would like a {self.order[self.given]} {chance.choice(ITEMS)}."
+        wish = f"I would like a {self.order[self.given]} {rng.choice(ITEMS)}."
         return [{"role": "system", "content": ROLE}, {"role": "user", "content": wish}], {}
 
     def step(self, message: dict[str, str]) -> tuple[str | None, float, bool, bool, dict[str, bool]]:
