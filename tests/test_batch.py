@@ -5,7 +5,7 @@ from itertools import chain
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.batch import consecutive_shares, grouped_shares
+from rlhf.utils.row_splitting import consecutive_shares, grouped_shares
 
 
 def episodes(prompt_lengths, group_size, completion_length):

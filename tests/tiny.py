@@ -201,8 +201,8 @@ def roll_out(run, prompts=None, temperature=1.0):
 def next_batch(run):
     """Runs one iteration, and returns its batch and its metrics."""
     batches = []
-    begin = run.learner.begin
-    run.learner.begin = lambda batch: (batches.append(batch), begin(batch))
+    begin = run.learner.start_update
+    run.learner.start_update = lambda batch: (batches.append(batch), begin(batch))
     metrics = next(iter(run))
     return batches[0], metrics
 

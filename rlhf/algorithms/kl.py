@@ -1,4 +1,4 @@
-"""The KL from the reference is measured here, and the coefficient of its penalty is controlled."""
+"""The KL from the reference, and the coefficient of the KL penalty. `Objective` in objective.py applies the penalty."""
 
 from typing import Any
 

@@ -90,9 +90,9 @@ def _print_traceback(*exc_info: Any) -> None:
 def _train(arguments: Sequence[str], program: str = "rlhf train", defaults: Mapping[str, Any] = {}) -> None:
     parsed = flags.parse(arguments, program, PURPOSES["train"], defaults)
     config = parsed.config
-    from rlhf.rl.trainer import Trainer
+    from rlhf.rl.trainer import train
 
-    _run(lambda: Trainer(config).run(), parsed.as_json)
+    _run(lambda: train(config), parsed.as_json)
 
 
 def _supervised(tree: type[SupervisedConfig], arguments: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """`rlhf check` is a dry run: it does each stage once on a few episodes, and writes nothing."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, cast
@@ -48,7 +49,7 @@ def check(config: Config, target: CheckSettings) -> Report:
         show_notices(True, config.progress)
         return _report_without_weights(read_inputs(config), target, None)
     runtime = Runtime(config)
-    with runtime.failing_together():
+    with runtime.failing_together(), ExitStack() as stack:
         show_notices(runtime.is_main, config.progress)
         inputs = read_inputs(config)
         report = _report_without_weights(inputs, target, runtime)
@@ -65,7 +66,8 @@ def check(config: Config, target: CheckSettings) -> Report:
         config = components.config
         callbacks = CallbackSetup(config=config)  # the user's callbacks must not see a dry run
         rollouts = SynchronousRollouts(components.rollout_spec, callbacks, config)
-        rollouts.update_weights(0)
+        stack.callback(rollouts.close)
+        rollouts.sync_weights(0)
         runner = RolloutRunner(rollouts.spec, EventDispatcher(callbacks, 0))
         env = inputs.env
         fresh = [
@@ -80,7 +82,6 @@ def check(config: Config, target: CheckSettings) -> Report:
         # A GPU loads each kernel at its first use, so there the first measurement is only a warm-up.
         for _ in range(1 if runtime.device.type == "cpu" else 2):
             report["seconds"] = _estimate_seconds(components, inputs, runner, sampled)
-        rollouts.close()
     return report
 
 

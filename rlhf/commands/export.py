@@ -49,7 +49,7 @@ def export(path: Path, output: Path, which: str | None, merge: bool, overrides: 
     weights = state["optimizer"]["weights"]
     fingerprint = state["fingerprints"]["weights"]
     if command_of(stored) == "train-reward":
-        config = RewardConfig(**merged(stored, {"report_to": []}, overrides))
+        config = RewardConfig(**merged(stored, {"report_to": [], "callbacks": [], "reducers": {}}, overrides))
         _check_chat_template(reward_model.reward_source(config, has_begun=True), state, folder)
         write = partial(reward_model.save, config, weights, fingerprint, state["task"]["outside"])
         connectors = "{}"

@@ -12,7 +12,6 @@ import transformers
 from torch import Tensor
 
 from rlhf.algorithms.algorithm import Algorithm
-from rlhf.batch import micro_batches
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config
 from rlhf.inference.inference_weights import InferenceWeights
@@ -32,6 +31,7 @@ from rlhf.rl.algorithm_choice import reference_storage
 from rlhf.rl.setup import critic_model
 from rlhf.runtime import sharding
 from rlhf.runtime.memory import GB, tokens_per_micro_batch
+from rlhf.utils.row_splitting import micro_batches
 
 WORKERS = "evaluation workers"
 NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights

@@ -6,8 +6,7 @@ from typing import Any
 
 from rlhf.chat.messages import REASONING_KEYS
 from rlhf.data import marks
-from rlhf.data.cells import BadContent as BadContent
-from rlhf.data.cells import is_empty, parsed, plain
+from rlhf.data.cells import BadContent, is_empty, parsed, plain
 from rlhf.data.files import MAX_ROW_CHARACTERS
 from rlhf.data.tool_use import calls_of, result_text
 from rlhf.episode import Message, Observation

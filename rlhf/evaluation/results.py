@@ -65,7 +65,7 @@ class EvaluationResults:
             for what in changes:
                 self._history.change(what, min(session.last_evaluation, done))
         if REWARD in changes or EPISODES in changes:
-            session.stopping.reset_reward_progress()
+            session.early_stopping.reset_reward_progress()
             session.checkpoints.scores.reset(session.checkpoints.existing())
         scored = done if steps is None else done + 1  # an unfinished update keeps the scores that it has
         session.record(Record({what + MARK: scored for what in by_edits if what != JUDGES}))

@@ -1,15 +1,17 @@
 """The conformance suite, which every engine must pass. Its expected values come from the model's own forward pass."""
 
+import time
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from rlhf.errors import UsageError
-from rlhf.inference.engine import Completion, Engine, PolicyWeights, Request
+from rlhf.inference.engine import Completion, Engine, FinishReason, PolicyWeights, Request
 
 TEXT = "The engine reads these plain words, and then goes on with them."
+SECONDS_TO_COMPLETE = 300  # after the last completion, before a request counts as lost
 MAX_DEVIATIONS = 4  # standard deviations. A sound engine exceeds this about once in 15,000 checks
 
 
@@ -20,6 +22,7 @@ def check_engine(engine: Engine, model: Any, tokenizer: Any, tolerance: float = 
     `model` stands in for the learner: the engine's model, loaded in fp32, perhaps with a peft adapter. Its weights are
     changed, and put back at the end. `tolerance` is for the mean error of a completion's log-probs.
     """
+    _require(isinstance(engine, Engine), "it is an instance of rlhf.Engine")
     ids = tokenizer.encode(TEXT)
     requests = [Request(id, ids[: 1 + id % 8], max_tokens=12, temperature=0.7, seed_key=(id,)) for id in range(48)]
     suite = _Suite(engine, model.eval(), tokenizer, tolerance, requests)
@@ -77,17 +80,30 @@ class _Suite:
         for request in requests:
             self.engine.submit(request)
         ended: list[Completion] = []
+        deadline = time.monotonic() + SECONDS_TO_COMPLETE
         while len(ended) < len(requests):
-            ended += self.engine.step()
+            new = self.engine.step()
+            _require(isinstance(new, list), "step returns a list, which may be empty")
+            _require(new or time.monotonic() < deadline, "every request completes")
+            ended += new
+            if new:
+                deadline = time.monotonic() + SECONDS_TO_COMPLETE
         by_id = {completion.id: completion for completion in ended}
-        _require(by_id.keys() == {request.id for request in requests}, "only a request that was not aborted completes")
+        are_the_same = sorted(completion.id for completion in ended) == sorted(request.id for request in requests)
+        _require(are_the_same, "only a request that was not aborted completes, and only once")
         for request in requests:
             completion = by_id[request.id]
+            got = f"(it gave {completion!r:.400})"
+            are_lists = isinstance(completion.tokens, list) and isinstance(completion.log_probs, list)
             count = len(completion.tokens)
-            _require(0 < count == len(completion.log_probs) <= request.max_tokens, "max_tokens is the limit")
             _require(
-                completion.first_version == completion.last_version == self.version, "a completion has its version"
+                are_lists and 0 < count == len(completion.log_probs),
+                f"tokens and log_probs are lists of one length {got}",
             )
+            _require(count <= request.max_tokens, f"max_tokens is the limit, here {request.max_tokens} {got}")
+            _require(completion.finish_reason in get_args(FinishReason), f"finish_reason is a {FinishReason} {got}")
+            is_current = completion.first_version == completion.last_version == self.version
+            _require(is_current, f"a completion has its version from update_weights, here {self.version} {got}")
             expected = self.expected(request, completion)[range(count), completion.tokens]
             error = (torch.tensor(completion.log_probs) - expected).abs().mean()
             _require(
@@ -114,7 +130,10 @@ class _Suite:
 
     def check_stopping(self) -> None:
         completions = self.complete(*self.requests[:16])
-        _require({(len(c.tokens), c.finish_reason) for c in completions} == {(12, "length")}, "only a given stop stops")
+        _require(
+            {(len(c.tokens), c.finish_reason) for c in completions} == {(12, "length")},
+            "without stop_ids and stop_strings it samples max_tokens, and gives the reason 'length'",
+        )
         for request, completion in zip(self.requests, completions, strict=False):
             stop = completion.tokens[5]
             tokens = completion.tokens[: completion.tokens.index(stop) + 1]

@@ -74,6 +74,7 @@ class Engine(ABC):
 
     # Whether it samples with the learner's own module. Then its log-probs are π_old's, and it gives hidden states.
     shares_weights = False
+    is_closed = False  # the trainer sets it, and refuses such an engine for another run
 
     @abstractmethod
     def submit(self, request: Request) -> None:
@@ -96,4 +97,4 @@ class Engine(ABC):
         return nullcontext()
 
     def close(self) -> None:  # noqa: B027
-        """Called once, when the training is finished or the trainer is dropped."""
+        """Called once, when the run has ended."""

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.batch import split_at_length
 from rlhf.chat.completions import CompletionDecoder
 from rlhf.chat.markup import Markup
 from rlhf.config.model import PolicySettings
@@ -26,6 +25,7 @@ from rlhf.models.log_probs import chosen, distribution
 from rlhf.models.network import Head
 from rlhf.models.policy import Policy
 from rlhf.runtime.memory import GB
+from rlhf.utils.row_splitting import split_at_length
 
 # Reading tokens stalls a GPU, so it decodes this many between reads. What a row draws past its end is thrown away.
 GPU_STEPS_PER_SYNC = 16

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import Batch, MicroBatches, split_at_length
+from rlhf.batch import Batch
 from rlhf.config.model import PolicySettings
 from rlhf.models.critic import ValueHead
 from rlhf.models.log_probs import action_log_probs
 from rlhf.models.network import Backbone, Network
+from rlhf.utils.row_splitting import MicroBatches, split_at_length
 
 
 class Predictions(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from rlhf.batch import Batch, MicroBatches, micro_batches, packed_batches, split_at_length
+from rlhf.batch import Batch
 from rlhf.models import model_utils, pretrained
 from rlhf.models.activation_checkpointing import checkpoint_activations
 from rlhf.models.centred_head import centred
@@ -22,6 +22,7 @@ from rlhf.models.packing import Packing
 from rlhf.models.patching import patched_forwards
 from rlhf.models.router_loss import RouterLoss
 from rlhf.runtime import matmul
+from rlhf.utils.row_splitting import MicroBatches, micro_batches, packed_batches, split_at_length
 
 Head = Callable[[Tensor], Tensor]  # hidden states [N, H] → fp32 logits [N, V], up to a constant in each row
 

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.batch import common_length, padded
+from rlhf.batch import padded
+from rlhf.utils.row_splitting import common_length
 
 
 class Packing:

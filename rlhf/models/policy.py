@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import Batch, MicroBatches
+from rlhf.batch import Batch
 from rlhf.episode import Episode
 from rlhf.errors import UsageError
 from rlhf.models import model_utils, pretrained
@@ -15,6 +15,7 @@ from rlhf.models.loading import ModelSource
 from rlhf.models.network import Backbone, Network, fuse_activations
 from rlhf.models.parity_checks import probe_tokens, verified_network
 from rlhf.runtime.processes import Runtime
+from rlhf.utils.row_splitting import MicroBatches
 
 Planner = Callable[[Batch, int, range], MicroBatches]  # takes a batch, a budget of tokens, and rows
 

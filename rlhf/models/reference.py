@@ -9,13 +9,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf.batch import Batch, MicroBatches, micro_batches
+from rlhf.batch import Batch
 from rlhf.models import model_utils
 from rlhf.models.log_probs import chosen, distribution
 from rlhf.models.network import Head, Network
 from rlhf.models.patching import Patch, patched, weight_patches
 from rlhf.runtime import sharding
 from rlhf.runtime.disk_offload import DiskOffload
+from rlhf.utils.row_splitting import MicroBatches, micro_batches
 
 Storage = Literal["memory", "disk"]  # for a reference that training needs, and one that only evaluation does
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import MicroBatches
 from rlhf.optim.optimizer import Optimizer
 from rlhf.runtime import interrupts, memory, sharding
+from rlhf.utils.row_splitting import MicroBatches
 
 
 class GradientAccumulator:

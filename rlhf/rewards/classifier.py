@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.batch import micro_batches
 from rlhf.episode import Observation, Prompt
 from rlhf.errors import UsageError, suggestion
 from rlhf.models import pretrained
@@ -16,6 +15,7 @@ from rlhf.rewards import model_input
 from rlhf.rewards.checkpoint import load_reward_tokenizer
 from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
+from rlhf.utils.row_splitting import micro_batches
 
 PROMPTS_TO_CHECK = 200  # of each data set, at start-up
 ACTIVATIONS: dict[str, Any] = {"Identity": torch.clone, "Sigmoid": torch.sigmoid, "Tanh": torch.tanh}

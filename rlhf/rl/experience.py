@@ -87,7 +87,7 @@ def record_experience(
     session.health.observe_episodes(episodes)
     session.health.observe_text(metrics)
     session.health.observe_groups(by_group(trained), not objective.algorithm.needs_critic)
-    metrics["total_tokens"] = session.stopping.count_tokens(int(metrics["tokens"] or 0))
+    metrics["total_tokens"] = session.early_stopping.count_tokens(int(metrics["tokens"] or 0))
     metrics["reward/trained"] = mean(sum(item.rewards) for item in trained)
     if objective.config.group_size != 1:
         metrics["reward/flat_groups"] = mean(map(is_flat, by_group(experience.rewarded)))

@@ -16,13 +16,14 @@ from rlhf.algorithms.kl import KLController, estimated_kl
 from rlhf.algorithms.losses import clipped_value_loss, importance_ratio, log_ratio, sampling_correction
 from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.statistics import explained_variance, masked_sum
-from rlhf.batch import Batch, balanced_shares, grouped_shares
+from rlhf.batch import Batch
 from rlhf.config.tree import Config
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.optim.gradient_accumulation import GradientAccumulator
 from rlhf.optim.optimizer import Norms, Optimizer, lr_factor
 from rlhf.runtime import memory
+from rlhf.utils.row_splitting import balanced_shares, grouped_shares
 from rlhf.utils.seeding import Stream, generator
 
 MEANS = ("policy/loss", "policy/approx_kl", "policy/clip_fraction", "critic/loss")
@@ -47,7 +48,7 @@ class UpdateProgress:
 
 
 class Learner:
-    """In each iteration, call `begin`, then `update`, then `end`."""
+    """In each iteration, call `start_update`, then `update`, then `finish_update`."""
 
     def __init__(self, policy: TrainablePolicy, objective: Objective, config: Config) -> None:
         self.module = policy.module
@@ -67,10 +68,14 @@ class Learner:
         has_moved = self.has_moved or (self.progress is not None and self.progress.moved_the_policy)
         return self.kl_controller.coef if has_moved else 0
 
+    @property
+    def has_batch(self) -> bool:
+        return self.progress is not None
+
     def steps_done(self) -> int | None:
         return len(self.progress.steps) if self.progress else None
 
-    def begin(self, batch: Batch | None) -> None:
+    def start_update(self, batch: Batch | None) -> None:
         self.progress = UpdateProgress(batch)
 
     def update(self, iteration: int) -> Metrics:
@@ -92,15 +97,15 @@ class Learner:
                     break
                 progress.steps.append(self.optimizer.step(learning_rate))
 
-    def end(self, kl: float | None) -> None:
-        """Drop the batch. `kl` is its episodes' mean KL from the reference, to which the coefficient adapts."""
+    def finish_update(self, mean_kl: float | None) -> None:
+        """Drop the batch. `mean_kl` is its episodes' KL from the reference, to which the coefficient adapts."""
         progress = cast(UpdateProgress, self.progress)
         self.progress = None
         self.policy_steps += sum(norms is not None and norms.policy is not None for norms in progress.steps)
         if progress.moved_the_policy:  # otherwise it could not answer the coefficient's last change
             self.has_moved = True
-            if kl is not None:
-                self.kl_controller.update(kl, self.config.batch_size)
+            if mean_kl is not None:
+                self.kl_controller.update(mean_kl, self.config.batch_size)
 
     def _metrics(self, progress: UpdateProgress, learning_rate: float | None) -> Metrics:
         batch = progress.batch

@@ -80,6 +80,9 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
             custom_engine = make(config.engine, "engine")
             if not isinstance(custom_engine, Engine):
                 raise UsageError(f"The engine {specs.name_of(custom_engine)} is no rlhf.Engine. Derive it from that.")
+            if custom_engine.is_closed:
+                raise UsageError("An earlier run has closed this engine. Make a new one, or give its class.")
+            on_error.callback(custom_engine.close)
         policy = TrainablePolicy(evaluation.source, config, runtime, algorithm.needs_critic)
         check_after_loading(inputs, policy)
         reference = storage and InitialPolicy(policy.network, runtime.dtype, storage)

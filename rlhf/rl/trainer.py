@@ -33,7 +33,8 @@ from rlhf.session.session import Loop, RunSession
 
 def train(config: Config | None = None, /, **settings: Any) -> Result:
     """Train to the end. Give the settings of `Config` as keywords, or a `Config` and any that override it."""
-    return Trainer(Config(**merged(dict(config or {}), settings))).run()
+    with closing(Trainer(Config(**merged(dict(config or {}), settings)))) as trainer:
+        return trainer.run()
 
 
 class Trainer:
@@ -60,35 +61,43 @@ class Trainer:
     def __iter__(self) -> Iterator[Metrics]:
         return self.session.drive(self._loop())
 
+    def close(self) -> None:
+        """Close the engine and the evaluation workers of a run that is left unfinished."""
+        self.evaluation.close()
+        self.rollouts.close()
+
     def _loop(self) -> Loop:
         session = self.session
         with closing(self.evaluation) as evaluation:
-            self.rollouts.update_weights(session.iteration)  # a resumed run starts from its own weights
-            self._evaluate_and_save()
+            session.start()
+            self.rollouts.sync_weights(version=session.iteration)  # a resumed run starts from its own weights
+            self._evaluate_and_save()  # the untrained model's evaluation, or whatever a stop has left undone
             for iteration in session.iterations():
-                if self.learner.progress is None:  # a run that was stopped within an update still has its batch
+                if not self.learner.has_batch:  # a run that was stopped within an update still has one
                     self._collect(iteration)
                 with session.timed("update"):
-                    session.record(Record(self.learner.update(iteration)))
-                    self.rollouts.update_weights(iteration)
-                session.stopping.observe_training(session.logger.metrics)
-                evaluation.after_update(iteration)
-                self.learner.end(session.logger.metrics["kl/mean"])
+                    session.record(Record(self.learner.update(iteration)))  # the optimiser steps
+                    self.rollouts.sync_weights(version=iteration)
+                session.early_stopping.check_training(session.logger.metrics)
+                evaluation.after_update(iteration)  # a blocking evaluation, which joins this iteration's line
+                self.learner.finish_update(mean_kl=session.logger.metrics["kl/mean"])  # adapts the KL coefficient
                 metrics = session.finish_iteration()
-                self._evaluate_and_save()
+                self._evaluate_and_save()  # a parallel evaluation, and a checkpoint
                 yield metrics
-            self._evaluate_and_save()  # a stop that came just now has made both due
-            self.rollouts.close()
+            self._evaluate_and_save()  # after an early stop, the final evaluation and checkpoint
             self._refuse_untrained()
             session.save_model(self._model_writer)
+            self.rollouts.close()
 
     def _collect(self, iteration: int) -> None:
-        """Sample and score the iteration's episodes, and give the learner their batch."""
+        """Give the learner the iteration's batch."""
         learner = self.learner
         with self.session.timed(), self.session.callbacks.starting("on_iteration_start", iteration):
+            # Sample the episodes, score them, and get the reference's log-probs.
             experience = self.rollouts.next(iteration)
+            # Add the KL penalty, the critic's values and the advantages.
             batch = build_batch(experience, self.policy, learner.objective, learner.kl_coef)
-            learner.begin(batch)
+            learner.start_update(batch)
         record_experience(self.session, experience, batch, learner.objective, self._reward_names)
 
     def _evaluate_and_save(self) -> None:
@@ -122,14 +131,14 @@ class Trainer:
                 edits = edited(state["reward_fingerprints"], checkpoints.identity.reward_fingerprints)
                 results.note_edits(edits, self._reward_names)
         except BaseException:
-            self.evaluation.close()
+            self.close()
             raise
 
     def _refuse_untrained(self) -> None:
         if self.learner.policy_steps:
             return
         if self.iteration <= self.config.critic.warmup:
-            cause = f"it was stopped within critic.warmup ({self.session.stopping.reason})."
+            cause = f"it was stopped within critic.warmup ({self.session.early_stopping.reason})."
         else:
             cause = (
                 "no episode had a valid reward, all were masked as truncated, or no gradient was finite. "

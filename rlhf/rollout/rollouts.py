@@ -39,12 +39,12 @@ class Rollouts(ABC):
         """The first iteration is 1."""
 
     @abstractmethod
-    def update_weights(self, version: int) -> None:
-        """The policy has now had this many iterations of training."""
+    def sync_weights(self, version: int) -> None:
+        """Give the engine the policy's weights, which have now had this many iterations of training."""
 
     @abstractmethod
     def close(self) -> None:
-        """The training is finished."""
+        """Close the engine. It may be called again."""
 
 
 class SynchronousRollouts(Rollouts):
@@ -94,7 +94,7 @@ class SynchronousRollouts(Rollouts):
                 "Check that it serves the run's model, and test it with rlhf.check_engine."
             )
 
-    def update_weights(self, version: int) -> None:
+    def sync_weights(self, version: int) -> None:
         if version == self._version:
             return
         engine = self.spec.engine
@@ -112,6 +112,7 @@ class SynchronousRollouts(Rollouts):
         self._version = version
 
     def close(self) -> None:
+        self.spec.engine.is_closed = True
         self._close_engine()
 
 

@@ -60,8 +60,7 @@ class RolloutRunner:
         local = self.runtime.local_share(
             episodes, lambda e: len(e.tokens) + spec.env.max_new_tokens, attrgetter("group")
         )
-        with self._stage("sample", spec.engine.awake()):
-            sampled = self._attempt("sample", partial(sample_episodes, spec, local, self.events, budget))
+        sampled = self._sample(local, budget)
         hidden_states = {}
         if spec.scorer:
             self.score(spec.scorer, [episode for episode in local if episode.ending != "budget"])
@@ -77,6 +76,17 @@ class RolloutRunner:
             return Rollout(list(local), {}, [self.events.output()], versions)
 
         return sum(self.runtime.attempt(end), Rollout([], hidden_states, [], set()))
+
+    def _sample(self, episodes: Sequence[Episode], budget: int | None) -> list[Sampled]:
+        """Waking the local engine is collective. Any other wakes in the attempt, so that its failure loses no work."""
+        engine = self.spec.engine
+
+        def sample() -> list[Sampled]:
+            with nullcontext() if engine.shares_weights else engine.awake():
+                return sample_episodes(self.spec, episodes, self.events, budget)
+
+        with self._stage("sample", engine.awake() if engine.shares_weights else nullcontext()):
+            return self._attempt("sample", sample)
 
     def score(self, scorer: Scorer, episodes: Sequence[Episode]) -> None:
         """Attach the rewards' scores, and any judges', to this process's episodes."""

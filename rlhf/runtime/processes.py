@@ -10,11 +10,11 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from rlhf.batch import consecutive_shares
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.errors import TrainingError, UsageError, brief, mark_printer, should_print
 from rlhf.runtime import hardware, interrupts, launch, memory
 from rlhf.runtime.watchdog import Watchdog, watchdog
+from rlhf.utils.row_splitting import consecutive_shares
 
 Item = TypeVar("Item")
 

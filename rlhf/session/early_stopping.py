@@ -42,7 +42,7 @@ class EarlyStopping:
         self.tokens += sampled
         return self.tokens
 
-    def observe_training(self, metrics: Metrics) -> None:
+    def check_training(self, metrics: Metrics) -> None:
         """Collective: checks the limits after an iteration's update. It is safe to call twice for one iteration."""
         limits = self.limits
         kl = metrics["kl/mean"] or 0
@@ -55,7 +55,7 @@ class EarlyStopping:
             if seconds >= limits.seconds:
                 self.stop(f"the run has taken {seconds:.0f} s, and stop_when.seconds is {limits.seconds:g}")
 
-    def observe_evaluation(self, iteration: int, metrics: Metrics) -> None:
+    def check_evaluation(self, iteration: int, metrics: Metrics) -> None:
         limits = self.limits
         reward = held_out_reward(metrics)
         if "eval/reward/mean" not in metrics:

@@ -104,8 +104,9 @@ class HealthMonitor:
             self._warn_once("A gradient was not finite, so its step was skipped. update/skipped counts such steps.")
         if (metrics.get("policy/ratio_error") or 0) > self.ratio_error_limit:
             self._warn_once(
-                f"The sampler and the learner differ by over {self.ratio_error_limit} nats a token "
-                "(policy/ratio_error), which biases the update. Try precision 'fp32', or shorter sequences."
+                f"The engine and the learner differ by over {self.ratio_error_limit} nats a token "
+                "(policy/ratio_error), which biases the update. Try precision 'fp32', or shorter sequences. With your "
+                "own engine, see that update_weights copies every weight, and test it with rlhf.check_engine."
             )
         if self.patience is None or self.invalid_streak < self.patience:
             return None

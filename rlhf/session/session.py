@@ -64,10 +64,14 @@ class RunSession:
         self.last_evaluation = -1  # the last iteration whose evaluation has been recorded
         self.health = HealthMonitor(setup.invalid_reward_patience, runtime.precision)
         self.logger = RunLogger(setup.folder, self.health, setup.trackers, runtime)
-        self.stopping = EarlyStopping(setup.stop_when, setup.iterations, runtime)
-        self.callbacks = CallbackHandler(setup.callbacks, setup.connectors, setup.algorithms, self.stopping, runtime)
+        self.early_stopping = EarlyStopping(setup.stop_when, setup.iterations, runtime)
+        self.callbacks = CallbackHandler(
+            setup.callbacks, setup.connectors, setup.algorithms, self.early_stopping, runtime
+        )
         self.checkpoints = CheckpointManager(setup.folder, setup.identity, setup.config.checkpoint.keep, runtime)
-        self.checkpoints.register(health=self.health, logger=self.logger, hooks=self.callbacks, stopping=self.stopping)
+        self.checkpoints.register(
+            health=self.health, logger=self.logger, hooks=self.callbacks, stopping=self.early_stopping
+        )
         self._steps_done = steps_done
         self._show: Callable[[Metrics], None] = lambda _: None
         self._saved: tuple[object, bool] | None = None  # the newest checkpoint's `_contents` and `reward_failed`
@@ -84,7 +88,7 @@ class RunSession:
         return self._steps_done() is None and self.is_last(self.iteration)
 
     def is_last(self, iteration: int) -> bool:
-        return iteration == self.setup.iterations or (iteration > 0 and self.stopping.reason is not None)
+        return iteration == self.setup.iterations or (iteration > 0 and self.early_stopping.reason is not None)
 
     def is_due(self, every: int, iteration: int) -> bool:
         return every > 0 and (iteration % every == 0 or self.is_last(iteration))
@@ -112,7 +116,7 @@ class RunSession:
         with interrupts.caught():
             for _ in self.drive(loop):
                 pass
-        stopped = self.stopping.reason if self.iteration < self.setup.iterations else None
+        stopped = self.early_stopping.reason if self.iteration < self.setup.iterations else None
         callbacks = self.setup.callbacks
         return result_of(self.setup.config, self.logger, callbacks.model, callbacks.tokenizer, stopped)
 
@@ -126,10 +130,6 @@ class RunSession:
         ):
             while True:
                 with self._saving_on_stop(loop):
-                    if not self._has_started:
-                        self._has_started = True
-                        self.callbacks.fire("on_run_start", self.iteration)
-                        self.callbacks.stop_if_asked()
                     line = next(loop, None)
                     if self.is_finished:  # save the model before the last yield, since the caller may break there
                         next(loop, None)
@@ -151,6 +151,13 @@ class RunSession:
                     self._save(reward_failed=isinstance(error, UsageError | RewardFailing))
                     log.warning(f"Stopped, and saved {self.checkpoints.path(self.position)}")
                 raise
+
+    def start(self) -> None:
+        """A loop begins with this, also when it is entered again after a `break`."""
+        if not self._has_started:
+            self._has_started = True
+            self.callbacks.fire("on_run_start", self.iteration)
+            self.callbacks.stop_if_asked()
 
     def iterations(self) -> Iterator[int]:
         """Yields the numbers of the remaining iterations. A run's first is 1."""
@@ -175,7 +182,7 @@ class RunSession:
     def record_evaluation(self, iteration: int, record: Record) -> None:
         """Logs an evaluation. That of the current iteration joins its line, and any other gets a line of its own."""
         line = self.callbacks.finish_line("on_evaluation_end", iteration, record.metrics)
-        self.stopping.observe_evaluation(iteration, line)
+        self.early_stopping.check_evaluation(iteration, line)
         is_supervised = command_of(self.folder.settings) != "train"
         self.checkpoints.scores.note(iteration, selection_score(line, is_supervised))
         self.last_evaluation = iteration
@@ -222,7 +229,7 @@ class RunSession:
 
     def _contents(self, position: Position) -> object:
         """What tells two checkpoints apart. An evaluation or a stop may come with no training in between."""
-        return position, self.last_evaluation, self.checkpoints.pinned, self.stopping.reason
+        return position, self.last_evaluation, self.checkpoints.pinned, self.early_stopping.reason
 
     def save_model(self, make_writer: Callable[[], Callable[[Path], None]]) -> None:
         """End the run. It does only what is missing, so a run that was stopped at its very end can be finished later.

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import balanced_shares, micro_batches, split_at_length
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
 from rlhf.metrics.summary import Metrics
@@ -20,6 +19,7 @@ from rlhf.models.trainable_weights import default_learning_rate
 from rlhf.optim.gradient_accumulation import MicroBatches
 from rlhf.runtime import memory, sharding
 from rlhf.runtime.processes import Runtime
+from rlhf.utils.row_splitting import balanced_shares, micro_batches, split_at_length
 
 
 class PassUnit(NamedTuple):

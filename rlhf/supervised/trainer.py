@@ -60,6 +60,7 @@ class SupervisedTrainer:
 
     def _loop(self) -> Loop:
         session = self.session
+        session.start()
         if self._steps_done is None:
             self._conclude_and_evaluate(session.iteration)
         for iteration in session.iterations():
@@ -70,9 +71,10 @@ class SupervisedTrainer:
             self._conclude_and_evaluate(iteration)
             self._steps_done = None
             metrics = session.finish_iteration()
+            self._conclude_and_evaluate(iteration)  # a callback may have made it the last just now
             session.save_if_due()
             yield metrics
-        self._conclude_and_evaluate(session.iteration)  # a callback may have stopped the run just now
+        self._conclude_and_evaluate(session.iteration)  # and so may one of the checkpoint's events
         session.save_if_due()
         if not any(line.get("grad_norm") is not None for line in session.logger.read("metrics.jsonl")):
             raise TrainingError("No gradient was finite, so no model was saved. Try precision 'fp32'.")
@@ -110,16 +112,21 @@ class SupervisedTrainer:
     def _conclude_and_evaluate(self, iteration: int) -> None:
         """Each of the two happens only if it is due, and has not happened at this iteration yet."""
         session = self.session
-        if session.is_last(iteration) and self._concluded != iteration:
-            session.record(Record(self.task.conclude(self.examples)))
+        concludes = session.is_last(iteration) and self._concluded != iteration
+        if concludes:
+            conclusion = self.task.conclude(self.examples)
             self._concluded = iteration
+            if iteration > session.iteration:
+                session.record(Record(conclusion))
+            elif conclusion:  # the iteration's own line has been written
+                session.logger.write(iteration, conclusion, [])
         every = self.config.evaluation.every
         if every is None:
             ends_an_epoch = iteration * self.batch_size % len(self.examples) < self.batch_size
             is_due = ends_an_epoch or session.is_last(iteration)
         else:
             is_due = session.is_due(every, iteration)
-        if is_due and session.last_evaluation != iteration:
+        if is_due and (concludes or session.last_evaluation != iteration):
             with session.callbacks.starting("on_evaluation_start", iteration):
                 metrics = self._evaluate(iteration)
             session.record_evaluation(iteration, Record(metrics))

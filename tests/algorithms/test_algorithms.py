@@ -16,7 +16,7 @@ from rlhf.algorithms.kl import KLController, entropy, estimated_kl, kl_and_entro
 from rlhf.algorithms.losses import clipped_policy_loss, clipped_value_loss, importance_ratio
 from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.statistics import explained_variance, masked_mean, masked_sum, masked_variance, whiten
-from rlhf.batch import Batch, micro_batches
+from rlhf.batch import Batch
 from rlhf.config.algorithm import KLSettings
 from rlhf.config.rewards import RewardSettings
 from rlhf.config.training import LearnerSettings
@@ -25,6 +25,7 @@ from rlhf.models.critic import Moments
 from rlhf.optim.optimizer import lr_factor
 from rlhf.rewards.shaping import assign_rewards
 from rlhf.rl.algorithm_choice import chosen
+from rlhf.utils.row_splitting import micro_batches
 
 T = torch.tensor
 

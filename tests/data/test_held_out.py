@@ -47,7 +47,7 @@ def test_pitfall_22_no_prompt_that_an_earlier_run_could_train_on_is_held_out_lat
     def sides(command, rows, seed):
         if command == "train":
             inputs = read_inputs(rlhf.Config(model=model_folder, prompts=rows, reward=len, seed=seed))
-            return inputs.env.prompts, inputs.stage.plan.envs[""].prompts
+            return inputs.env.prompts, inputs.evaluation.plan.envs[""].prompts
         kind, name = (SftConfig, "data") if command == "sft" else (RewardConfig, "preferences")
         return read_data(kind(model=model_folder, seed=seed, **{name: rows}))[1:3]
 

@@ -114,7 +114,7 @@ def test_a_killed_parallel_run_resumes_to_the_blocking_result_and_no_worker_outl
             assert time.monotonic() < deadline
             time.sleep(0.1)
     assert any(line["iteration"] == 4 and "eval/own" in line for line in tiny.read_lines("run/metrics.jsonl"))
-    tiny.train(**settings(model_folder, "run", parallel=True))
+    tiny.train(**settings(model_folder, "run", parallel=True, evaluators=stuck_once))
     assert by_iteration("run") == by_iteration(blocking)
 
 
@@ -206,3 +206,15 @@ def test_an_object_that_cannot_be_copied_to_a_worker_is_named():
 
     with pytest.raises(rlhf.UsageError, match="guarded cannot be copied to an evaluation worker"):
         tiny.trainer(reward=guarded, evaluation={"parallel": True})
+
+
+def test_no_worker_outlives_a_run_whose_first_callback_fails(model_folder):
+    class Failing(rlhf.Callback):
+        def on_run_start(self, run):
+            raise KeyError("planted")
+
+    run = tiny.trainer(model=model_folder, evaluation={"parallel": True}, callbacks=Failing)
+    assert workers()
+    with pytest.raises(KeyError, match="planted"):
+        run.run()
+    assert not workers()

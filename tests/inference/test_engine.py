@@ -1,6 +1,7 @@
 """The engine seam: the conformance suite, and training with an engine that gives only tokens and log-probs."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -85,11 +86,17 @@ FAULTS = {
     "a stop string ends it": changing_requests(lambda request: replace(request, stop_strings=())),
     "max_tokens is the limit": changing_requests(lambda request: replace(request, max_tokens=13)),
     "not aborted": NeverAborts,
+    "only once": type("Twice", (StockEngine,), {"step": lambda self: StockEngine.step(self) * 2}),
+    "every request completes": type("Losing", (StockEngine,), {"step": lambda self: []}),
+    "returns a list": type("Silent", (StockEngine,), {"step": lambda self: None}),
+    "lists of one length": changing_completions(lambda completion: replace(completion, log_probs=None)),
+    "finish_reason is": changing_completions(lambda completion: replace(completion, finish_reason="stop")),
 }
 
 
 @pytest.mark.parametrize("rule", FAULTS)
-def test_the_suite_names_the_rule_that_a_faulty_engine_breaks(llama, rule):
+def test_the_suite_names_the_rule_that_a_faulty_engine_breaks(llama, rule, monkeypatch):
+    monkeypatch.setattr("rlhf.inference.conformance.SECONDS_TO_COMPLETE", 0)
     with pytest.raises(rlhf.UsageError, match=rule):
         rlhf.check_engine(FAULTS[rule](llama), tf.AutoModelForCausalLM.from_pretrained(llama), tiny.tokenizer())
 
@@ -164,6 +171,25 @@ def test_an_engine_that_fails_to_take_weights_loses_no_work(llama):
     resumed = tiny.train(**settings, engine=StockEngine(llama), output="run")
     assert tiny.outcome("run") == tiny.outcome(tiny.train(**settings, engine=StockEngine(llama)).output)
     assert resumed.stopped is None
+
+
+def test_an_engine_that_fails_to_wake_loses_no_work_and_is_closed(llama):
+    engine, closed = StockEngine(llama), []
+    engine.awake = lambda: nullcontext(1 / (2 - engine.version))
+    engine.close = lambda: closed.append(True)
+    with pytest.raises(ZeroDivisionError):
+        tiny.train(model=llama, engine=engine, output="run", iterations=3)
+    assert closed == [True] and tiny.trainer(model=llama, output="run", iterations=3).iteration == 2
+    with pytest.raises(rlhf.UsageError, match="An earlier run has closed this engine"):
+        tiny.train(model=llama, engine=engine)
+
+
+def test_an_engine_that_fails_to_close_loses_no_model(llama):
+    engine = StockEngine(llama)
+    engine.close = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        tiny.train(model=llama, engine=engine, output="run", checkpoint={"every": 0})
+    assert Path("run/model/model.safetensors").exists()
 
 
 def test_an_engine_that_reads_stop_strings_otherwise_changes_no_ending(llama):

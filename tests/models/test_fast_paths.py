@@ -8,13 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.batch import Batch, packed_batches
+from rlhf.batch import Batch
 from rlhf.episode import Episode, EpisodeId
 from rlhf.inference.decoders import PackedDecoder
 from rlhf.inference.kv_cache import ROOM
 from rlhf.models import centred_head, log_probs, model_utils
 from rlhf.models.packing import Packing
 from rlhf.runtime import matmul
+from rlhf.utils.row_splitting import packed_batches
 from tests import tiny
 
 TUNINGS = {"all": {}, "top": {"top_layers": 1}, "lora": {"lora": {"rank": 2}}}

@@ -16,6 +16,7 @@ from rlhf.models import lora, model_utils, pretrained
 from rlhf.supervised.trainer import SupervisedTrainer
 from tests import tiny
 from tests.models.test_policy import adapted
+from tests.old_formats import as_version_1
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 BARE_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -67,6 +68,7 @@ def test_a_run_that_has_begun_resumes_and_exports_with_the_settings_that_it_had(
         unchecked.setattr(lora, "refuse_idle_entries", lambda *_: None)
         unchecked.setattr(lora, "_expert_targets", lambda *_: [])
         trained = tiny.sft(folder, **settings).model
+    as_version_1("run")
     export(Path("run"), Path("merged"), None, True, {})
     merged = tf.AutoModelForCausalLM.from_pretrained("merged")
     torch.testing.assert_close(tiny.logits(merged), tiny.logits(trained), atol=1e-3, rtol=0)

@@ -1,10 +1,13 @@
 """The supervised trainers have the same callbacks as `rlhf train`, since one session runs them all."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers as tf
 
 import rlhf
+from rlhf.cli import main
 from tests import labelled, tiny
 
 
@@ -67,5 +70,8 @@ def test_a_reward_model_that_a_callback_stops_is_centred_evaluated_and_stays_sto
     with torch.no_grad():
         scores = [float(model(**tokenizer(*text, return_tensors="pt")).logits) for text in texts]
     assert abs(sum(scores) / len(scores)) < 1e-4 < max(scores)
+    assert [line["iteration"] for line in result.metrics if "offset" in line] == [2]
+    main(["export", "run", "--output", "exported"])
+    assert Path("exported/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
     before = tiny.outcome("run")
     assert labelled.train("train-reward", encoder, **settings).stopped == "enough" and tiny.outcome("run") == before
