@@ -13,7 +13,7 @@ from rlhf.config.env import FormatSettings
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import read_prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.supervised.demonstrations import encode_all
+from rlhf.supervised.demonstrations import encode_demonstrations
 
 TOKENIZER = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 REPEATS = 5
@@ -26,7 +26,7 @@ def conversation(exchanges, words):
 
 def for_sft(messages):
     rows = read_prompts([{"messages": messages}], split=Labels().demonstration)
-    encode_all(rows, "completion", PromptEncoder(TOKENIZER, FormatSettings()), None, "data")
+    encode_demonstrations(rows, "completion", PromptEncoder(TOKENIZER, FormatSettings()), None, "data")
 
 
 def cut(messages):

@@ -9,7 +9,7 @@ from rlhf.config.env import FormatSettings
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import read_prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.supervised.demonstrations import encode_all
+from rlhf.supervised.demonstrations import encode_demonstrations
 from tests import tiny
 
 FOLDER = Path(trl.origin).with_name("chat_templates") if (trl := find_spec("trl")) else Path("TRL is not installed")
@@ -30,7 +30,7 @@ def texts(its_tokenizer, row, limit=None, **settings):
     """The texts that `sft` trains on, each as its runs of tokens: (text, whether it is in the loss)."""
     rows = read_prompts([row], split=Labels().demonstration)
     encoder = PromptEncoder(its_tokenizer, FormatSettings(**settings))
-    (example,) = encode_all(rows, "completion", encoder, limit, "data")
+    (example,) = encode_demonstrations(rows, "completion", encoder, limit, "data")
     return [runs(its_tokenizer, text.tokens, text.is_action) for text in example.texts]
 
 

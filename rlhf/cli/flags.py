@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rlhf.config.base import Settings
-from rlhf.config.tree import BRANCHES, ENTRIES, LONE_ENTRIES, Config, Tree, dotted, explain, merged, unknown_setting
+from rlhf.config.tree import ENTRIES, GROUPS, SINGLE_ENTRIES, Config, Tree, dotted, explain, merged, unknown_setting
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.storage.own_runs import is_own
@@ -24,7 +24,7 @@ SettingsClass = TypeVar("SettingsClass", bound=Settings)
 # The flags of these settings also take JSON. Any other flag's value is its text, whatever that looks like.
 STRUCTURED = {
     *ENTRIES,
-    *LONE_ENTRIES,
+    *SINGLE_ENTRIES,
     *("stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"),
     *("reducers", "evaluation.devices", "evaluation.by"),
 }
@@ -97,7 +97,7 @@ def read(
             parser.error(f"Unexpected argument '{unknown[0]}'. Give several values as one JSON list")
         name = flag[2:].partition("=")[0]
         leaves = [leaf for leaf in fields if leaf.startswith(f"{name}.")]
-        if name in BRANCHES and leaves:
+        if name in GROUPS and leaves:
             raise UsageError(f"'{name}' is a group. Set one of {leaves}.")
         raise UsageError(unknown_setting(name, parser.prog, fields))
     flag_names = [argument.partition("=")[0] for argument in arguments]

@@ -70,7 +70,7 @@ def load_comparison(
         state.restore(hooks.connectors, model.saved_note("connectors", "{}"))
         setup = EvaluationSetup(config, hooks, held_out, trains=False)
         if "chat_template_kwargs" in settings:
-            PromptEncoder(setup.source.tokenizer, config).refuse_idle_options()
+            PromptEncoder(setup.source.tokenizer, config).refuse_unused_options()
         for name in TurnSettings.model_fields:
             if settings.get(name) and not config.has_turns:
                 raise UsageError(f"{name} would have no effect without an environment or tools. Remove it.")

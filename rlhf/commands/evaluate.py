@@ -21,7 +21,7 @@ from rlhf.session.health import HealthMonitor
 from rlhf.session.run_folder import fresh_output, json_lines
 from rlhf.session.run_logger import SHOWN
 from rlhf.session.samples import sample_of
-from rlhf.session.truncation import cut_messages, cut_value
+from rlhf.session.truncation import truncate_messages, truncate_value
 from rlhf.storage import disk
 
 log = logging.getLogger(__name__)
@@ -108,11 +108,11 @@ def _result_rows(measurements: Mapping[str, Measurement], baseline_scores: RowSc
         for trial in measurement.trials:
             set_name, prompt, episode, _ = trial
             if trial.row not in rows:
-                cut: Any = cut_value if isinstance(prompt.content, str) else cut_messages
+                cut: Any = truncate_value if isinstance(prompt.content, str) else truncate_messages
                 rows[trial.row] = ({"held_out": set_name} if set_name else {}) | {
                     "row": episode.prompt_index,
                     "prompt": cut(prompt.content, LONGEST_TEXT),
-                    "columns": {name: cut_value(value, LONGEST_TEXT) for name, value in prompt.columns.items()},
+                    "columns": {name: truncate_value(value, LONGEST_TEXT) for name, value in prompt.columns.items()},
                 }
             episodes_by_row[trial.row].append(episode)
         for key, episodes in episodes_by_row.items():

@@ -91,13 +91,13 @@ def refuse_to_overwrite(output: Path) -> None:
 def run_folder_of(path: Path) -> tuple[RunFolder, bool]:
     """The run folder that `path` would be, or be a checkpoint of, and whether it is a checkpoint."""
     resolved = path.resolve()
-    is_checkpoint = resolved in checkpoint_format.saved(resolved.parent)
+    is_checkpoint = resolved in checkpoint_format.list_checkpoints(resolved.parent)
     return RunFolder(resolved.parents[1] if is_checkpoint else path, {}, {}), is_checkpoint
 
 
 def _find_checkpoint(path: Path, which: str | None) -> tuple[RunFolder, Path]:
     folder, is_checkpoint = run_folder_of(path)
-    checkpoints = checkpoint_format.saved(folder.checkpoints)
+    checkpoints = checkpoint_format.list_checkpoints(folder.checkpoints)
     if not is_run_folder(folder.path) or not checkpoints:
         raise UsageError(
             f"'{path}' is neither a run folder with a checkpoint, nor a checkpoint in one. Check the path."
@@ -135,7 +135,7 @@ def _checkpoint_scores(folder: RunFolder, newest: Path) -> CheckpointScores:
     if pending := state.get("evaluation", {}).get("pending"):
         for line in records(folder.path / "metrics.jsonl"):
             if line and line["iteration"] == pending and "eval/reward/mean" in line:
-                scores.note(pending, held_out_reward(line))
+                scores.record(pending, held_out_reward(line))
     return scores
 
 

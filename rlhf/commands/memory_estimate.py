@@ -21,11 +21,11 @@ from rlhf.models import model_utils, pretrained
 from rlhf.models.fused_lora import is_linear
 from rlhf.models.loading import ModelSource, language_model_class, loaded_dtype
 from rlhf.models.log_probs import CHUNK_ELEMENTS
-from rlhf.models.placement import kept_dtype
+from rlhf.models.placement import storage_dtype
 from rlhf.models.reference import Storage
 from rlhf.models.trainable_weights import check_tuning, set_trainable_weights, skeleton_with_adapter
 from rlhf.optim.gradient_accumulation import fits_whole_gradient
-from rlhf.rewards.checkpoint import reward_config
+from rlhf.rewards.model_loading import reward_config
 from rlhf.rewards.specs import model_names
 from rlhf.rl.algorithm_choice import reference_storage
 from rlhf.rl.setup import critic_model
@@ -101,7 +101,7 @@ class ModelBytes:
         gathered_blocks = 0
         for weight in set(model.parameters()) - in_4bit - {unused}:
             count = weight.numel()
-            stored = count * kept_dtype(weight, model_utils.has_adapter(model), dtype).itemsize
+            stored = count * storage_dtype(weight, model_utils.has_adapter(model), dtype).itemsize
             is_block_matrix = weight in in_blocks and sharding.can_shard(weight)
             gathered = count * dtype.itemsize if is_block_matrix else stored
             autocast = gathered if gathered < stored and not layout.sharded else 0
@@ -129,7 +129,7 @@ class ModelBytes:
         else:
             saved = trained_depth * saved_per_block
             self.autocast_for_backward = autocast_all * trained_depth // depth
-        self.activations_per_token = saved + footprint.in_passing
+        self.activations_per_token = saved + footprint.temporary_activations
 
         # FSDP gathers the whole model for inference. For an update it gathers the root and two blocks at a time.
         self.gathered = gathered_root + gathered_blocks if layout.sharded else 0
@@ -238,7 +238,7 @@ def _one_process(
     stages = {
         "sample": for_inference + policy.inference_weights + concurrent * per_sequence,
         "reward": reward_stage + sampler_outputs,
-        "reference": for_inference + work.inference_tokens * footprint.in_passing + logit_chunk,
+        "reference": for_inference + work.inference_tokens * footprint.temporary_activations + logit_chunk,
     }
     if storage == "disk":
         stages["reference"] += policy.reference / shards
@@ -303,7 +303,7 @@ def _reward_models(config: Config, work: Workload, layout: Layout) -> tuple[floa
         )
         size = sum(weight.nbytes for weight in model.parameters())
         footprint = MemoryFootprint.of(model, layout.dtype)
-        activations = max(activations, work.inference_tokens * footprint.in_passing)
+        activations = max(activations, work.inference_tokens * footprint.temporary_activations)
         if device == "offload" and layout.device != "cpu":  # one block is on the device at a time
             in_blocks = sum(weight.nbytes for weight in model_utils.weights_in_blocks(model))
             loaded += size - in_blocks + in_blocks / footprint.depth

@@ -181,7 +181,8 @@ def _is_damaged(folder: RunFolder) -> bool:
     model = folder.model
     if damage := model_folder.damage(model):
         iterations = [
-            checkpoint_format.Position.of(path).iteration for path in checkpoint_format.saved(folder.checkpoints)
+            checkpoint_format.Position.of(path).iteration
+            for path in checkpoint_format.list_checkpoints(folder.checkpoints)
         ]
         if not iterations or model_iteration(model) not in (None, iterations[-1]):
             raise UsageError(f"{model} is damaged ({damage}), and has no checkpoint. Restore a copy of it.")

@@ -39,7 +39,7 @@ class Tree(Settings):
         flat = dotted(dict(self))
         specs = [(name, entry.spec) for name in ENTRIES for entry in flat.get(name, ())]
         specs += [(name, flat[name]) for name in ("model", "tokenizer")]
-        specs += [(name, flat[name].spec) for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)]
+        specs += [(name, flat[name].spec) for name in SINGLE_ENTRIES if isinstance(flat.get(name), HookEntry)]
         specs += [("reducers", spec) for spec in flat.get("reducers", {}).values()]
         if lost := [f"{name} {spec}" for name, spec in specs if is_description(spec)]:
             raise ValueError(
@@ -103,8 +103,8 @@ ENTRIES: dict[str, type[BaseModel]] = {
     "evaluation.judges": RewardEntry,
     **dict.fromkeys(("evaluation.evaluators", "connectors", "callbacks", "report_to", "tools"), HookEntry),
 }
-LONE_ENTRIES = ("algorithm", "environment", "engine")
-BRANCHES = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}  # the groups, such as `kl`
+SINGLE_ENTRIES = ("algorithm", "environment", "engine")
+GROUPS = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}  # the groups, such as `kl`
 
 
 def settings_with_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,7 +112,7 @@ def settings_with_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
     flat = dotted(settings)
     entries = {
         name: [dict(entry) if isinstance(entry, BaseModel) else entry for entry in as_list(flat[name])]
-        for name in (*ENTRIES, *LONE_ENTRIES)
+        for name in (*ENTRIES, *SINGLE_ENTRIES)
         if name in flat
     }
     return entries | {"chat_template_kwargs": flat.get("chat_template_kwargs")}
@@ -123,7 +123,7 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for name, value in (item for layer in layers for item in dotted(layer).items()):
         branch, dot, leaf = name.partition(".")
-        if dot and branch in BRANCHES and isinstance(tree.setdefault(branch, {}), dict):
+        if dot and branch in GROUPS and isinstance(tree.setdefault(branch, {}), dict):
             tree[branch][leaf] = value
         else:
             tree[name] = value
@@ -134,7 +134,7 @@ def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Flattens the groups, so that `{"kl": {"coef": 1}}` becomes `{"kl.coef": 1}`."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        if name in BRANCHES and (value is None or isinstance(value, Mapping | BaseModel)):
+        if name in GROUPS and (value is None or isinstance(value, Mapping | BaseModel)):
             flat |= {f"{name}.{leaf}": inner for leaf, inner in dict(value or {}).items()}
         else:
             flat[str(name)] = value
@@ -165,7 +165,7 @@ def explain(error: ValidationError, tree: type[Tree] = Config) -> str:
     """Describes the first validation error. A misspelt name comes first, since it also makes the right one missing."""
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     path = [str(part) for part in problem["loc"]]
-    name = ".".join(path[: 2 if path[:1] and path[0] in BRANCHES else 1])
+    name = ".".join(path[: 2 if path[:1] and path[0] in GROUPS else 1])
     inside = path[name.count(".") + 1 :]  # in a list of entries, the index and then the key
     if name in ENTRIES and len(inside) > 1:
         entry = f"{name}[{inside[0]}]"
@@ -179,7 +179,7 @@ def explain(error: ValidationError, tree: type[Tree] = Config) -> str:
         if key == "spec":
             return f"The reward {problem['input']!r:.60} is neither a callable nor a spec. Give one of those."
         name = f"{entry}.{key}"
-    if name in LONE_ENTRIES and len(path) > 1:
+    if name in SINGLE_ENTRIES and len(path) > 1:
         return f"'{name}' is a spec, or a mapping of 'spec' and 'kwargs'. Its '{path[1]}' is wrong: {problem['msg']}."
     match problem["type"]:
         case "extra_forbidden":

@@ -35,7 +35,7 @@ class PromptEncoder:
         """Only for a tokenizer with a chat template."""
         return Renderer(self.tokenizer, self.settings.chat_template_kwargs)
 
-    def refuse_idle_options(self) -> None:
+    def refuse_unused_options(self) -> None:
         options = self.settings.chat_template_kwargs
         if self.chat and (cause := self.renderer.unused_option(options)):
             raise UsageError(f"chat_template_kwargs would have no effect: {cause} Remove it.")

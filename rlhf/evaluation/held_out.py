@@ -40,9 +40,9 @@ def held_out_fingerprint(held_out: HeldOut) -> str:
     return " ".join(f"{name} {prompts.digest()}".strip() for name, prompts in held_out.items())
 
 
-def warn_of_overlap(training: Prompts, held_out: HeldOut, says_so: bool = True, by_columns: bool = False) -> int:
+def warn_of_overlap(training: Prompts, held_out: HeldOut, warn: bool = True, by_columns: bool = False) -> int:
     shared = overlap(training, held_out, by_columns)
-    if shared and says_so:
+    if shared and warn:
         log.warning(
             f"{len(shared)} of {sum(map(len, held_out.values()))} held-out prompts are also trained on, so the "
             f"evaluation may flatter the model. The first is {shared[0].origin}."

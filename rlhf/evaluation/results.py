@@ -11,7 +11,7 @@ from rlhf.metrics.changes import EPISODES, EVALUATORS, JUDGES, MARK, PASS_SCORE,
 from rlhf.metrics.summary import prefixed
 from rlhf.redaction import masked
 from rlhf.session.fingerprints import entry_digest
-from rlhf.session.reward_edits import what_changes
+from rlhf.session.reward_edits import affected_metrics
 from rlhf.session.run_logger import Record
 from rlhf.session.samples import samples_of
 from rlhf.session.session import RunSession
@@ -58,7 +58,7 @@ class EvaluationResults:
         """
         session = self.session
         done, steps = session.position
-        affected = {name: what_changes(name, reward_names) for name in edited}
+        affected = {name: affected_metrics(name, reward_names) for name in edited}
         by_edits = list(dict.fromkeys(what for metrics in affected.values() for what in metrics))
         changes = [*by_edits, *self._changed_settings]
         if session.last_evaluation >= 0:

@@ -19,7 +19,7 @@ from rlhf.evaluation.plan import HasTime, Measurement
 from rlhf.evaluation.results import EvaluationResults
 from rlhf.evaluation.runner import EvaluationRunner
 from rlhf.evaluation.setup import EvaluationSetup
-from rlhf.evaluation.worker_process import EvaluationWorkers
+from rlhf.evaluation.workers import EvaluationWorkers
 from rlhf.hooks import state
 from rlhf.session.session import RunSession
 from rlhf.storage import checkpoint_format
@@ -161,7 +161,7 @@ class EvaluationScheduler:
     def _start_workers(self, iteration: int, snapshot: Path | None, has_time: HasTime | None) -> None:
         self._future = Future()  # on the other ranks, this only marks that an evaluation is running
         if self.workers:
-            pool = self.workers.workers()
+            pool = self.workers.pool()
             self._future = in_background(partial(pool.measure, self.setup.plan, snapshot, iteration, has_time))
 
     def _result_of_workers(self, wait: bool) -> Measurement | None:

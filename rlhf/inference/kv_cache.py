@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-ROOM = 32  # tokens by which the buffers grow at a time
+GROWTH_TOKENS = 32  # tokens by which the buffers grow at a time
 
 
 class KVCacheLayer(DynamicLayer):
@@ -33,7 +33,9 @@ class KVCacheLayer(DynamicLayer):
         buffers = self._buffers
         end = start + key_states.shape[2]
         if end > buffers[0].shape[2]:
-            buffers = [F.pad(buffer, (0, 0, 0, end - buffers[0].shape[2] + ROOM)).contiguous() for buffer in buffers]
+            buffers = [
+                F.pad(buffer, (0, 0, 0, end - buffers[0].shape[2] + GROWTH_TOKENS)).contiguous() for buffer in buffers
+            ]
         for buffer, new in zip(buffers, (key_states, value_states), strict=True):
             buffer[:, :, start:end] = new
         self._set_buffers(buffers, end)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from rlhf.inference.kv_cache import ROOM
+from rlhf.inference.kv_cache import GROWTH_TOKENS
 from rlhf.models import model_utils
 
 
@@ -37,7 +37,7 @@ class MemoryFootprint:
         return cls(len(blocks) or 1, width, mlp_width, cache_width, config.vocab_size, compute.itemsize)
 
     @property
-    def in_passing(self) -> int:
+    def temporary_activations(self) -> int:
         """A token's temporary activations inside a block, in a forward pass without gradients."""
         return 4 * 4 * self.width + 2 * self.size * self.mlp_width
 
@@ -49,8 +49,8 @@ class MemoryFootprint:
     def sampling(self, rows: int, context: int, new_tokens: int) -> int:
         """Bytes to sample so many rows at once: their KV cache, their prefill, and one decode step's logits."""
         # One block's cache is copied to lengthen it. Rotary keys come out in fp32.
-        cache = (self.depth + 1) * self.cache_width * (self.size + 4) // 2 * (context + new_tokens + ROOM)
-        return rows * (cache + context * self.in_passing + 4 * 4 * self.vocabulary)
+        cache = (self.depth + 1) * self.cache_width * (self.size + 4) // 2 * (context + new_tokens + GROWTH_TOKENS)
+        return rows * (cache + context * self.temporary_activations + 4 * 4 * self.vocabulary)
 
     def distributions(self, tokens: int, budget: int) -> int:
         """Bytes in which a sampler with this budget keeps so many tokens' distributions, or 0 if they do not fit."""

@@ -21,7 +21,7 @@ from rlhf.inference.inference_weights import InferenceWeights
 from rlhf.inference.memory_footprint import MemoryFootprint
 from rlhf.inference.multi_turn_cache import KVCache, ResumingDecoder
 from rlhf.inference.stop_strings import ends_with_stop_string
-from rlhf.models.log_probs import chosen, distribution
+from rlhf.models.log_probs import distribution, gather_log_probs
 from rlhf.models.network import Head
 from rlhf.models.policy import Policy
 from rlhf.runtime.memory import GB
@@ -50,7 +50,7 @@ def sampler_budget(settings: PolicySettings, device_bytes: int) -> int:
     return int(settings.sampler_memory_gb * GB) if settings.sampler_memory_gb else device_bytes // 5
 
 
-def refuse_crossing(switch: int, prompt_lengths: Iterable[int], new_tokens: int) -> None:
+def refuse_crossing_longrope_switch(switch: int, prompt_lengths: Iterable[int], new_tokens: int) -> None:
     """No single forward pass has the log-probs of a completion that was sampled on both sides of LongRoPE's switch."""
     for length in prompt_lengths:
         if length <= switch < length + new_tokens:
@@ -84,7 +84,7 @@ class Sampler:
         rows = [_Row(request, kv_caches.get(request.id), request.generator()) for request in requests]
         max_tokens = requests[0].max_tokens
         if switch := self.network.longrope_switch:
-            refuse_crossing(switch, (len(request.tokens) for request in requests), max_tokens)
+            refuse_crossing_longrope_switch(switch, (len(request.tokens) for request in requests), max_tokens)
         distribution_bytes = 0
         if requests[0].wants_distributions:
             distribution_bytes = self.footprint.distributions(len(requests) * max_tokens, self.budget)
@@ -149,7 +149,7 @@ class Sampler:
                     hidden_states = decoder.decode(tokens)
                 log_probs = distribution(head, hidden_states, temperature or 1)
                 tokens = log_probs.argmax(-1) if noise is None else draw(log_probs, noise[:, step])
-                records.append((tokens, chosen(log_probs, tokens), hidden_states))
+                records.append((tokens, gather_log_probs(log_probs, tokens), hidden_states))
                 if keeps_distributions:
                     if not len(distributions):
                         distributions = log_probs.new_empty(max_tokens, *log_probs.shape)

@@ -2,7 +2,7 @@
 
 from rlhf.metrics.summary import Metrics
 
-FEWEST_EPISODES = 8  # with fewer, chance moves a share as far as real degradation does
+MIN_EPISODES = 8  # with fewer, chance moves a share as far as real degradation does
 # A metric, how far it must rise above its start, and what it is a share of.
 SYMPTOMS = (
     ("text/repetition", 0.2, "of a completion's trigrams are repeats"),
@@ -20,7 +20,7 @@ def degradation_warnings(first: Metrics, now: Metrics) -> dict[str, str]:
     """By metric, a warning for each way in which the text has degraded since `first`."""
     first_count = first.get("episodes") or 0
     count = now.get("episodes") or 0
-    if min(first_count, count) < FEWEST_EPISODES:
+    if min(first_count, count) < MIN_EPISODES:
         return {}
     symptoms = {}
     for key, rise, what in SYMPTOMS:

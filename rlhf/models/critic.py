@@ -14,7 +14,7 @@ from rlhf.errors import UsageError
 from rlhf.models import model_utils, pretrained
 from rlhf.models.loading import ModelSource, language_model_class
 from rlhf.models.network import Backbone
-from rlhf.models.trainable_weights import refuse_idle_settings, set_trainable_weights
+from rlhf.models.trainable_weights import refuse_ineffective_settings, set_trainable_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
@@ -113,7 +113,7 @@ def load_critic(
         fingerprint = model_utils.fingerprint(model)
         if hasattr(model, "score"):
             score = copy.deepcopy(model.score).float().requires_grad_(False)
-        refuse_idle_settings(model, settings, source.is_new_run)
+        refuse_ineffective_settings(model, settings, source.is_new_run)
         set_trainable_weights(model, settings, settings.seed)
     model = model_utils.unwrapped(model)
     for name, module in list(model.named_children()):

@@ -24,7 +24,7 @@ def _tempered(head: Head, hidden_states: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits / temperature
 
 
-def chosen(log_probs: Tensor, actions: Tensor) -> Tensor:
+def gather_log_probs(log_probs: Tensor, actions: Tensor) -> Tensor:
     """[N, V], [N] → [N]: the log-prob of each row's action."""
     return log_probs.gather(-1, actions[:, None]).squeeze(-1)
 
@@ -44,7 +44,7 @@ def action_log_probs(
             log_probs = _Chosen.apply(_tempered(head, hidden_states, temperature), actions)
             return torch.stack([log_probs, torch.zeros_like(log_probs)])
         log_probs = distribution(head, hidden_states, temperature)
-        return torch.stack([chosen(log_probs, actions), entropy(log_probs)])
+        return torch.stack([gather_log_probs(log_probs, actions), entropy(log_probs)])
 
     size = chunk_rows(network) if network.chunkable else len(hidden_states)
     is_frozen = network.chunkable and not trained_weights(network.output_layer)
@@ -76,13 +76,16 @@ def _with_eager_gradients(
 
 
 class _Chosen(torch.autograd.Function):
-    """`chosen` of the log-softmax of logits [N, V]. Its backward pass works in place, where torch's copies twice."""
+    """`gather_log_probs` of the log-softmax of logits [N, V].
+
+    Its backward pass works in place, where torch's copies twice.
+    """
 
     @staticmethod
     def forward(context: Any, logits: Tensor, actions: Tensor) -> Tensor:
         log_probs = logits.log_softmax(-1)
         context.save_for_backward(log_probs, actions)
-        return chosen(log_probs, actions)
+        return gather_log_probs(log_probs, actions)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:

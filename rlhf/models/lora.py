@@ -19,7 +19,7 @@ ALL_LINEAR = "all-linear"
 STACKED_LAYERS = {"gate_up_proj": [{"gate_proj", "up_proj"}, {"w1", "w3"}], "down_proj": [{"w2"}]}
 
 
-def refuse_idle_entries(model: Any, lora: LoraSettings) -> None:
+def refuse_ineffective_entries(model: Any, lora: LoraSettings) -> None:
     """Refuse a name that matches no layer. peft ignores it, as long as another name matches."""
     modules = _text_modules(model)
     for suffix in lora.modules_to_save or ():

@@ -10,7 +10,7 @@ from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
 
-def kept_dtype(weight: Tensor, under_adapter: bool, compute: torch.dtype) -> torch.dtype:
+def storage_dtype(weight: Tensor, under_adapter: bool, compute: torch.dtype) -> torch.dtype:
     """The dtype in which a weight is stored. Trained weights are fp32, so that small updates are not rounded away.
 
     Only a frozen base under an adapter stays in half precision. Any other model is saved whole, and stock transformers
@@ -26,7 +26,7 @@ def place(model: Any, runtime: Runtime) -> None:
 
     def move(part: nn.Module) -> None:
         for weight in part.parameters():
-            dtype = kept_dtype(weight, under_adapter, runtime.dtype)
+            dtype = storage_dtype(weight, under_adapter, runtime.dtype)
             if dtype != weight.dtype:
                 weight.data = weight.data.to(runtime.device, dtype)
         nn.Module.to(part, runtime.device)  # transformers' own `to` refuses some quantised models

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlhf.batch import Batch
 from rlhf.models import model_utils
-from rlhf.models.log_probs import chosen, distribution
+from rlhf.models.log_probs import distribution, gather_log_probs
 from rlhf.models.network import Head, Network
 from rlhf.models.patching import Patch, patched, weight_patches
 from rlhf.runtime import sharding
@@ -69,7 +69,7 @@ class ModelReference(Reference):
         for states, actions in zip(hidden_states.split(chunk_size), batch.actions.split(chunk_size), strict=True):
             with self.active():
                 log_probs = distribution(self._head, states, temperature)
-            yield ReferenceChunk(chosen(log_probs, actions), log_probs)
+            yield ReferenceChunk(gather_log_probs(log_probs, actions), log_probs)
 
 
 class InitialPolicy(ModelReference):

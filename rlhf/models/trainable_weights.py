@@ -16,10 +16,10 @@ def check_tuning(source: ModelSource) -> None:
     if not (settings.lora.rank or settings.top_layers or settings.gradient_checkpointing):
         return
     model = skeleton_with_adapter(source) if isinstance(source.given, str) else model_utils.unwrapped(source.given)
-    refuse_idle_settings(model, settings, source.is_new_run)
+    refuse_ineffective_settings(model, settings, source.is_new_run)
 
 
-def refuse_idle_settings(model: Any, settings: ModelSettings, is_new_run: bool) -> None:
+def refuse_ineffective_settings(model: Any, settings: ModelSettings, is_new_run: bool) -> None:
     """Refuse a setting that would do nothing. `model` has no adapter yet, unless it came with one."""
     depth = len(model_utils.blocks(model))
     for name in ("top_layers", "gradient_checkpointing"):
@@ -37,7 +37,7 @@ def refuse_idle_settings(model: Any, settings: ModelSettings, is_new_run: bool) 
                 f"as it is, so {idle[0]} would do nothing. Unset lora and top_layers, or merge the adapter first."
             )
     elif settings.lora.rank:
-        lora.refuse_idle_entries(model, settings.lora)
+        lora.refuse_ineffective_entries(model, settings.lora)
 
 
 def skeleton_with_adapter(source: ModelSource, dtype: torch.dtype = torch.float32) -> Any:

@@ -16,7 +16,7 @@ VALUE_HEAD_LR = 0.02
 STEPS_TO_DOUBLE_LOSS_SCALE = 200
 
 
-class Norms(NamedTuple):
+class GradNorms(NamedTuple):
     """The gradient norms before clipping. The policy's is None while only the critic is trained."""
 
     policy: float | None
@@ -66,7 +66,7 @@ class Optimizer:
         self.loss_scale = 1024.0 if self.scales_loss else 1.0
         self.steps_since_overflow = 0
 
-    def step(self, policy_lr: float | None) -> Norms | None:
+    def step(self, policy_lr: float | None) -> GradNorms | None:
         """Collective: reduce and clip the gradients, and update the weights. Without `policy_lr`, only the critic's.
 
         If the gradient is not finite, every rank skips the update and returns None.
@@ -86,7 +86,7 @@ class Optimizer:
             self.loss_scale *= 2 if finite else 0.25
         if not finite:
             return None
-        return Norms(None if policy_lr is None else norms[1], norms[0])
+        return GradNorms(None if policy_lr is None else norms[1], norms[0])
 
     @contextmanager
     def fresh_gradients(self) -> Iterator[None]:

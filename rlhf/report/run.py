@@ -14,7 +14,7 @@ from rlhf.errors import UsageError, brief
 from rlhf.metrics.changes import MARK, changed_after, changes_in
 from rlhf.metrics.regressions import PART, WEIGHT, without_prefix
 from rlhf.redaction import masked
-from rlhf.storage.run_files import CONFIG, LOGS, Record, command_of, model_iteration, records, without_keywords
+from rlhf.storage.run_files import CONFIG, LOGS, Record, command_of, model_iteration, records, without_kwargs
 from rlhf.storage.run_settings import checkpoint_settings, read_settings
 from rlhf.utils.yaml_files import read_yaml
 
@@ -104,7 +104,7 @@ def read(folder: Path, otherwise: State = "unfinished") -> StoredRun:
         lines.setdefault(line["iteration"], {}).update((key, value) for key, value in line.items() if is_number(value))
     state = "finished" if model_iteration(folder / "model") == max(lines, default=-1) else otherwise
     damaged = sum(log.count(None) for log in logs)
-    shown_settings = without_keywords(dotted(settings))
+    shown_settings = without_kwargs(dotted(settings))
     return StoredRun(
         folder.resolve().name, shown_settings, lines, samples, warnings, state, damaged, _fingerprints(folder)
     )

@@ -12,7 +12,7 @@ from rlhf.episode import Observation, Prompt
 from rlhf.errors import UsageError, suggestion
 from rlhf.models import pretrained
 from rlhf.rewards import model_input
-from rlhf.rewards.checkpoint import load_reward_tokenizer
+from rlhf.rewards.model_loading import load_reward_tokenizer
 from rlhf.rewards.weights import RewardWeights
 from rlhf.runtime.processes import Runtime
 from rlhf.utils.row_splitting import micro_batches

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rlhf.models import model_utils
-from rlhf.rewards.checkpoint import load_reward_model
+from rlhf.rewards.model_loading import load_reward_model
 from rlhf.runtime import hardware, sharding
 from rlhf.runtime.cpu_offload import CpuOffload
 from rlhf.runtime.processes import Runtime

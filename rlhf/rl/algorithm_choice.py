@@ -14,7 +14,7 @@ from rlhf.models.reference import Storage
 log = logging.getLogger(__name__)
 
 
-def chosen(config: Config) -> tuple[Algorithm, Config]:
+def build_algorithm(config: Config) -> tuple[Algorithm, Config]:
     """The algorithm, and the settings with its defaults filled in."""
     entry = config.algorithm
     settings = dotted(dict(config))

@@ -19,7 +19,7 @@ from rlhf.evaluation.held_out import (
     warn_of_overlap,
 )
 from rlhf.evaluation.setup import EvaluationSetup, Hooks, read_options
-from rlhf.rl.algorithm_choice import chosen
+from rlhf.rl.algorithm_choice import build_algorithm
 from rlhf.session.stored_data import StoredData
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Inputs:
 
 
 def read_inputs(config: Config) -> Inputs:
-    algorithm, config = chosen(config)
+    algorithm, config = build_algorithm(config)
     hooks = Hooks.of(config)
     options = read_options(config, hooks)
     stored = StoredData(config.output, (config.prompts, config.eval_prompts), config.prompt_column, options)
@@ -71,7 +71,7 @@ def data_fingerprints(training: Prompts, held_out: HeldOut) -> dict[str, str]:
 
 
 def _refuse_unused_settings(config: Config, env: ConnectedEnv) -> None:
-    PromptEncoder(env.tokenizer, config).refuse_idle_options()
+    PromptEncoder(env.tokenizer, config).refuse_unused_options()
     turn_settings = config.model_dump(include=set(TurnSettings.model_fields), exclude_defaults=True)
     if turn_settings and not config.has_turns:
         raise UsageError(f"{min(turn_settings)} would have no effect without an environment or tools. Remove it.")

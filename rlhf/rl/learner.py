@@ -21,7 +21,7 @@ from rlhf.config.tree import Config
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.optim.gradient_accumulation import GradientAccumulator
-from rlhf.optim.optimizer import Norms, Optimizer, lr_factor
+from rlhf.optim.optimizer import GradNorms, Optimizer, lr_factor
 from rlhf.runtime import memory
 from rlhf.utils.row_splitting import balanced_shares, grouped_shares
 from rlhf.utils.seeding import Stream, generator
@@ -36,7 +36,7 @@ class UpdateProgress:
 
     batch: Batch | None  # None if no episode is fit to train on
     measured: list[list[float]] = field(default_factory=list)  # for each minibatch, the metrics in MEASURED
-    steps: list[Norms | None] = field(default_factory=list)  # the gradient norms of each. None if it was skipped
+    steps: list[GradNorms | None] = field(default_factory=list)  # the gradient norms of each. None if it was skipped
 
     @property
     def stopped_early(self) -> bool:
@@ -203,5 +203,5 @@ class Learner:
         self.has_moved = state["has_moved"]
         if (update := state["update"]) is not None:
             batch = update["batch"] and Batch(*(update["batch"][item.name].clone() for item in fields(Batch)))
-            steps = [norms and Norms(*norms) for norms in update["steps"]]
+            steps = [norms and GradNorms(*norms) for norms in update["steps"]]
             self.progress = UpdateProgress(batch, update["measured"].tolist(), steps)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlhf.env.encoding import PromptEncoder
-from rlhf.inference.sampler import refuse_crossing
+from rlhf.inference.sampler import refuse_crossing_longrope_switch
 from rlhf.models import pretrained, stop_tokens
 from rlhf.models.policy import Policy
 from rlhf.rl.inputs import Inputs
@@ -16,7 +16,7 @@ def check_before_loading(inputs: Inputs) -> None:
         return
     if switch := pretrained.longrope_switch(source.config):
         for env in (inputs.env, *inputs.evaluation.plan.envs.values()):
-            refuse_crossing(switch, env.prompt_lengths(), env.max_new_tokens)
+            refuse_crossing_longrope_switch(switch, env.prompt_lengths(), env.max_new_tokens)
     if not isinstance(source.given, str):
         _check_stop_tokens(source.given, inputs)
 

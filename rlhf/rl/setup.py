@@ -8,7 +8,7 @@ from rlhf.config.engine import LOCAL
 from rlhf.config.tree import Config, dotted
 from rlhf.errors import UsageError
 from rlhf.evaluation.runner import EvaluationRunner
-from rlhf.evaluation.worker_process import EvaluationWorkers
+from rlhf.evaluation.workers import EvaluationWorkers
 from rlhf.hooks.loading import make
 from rlhf.inference.engine import Engine
 from rlhf.inference.local_engine import LocalEngine
@@ -89,7 +89,7 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
         engine = custom_engine or LocalEngine(policy, config)
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
         require_same_on_all_ranks(fingerprints, runtime)
-        runtime.gather(lambda: workers[0].workers().wait_until_ready() if workers else None)
+        runtime.gather(lambda: workers[0].pool().wait_until_ready() if workers else None)
         on_error.pop_all()
 
     reward_fingerprints = _reward_fingerprints(inputs, scorer, folder)
@@ -138,7 +138,7 @@ def _reward_fingerprints(inputs: Inputs, scorer: Scorer, folder: RunFolder) -> d
         folder.on_close.append(code.run_has_ended)
         kind = "the code or model" if name.startswith("reward[") else "the code"
         fingerprints[f"{kind} of {name}"] = code.digest
-    fingerprints = first_release.with_its_digests(fingerprints, config, inputs.stored.state)
+    fingerprints = first_release.with_first_release_digests(fingerprints, config, inputs.stored.state)
     return fingerprints | {"on_invalid_reward": config.on_invalid_reward}
 
 

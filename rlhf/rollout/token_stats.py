@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlhf.algorithms.kl import entropy, estimated_kl, kl_and_entropy
 from rlhf.episode import Episode, TokenStats
-from rlhf.models.log_probs import chosen, chunk_rows, distribution
+from rlhf.models.log_probs import chunk_rows, distribution, gather_log_probs
 from rlhf.models.network import Head
 from rlhf.models.reference import ReferenceChunk
 from rlhf.rollout.sampling import Sampled
@@ -47,7 +47,7 @@ def token_stats(
 
 def _compare(log_p: Tensor, actions: Tensor, reference: ReferenceChunk | None) -> Tensor:
     """[n, V], [n] → [2 or 4, n]: the log-probs, the entropies and, with a reference, its log-probs and the KLs."""
-    log_probs = chosen(log_p, actions)
+    log_probs = gather_log_probs(log_p, actions)
     if reference is None:
         return torch.stack([log_probs, entropy(log_p)])
     if reference.distributions is None:

@@ -14,7 +14,7 @@ class CheckpointScores:
     former: list[int] = field(default_factory=list)  # each was the best under an earlier reward
     lost: list[int] = field(default_factory=list)  # their scores are lost, so any may be the best
 
-    def note(self, iteration: int, value: float | None) -> None:
+    def record(self, iteration: int, value: float | None) -> None:
         """Records an evaluation's score, in place of any earlier one of this iteration."""
         self.by_iteration.pop(iteration, None)
         if iteration and value is not None:  # the untrained model has no checkpoint

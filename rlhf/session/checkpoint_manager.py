@@ -44,7 +44,7 @@ class CheckpointManager:
         self.pinned = self.path(Position(iteration)) if iteration else None
 
     def existing(self) -> list[Path]:
-        return self.runtime.on_main(lambda: checkpoint_format.saved(self.folder.checkpoints))
+        return self.runtime.on_main(lambda: checkpoint_format.list_checkpoints(self.folder.checkpoints))
 
     def save(self, position: Position, extra: State) -> None:
         self.scores.drop_deleted(self.existing(), position.iteration)
@@ -69,7 +69,7 @@ class CheckpointManager:
         """Delete all but the newest, the best and the pinned one."""
 
         def delete() -> None:
-            existing = checkpoint_format.saved(self.folder.checkpoints)
+            existing = checkpoint_format.list_checkpoints(self.folder.checkpoints)
             needed = [*self.scores.worth_keeping(existing), self.pinned]
             for path in existing[: -self.keep]:
                 if path not in needed:

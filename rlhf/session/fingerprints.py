@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rlhf.report.comparability import HELD_OUT, JUDGES, REWARD, START
 from rlhf.report.run import FINGERPRINTS
-from rlhf.session.reward_edits import what_changes
+from rlhf.session.reward_edits import affected_metrics
 from rlhf.session.run_folder import RunFolder
 from rlhf.storage import disk
 
@@ -28,7 +28,7 @@ def write_fingerprints(folder: RunFolder, identity: RunIdentity) -> None:
     rewards = settings.get("reward", [])
     code: dict[str, list[str]] = {REWARD: [], JUDGES: []}
     for name, fingerprint in sorted(identity.reward_fingerprints.items()):
-        if what_changes(name, [""] * len(rewards)) and "evaluators" not in name:
+        if affected_metrics(name, [""] * len(rewards)) and "evaluators" not in name:
             code[JUDGES if "judges" in name else REWARD].append(fingerprint)
     entries = [*rewards, *settings.get("tools", []), *filter(None, [settings.get("environment")])]
     held_out = [value for name, value in sorted(identity.fingerprints.items()) if name.startswith("held-out")]

@@ -33,7 +33,9 @@ def hold_out(prompts: Prompts, seed: int, by_columns: bool) -> tuple[Prompts, Pr
     return training, prompts.select(row for row, cluster in enumerate(cluster_of_row) if cluster in held_out)
 
 
-def with_its_digests(fingerprints: dict[str, str], config: Config, state: Mapping[str, Any]) -> dict[str, str]:
+def with_first_release_digests(
+    fingerprints: dict[str, str], config: Config, state: Mapping[str, Any]
+) -> dict[str, str]:
     """Where the checkpoint has a first-release digest, puts one that is computed the same way in `fingerprints`.
 
     `state` is empty if there is no checkpoint.

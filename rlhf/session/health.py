@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from rlhf.episode import Episode, Failure
 from rlhf.errors import TrainingError
-from rlhf.metrics.degradation import FEWEST_EPISODES, TEXT_METRICS, degradation_warnings
+from rlhf.metrics.degradation import MIN_EPISODES, TEXT_METRICS, degradation_warnings
 from rlhf.metrics.summary import Metrics
 from rlhf.rewards.shaping import RewardedEpisode, is_flat
 from rlhf.session.truncation import LONGEST_NOTICE, cut
@@ -78,7 +78,7 @@ class HealthMonitor:
 
     def observe_text(self, metrics: Metrics) -> None:
         """Checks a training iteration's metrics. A symptom of degeneration must last, since one batch may be odd."""
-        if not metrics["reward/invalid"] and (metrics["episodes"] or 0) >= FEWEST_EPISODES:
+        if not metrics["reward/invalid"] and (metrics["episodes"] or 0) >= MIN_EPISODES:
             for key, value in metrics.items():
                 if key.startswith("reward/part/") and value is None:
                     self._warn_once(

@@ -30,7 +30,7 @@ class Result:
     config: Any = field(default=None, repr=False)  # the settings, with every default resolved
 
 
-def result_of(config: FolderSettings, logger: RunLogger, model: Any, tokenizer: Any, stopped: str | None) -> Result:
+def build_result(config: FolderSettings, logger: RunLogger, model: Any, tokenizer: Any, stopped: str | None) -> Result:
     """Collective: reads the result back from the run's logs, and prints it on rank 0."""
     folder = logger.folder
     with logger.runtime.failing_together():

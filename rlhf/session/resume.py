@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def checkpoint_to_resume(folder: RunFolder, config: Tree) -> Path | None:
     """Returns the newest intact checkpoint, or None for a new run. Refuses to overwrite anything."""
     path = folder.path
-    checkpoints = checkpoint_format.saved(folder.checkpoints)
+    checkpoints = checkpoint_format.list_checkpoints(folder.checkpoints)
     resume = folder.settings["resume"]
     if folder.config.is_file() or is_run_folder(path):
         _refuse_to_overwrite(folder, resume, checkpoints)

@@ -17,7 +17,7 @@ def may_fix_a_reward(name: str) -> bool:
     return bool(re.search(r"reward|environment|tools|connectors", name))
 
 
-def what_changes(name: str, rewards: Sequence[str]) -> list[str]:
+def affected_metrics(name: str, rewards: Sequence[str]) -> list[str]:
     """The metrics that depend on this fingerprint, as `rlhf.metrics.changes` names them."""
     if re.search(r"algorithm|on_invalid_reward|callbacks|reducers", name):  # they score no held-out episode
         return []

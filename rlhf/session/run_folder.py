@@ -123,7 +123,7 @@ class RunFolder:
         return [name for name, text in self.data_files.items() if _content(self.path / name) != text.encode()]
 
     def _current_checkpoints(self) -> list[Path] | None:
-        checkpoints = checkpoint_format.saved(self.checkpoints)
+        checkpoints = checkpoint_format.list_checkpoints(self.checkpoints)
         return checkpoints if checkpoints or self.config.exists() else None
 
     def close(self) -> None:

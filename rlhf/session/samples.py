@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rlhf.episode import Episode, EpisodeId, Failure
 from rlhf.metrics.summary import finite, strict_json
 from rlhf.redaction import without_known_secrets
-from rlhf.session.truncation import LONGEST_NOTICE, cut, cut_messages
+from rlhf.session.truncation import LONGEST_NOTICE, cut, truncate_messages
 
 LOGGED = {"train": 4, "eval": 32}  # the first N valid episodes of a batch are logged, and the first N invalid ones
 MOST_TOKENS_IN_A_CHARACTER = 4
@@ -22,13 +22,13 @@ def sample_of(episode: Episode, limit: int = LONGEST_TEXT) -> Sample:
     """Returns an episode's record, truncated and without secrets: it also goes to trackers and the terminal."""
     prompt = episode.prompt
     sample: Sample = {
-        "prompt": cut(prompt, limit) if isinstance(prompt, str) else cut_messages(prompt, limit),
+        "prompt": cut(prompt, limit) if isinstance(prompt, str) else truncate_messages(prompt, limit),
         "completion": cut(episode.completion, limit),
     }
     if episode.raw_completion != episode.completion:
         sample["raw_completion"] = cut(episode.raw_completion, limit)
     if episode.messages:
-        sample["messages"] = strict_json(cut_messages(episode.messages + episode.dialogue.last_reply, limit))
+        sample["messages"] = strict_json(truncate_messages(episode.messages + episode.dialogue.last_reply, limit))
     sample["reward"] = episode.score
     if episode.parts:
         names = sorted(episode.parts, key=lambda name: "/" in name)  # each reward's score before its other metrics

@@ -26,7 +26,7 @@ from rlhf.session.early_stopping import EarlyStopping
 from rlhf.session.fingerprints import RunIdentity, write_fingerprints
 from rlhf.session.health import HealthMonitor, RewardFailing
 from rlhf.session.model_folder import write_model
-from rlhf.session.result import Result, result_of
+from rlhf.session.result import Result, build_result
 from rlhf.session.resume import refuse_another_run
 from rlhf.session.run_folder import RunFolder
 from rlhf.session.run_logger import Record, RunLogger
@@ -118,7 +118,7 @@ class RunSession:
                 pass
         stopped = self.early_stopping.reason if self.iteration < self.setup.iterations else None
         callbacks = self.setup.callbacks
-        return result_of(self.setup.config, self.logger, callbacks.model, callbacks.tokenizer, stopped)
+        return build_result(self.setup.config, self.logger, callbacks.model, callbacks.tokenizer, stopped)
 
     def drive(self, loop: Loop) -> Iterator[Metrics]:
         """Yield what the loop yields. The caller's own code runs in between, and there a signal acts as usual."""
@@ -184,7 +184,7 @@ class RunSession:
         line = self.callbacks.finish_line("on_evaluation_end", iteration, record.metrics)
         self.early_stopping.check_evaluation(iteration, line)
         is_supervised = command_of(self.folder.settings) != "train"
-        self.checkpoints.scores.note(iteration, selection_score(line, is_supervised))
+        self.checkpoints.scores.record(iteration, selection_score(line, is_supervised))
         self.last_evaluation = iteration
         if iteration > self.iteration:
             self.record(Record(line, record.samples))

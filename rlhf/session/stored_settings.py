@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf.config.hooks import HookEntry
 from rlhf.config.rewards import RewardEntry
-from rlhf.config.tree import ENTRIES, LONE_ENTRIES, Tree, dotted, merged
+from rlhf.config.tree import ENTRIES, SINGLE_ENTRIES, Tree, dotted, merged
 from rlhf.data.held_out import HeldOut, as_json_lines
 from rlhf.data.prompts import Prompts
 from rlhf.data.sources import is_list_of_sources, stored_source
@@ -49,7 +49,7 @@ def run_folder(config: Tree, data: Mapping[str, Prompts], held_out: HeldOut, tok
         return stored_entry(entry)
 
     flat |= {name: [stored(entry) for entry in flat[name]] for name in ENTRIES if name in flat}
-    flat |= {name: stored(flat[name]) for name in LONE_ENTRIES if isinstance(flat.get(name), HookEntry)}
+    flat |= {name: stored(flat[name]) for name in SINGLE_ENTRIES if isinstance(flat.get(name), HookEntry)}
     flat |= {name: stored_model(flat[name]) for name in ("model", "tokenizer")}
     if "reducers" in flat:
         flat["reducers"] = {name: specs.stored(reducer) for name, reducer in flat["reducers"].items()}

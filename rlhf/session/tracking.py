@@ -18,7 +18,7 @@ from rlhf.metrics.summary import Metrics
 from rlhf.runtime.trackers import Sample, Status, Tracker
 from rlhf.session.run_folder import RunFolder
 from rlhf.storage import disk
-from rlhf.storage.run_files import records, without_keywords
+from rlhf.storage.run_files import records, without_kwargs
 from rlhf.utils.yaml_files import read_yaml
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class BackgroundTracker:
         if self._run_id:
             note = {"id": self._run_id, "folder": _location_digest(self.folder.path)}
             self._try(disk.write_text, self._id_file, json.dumps(note))
-        self._try(self.tracker.configure, without_keywords(dotted(self.folder.settings)))
+        self._try(self.tracker.configure, without_kwargs(dotted(self.folder.settings)))
         if self._run_id != earlier_id:  # the tracker has begun a new run, so send it the lines from before the resume
             for line in filter(None, records(self.folder.path / "metrics.jsonl")):
                 is_earlier = first_iteration is None or line["iteration"] < first_iteration

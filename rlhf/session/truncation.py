@@ -20,13 +20,13 @@ def cut(text: str, limit: int) -> str:
     return f"{text[: limit // 2]}[… {len(text) - limit // 2 * 2:,} characters cut …]{text[-(limit // 2) :]}"
 
 
-def cut_value(value: Any, limit: int) -> Any:
+def truncate_value(value: Any, limit: int) -> Any:
     """Returns the value itself if it is short enough, and otherwise its truncated JSON."""
     text = value if isinstance(value, str) else _as_text(value)
     return value if len(text) <= limit else cut(text, limit)
 
 
-def cut_messages(messages: Sequence[Message], limit: int) -> list[Message]:
+def truncate_messages(messages: Sequence[Message], limit: int) -> list[Message]:
     """Truncates a conversation. The short messages stay whole, and the long ones share the room that is left."""
     kept = list(messages)
     if len(_as_text(kept)) <= limit:

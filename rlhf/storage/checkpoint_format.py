@@ -43,7 +43,7 @@ class Position(NamedTuple):
         return Position(state["position"]["iteration"], state["position"]["steps"])
 
 
-def saved(folder: Path) -> list[Path]:
+def list_checkpoints(folder: Path) -> list[Path]:
     """Returns the checkpoints in this folder, oldest first."""
     return sorted(path for path in folder.glob("*") if re.fullmatch(r"iteration-\d{8}(-step-\d{6})?", path.name))
 

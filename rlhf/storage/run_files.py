@@ -46,8 +46,8 @@ def records(log: Path) -> Iterator[Record | None]:
         yield record if isinstance(record, dict) and type(record.get("iteration")) is int else None
 
 
-def without_keywords(value: Any) -> Any:
+def without_kwargs(value: Any) -> Any:
     """Removes every `kwargs` from settings that are passed on, since a reward's or a hook's may hold a secret."""
     if isinstance(value, Mapping):
-        return {key: without_keywords(inner) for key, inner in value.items() if key != "kwargs"}
-    return [without_keywords(item) for item in value] if isinstance(value, list) else value
+        return {key: without_kwargs(inner) for key, inner in value.items() if key != "kwargs"}
+    return [without_kwargs(item) for item in value] if isinstance(value, list) else value

@@ -33,7 +33,9 @@ class Demonstration(NamedTuple):
     origin: str
 
 
-def encode_all(rows: Prompts, column: str, encoder: PromptEncoder, limit: int | None, name: str) -> list[Demonstration]:
+def encode_demonstrations(
+    rows: Prompts, column: str, encoder: PromptEncoder, limit: int | None, name: str
+) -> list[Demonstration]:
     """Sequences are truncated to `limit` tokens. `column` holds the answers, and `name` is for messages."""
     examples = []
     truncated = 0

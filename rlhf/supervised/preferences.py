@@ -117,7 +117,7 @@ class Preferences(Task):
             self.tokenizer, FormatSettings(prompt_format="chat" if is_chat else "text", **template_settings)
         )
         if self.source.is_new_run:
-            encoder.refuse_idle_options()
+            encoder.refuse_unused_options()
         for row in rows:
             if is_chat:
                 row = replace(row, content=with_system_prompt(row.content, config.system_prompt))

@@ -16,7 +16,7 @@ from rlhf.models.loading import ModelSource, adapter_base, has_checkpoint
 from rlhf.models.lora import refuse_bypassed_entries
 from rlhf.models.network import fuse_activations
 from rlhf.models.placement import place
-from rlhf.models.trainable_weights import refuse_idle_settings, set_trainable_weights
+from rlhf.models.trainable_weights import refuse_ineffective_settings, set_trainable_weights
 from rlhf.optim.optimizer import load_trained_weight
 from rlhf.rewards import model_input
 from rlhf.runtime import sharding
@@ -34,7 +34,7 @@ def reward_source(config: RewardConfig, has_begun: bool = False) -> ModelSource:
         )
     source = ModelSource(config, has_begun=has_begun, auto_class=transformers.AutoModelForSequenceClassification)
     if not has_begun and (config.lora.rank or config.top_layers or config.gradient_checkpointing):
-        refuse_idle_settings(source.skeleton().base_model, config, source.is_new_run)
+        refuse_ineffective_settings(source.skeleton().base_model, config, source.is_new_run)
     switch = pretrained.longrope_switch(source.config)
     if source.is_new_run and switch and (config.max_length or 0) > switch:
         raise UsageError(

@@ -30,7 +30,7 @@ from rlhf.models.router_loss import RouterLoss
 from rlhf.models.trainable_weights import check_tuning, set_trainable_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
-from rlhf.supervised.demonstrations import Demonstration, encode_all
+from rlhf.supervised.demonstrations import Demonstration, encode_demonstrations
 from rlhf.supervised.task import PassUnit, Task
 
 
@@ -73,7 +73,7 @@ class Sft(Task):
         closing = self.encoder.closing_id()
         self.fingerprinted_stop_ids = [self.tokenizer.eos_token_id if closing is None else closing]
         if self.source.is_new_run:
-            self.encoder.refuse_idle_options()
+            self.encoder.refuse_unused_options()
         check_tuning(self.source)
 
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
@@ -81,8 +81,10 @@ class Sft(Task):
         source = self.source
         runtime = self.runtime
         limit = min(filter(None, [config.max_length, source.context_length]), default=None)
-        examples = encode_all(training, self.answer_column, self.encoder, limit, "data")
-        held_out_examples = encode_all(held_out, self.answer_column, self.encoder, limit, "the held-out data")
+        examples = encode_demonstrations(training, self.answer_column, self.encoder, limit, "data")
+        held_out_examples = encode_demonstrations(
+            held_out, self.answer_column, self.encoder, limit, "the held-out data"
+        )
         for example in examples + held_out_examples:
             for text in example.texts:
                 pretrained.refuse_unknown_tokens(text.tokens, self.tokenizer, source.vocabulary_size, example.origin)

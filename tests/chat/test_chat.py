@@ -132,7 +132,7 @@ def test_sentencepiece_adds_no_space_between_the_pieces_of_a_text():
         [{"messages": conversation("q<end>q", "a", "q", "b")}], split=published.Labels().demonstration
     )
     encoder = published.PromptEncoder(tokenizer, published.FormatSettings())
-    (text,) = published.encode_all(rows, "completion", encoder, None, "")[0].texts
+    (text,) = published.encode_demonstrations(rows, "completion", encoder, None, "")[0].texts
     assert tokenizer.decode(text.tokens.tolist()) == "user:q<end>q<end>assistant:a<end>user:q<end>assistant:b<end>"
 
 

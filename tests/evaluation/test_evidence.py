@@ -24,7 +24,7 @@ from rlhf.metrics.summary import summarise
 from rlhf.report import charts, comparability
 from rlhf.report.run import read
 from rlhf.report.verdict import verdict_of
-from rlhf.session.reward_edits import may_fix_a_reward, what_changes
+from rlhf.session.reward_edits import affected_metrics, may_fix_a_reward
 from rlhf.session.samples import samples_of
 from rlhf.storage import checkpoint_format
 from tests import tiny
@@ -44,7 +44,10 @@ def correct(prompts, trainer_state):
 
 
 def kept(run="run"):
-    return [checkpoint_format.Position.of(path).iteration for path in checkpoint_format.saved(Path(run, "checkpoints"))]
+    return [
+        checkpoint_format.Position.of(path).iteration
+        for path in checkpoint_format.list_checkpoints(Path(run, "checkpoints"))
+    ]
 
 
 def best(run="run"):
@@ -182,10 +185,10 @@ def test_an_edited_environment_or_judge_voids_only_what_it_scores():
     for name, left in (("the code of evaluation.judges[0]", {"reward"}), ("the code of environment", set())):
         history = EvaluationHistory()
         history.add(0, before, MetricNames(["r"], ["j"]))
-        for what in what_changes(name, ["r"]):
+        for what in affected_metrics(name, ["r"]):
             history.change(what, 0)
         assert {"reward", "judge/j"} & history.baseline.keys() == left
-    assert not what_changes("the code of algorithm", ["r"]) and not may_fix_a_reward("the code of algorithm")
+    assert not affected_metrics("the code of algorithm", ["r"]) and not may_fix_a_reward("the code of algorithm")
 
 
 def test_a_changed_evaluator_is_not_compared_with_the_old_one(model_folder):

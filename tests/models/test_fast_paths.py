@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rlhf.batch import Batch
 from rlhf.episode import Episode, EpisodeId
 from rlhf.inference.decoders import PackedDecoder
-from rlhf.inference.kv_cache import ROOM
+from rlhf.inference.kv_cache import GROWTH_TOKENS
 from rlhf.models import centred_head, log_probs, model_utils
 from rlhf.models.packing import Packing
 from rlhf.runtime import matmul
@@ -159,10 +159,10 @@ def test_the_kv_cache_grows_and_shrinks_in_place():
     assert run.rollouts.spec.engine.sampler.decoder is PackedDecoder
     decoder, rng, stores = PackedDecoder(policy.network), random.Random(0), []
     rows = [[5, 6, 7, 8, 9, 10], [5, 6], [11], [12, 13, 14]]
-    orders = {0: [0, 1, 1, 2, 3], 5: [4, 1, 2, 3], 9: [1, 0, 3], ROOM + 5: [0, 1]}
+    orders = {0: [0, 1, 1, 2, 3], 5: [4, 1, 2, 3], 9: [1, 0, 3], GROWTH_TOKENS + 5: [0, 1]}
     with torch.no_grad():
         decoder.prefill(rows)
-        for step in range(2 * ROOM):
+        for step in range(2 * GROWTH_TOKENS):
             if order := orders.get(step):
                 decoder.keep(torch.tensor(order))
             rows = [[*rows[row], rng.randrange(200)] for row in order or range(len(rows))]

@@ -65,7 +65,7 @@ def test_a_run_that_has_begun_resumes_and_exports_with_the_settings_that_it_had(
     folder = tiny.save("base", tiny.model("gpt_oss", **BARE_EXPERTS))
     settings = {"output": "run", "lora": {"rank": 2, "target_modules": [*SEVEN, "nope"]}}
     with monkeypatch.context() as unchecked:
-        unchecked.setattr(lora, "refuse_idle_entries", lambda *_: None)
+        unchecked.setattr(lora, "refuse_ineffective_entries", lambda *_: None)
         unchecked.setattr(lora, "_expert_targets", lambda *_: [])
         trained = tiny.sft(folder, **settings).model
     as_version_1("run")

@@ -98,7 +98,7 @@ def test_the_launchers_single_thread_gives_way_to_a_share_of_the_cores(monkeypat
 
 
 def saved():
-    return [checkpoint_format.Position.of(path) for path in checkpoint_format.saved(Path("run/checkpoints"))]
+    return [checkpoint_format.Position.of(path) for path in checkpoint_format.list_checkpoints(Path("run/checkpoints"))]
 
 
 # On two machines, no launcher ends the other's process for us.

@@ -61,9 +61,9 @@ class EvaluationWorkers(AbstractContextManager["EvaluationWorkers"]):
         build = partial(_WorkerHandler, _pickle_inputs(setup, training), self._threads, "LOCAL_RANK" in os.environ)
         self._builders = [partial(build, device) for device in devices]
         self._pool: WorkerPool | None = None
-        self.workers()
+        self.pool()
 
-    def workers(self) -> WorkerPool:
+    def pool(self) -> WorkerPool:
         """The running pool. One is started if there is none."""
         if self._pool is None:
             self._pool = WorkerPool([Worker(builder, self._threads) for builder in self._builders])
