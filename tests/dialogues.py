@@ -46,12 +46,12 @@ def replying(*steps, first=None):
     class Replying:
         def reset(self):
             self.steps = iter(steps)
-            self.heard = []
+            self.actions = []
             Replying.last = self
             return first
 
         def step(self, action):
-            self.heard.append(action)
+            self.actions.append(action)
             return next(self.steps)
 
     return Replying

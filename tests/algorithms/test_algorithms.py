@@ -24,7 +24,7 @@ from rlhf.episode import Episode, EpisodeId, Scores, TokenStats
 from rlhf.models.critic import Moments
 from rlhf.optim.optimizer import lr_factor
 from rlhf.rewards.shaping import assign_rewards
-from rlhf.rl.algorithm_choice import chosen
+from rlhf.rl.algorithm_choice import build_algorithm
 from rlhf.utils.row_splitting import micro_batches
 
 T = torch.tensor
@@ -44,7 +44,7 @@ def batch_of(*rows, value=0.0):
 
 def ppo(**settings):
     config = rlhf.Config(model="unused", prompts=[], reward=len, **{"whiten_advantages": False} | settings)
-    return Objective(chosen(config)[0])
+    return Objective(build_algorithm(config)[0])
 
 
 @pytest.mark.parametrize("pattern", ["00111", "0100101"], ids=["one turn", "tokens between actions"])

@@ -278,7 +278,7 @@ def test_markers_that_are_ordinary_text_are_taught_with_an_eos_and_never_scored(
     environment = dialogues.replying(dialogues.going("r"), dialogues.ending(1))
     settings = {"prompts": ["q"], "batch_size": 1, "stop": [], "max_new_tokens": 20, "template": CHATML}
     (episode,), _ = dialogues.rolled_out(["a<|im_end|>\n<eos>"] * 2, environment=environment, **settings)
-    assert environment.last.heard == ["a", "a"] and dialogues.text_of(episode).count("<|im_end|>") == 4
+    assert environment.last.actions == ["a", "a"] and dialogues.text_of(episode).count("<|im_end|>") == 4
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_metrics_page_defines_every_metric_and_no_other():
     assert {re.sub("(part|judge)/[^/]*", r"\1/NAME", key) for key in logged} == documented
 
 
-def test_so_does_the_page_of_the_supervised_trainers(model_folder):
+def test_the_supervised_page_defines_every_metric_of_its_trainers(model_folder):
     mixed = labelled.pairs() + labelled.thumbs()
     lines = labelled.train("train-reward", model_folder, eval_preferences=mixed).metrics
     lines += labelled.train("sft", model_folder).metrics
@@ -82,7 +82,7 @@ def test_the_hooks_and_the_evaluator_of_the_manual_run():
     assert after["eval/capitals"] == 0 and 0 <= after["eval/questions"] <= 1
 
 
-def test_so_do_its_algorithm_environment_and_dense_reward():
+def test_the_algorithm_environment_and_dense_reward_of_the_manual_run():
     names = examples("algorithms", "turns", "rewards")
     own = {"algorithm": names["BestOfGroup"], "environment": names["Guess"], "reward": names["tidy"]}
     episodes, metrics = dialogues.rolled_out(["no<end>", "a!!b!<end>"], **own, max_turns=2, stop=[])

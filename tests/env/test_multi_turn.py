@@ -71,7 +71,7 @@ def test_only_the_policys_tokens_are_actions_and_none_is_rewritten():
     )
     assert episode.tokens.count(tiny.END) == 5  # the one in the reply is text
     assert tiny.tokenizer().decode(episode.actions) == "".join(script) and episode.turn_lengths == [4, 8, 6]
-    assert environment.last.heard == ["one", "cut off ", "three"]
+    assert environment.last.actions == ["one", "cut off ", "three"]
     assert tiny.token_rewards([episode])[0] == [0, 0, 0, 0.25, *[0] * 13, 2] and episode.ending == "stop_token"
     assert (metrics["reward/mean"], metrics["turns/mean"], metrics["length/mean"]) == (2.25, 3, 18)
     assert [message["content"] for message in episode.observations[-1]] == [
@@ -103,7 +103,7 @@ def test_an_environment_that_returns_messages_gets_messages_and_rewards_get_them
     ]
     (episode,), metrics = rolled_out(["a<end>", "c<end>"], **ONE | {"reward": rewards}, environment=environment)
     said = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "qabc", strict=True)]
-    assert environment.last.heard == said[1::2] and seen == [([said[:1]], [said[1:]]), ([said[:1]], ["c"])]
+    assert environment.last.actions == said[1::2] and seen == [([said[:1]], [said[1:]]), ([said[:1]], ["c"])]
     assert (episode.score, metrics["reward/part/environment"]) == (7, 1)
 
 

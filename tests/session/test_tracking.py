@@ -219,12 +219,12 @@ def tracked(tmp_path_factory):
 
 
 def by_key(folder):
-    figures = {}
+    series = {}
     for line in without_nulls(tiny.read_lines(folder / "run" / "metrics.jsonl")):
         for key in line.keys() - {"iteration"}:
-            figures.setdefault(key, {})[line["iteration"]] = line[key]
-    assert list(figures["reward/mean"]) == [1, 2, 3, 4] and list(figures["eval/pass@2"]) == [0, 2, 4]
-    return figures
+            series.setdefault(key, {})[line["iteration"]] = line[key]
+    assert list(series["reward/mean"]) == [1, 2, 3, 4] and list(series["eval/pass@2"]) == [0, 2, 4]
+    return series
 
 
 def test_no_tracker_stores_the_command_line(tracked):
