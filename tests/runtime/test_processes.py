@@ -91,6 +91,9 @@ def notes(folder, name):
 
 def assert_same_log(actual, expected):
     actual, expected = (tiny.without_times(tiny.read_lines(run / "metrics.jsonl")) for run in (actual, expected))
+    # The untrained model's KL is 0 or mere rounding, and a mean of equal values has no interval.
+    for line in (actual[0], expected[0]):
+        line |= {key: line[key] or 0 for key in ("eval/kl/mean_low", "eval/kl/mean_high") if key in line}
     assert actual == [
         {key: value if value is None else pytest.approx(value, rel=1e-3, abs=1e-4) for key, value in line.items()}
         for line in expected
