@@ -97,19 +97,24 @@ class SynchronousRollouts(Rollouts):
     def sync_weights(self, version: int) -> None:
         if version == self._version:
             return
-        engine = self.spec.engine
         weights = PolicyWeights(self.spec.policy.model)
+        if self.spec.engine.shares_weights:
+            self.spec.engine.update_weights(weights, version)
+        else:
+            self._send_weights(weights, version)
+        self._version = version
+
+    def _send_weights(self, weights: PolicyWeights, version: int) -> None:
+        """If the engine fails on one process, all raise at the same point, so that the run can be saved."""
         error = None
         try:
             with isolated():
-                engine.update_weights(weights, version)
+                self.spec.engine.update_weights(weights, version)
         except Exception as raised:
             error = raised
-        if not engine.shares_weights:
-            # Gathering a sharded weight is collective, so every process goes through all, whatever its engine read.
-            deque(weights, maxlen=0)
-            self.spec.policy.runtime.stop_if_asked(error)
-        self._version = version
+        # Gathering a sharded weight is collective, so every process goes through all, whatever its engine read.
+        deque(weights, maxlen=0)
+        self.spec.policy.runtime.stop_if_asked(error)
 
     def close(self) -> None:
         self.spec.engine.is_closed = True
