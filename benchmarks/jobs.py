@@ -35,6 +35,7 @@ class Job(NamedTuple):
     precision: str = "fp32"
     iterations: int = 4
     learning_rate: float = 1e-6
+    trl_sampler: str = "generate"  # or, for GRPO, transformers' "continuous" batching, or that with CUDA "graphs"
     snapshots: str | None = None  # a folder for TRL's policy after each iteration, saved off the clock
 
 
@@ -43,11 +44,13 @@ def brevity(completions: list[str]) -> list[float]:
 
 
 class Side:
-    """The measuring end of the pipe. `script` is the file beside this one that trains."""
+    """The measuring end of the pipe. `script` trains. A relative path starts from this file's folder."""
 
     def __init__(self, script: str, job: Job, first_on_path: str | None = None) -> None:
         self.script, self.errors = script, tempfile.TemporaryFile("w+")  # noqa: SIM115
-        command = [sys.executable, str(Path(__file__).with_name(script)), json.dumps(job._asdict())]
+        # Without the defaults, an older checkout's script can read the job too.
+        settings = {name: value for name, value in job._asdict().items() if value != Job._field_defaults.get(name, ())}
+        command = [sys.executable, str(Path(__file__).parent / script), json.dumps(settings)]
         path = {"PYTHONPATH": os.pathsep.join(filter(None, [first_on_path, os.environ.get("PYTHONPATH")]))}
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
         self.process = subprocess.Popen(command, env=os.environ | path, text=True, bufsize=1, **pipes)

@@ -8,6 +8,7 @@ from jobs import ALPHA, EPOCHS, GROUP, KL_COEF, MINIBATCHES, RANK, SENTIMENT, Jo
 
 import rlhf
 from rlhf.models import model_utils
+from rlhf.runtime import hardware
 
 
 def our_settings(job: Job) -> dict[str, Any]:
@@ -46,7 +47,9 @@ def train(job: Job, turns: Turns, output: str) -> None:
         actions = metrics["tokens"] * trainer.config.update_epochs
         update = 2 * (read[True] * (2 * blocks + trained) + actions * head * (2 if job.lora else 3))
         rollout = 2 * (read[False] * blocks + 3 * metrics["tokens"] * head)
-        turns.end(metrics | {"update_operations": update, "rollout_operations": rollout})
+        # Each decode step must read every weight. The KV cache is left out, which makes the bound a harder one.
+        decoded = trainer.rollouts.spec.engine.sampler.steps * (blocks + head) * hardware.DTYPES[job.precision].itemsize
+        turns.end(metrics | {"update_operations": update, "rollout_operations": rollout, "decode_bytes": decoded})
 
 
 if __name__ == "__main__":

@@ -48,7 +48,9 @@ def sentiment(job: Job) -> Callable[[list[str]], list[float]]:
 class Peer(transformers.TrainerCallback):
     def __init__(self, job: Job, turns: Turns, output: str) -> None:
         self.job, self.turns, on_gpu = job, turns, torch.cuda.is_available()
-        dtype = hardware.DTYPES[job.precision if job.lora else "fp32"]  # as with us, frozen weights may be rounded
+        # As with us, frozen weights may be rounded. Continuous batching needs all rounded, and no autocast.
+        self.is_continuous = job.trl_sampler != "generate"
+        dtype = hardware.DTYPES[job.precision if job.lora or self.is_continuous else "fp32"]
         self.policy = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, padding_side="left")
         self.tokenizer.eos_token_id = self.policy.config.eos_token_id
@@ -57,7 +59,10 @@ class Peer(transformers.TrainerCallback):
         chats = bool(self.tokenizer.chat_template)
         self.prompts = [[{"role": "user", "content": text}] if chats else text for text in texts]
         self.arguments = FASTEST | SILENT | {"output_dir": output, "use_cpu": not on_gpu, "logging_steps": 1}
-        self.arguments |= {"bf16": job.precision == "bf16", "per_device_train_batch_size": job.trl_rows}
+        self.arguments |= {
+            "bf16": job.precision == "bf16" and not self.is_continuous,
+            "per_device_train_batch_size": job.trl_rows,
+        }
         self.arguments |= {"learning_rate": job.learning_rate, "lr_scheduler_type": "constant"}
         self.arguments |= {"gradient_accumulation_steps": job.episodes // job.trl_rows}
 
@@ -73,6 +78,12 @@ class Peer(transformers.TrainerCallback):
             return brevity(self.tokenizer.batch_decode(completion_ids, skip_special_tokens=True))
 
         arguments = self.arguments | {"beta": KL_COEF, "num_generations": GROUP, "max_steps": self.job.iterations}
+        if self.is_continuous:
+            batching = {"use_cuda_graph": self.job.trl_sampler == "graphs"}
+            arguments |= {
+                "use_transformers_continuous_batching": True,
+                "transformers_continuous_batching_config": batching,
+            }
         config = trl.GRPOConfig(**arguments, max_completion_length=self.job.new_tokens)
         rows = datasets.Dataset.from_list([{"prompt": prompt} for prompt in self.prompts])
         return trl.GRPOTrainer(**parts, args=config, reward_funcs=shortness, train_dataset=rows)
@@ -119,7 +130,8 @@ class Peer(transformers.TrainerCallback):
 
 def train(job: Job, turns: Turns, output: str) -> None:
     hardware.keep_freed_memory(False)  # until its models are loaded, as rlhf does
-    os.environ["ACCELERATE_MIXED_PRECISION"] = "no" if job.precision == "fp32" else job.precision  # PPO reads only this
+    autocasts = job.precision != "fp32" and job.trl_sampler == "generate"
+    os.environ["ACCELERATE_MIXED_PRECISION"] = job.precision if autocasts else "no"  # PPO reads only this
     Peer(job, turns, output).train()
 
 

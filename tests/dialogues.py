@@ -1,6 +1,7 @@
 """Environments, tools and scripted turns for the multi-turn tests."""
 
 import random
+from collections import defaultdict
 
 import torch
 
@@ -94,12 +95,12 @@ def trainer(script=None, **overrides):
 
 
 class ScriptedEngine(rlhf.Engine):
-    """Each step answers all its requests with the script's next turn. `model` is the one that is trained."""
+    """It answers each request id with the script's turns, in order. `model` is the one that is trained."""
 
     def __init__(self, model, tokenizer, script):
         self.model = model
         self.tokenizer = tokenizer
-        self.turns = iter(script)
+        self.turns = defaultdict(lambda: iter(script))
         self.waiting = {}
 
     def submit(self, request):
@@ -113,11 +114,10 @@ class ScriptedEngine(rlhf.Engine):
 
     @torch.no_grad()
     def step(self):
-        ids = self.tokenizer.encode(next(self.turns))
         completions = []
         for id in list(self.waiting):
             request = self.waiting.pop(id)
-            taken = ids[: request.max_tokens]
+            taken = self.tokenizer.encode(next(self.turns[id]))[: request.max_tokens]
             logits = tiny.logits(self.model, request.tokens + taken)[0, len(request.tokens) - 1 : -1]
             log_probs = (logits / request.temperature).log_softmax(-1)[range(len(taken)), taken].tolist()
             completions.append(rlhf.Completion(id, taken, log_probs, "length", self.version, self.version))

@@ -18,16 +18,17 @@ ALGORITHMS = {
     "rloo": {"algorithm": "rloo"},
     "own": {"algorithm": Reinforce},
 }
+TURNS = {"environment": dialogues.Chatter, "lockstep_turns": True, "max_new_tokens": 4}
 # Options beyond each algorithm's defaults, so that the tests split and kill runs that use them too.
 VARIANTS = {
-    "ppo": {"environment": dialogues.Chatter, "resample_rounds": 1, "max_new_tokens": 4},
+    "ppo": TURNS | {"resample_rounds": 1},
     "grpo": {
         "resample_rounds": 2,
         "mask_truncated_completions": True,
         "loss_aggregation": "sequence_mean",
         "kl": {"coef": 0},
     },
-    "rloo": {"environment": dialogues.Chatter, "whiten_advantages": True, "max_new_tokens": 4},
+    "rloo": TURNS | {"whiten_advantages": True},
     "own": {},
 }
 

@@ -20,13 +20,14 @@ from tests.inference.stock_engine import StockEngine
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # Seven episodes of unequal length, so that nothing divides evenly.
 COMMON = {"batch_size": 7, "micro_batch_tokens": 40, "iterations": 3, "learning_rate": 1e-3, "kl": {"target": 0.1}}
+COMMON["reward"] = tiny.varied
 FEW_CASES = ("all", "lora, own critic", "no valid episode")
 LOCAL = {"precision": "fp32", "progress": False}
 
 
 def fails_on_the_first_process(completions, number):
     """Episodes of one length are shared out in their order, so the first process gets only invalid ones."""
-    return [None if row < 4 else row + len(text) for row, text in zip(number, completions, strict=True)]
+    return [None if row < 4 else row + len(text) / 10 for row, text in zip(number, completions, strict=True)]
 
 
 def numbered_in_the_order_of_the_first_batch():

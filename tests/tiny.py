@@ -66,6 +66,7 @@ ARCHITECTURES = {
         "linear_value_head_dim": 8,
     },
 }
+HYBRIDS = ("lfm2", "qwen3_next")  # they have recurrent layers, and are sampled in waves
 
 
 def config(architecture, **options):
@@ -135,6 +136,11 @@ def write_prompts(path, texts=PROMPTS):
 def lower_case(completions):
     """The share of characters that are a to z."""
     return [sum("a" <= character <= "z" for character in text) / max(len(text), 1) for text in completions]
+
+
+def varied(completion_ids):
+    """Unlike `lower_case`, it is hardly ever the same for a whole small batch, which would have no gradient."""
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
 
 
 def settings(**overrides):
@@ -219,7 +225,10 @@ def token_rewards(episodes, **settings):
 def complete(engine, prompts, max_tokens, temperature=0):
     for id, prompt in enumerate(prompts):
         engine.submit(rlhf.Request(id, prompt, max_tokens, temperature))
-    return engine.step()
+    completions = []
+    while len(completions) < len(prompts):
+        completions += engine.step()
+    return sorted(completions, key=lambda completion: completion.id)
 
 
 @torch.no_grad()
@@ -277,7 +286,7 @@ def read_lines(path):
 
 
 def without_times(lines):
-    return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
+    return [{key: value for key, value in line.items() if not key.startswith(("time/", "sampler/"))} for line in lines]
 
 
 def contents(folder):

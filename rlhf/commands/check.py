@@ -138,7 +138,7 @@ def _estimate_seconds(
     after_prompt = np.mean([len(episode.tokens) - episode.action_positions[0] for episode in sampled])
     batch_tokens = _count_tokens(full_batch) + after_prompt * len(full_batch)
 
-    budget = min(policy.micro_batch_tokens, TIMED_CPU_TOKENS if runtime.device.type == "cpu" else 2**62)
+    budget = min(policy.micro_batch.tokens, TIMED_CPU_TOKENS if runtime.device.type == "cpu" else 2**62)
     copies = max(int(min(budget * runtime.world_size, batch_tokens) // _count_tokens(sampled)), 1)
     episodes = [
         _with_completion(fresh, finished, inputs.evaluation.source.context_length, policy.network.vocabulary_size)

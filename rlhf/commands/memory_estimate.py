@@ -14,13 +14,13 @@ from torch import Tensor
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config
-from rlhf.inference.inference_weights import InferenceWeights
-from rlhf.inference.memory_footprint import MemoryFootprint
-from rlhf.inference.sampler import sampler_budget
+from rlhf.inference.device_profile import MAX_ROWS
+from rlhf.inference.inference_model import inference_weights
 from rlhf.models import model_utils, pretrained
 from rlhf.models.fused_lora import is_linear
 from rlhf.models.loading import ModelSource, language_model_class, loaded_dtype
-from rlhf.models.log_probs import CHUNK_ELEMENTS
+from rlhf.models.log_probs import CHUNK_ELEMENTS, CHUNKS_ON_A_GPU
+from rlhf.models.memory_footprint import MemoryFootprint
 from rlhf.models.placement import storage_dtype
 from rlhf.models.reference import Storage
 from rlhf.models.trainable_weights import check_tuning, set_trainable_weights, skeleton_with_adapter
@@ -30,7 +30,8 @@ from rlhf.rewards.specs import model_names
 from rlhf.rl.algorithm_choice import reference_storage
 from rlhf.rl.setup import critic_model
 from rlhf.runtime import sharding
-from rlhf.runtime.memory import GB, tokens_per_micro_batch
+from rlhf.runtime.budgets import MicroBatchSize, sampler_budget
+from rlhf.runtime.memory import GB
 from rlhf.utils.row_splitting import micro_batches
 
 WORKERS = "evaluation workers"
@@ -134,15 +135,22 @@ class ModelBytes:
         # FSDP gathers the whole model for inference. For an update it gathers the root and two blocks at a time.
         self.gathered = gathered_root + gathered_blocks if layout.sharded else 0
         self.gathered_in_update = gathered_root + 4 * gathered_blocks / depth if layout.sharded else 0
-        budget = sampler_budget(config, layout.device_bytes)
-        self.inference_weights = 0 if quantised else InferenceWeights(model, dtype, layout.device, budget).size
+        self.model = model
+        self.is_quantised = quantised
         self.head_is_trained = model.get_output_embeddings().weight.requires_grad
 
 
 class Workload:
     """One process's share of an iteration, in the worst case: every completion of every turn has the full length."""
 
-    def __init__(self, config: Config, source: ModelSource, prompt_lengths: Sequence[int], layout: Layout) -> None:
+    def __init__(
+        self,
+        config: Config,
+        source: ModelSource,
+        prompt_lengths: Sequence[int],
+        layout: Layout,
+        micro_batch_tokens: int,
+    ) -> None:
         new_tokens = config.max_new_tokens
         if config.has_turns:
             # An episode counts as one long turn. The environment's replies count only if a limit bounds them.
@@ -156,9 +164,10 @@ class Workload:
         drawn = config.batch_size // group_size * config.iterations
         # This is the longest prompt that the run is likely to draw.
         self.longest_prompt = int(np.quantile(prompt_lengths, drawn / (drawn + 1), method="higher"))
+        self.mean_prompt = float(np.mean(prompt_lengths))
         longest = self.longest_prompt + new_tokens
-        mean_length = np.mean(prompt_lengths) + new_tokens
-        budget = max(tokens_per_micro_batch(config.micro_batch_tokens, layout.device), longest)
+        mean_length = self.mean_prompt + new_tokens
+        budget = max(micro_batch_tokens, longest)
         minibatch = math.ceil(self.episodes / config.minibatches)
         self.inference_tokens = min(budget, int(mean_length * self.episodes))  # in one pass without gradients
         self.training_tokens = min(budget, int(mean_length * minibatch))  # in one micro-batch
@@ -206,10 +215,9 @@ def _one_process(
     models = _trained_models(config, source, layout)
     policy = models[0]
     footprint = policy.footprint
-    work = Workload(config, source, prompt_lengths, layout)
     shards = layout.shards
     trained = sum(model.trained for model in models)
-    reward_held, reward_stage = _reward_models(config, work, layout)
+    reward_held, reward_loaded, reward_token = _reward_models(config, layout)
 
     held = {
         "libraries": LIBRARY_BYTES[layout.device],
@@ -225,20 +233,27 @@ def _one_process(
         frozen = 0 if is_copy and not layout.sharded else critic.frozen
         held["critic"] = (frozen + critic.trained) / shards + (0 if is_copy else critic.quantised)
 
+    gradient = trained / shards
+    if layout.sharded and fits_whole_gradient(trained // 4, layout.device_bytes):
+        gradient += trained
+    spare = int(layout.device_bytes - sum(held.values()) - gradient) if layout.device == "cuda" else None
+    micro_batch = MicroBatchSize(config.micro_batch_tokens, layout.device)
+    scoring_tokens = micro_batch.tokens
+    micro_batch.fit(sum(model.footprint.trained_token(config.gradient_checkpointing) for model in models), spare)
+    work = Workload(config, source, prompt_lengths, layout, micro_batch.tokens)
+
     head_elements = footprint.vocabulary * footprint.width
     centred_head = 2 * head_elements if layout.dtype.itemsize < 4 else 0  # half precision needs this copy
-    kv_budget = sampler_budget(config, layout.device_bytes) - policy.inference_weights
-    actions = work.episodes * work.new_tokens
-    distributions = 0 if config.has_turns else footprint.distributions(actions, kv_budget)
-    sampler_outputs = distributions + 2 * 4 * footprint.width * actions  # the second term is the hidden states
+    sampling, sampler_outputs = _sampler(config, policy, work, layout, spare and spare - policy.gathered)
     for_inference = policy.gathered + policy.autocast_trained + sampler_outputs + centred_head
-    per_sequence = footprint.sampling(1, work.longest_prompt, work.new_tokens)
-    concurrent = min(work.episodes, max((kv_budget - distributions) // per_sequence, 1))
+    for_inference += work.inference_tokens * footprint.temporary_activations
     logit_chunk = 4 * min(CHUNK_ELEMENTS, footprint.vocabulary * work.training_actions)
+    if layout.device != "cpu":
+        logit_chunk = max(logit_chunk, 4 * footprint.vocabulary * work.training_actions // CHUNKS_ON_A_GPU)
     stages = {
-        "sample": for_inference + policy.inference_weights + concurrent * per_sequence,
-        "reward": reward_stage + sampler_outputs,
-        "reference": for_inference + work.inference_tokens * footprint.temporary_activations + logit_chunk,
+        "sample": for_inference + sampling,
+        "reward": reward_loaded + min(scoring_tokens, work.inference_tokens) * reward_token + sampler_outputs,
+        "reference": for_inference + logit_chunk * (1 if layout.device == "cpu" else 4),
     }
     if storage == "disk":
         stages["reference"] += policy.reference / shards
@@ -250,10 +265,7 @@ def _one_process(
         stages["reference"] += centred_head  # the reference has a head of its own
         one_pass += 4 * head_elements
     keeps_logits = policy.head_is_trained or config.entropy_coef > 0
-    one_pass += 3 * (logit_chunk if keeps_logits else min(logit_chunk, CHUNK_ELEMENTS))
-    gradient = trained / shards
-    if layout.sharded and fits_whole_gradient(trained // 4, layout.device_bytes):
-        gradient += trained
+    one_pass += 3 * (logit_chunk if keeps_logits or layout.device != "cpu" else min(logit_chunk, CHUNK_ELEMENTS))
     # The first pass frees its activations as it makes the gradient. A later pass needs both at once.
     in_update = one_pass + gradient if work.accumulates_gradients else max(one_pass, gradient)
     stages["update"] = sum(model.gathered_in_update for model in models) + in_update
@@ -262,6 +274,22 @@ def _one_process(
         {name: int(FRAGMENTATION[layout.device] * size) for name, size in stages.items()},
         3 * trained,
     )
+
+
+def _sampler(
+    config: Config, policy: ModelBytes, work: Workload, layout: Layout, spare: int | None
+) -> tuple[float, int]:
+    """The bytes that the engine gives back after sampling, and those of the hidden states that it returns."""
+    footprint = policy.footprint
+    device = torch.device(layout.device)
+    budget = sampler_budget(config.sampler_memory_gb, layout.device_bytes, spare)
+    copies = 0 if policy.is_quantised else inference_weights(policy.model, layout.dtype, device, True, budget // 2).size
+    actions = work.episodes * work.new_tokens
+    row = footprint.cached * (work.mean_prompt / (config.group_size or 1) + work.new_tokens) + footprint.logits
+    wanted = min(work.episodes, MAX_ROWS) * row * (4 if layout.device == "cuda" else 1)  # it leaves room to grow
+    longest_row = footprint.cached * (work.longest_prompt + work.new_tokens)
+    cache = max(min(wanted, budget - copies), longest_row)
+    return copies + cache, 2 * 4 * footprint.width * actions
 
 
 def _trained_models(config: Config, source: ModelSource, layout: Layout) -> list[ModelBytes]:
@@ -283,8 +311,8 @@ def _trained_models(config: Config, source: ModelSource, layout: Layout) -> list
     return [policy, ModelBytes(model, config, source.quantised, layout, unused=None if is_tied else head)]
 
 
-def _reward_models(config: Config, work: Workload, layout: Layout) -> tuple[float, float]:
-    """The bytes that are resident, and those that scoring needs on top."""
+def _reward_models(config: Config, layout: Layout) -> tuple[float, float, int]:
+    """The bytes that are resident, those that are loaded for scoring, and those of each token in a micro-batch."""
     device = config.reward_device
     if layout.device == "cuda" and device.startswith("cuda:"):
         # Every process has a copy on that GPU, which matters here only if a policy is on it too.
@@ -303,7 +331,7 @@ def _reward_models(config: Config, work: Workload, layout: Layout) -> tuple[floa
         )
         size = sum(weight.nbytes for weight in model.parameters())
         footprint = MemoryFootprint.of(model, layout.dtype)
-        activations = max(activations, work.inference_tokens * footprint.temporary_activations)
+        activations = max(activations, footprint.temporary_activations)
         if device == "offload" and layout.device != "cpu":  # one block is on the device at a time
             in_blocks = sum(weight.nbytes for weight in model_utils.weights_in_blocks(model))
             loaded += size - in_blocks + in_blocks / footprint.depth
@@ -312,4 +340,4 @@ def _reward_models(config: Config, work: Workload, layout: Layout) -> tuple[floa
             loaded += size
         else:
             held += size * copies
-    return held, loaded + activations
+    return held, loaded, activations

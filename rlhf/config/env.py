@@ -46,6 +46,8 @@ class TurnSettings(Settings):
     """The time-out in seconds for one call of an environment or a tool. An episode that exceeds it is invalid."""
     step_concurrency: MayChange[PositiveInt] = 64
     """The most environment or tool calls at once in each process. With 1 and no time-out, no threads are used."""
+    lockstep_turns: MayChange[bool] = False
+    """Sample a turn only once every episode has its reply. That is slower, but a run then repeats bit for bit."""
 
     @property
     def has_turns(self) -> bool:

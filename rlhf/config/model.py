@@ -87,4 +87,4 @@ class PolicySettings(ModelSettings):
     temperature: PositiveFloat = 1.0
     """The sampling temperature. Tokens are drawn from softmax(logits / temperature), with no top-k or top-p."""
     sampler_memory_gb: MayChange[PositiveFloat | None] = None
-    """The sampler's memory limit in each process, mainly for the KV cache. By default, a fifth of the device's."""
+    """Each process's limit for the KV cache. By default half of a GPU's spare memory, or a fifth of a CPU's."""

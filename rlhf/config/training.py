@@ -63,7 +63,7 @@ class CheckSettings(Settings):
 
 class StepSettings(Settings):
     micro_batch_tokens: MayChange[PositiveInt | None] = None
-    """The most tokens in a micro-batch: by default 4096, or 768 on a CPU. It bounds memory, and changes no result."""
+    """The most tokens in a micro-batch, which changes no result. By default 768 on a CPU, and what fits on a GPU."""
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate decays towards 0 at the end of the run."""
     max_grad_norm: PositiveFloat = 1.0

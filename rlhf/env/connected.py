@@ -1,10 +1,10 @@
 """`ConnectedEnv` is the text environment with the connectors between it and the policy."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,17 +25,27 @@ from rlhf.utils.isolation import isolated
 PLACEHOLDER_TOKENS = [0]  # the tokens of a prompt that cannot be encoded as it stands
 MAX_MEASURED_PROMPTS = 2000
 
-# Called after each round of `step`, with the episodes that took part. It ends each one or adds the next observation.
-Respond = Callable[[Sequence[Episode]], None]
+Call = Callable[[], Any]  # the user's environment or tools, which may take long
+Calls = Generator[Call, Any, None]  # yields each call that it must wait for, and is sent the result
+
+
+class Responder(NamedTuple):
+    """The environment's side of the running episodes."""
+
+    begin: Callable[[Episode], Calls]  # gives an episode its first observation, or ends it
+    respond: Callable[[Episode], Calls]  # after each turn, ends the episode or adds the next observation
 
 
 class ConnectedEnv(TextEnv):
     """`reset` gives an episode whose tokens are good enough to balance the ranks. `running` makes them final."""
 
+    concurrency = 1  # how many calls may run at once
+
     def __init__(
         self, tokenizer: Any, prompts: Any, connectors: Sequence[Connector], vocabulary_size: int, **settings: Any
     ) -> None:
         self.connectors = connectors
+        self.needs_lockstep = any(map(_is_order_sensitive, connectors))
         self._vocabulary_size = vocabulary_size
         self._kept_marks = [c.start + c.end for c in connectors if isinstance(c, StripReasoning)]
         added = tokenizer.added_tokens_decoder
@@ -78,11 +88,9 @@ class ConnectedEnv(TextEnv):
         return ids, truncated
 
     @contextmanager
-    def running(self, episodes: Sequence[Episode], seed: int, budget: int | None) -> Iterator[Respond]:
-        """Opens the episodes. `budget` is how many actions an episode may have in all."""
-        for episode in episodes:
-            self.open(episode)
-        yield self._end_episodes
+    def running(self, episodes: Sequence[Episode], seed: int, budget: int | None) -> Iterator[Responder]:
+        """`budget` is how many actions an episode may have in all."""
+        yield Responder(_without_calls(self.open), _without_calls(self._end_episode))
 
     def open(self, episode: Episode, is_planned: bool = True) -> None:
         """Put the first observation through the connectors. It `is_planned` if it is the row's prompt."""
@@ -112,20 +120,33 @@ class ConnectedEnv(TextEnv):
                 raise _wrong_result(connector, "action", text, "the text")
             episode.completion = text
 
-    def _end_episodes(self, episodes: Sequence[Episode]) -> None:
-        """Put each action, and the final observation, through the connectors."""
-        for episode in episodes:
-            episode.ending = episode.ending or "budget"
-            self._take_action(episode)
-            prompt = self.prompts[episode.prompt_index].content
-            answer = episode.completion
-            self._observe(episode, prompt + answer if isinstance(prompt, str) else with_answer(prompt, answer))
+    def _end_episode(self, episode: Episode) -> None:
+        """Put the action, and the final observation, through the connectors."""
+        episode.ending = episode.ending or "budget"
+        self._take_action(episode)
+        prompt = self.prompts[episode.prompt_index].content
+        answer = episode.completion
+        self._observe(episode, prompt + answer if isinstance(prompt, str) else with_answer(prompt, answer))
 
     def _observe(self, episode: Episode, observation: Observation) -> None:
         """Append a copy of the observation to the episode, and put it through the connectors."""
         episode.observations.append(deepcopy(observation))
         for connector in self._observers:
             episode.observations[-1] = _observed(connector, episode.observations[-1], episode)
+
+
+def _without_calls(work: Callable[[Episode], None]) -> Callable[[Episode], Calls]:
+    def generator(episode: Episode) -> Calls:
+        work(episode)
+        yield from ()
+
+    return generator
+
+
+def _is_order_sensitive(connector: Connector) -> bool:
+    """Whether its saved state may change as episodes pass through it. One that can be rehearsed has no such effect."""
+    sees_turns = overrides(connector, "action") or (overrides(connector, "observation") and not connector.rehearse)
+    return sees_turns and overrides(connector, "state_dict")
 
 
 def _observed(connector: Connector, observation: Observation, episode: Episode) -> Observation:

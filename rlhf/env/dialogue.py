@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from rlhf.chat.messages import as_messages, call_message, result_message
 from rlhf.chat.template import CALL, CALL_RESULT, QUESTION, RESULT
 from rlhf.config.env import NO_PROMPT, TurnSettings
 from rlhf.data.prompts import checked_content
-from rlhf.env.connected import ConnectedEnv, Respond
+from rlhf.env.connected import Calls, ConnectedEnv, Responder
 from rlhf.env.instances import EpisodeThread, Instance, Step, load_factory
 from rlhf.env.replies import ReplyEncoder
 from rlhf.env.text import UNLIMITED
@@ -22,6 +22,7 @@ from rlhf.errors import UsageError
 from rlhf.metrics.summary import prefixed
 from rlhf.rewards.timeouts import Raised, guarded
 from rlhf.utils.daemon_executor import thread_map
+from rlhf.utils.isolation import isolated
 from rlhf.utils.seeding import Stream, generator
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class DialogueEnv(ConnectedEnv):
         if turns.tools:
             settings["chat_template_kwargs"] = settings["chat_template_kwargs"] | {"tools": self._toolbox.schemas}
         super().__init__(*arguments, **settings)
+        self.concurrency = turns.step_concurrency
+        self.needs_lockstep |= turns.lockstep_turns
         self._max_tokens = min(turns.max_episode_tokens or UNLIMITED, self._context_length)
         self._replies = ReplyEncoder(self.encoder, self.stop_ids)
         self._parser = self._make_parser() if turns.tools else None
@@ -65,41 +68,45 @@ class DialogueEnv(ConnectedEnv):
         return ToolCallParser(renderer)
 
     @contextmanager
-    def running(self, episodes: Sequence[Episode], seed: int, budget: int | None) -> Iterator[Respond]:
-        concurrency = self._turns.step_concurrency
+    def running(self, episodes: Sequence[Episode], seed: int, budget: int | None) -> Iterator[Responder]:
         instances = {
-            episode.id: Instance(self._factory, EpisodeThread(self._turns.step_timeout, concurrency > 1))
+            episode.id: Instance(self._factory, EpisodeThread(self._turns.step_timeout, self.concurrency > 1))
             for episode in episodes
         }
 
-        def reset(episode: Episode) -> Observation | Failure | None:
+        def begin(episode: Episode) -> Calls:
             # A group shares its task. A held-out row has the same one in every evaluation.
             stream, iteration, _ = episode.id
             task = episode.group if stream == Stream.TRAINING else episode.prompt_index
             task_seed = int(generator(seed, Stream.ENVIRONMENTS, stream, iteration, task).integers(2**31))
-            return instances[episode.id].reset(task_seed, episode.columns | {"prompt": episode.prompt})
+            first = None
+            if self._factory:
+                first = yield partial(
+                    instances[episode.id].reset, task_seed, episode.columns | {"prompt": episode.prompt}
+                )
+            self._begin(episode, first)
+            yield from close_if_ended(episode)
 
-        def respond(live: Sequence[Episode]) -> None:
-            calls = {episode.id: self._finish_turn(episode) for episode in live}
-            steps = thread_map(lambda e: self._run_turn(e, calls[e.id], instances[e.id]), live, concurrency)
-            for episode, step in zip(live, steps, strict=True):
-                self._apply_step(episode, step, budget)
-            self._close([instances.pop(episode.id) for episode in live if episode.ending])
+        def respond(episode: Episode) -> Calls:
+            calls = self._finish_turn(episode)
+            step = yield partial(self._run_turn, episode, calls, instances[episode.id])
+            self._apply_step(episode, step, budget)
+            yield from close_if_ended(episode)
+
+        def close_if_ended(episode: Episode) -> Calls:
+            if episode.ending:
+                self._warn_if_unclosed((yield instances[episode.id].close))
+                del instances[episode.id]
 
         try:
-            for episode, first in zip(episodes, thread_map(reset, episodes, concurrency), strict=True):
-                self._begin(episode, first)
-            yield respond
+            yield Responder(begin, respond)
         finally:
-            self._close(instances.values())
+            with isolated():
+                for failure in thread_map(Instance.close, instances.values(), self.concurrency):
+                    self._warn_if_unclosed(failure)
 
-    def _close(self, instances: Collection[Instance]) -> None:
-        try:
-            failures = thread_map(Instance.close, instances, self._turns.step_concurrency)
-        finally:
-            for instance in instances:
-                instance.thread.close()
-        for failure in filter(None, failures):
+    def _warn_if_unclosed(self, failure: Failure | None) -> None:
+        if failure:
             self._warn_once("close", f"{failure.cause}. The episode still counts.")
 
     def _warn_once(self, topic: str, message: str) -> None:

@@ -1,6 +1,7 @@
 """This runs a user's Gymnasium-style environment, one instance for each episode, and validates what it returns."""
 
 import inspect
+import threading
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
@@ -107,17 +108,19 @@ class Instance:
         self._name = name_of(factory)
         self._env: Any = None
         self._uses_text = True
+        # After an error elsewhere, `close` may come while a call is still under way on another thread.
+        self._busy = threading.RLock()
 
     def reset(self, seed: int, row: dict[str, Any]) -> Observation | Failure | None:
         """Returns the first observation, or None if that is the row's prompt."""
-        if self._factory is None:
-            return None
-        result = self.thread.run(self._factory)
-        if not isinstance(result, Failure):
-            _check_methods(result)
-            self._env = result
-            keywords = _accepted_keywords(result.reset, seed=seed, options=deepcopy(row))
-            result = self.thread.run(partial(result.reset, **keywords))
+        assert self._factory
+        with self._busy:
+            result = self.thread.run(self._factory)
+            if not isinstance(result, Failure):
+                _check_methods(result)
+                self._env = result
+                keywords = _accepted_keywords(result.reset, seed=seed, options=deepcopy(row))
+                result = self.thread.run(partial(result.reset, **keywords))
         if isinstance(result, Failure):
             return Failure(f"{self._name}.reset {result.cause}", blameless=True)
         if isinstance(result, tuple) and len(result) == 2:
@@ -136,7 +139,8 @@ class Instance:
         if self._factory is None:
             return Step(terminated=True)
         action: str | Message = text if self._uses_text else {"role": "assistant", "content": text}
-        result = self.thread.run(partial(self._env.step, action))
+        with self._busy:
+            result = self.thread.run(partial(self._env.step, action))
         if isinstance(result, Failure):
             return Failure(f"{self._name}.step {result.cause}", result.blameless)
         try:
@@ -162,8 +166,13 @@ class Instance:
         return Step(reply, None if number is None else float(number), bool(terminated), bool(truncated), metrics)
 
     def close(self) -> Failure | None:
-        result = self.thread.run(self._env.close) if hasattr(self._env, "close") else None
-        self._env = None
+        with self._busy:
+            env = self._env
+            self._env = None
+            try:
+                result = self.thread.run(env.close) if hasattr(env, "close") else None
+            finally:
+                self.thread.close()
         return Failure(f"{self._name}.close {result.cause}") if isinstance(result, Failure) else None
 
     def _observation(self, value: Any, method: str) -> Observation | None:

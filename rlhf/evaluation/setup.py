@@ -106,7 +106,7 @@ class EvaluationSetup:
             scorer = Scorer(
                 config.model_copy(update={"reward": entries}),
                 envs[0].chat,
-                runtime.tokens_per_micro_batch(config.micro_batch_tokens),
+                config.micro_batch_tokens,
                 config.trust_remote_code,
                 runtime,
                 self.source.tokenizer.decode,

@@ -27,17 +27,13 @@ class Request:
     seed_key: tuple[int, ...] = (0,)  # the numbers that fix its randomness
     stop_ids: frozenset[int] = frozenset()
     stop_strings: Sequence[str] = ()
-    # An engine may ignore these two hints.
-    may_continue: bool = False  # the next request with this id may begin with these tokens, so keep their KV cache
-    wants_distributions: bool = False
+    may_continue: bool = False  # a hint: the next request with this id may begin with these tokens
 
     @property
     def seed(self) -> int:
         """`seed_key` as one number below 2**63."""
-        return int(self.generator().integers(2**63))
-
-    def generator(self) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self.seed_key[0], spawn_key=self.seed_key[1:]))
+        sequence = np.random.SeedSequence(self.seed_key[0], spawn_key=self.seed_key[1:])
+        return int(np.random.default_rng(sequence).integers(2**63))
 
 
 @dataclass(frozen=True)
@@ -48,9 +44,8 @@ class Completion:
     finish_reason: FinishReason
     first_version: int  # of the weights that sampled its first token
     last_version: int
-    # An engine that `shares_weights` spares the learner a pass with the first, and the output layer with the second.
-    hidden_states: Tensor | None = None  # [tokens, H]: what the output layer read for each token
-    distributions: Sequence[Tensor] = ()  # the log-probs [V] from which each token was drawn
+    # [tokens, H]: what the output layer read for each token. With these, `shares_weights` spares the learner a pass.
+    hidden_states: Tensor | None = None
 
 
 class PolicyWeights(Iterator[tuple[str, Tensor]]):
@@ -86,7 +81,7 @@ class Engine(ABC):
 
     @abstractmethod
     def abort(self, id: int) -> None:
-        """Drop a request, so that it gets no completion. It may have ended already."""
+        """Drop a request, so that it gets no completion. It may have ended already: then drop its KV cache."""
 
     @abstractmethod
     def update_weights(self, weights: PolicyWeights, version: int) -> None:
@@ -95,6 +90,10 @@ class Engine(ABC):
     def awake(self) -> AbstractContextManager[object]:
         """Wraps each rollout. An engine on the learner's device gives its memory back at the end."""
         return nullcontext()
+
+    def decode_places(self) -> int:
+        """The last rollout's decode steps, times the most rows that one of them had. 0 if the engine cannot say."""
+        return 0
 
     def close(self) -> None:  # noqa: B027
         """Called once, when the run has ended."""

@@ -1,52 +1,81 @@
-"""The KV cache of one block has room to grow in place. transformers' own is copied whole at each token."""
+"""The KV cache is paged, with one token to a page. A page is called a slot.
 
-from typing import Any
+Rows that begin alike hold the same slots, and a row holds none for tokens that it has yet to reach.
+"""
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
 
-GROWTH_TOKENS = 32  # tokens by which the buffers grow at a time
+from rlhf.inference.arena import Arena, aligned
+
+Slots = NDArray[np.int64]  # the slot of each of a row's tokens, by position
+
+NO_SLOTS: Slots = np.zeros(0, np.int64)
+PADDING_SLOT = 0  # no row holds it, so padding may read and write it
 
 
-class KVCacheLayer(DynamicLayer):
-    """`keys` and `values`, each [B, heads, T, width], are views of the filled part of larger buffers."""
+class SlotAllocator:
+    """Counts the holders of each slot. It hands out new slots only when no freed one is left."""
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        super().__init__()
-        # Under autocast rotary keys come out in fp32, as do the values of an older transformers' cache. Attention would
-        # cast all of them again at each token.
-        device_type = keys.device.type
-        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else values.dtype
-        self.device = keys.device
-        self.dtype = dtype
-        self.is_initialized = True
-        self._set_buffers([keys.to(dtype), values.to(dtype)], keys.shape[2])
+    def __init__(self) -> None:
+        self._holders = np.ones(1, np.int32)
+        self._free: list[int] = []
+        self.high_water = 1  # every slot so far is below this
 
-    def _set_buffers(self, buffers: list[Tensor], length: int) -> None:
-        self._buffers = buffers
-        self.keys, self.values = (buffer[:, :, :length] for buffer in buffers)
+    @property
+    def used(self) -> int:
+        return self.high_water - len(self._free)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        buffers = self._buffers
-        end = start + key_states.shape[2]
-        if end > buffers[0].shape[2]:
-            buffers = [
-                F.pad(buffer, (0, 0, 0, end - buffers[0].shape[2] + GROWTH_TOKENS)).contiguous() for buffer in buffers
-            ]
-        for buffer, new in zip(buffers, (key_states, value_states), strict=True):
-            buffer[:, :, start:end] = new
-        self._set_buffers(buffers, end)
-        return self.keys, self.values
+    def extended(self, slots: Slots, length: int) -> Slots:
+        """These slots, with more at the end to make up `length`."""
+        count = length - len(slots)
+        if count <= 0:
+            return slots
+        new = self._free[-count:]
+        del self._free[-count:]
+        start = self.high_water
+        self.high_water += count - len(new)
+        new += range(start, self.high_water)
+        if self.high_water > len(self._holders):
+            self._holders = np.pad(self._holders, (0, self.high_water))
+        self._holders[new] = 1
+        return np.concatenate([slots, new])
 
-    def keep(self, rows: Tensor, moved: Tensor, padding: int) -> None:
-        """Go on with these rows, without their first `padding` tokens. Only the indices in `moved` get another row."""
-        buffers = [buffer[:, :, padding:] for buffer in self._buffers]
-        if len(rows) > len(buffers[0]):
-            buffers = [buffer[rows] for buffer in buffers]
-        else:
-            for buffer in buffers:
-                buffer[moved] = buffer[rows[moved]]
-        self._set_buffers([buffer[: len(rows)] for buffer in buffers], self.get_seq_length() - padding)
+    def shared(self, slots: Slots) -> Slots:
+        self._holders[slots] += 1
+        return slots
+
+    def release(self, slots: Slots) -> None:
+        self._holders[slots] -= 1
+        self._free += slots[self._holders[slots] == 0].tolist()
+
+
+class KVCache:
+    """`layers` has a tensor [slots, width] for each attention layer. A slot holds a token's keys, then its values."""
+
+    def __init__(self, widths: Mapping[int, int], dtype: torch.dtype, device: torch.device) -> None:
+        self._widths = widths
+        self._dtype = dtype
+        self._device = device
+        self.slot_bytes = sum(widths.values()) * dtype.itemsize
+        self.release()
+
+    def release(self) -> None:
+        self.layers: dict[int, Tensor] = {}
+        self.capacity = 0
+
+    def grow(self, capacity: int) -> None:
+        """Allocate this many slots, and keep the contents of the present ones."""
+        sizes = (aligned(capacity * width * self._dtype.itemsize) for width in self._widths.values())
+        arena = Arena(sum(sizes), self._device)
+        for index, width in self._widths.items():
+            # On a CPU, fresh pages cost far less to fault in together than a few at each step.
+            layer = arena.empty((capacity, width), self._dtype).zero_()
+            if self.capacity:
+                layer[: self.capacity] = self.layers[index]
+            self.layers[index] = layer
+        self.capacity = capacity

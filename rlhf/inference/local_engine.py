@@ -1,67 +1,82 @@
-"""The default engine. It samples with the learner's own module, so the weights exist only once."""
+"""The default engine. It samples with the learner's own weights, so they exist only once."""
 
+import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import groupby
 
-from rlhf.config.tree import Config
+from rlhf.chat.completions import CompletionDecoder
+from rlhf.chat.markup import Markup
+from rlhf.config.model import PolicySettings
 from rlhf.inference.engine import Completion, Engine, PolicyWeights, Request
-from rlhf.inference.multi_turn_cache import KVCache
-from rlhf.inference.parity_checks import can_keep_cache
-from rlhf.inference.sampler import Sampler, sampler_budget
+from rlhf.inference.inference_model import FastPaths, InferenceModel
+from rlhf.inference.paged_sampler import PagedSampler
+from rlhf.inference.parity_checks import verified_sampler
+from rlhf.inference.sampler import Sampler
+from rlhf.inference.wave_sampler import WaveSampler
 from rlhf.models import pretrained
 from rlhf.models.policy import Policy
-from rlhf.runtime import memory
+from rlhf.runtime import budgets, hardware, memory
+
+log = logging.getLogger(__name__)
 
 
 class LocalEngine(Engine):
-    """A step samples all the waiting requests to their end. The constructor and `awake` gather weights collectively."""
+    """The constructor and `awake` gather any sharded weights, and so are collective."""
 
     shares_weights = True
 
-    def __init__(self, policy: Policy, config: Config) -> None:
+    def __init__(self, policy: Policy, settings: PolicySettings, training_bytes: int = 0) -> None:
+        """`training_bytes` is what the learner has yet to allocate on this device."""
         self._policy = policy
-        self._version = 0
-        self._waiting: dict[int, Request] = {}
-        self._kv_caches: dict[int, KVCache] = {}  # of the last step's requests that may continue
-        budget = sampler_budget(config, memory.capacity(policy.runtime.device))
+        device = policy.runtime.device
+        detokenizer = CompletionDecoder(Markup(policy.tokenizer), None)
+
+        def make_sampler(paths: FastPaths) -> Sampler:
+            model = InferenceModel(policy.network, policy.runtime.dtype, paths, room=budget // 2)
+            if paths.paged:
+                return PagedSampler(model, detokenizer, budget, policy.micro_batch)
+            return WaveSampler(model, detokenizer, budget)
+
+        if device.type == "cpu":
+            hardware.keep_freed_memory(True)  # so that the first rollout reuses the pages of the checks' copies
         with policy.for_inference(), pretrained.quiet():
-            self.sampler = Sampler(policy, budget)
-            self._keeps_caches = config.has_turns and can_keep_cache(policy, self.sampler.decoder)
+            spare = budgets.spare_bytes(device, training_bytes)
+            budget = budgets.sampler_budget(settings.sampler_memory_gb, memory.capacity(device), spare)
+            self.sampler = verified_sampler(policy, make_sampler)
 
     @contextmanager
     def awake(self) -> Iterator[None]:
+        self.sampler.steps = self.sampler.most_rows = 0
         try:
             with self._policy.for_inference():
                 yield
         finally:
-            self._kv_caches = {}
+            self.sampler.release()
 
     def submit(self, request: Request) -> None:
-        self._waiting[request.id] = request
+        self.sampler.submit(request)
 
     def abort(self, id: int) -> None:
-        self._waiting.pop(id, None)
+        self.sampler.abort(id)
 
     def step(self) -> list[Completion]:
-        waiting = list(self._waiting.values())
-        self._waiting = {}
-        self._kv_caches = {
-            request.id: self._kv_cache_for(request)
-            for request in waiting
-            if request.may_continue and self._keeps_caches
-        }
-        completions = []
-        for _, requests in groupby(waiting, lambda request: (request.temperature, request.max_tokens)):
-            completions += self.sampler.sample(list(requests), self._kv_caches, self._version)
-        return completions
+        """Sampling calls no collective, so on any number of processes it can recover from a lack of memory."""
+        try:
+            return self.sampler.step()
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            if not self.sampler.shrink():
+                raise
+        gigabytes = self.sampler.budget / memory.GB
+        log.warning(f"Sampling ran out of memory, and goes on with a KV cache of at most {gigabytes:.2g} GB.")
+        return []
 
-    def _kv_cache_for(self, request: Request) -> KVCache:
-        """The last KV cache with this request's id, if the request continues it. Otherwise an empty one."""
-        cache = self._kv_caches.get(request.id, KVCache())
-        return cache if request.tokens[:-1][: len(cache.tokens)] == cache.tokens else KVCache()
+    def decode_places(self) -> int:
+        return self.sampler.steps * self.sampler.most_rows
 
     def update_weights(self, weights: PolicyWeights, version: int) -> None:
-        """There is nothing to copy, because the learner has changed the shared weights in place."""
-        self._version = version
-        self._kv_caches = {}
+        """The learner has changed the shared weights in place. Any copies of them are made anew at the next step."""
+        self.sampler.update_weights(version)

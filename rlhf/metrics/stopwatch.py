@@ -19,3 +19,8 @@ class Stopwatch:
             yield
         finally:
             self.metrics[f"time/{stage}"] += time.perf_counter() - start
+
+    def move(self, seconds: float, stage: str, other_stage: str) -> None:
+        """Count some of a stage's time as another's."""
+        self.metrics[f"time/{stage}"] -= seconds
+        self.metrics[f"time/{other_stage}"] += seconds

@@ -5,7 +5,8 @@ w̄)(h − h̄) + (W − w̄) h̄ + w̄ h. The last two terms are cheap, and are
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,17 @@ CHUNK_WEIGHTS = {"cpu": 2**18}
 DEFAULT_CHUNK_WEIGHTS = 2**24
 
 
-def centred(layer: nn.Linear, typical: Tensor, keeps_level: bool) -> Callable[[Tensor], Tensor]:
+class WeightStore(Protocol):
+    """Where an engine keeps what it derives from the weights."""
+
+    def keep(self, tensor: Tensor) -> Tensor: ...
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]: ...
+
+
+def centred(
+    layer: nn.Linear, typical: Tensor, keeps_level: bool, store: WeightStore | None = None
+) -> Callable[[Tensor], Tensor]:
     """[N, H] → fp32 [N, V]. `typical` is h̄. Without `keeps_level` it leaves out w̄ h, which a softmax ignores."""
     # These are read now, because by the time of a call other weights may be swapped into the layer.
     parameter = layer.weight
@@ -34,15 +45,32 @@ def centred(layer: nn.Linear, typical: Tensor, keeps_level: bool) -> Callable[[T
             rounded.copy_(exact)
             chunk_offsets.append(F.linear(typical, exact))
         offsets = torch.cat(chunk_offsets)  # (W − w̄) h̄
+    if store:
+        typical_row = store.keep(typical_row)
+        varying_part = partial(
+            _stored, store.linear(differences, None), differences.dtype, store.keep(offsets), typical
+        )
+    else:
+        varying_part = partial(_differentiable, parameter, differences, offsets, typical)
 
     def project(hidden_states: Tensor) -> Tensor:
         hidden_states = hidden_states.float()
-        logits = _Centred.apply(hidden_states, parameter, differences, offsets, typical)
+        logits = varying_part(hidden_states)
         if bias is not None:
             logits = logits + bias
         return logits + (hidden_states * typical_row).sum(-1, keepdim=True) if keeps_level else logits
 
     return project
+
+
+def _stored(
+    multiply: Callable[[Tensor], Tensor], dtype: torch.dtype, offsets: Tensor, typical: Tensor, hidden_states: Tensor
+) -> Tensor:
+    return multiply((hidden_states - typical).to(dtype)).float().add_(offsets)
+
+
+def _differentiable(weight: Tensor, differences: Tensor, offsets: Tensor, typical: Tensor, states: Tensor) -> Tensor:
+    return _Centred.apply(states, weight, differences, offsets, typical)
 
 
 class _Centred(torch.autograd.Function):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlhf.models.model_utils import trained_weights
 from rlhf.models.patching import Forward
 
 
@@ -37,16 +38,18 @@ def is_linear(layer: nn.Module) -> TypeGuard[nn.Linear]:
     return type(layer) in (nn.Linear, Conv1D)
 
 
-def plain_adapter(layer: Any) -> Adapter | None:
-    """The parts of a plain LoRA layer. None for any other layer, on a quantised base, and for DoRA and its like."""
-    if f"{type(layer).__module__}.{type(layer).__name__}" != "peft.tuners.lora.layer.Linear":
+def plain_adapter(layer: Any, quantised: bool = False) -> Adapter | None:
+    """The parts of a plain LoRA layer. None for any other, such as DoRA, and on a 4-bit base unless `quantised`."""
+    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    is_4bit = quantised and kind == "peft.tuners.lora.bnb.Linear4bit"
+    if kind != "peft.tuners.lora.layer.Linear" and not is_4bit:
         return None
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or layer.merged or layer.disable_adapters or layer.lora_variant:
         return None
     (name,) = names
     base = layer.base_layer
-    if layer.lora_bias[name] or not is_linear(base) or any(weight.requires_grad for weight in base.parameters()):
+    if layer.lora_bias[name] or not (is_linear(base) or is_4bit) or trained_weights(base):
         return None
     return Adapter(base, layer.lora_A[name], layer.lora_B[name], layer.scaling[name])
 

@@ -269,7 +269,11 @@ class ModelSource:
         if not self.base:
             return
         self.has_own_embeddings, changes = base_changes(self.given, self.base, self.revision, self.trust)
-        if changes and self.is_new_run:
+        # `from_pretrained` leaves this mark. A model from `from_config` has only a config of the checkpoint it names.
+        if changes and not any("_weight_conversions" in vars(module) for module in self.given.modules()):
+            self.base = ""
+            self.has_own_embeddings = False
+        elif changes and self.is_new_run:
             raise UsageError(
                 f"The model in memory is no longer the checkpoint '{self.base}' ({changes[0]} differs), but "
                 "its adapter would name that as its base, and so load as another model. Save the base with "

@@ -12,14 +12,16 @@ from rlhf.models.model_utils import trained_weights
 from rlhf.models.network import Head, Network
 
 CHUNK_ELEMENTS = 2**26  # logits that exist at once: 256 MiB
+CHUNKS_ON_A_GPU = 8  # at most, in a micro-batch. So its chunks grow with the micro-batch, which is sized to the memory
 
 
 def distribution(head: Head, hidden_states: Tensor, temperature: float) -> Tensor:
-    """[N, H] → fp32 [N, V]: log softmax(logits / T). The sampler, the reference and the learner all call this."""
-    return _tempered(head, hidden_states, temperature).log_softmax(-1)
+    """[N, H] → fp32 [N, V]: log softmax(logits / T)."""
+    return tempered_logits(head, hidden_states, temperature).log_softmax(-1)
 
 
-def _tempered(head: Head, hidden_states: Tensor, temperature: float) -> Tensor:
+def tempered_logits(head: Head, hidden_states: Tensor, temperature: float) -> Tensor:
+    """[N, H] → fp32 [N, V]: logits / T. The sampler, the reference and the learner all start from this."""
     logits = head(hidden_states)
     return logits if temperature == 1 else logits / temperature
 
@@ -29,8 +31,10 @@ def gather_log_probs(log_probs: Tensor, actions: Tensor) -> Tensor:
     return log_probs.gather(-1, actions[:, None]).squeeze(-1)
 
 
-def chunk_rows(network: Network) -> int:
-    return max(CHUNK_ELEMENTS // network.vocabulary_size, 1)
+def chunk_rows(network: Network, positions: int, cpu_divisor: int = 1) -> int:
+    """How many of a micro-batch's positions get their logits at once. A CPU is no slower with fewer, and a GPU is."""
+    rows = CHUNK_ELEMENTS // network.vocabulary_size
+    return max(rows // cpu_divisor if network.device.type == "cpu" else max(rows, positions // CHUNKS_ON_A_GPU), 1)
 
 
 def action_log_probs(
@@ -41,15 +45,16 @@ def action_log_probs(
 
     def one_chunk(hidden_states: Tensor, actions: Tensor) -> Tensor:
         if not with_entropy:
-            log_probs = _Chosen.apply(_tempered(head, hidden_states, temperature), actions)
+            log_probs = _Chosen.apply(tempered_logits(head, hidden_states, temperature), actions)
             return torch.stack([log_probs, torch.zeros_like(log_probs)])
         log_probs = distribution(head, hidden_states, temperature)
         return torch.stack([gather_log_probs(log_probs, actions), entropy(log_probs)])
 
-    size = chunk_rows(network) if network.chunkable else len(hidden_states)
+    positions = len(hidden_states)
+    size = chunk_rows(network, positions) if network.chunkable else positions
     is_frozen = network.chunkable and not trained_weights(network.output_layer)
     if is_frozen and hidden_states.requires_grad and not with_entropy:
-        log_probs = _with_eager_gradients(one_chunk, hidden_states, actions, max(size // 4, 1))
+        log_probs = _with_eager_gradients(one_chunk, hidden_states, actions, chunk_rows(network, positions, 4))
         return log_probs, torch.zeros_like(log_probs)
     # The backward pass starts from the last chunk, so that one is kept and only the others are recomputed.
     *early, last = zip(hidden_states.split(size), actions.split(size), strict=True)

@@ -80,6 +80,11 @@ def trained_weights(module: nn.Module | None) -> list[nn.Parameter]:
     return [] if module is None else [weight for weight in module.parameters() if weight.requires_grad]
 
 
+def is_unhooked(module: nn.Module) -> bool:
+    """A faster form of a module reads its weights and never calls it, so it would skip what a user has added."""
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def unpadded_inputs(tokens: Tensor) -> dict[str, Tensor]:
     """A model's arguments for tokens [B, T], none of which is masked."""
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}

@@ -6,7 +6,8 @@ chunk at a time. N is positions, H the hidden size, and V the vocabulary.
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,10 +17,10 @@ from transformers.activations import NewGELUActivation
 from rlhf.batch import Batch
 from rlhf.models import model_utils, pretrained
 from rlhf.models.activation_checkpointing import checkpoint_activations
-from rlhf.models.centred_head import centred
+from rlhf.models.centred_head import WeightStore, centred
 from rlhf.models.fused_lora import fused_adapters
 from rlhf.models.packing import Packing
-from rlhf.models.patching import patched_forwards
+from rlhf.models.patching import Patch, patched, patched_forwards
 from rlhf.models.router_loss import RouterLoss
 from rlhf.runtime import matmul
 from rlhf.utils.row_splitting import MicroBatches, micro_batches, packed_batches, split_at_length
@@ -121,23 +122,31 @@ class Network(Backbone):
     def output_layer(self) -> Any:
         return self.model.get_output_embeddings()
 
-    def head(self, copied: bool = False) -> Head:
+    def head(self, store: WeightStore | None = None) -> Head:
         """The second half, valid until the weights change. Make it once for many calls.
 
-        With `copied` it uses a prepacked copy of the weights, which is faster on a few rows.
+        With a `store` it runs on copies of the weights that are kept there, and has no gradient.
         """
         project = layer = self.output_layer
-        # The faster forms read the weights and never call the layer, so they would skip what a user has added to it.
-        is_bare = type(layer) is nn.Linear and not (
-            layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-        )
+        is_bare = type(layer) is nn.Linear and model_utils.is_unhooked(layer)
         if is_bare and torch.is_autocast_enabled(self.device.type):
-            project = centred(layer, self.typical_hidden_state, keeps_level=bool(self._softcap))
-        elif is_bare and copied:
-            project = matmul.prepacked_linear(layer.weight, layer.bias, torch.float32)
+            project = centred(layer, self.typical_hidden_state, bool(self._softcap), store)
+        elif is_bare and store:
+            project = store.linear(layer.weight, layer.bias)
         elif is_bare:
             project = partial(matmul.linear, weight=layer.weight, bias=layer.bias)
         return lambda hidden_states: self.finish(project(hidden_states).float())
+
+    def in_one_step(self, is_sharded: bool) -> AbstractContextManager[None]:
+        """Wraps the micro-batches of an optimiser step, between which no weight changes. They then share one head."""
+        patches = [Patch(vars(self), "head", cache(self.head))]
+        embedding = self.model.get_input_embeddings()
+        is_tied = isinstance(embedding, nn.Embedding) and embedding.weight is getattr(self.output_layer, "weight", None)
+        # The output layer's gradient is dense anyway, and the embedding's few rows are added to it in place. On a GPU
+        # that sum would not be deterministic.
+        if is_tied and self.device.type == "cpu" and not is_sharded:
+            patches.append(Patch(vars(embedding), "sparse", True))
+        return patched(*patches)
 
     def finish(self, logits: Tensor) -> Tensor:
         """Apply what models do after their output layer: Cohere multiplies, Granite divides, and Gemma soft-caps."""
@@ -170,7 +179,7 @@ class PlainNetwork(Network):
             output = self.model(**inputs, return_dict=True)
         return captured[0], output
 
-    def head(self, copied: bool = False) -> Head:
+    def head(self, store: WeightStore | None = None) -> Head:
         def logits(hidden_states: Tensor) -> Tensor:
             token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
             with self.output_layer.register_forward_pre_hook(lambda *_: hidden_states[None]):

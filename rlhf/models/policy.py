@@ -14,6 +14,7 @@ from rlhf.models import model_utils, pretrained
 from rlhf.models.loading import ModelSource
 from rlhf.models.network import Backbone, Network, fuse_activations
 from rlhf.models.parity_checks import probe_tokens, verified_network
+from rlhf.runtime.budgets import MicroBatchSize
 from rlhf.runtime.processes import Runtime
 from rlhf.utils.row_splitting import MicroBatches
 
@@ -24,7 +25,7 @@ class Policy:
     def __init__(self, source: ModelSource, micro_batch_tokens: int | None, runtime: Runtime) -> None:
         self.runtime = runtime
         self.tokenizer = source.tokenizer
-        self.micro_batch_tokens = runtime.tokens_per_micro_batch(micro_batch_tokens)
+        self.micro_batch = MicroBatchSize(micro_batch_tokens, runtime.device.type)
         self.probe = probe_tokens(source)
         self.model: Any = self._load(source)
         with self.for_inference(), pretrained.quiet():
@@ -50,15 +51,20 @@ class Policy:
         """
         if episodes:
             batch = Batch.of(episodes)
-            for rows in plan(batch, self.micro_batch_tokens, range(len(episodes))):
+            for rows in plan(batch, self.micro_batch.tokens, range(len(episodes))):
                 yield rows, batch.select(rows, self.runtime.device)
 
     def hidden_states(self, episodes: Sequence[Episode], backbone: Backbone) -> list[Tensor]:
         """For each episode, [A, H]: the backbone's hidden state before each action."""
-        by_row: dict[int, Tensor] = {}
-        for rows, batch in self.micro_batches(episodes, backbone.micro_batches):
-            by_row |= zip(rows, backbone.action_hidden_states(batch).split(batch.mask.sum(1).tolist()), strict=True)
-        return [by_row[row] for row in range(len(episodes))]
+
+        def run() -> list[Tensor]:
+            by_row: dict[int, Tensor] = {}
+            for rows, batch in self.micro_batches(episodes, backbone.micro_batches):
+                states = backbone.action_hidden_states(batch)
+                by_row |= zip(rows, states.split(batch.mask.sum(1).tolist()), strict=True)
+            return [by_row[row] for row in range(len(episodes))]
+
+        return self.micro_batch.shrinking(run)
 
 
 def causal_network(model: Any) -> Network:

@@ -35,7 +35,7 @@ class TrainablePolicy(Policy):
         if self.module.critic is not None:
             with self.for_critic(), pretrained.quiet():
                 enable_fast_paths(self.module.critic, self.probe)
-        # Each rank plans the micro-batches of all ranks, so they must agree on whether those are packed.
+        # How rows are split between the ranks depends on whether they are packed, so the ranks must agree on that.
         for backbone in filter(None, [self.network, self.module.critic]):
             backbone.packs = all(runtime.gather(lambda: backbone.packs))  # noqa: B023
 

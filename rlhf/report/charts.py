@@ -22,7 +22,7 @@ NO_CURVE = (
     "/changed_after",
 )  # suffixes of a reward's metrics that get no chart
 USUALLY_ZERO = ("reward/invalid", "reward/flat_groups", "policy/clip_fraction")  # hidden while they are all zero
-STAGES = ("sample", "reward", "reference", "update", "evaluation")
+STAGES = ("sample", "environment", "reward", "reference", "update", "evaluation")
 
 Chart = dict[str, Any]
 IndexedRuns = Mapping[int, StoredRun]  # a run's index on the page gives its colour

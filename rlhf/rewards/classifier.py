@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from rlhf.models import pretrained
 from rlhf.rewards import model_input
 from rlhf.rewards.model_loading import load_reward_tokenizer
 from rlhf.rewards.weights import RewardWeights
+from rlhf.runtime.budgets import MicroBatchSize
 from rlhf.runtime.processes import Runtime
 from rlhf.utils.row_splitting import micro_batches
 
@@ -29,7 +32,7 @@ class Classifier:
         spec: str,
         options: dict[str, Any],
         policy_chats: bool,
-        micro_batch_tokens: int,
+        micro_batch_tokens: int | None,
         trust_remote_code: bool,
         reward_device: str,
         runtime: Runtime,
@@ -38,7 +41,7 @@ class Classifier:
         """`system_prompt` is the one that the policy gets."""
         name, _, label = spec.partition("#")
         self._origin = f"For the reward model '{name}'"
-        self.micro_batch_tokens = micro_batch_tokens
+        self.micro_batch = MicroBatchSize(micro_batch_tokens, runtime.device.type)
         self.weights = RewardWeights(name, trust_remote_code, reward_device, runtime)
         self.model = self.weights.model
         self.device = self.weights.device
@@ -127,10 +130,14 @@ class Classifier:
             self.reader.encode(Prompt(prompt, {"tools": schemas}, self._origin), completion)
             for prompt, schemas, completion in zip(prompts, tools or [None] * len(prompts), completions, strict=True)
         ]
-        scores: dict[int, float] = {}
-        for rows in self._micro_batches([len(encoding["input_ids"]) for encoding in encodings]):
-            scores |= zip(rows, self._score([encodings[row] for row in rows]).tolist(), strict=True)
-        return [scores[row] for row in range(len(encodings))]
+
+        def score_all() -> list[float]:
+            micro_batches = self._micro_batches([len(encoding["input_ids"]) for encoding in encodings])
+            passes = [partial(self._score, [encodings[row] for row in rows]) for rows in micro_batches]
+            scores = dict(zip(chain(*micro_batches), torch.cat(self.weights.run(passes)).tolist(), strict=True))
+            return [scores[row] for row in range(len(encodings))]
+
+        return self.micro_batch.shrinking(score_all) if encodings else []
 
     def _micro_batches(self, lengths: list[int]) -> list[list[int]]:
         """The rows of each forward pass."""
@@ -140,7 +147,7 @@ class Classifier:
         switch = pretrained.longrope_switch(self.model.config) or math.inf
         short = [row for row, length in enumerate(lengths) if length <= switch]
         long = [row for row, length in enumerate(lengths) if length > switch]
-        return [rows for side in (short, long) for rows in micro_batches(lengths, self.micro_batch_tokens, side)]
+        return [rows for side in (short, long) for rows in micro_batches(lengths, self.micro_batch.tokens, side)]
 
     def _score(self, encodings: list[model_input.Encoding]) -> Tensor:
         """Returns the scores, [B]."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from itertools import chain
 from math import ceil
@@ -24,6 +24,11 @@ class Outcome(NamedTuple):
     score: float | Failure | None
     extras: Mapping[str, float] = {}  # other metrics that the reward returned or logged
     spans: Sequence[Span] = ()  # their scores are part of `score`
+
+
+class StartedCall(NamedTuple):
+    cases: Sequence[Case]
+    future: Future[list[Outcome] | Failure]
 
 
 class Reward:
@@ -49,21 +54,37 @@ class Reward:
                 f"±{LARGEST_SCORE:g}. Lower the weight."
             )
 
-    def __call__(self, cases: Sequence[Case], state: TrainerState, wanted: threading.Event) -> list[Outcome]:
+    def batch_size(self, count: int) -> int:
+        """How many of so many cases go into one call."""
+        return 1 if self.signature.convention.is_single else ceil(count / (self.entry.concurrency or 1))
+
+    def score_batch(self, batch: Sequence[Case], state: TrainerState) -> list[Outcome] | Failure:
+        result = self.run(self.signature.call(batch, self.as_messages, state))
+        return self._with_name(result) if isinstance(result, Failure) else self._parse(result, batch)
+
+    def __call__(
+        self, cases: Sequence[Case], state: TrainerState, wanted: threading.Event, started: Sequence[StartedCall] = ()
+    ) -> list[Outcome]:
+        """`started` are calls that are under way already. If there are any, they hold all the cases."""
+
         def score_batch(batch: Sequence[Case]) -> list[Outcome] | Failure:
             if not wanted.is_set():  # the caller has stopped waiting for this reward
                 raise CancelledError
-            result = self.run(self.signature.call(batch, self.as_messages, state))
-            return self._with_name(result) if isinstance(result, Failure) else self._parse(result, batch)
+            return self.score_batch(batch, state)
 
         def score_alone(case: Case) -> Outcome:
             result = score_batch([case])
             return Outcome(result) if isinstance(result, Failure) else result[0]
 
-        batch_size = 1 if self.signature.convention.is_single else ceil(len(cases) / (self.entry.concurrency or 1))
-        batches = [cases[start : start + batch_size] for start in range(0, len(cases), batch_size)]
+        if started:
+            batches = [call.cases for call in started]
+            results = [call.future.result() for call in started]
+        else:
+            size = self.batch_size(len(cases))
+            batches = [cases[start : start + size] for start in range(0, len(cases), size)]
+            results = thread_map(score_batch, batches, self.concurrency)
         outcomes: list[Outcome] = []
-        for batch, result in zip(batches, thread_map(score_batch, batches, self.concurrency), strict=True):
+        for batch, result in zip(batches, results, strict=True):
             if not isinstance(result, Failure):
                 outcomes += result
             elif result.blameless or len(batch) == 1:

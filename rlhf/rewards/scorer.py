@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from rlhf.errors import UsageError
 from rlhf.metrics.summary import prefixed
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.conventions import BUILT_IN_KEYWORDS, Case, Signature, TrainerState
+from rlhf.rewards.early_calls import EarlyCalls
 from rlhf.rewards.event_loops import EventLoops
 from rlhf.rewards.remote import Remote, RemoteSignature
 from rlhf.rewards.reward import Outcome, Reward
@@ -29,6 +30,8 @@ REMOTE_LOOPS = EventLoops()  # apart from users' code, whose blocking call would
 NONE_APPLIES = Failure("every reward returned None", blameless=True)
 # This failure is not blameless: if such an episode were left out, stalling would be a free way out of a bad score.
 STALLED = Failure("the episode was truncated, and every reward was None (give 0 for a step that earns nothing)")
+
+EarlyCallsByReward = dict[Reward, EarlyCalls]
 
 
 class WeightedScore(NamedTuple):
@@ -63,7 +66,7 @@ class Scorer:
         self,
         settings: RewardSettings,
         policy_chats: bool,
-        micro_batch_tokens: int,
+        micro_batch_tokens: int | None,
         trust_remote_code: bool,
         runtime: Runtime,
         decode: Callable[[list[int]], str] = str,
@@ -181,15 +184,35 @@ class Scorer:
             episode.prompt, episode.completion, episode.actions, episode.columns, prompt, query, episode.messages
         )
 
+    @contextmanager
+    def early_calls(self, count: int, state: TrainerState) -> Iterator[EarlyCallsByReward]:
+        """For so many episodes. Tell `start` of each as it ends, and then give all of them to `score`."""
+        with ExitStack() as stack:
+            yield {
+                r: stack.enter_context(closing(EarlyCalls(r, count, state))) for r in self.rewards if r.in_background
+            }
+
+    def start(self, early: EarlyCallsByReward, index: int, episode: Episode | None) -> None:
+        """None stands for an episode that will not be given to `score`."""
+        case = self._case(episode) if early and episode and not episode.dialogue.failure else None
+        for calls in early.values():
+            calls.add(index, case)
+
     @preserve_modes()
-    def _outcomes(self, cases: Sequence[Case], state: TrainerState) -> list[dict[Reward, Outcome]]:
+    def _outcomes(
+        self, cases: Sequence[Case], state: TrainerState, early: EarlyCallsByReward | None = None
+    ) -> list[dict[Reward, Outcome]]:
         """For each case, each reward's outcome. Rewards that mostly wait run in the background, beside the rest."""
         if not cases:
             return []
         wanted = threading.Event()
         wanted.set()
         try:
-            futures = {r: in_background(partial(r, cases, state, wanted)) for r in self.rewards if r.in_background}
+            futures = {
+                reward: in_background(partial(reward, cases, state, wanted, early[reward].started() if early else ()))
+                for reward in self.rewards
+                if reward.in_background
+            }
             done = {reward: reward(cases, state, wanted) for reward in self.rewards if reward not in futures}
             done |= {reward: future.result() for reward, future in futures.items()}
             return [{reward: done[reward][row] for reward in self.rewards} for row in range(len(cases))]
@@ -206,10 +229,15 @@ class Scorer:
             for outcomes in self._outcomes(list(map(self._case, episodes)), state)
         ]
 
-    def score(self, episodes: Sequence[Episode], state: TrainerState = TrainerState()) -> list[Scores]:  # noqa: B008
+    def score(
+        self,
+        episodes: Sequence[Episode],
+        state: TrainerState = TrainerState(),  # noqa: B008
+        early: EarlyCallsByReward | None = None,
+    ) -> list[Scores]:
         """For each episode, a score or a failure. What its environment has paid is part of the score."""
         cases = [self._case(episode) for episode in episodes if not episode.dialogue.failure]
-        weighted = iter(self.weighted_scores(cases, state))
+        weighted = map(_weighted, self._outcomes(cases, state, early))
         results = []
         for episode in episodes:
             failure = episode.dialogue.failure

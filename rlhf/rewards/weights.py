@@ -1,19 +1,24 @@
 """This places a reward model's weights: on a device, sharded across the ranks, or offloaded to the CPU."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf.models import model_utils
+from rlhf.models.patching import patched_forwards
+from rlhf.rewards.block_by_block import run_block_by_block
 from rlhf.rewards.model_loading import load_reward_model
-from rlhf.runtime import hardware, sharding
+from rlhf.runtime import hardware, memory, sharding
 from rlhf.runtime.cpu_offload import CpuOffload
 from rlhf.runtime.processes import Runtime
 
+PASSES_AT_ONCE = 32  # the hidden states of so many micro-batches wait on the device between two blocks
+
 
 class RewardWeights:
-    """`reward_device` is the setting of that name. Run `model` inside `offload.loaded()`."""
+    """`reward_device` is the setting of that name. Call `run` inside `offload.loaded()`."""
 
     def __init__(self, name: str, trust_remote_code: bool, reward_device: str, runtime: Runtime) -> None:
         self.device = runtime.device
@@ -39,15 +44,39 @@ class RewardWeights:
                 offloaded[weight] = sharding.split(values, runtime)
             else:
                 weight.data = values.to(self.device)
-        if reward_device == "offload":  # only one block at a time is on the device
-            for block in model_utils.blocks(self.model):
-                block_weights = [
-                    (weight, offloaded.pop(weight)) for weight in block.parameters() if weight in offloaded
-                ]
-                # As a decorator, the context manager is entered afresh for each call.
-                block.forward = CpuOffload(self.device, block_weights).loaded()(block.forward)
+        self._block_offloads = {  # only one block at a time is on the device
+            block: CpuOffload(self.device, [(w, offloaded.pop(w)) for w in block.parameters() if w in offloaded])
+            for block in (model_utils.blocks(self.model) if reward_device == "offload" else ())
+        }
+        self._runs_block_by_block: bool | None = None  # it is checked on the first micro-batch
         self.offload = CpuOffload(self.device, offloaded.items())
         nn.Module.to(self.model, self.device)
+
+    def run(self, passes: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
+        """The result of each pass, which calls the model on a micro-batch."""
+        if not self._block_offloads or len(passes) == 1 or not self._can_run_block_by_block(passes[-1]):
+            return self._run_one_by_one(passes)
+        rounds = (passes[start : start + PASSES_AT_ONCE] for start in range(0, len(passes), PASSES_AT_ONCE))
+        return [result for own in rounds for result in run_block_by_block(own, self._block_offloads)]
+
+    def _run_one_by_one(self, passes: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
+        # As a decorator, the context manager is entered afresh for each call.
+        loading = {block: offload.loaded()(block.forward) for block, offload in self._block_offloads.items()}
+        with patched_forwards(loading):
+            return [run() for run in passes]
+
+    def _can_run_block_by_block(self, one_pass: Callable[[], Tensor]) -> bool:
+        """It cannot if a block reads more of the earlier ones than the output of the last."""
+        if self._runs_block_by_block is None:
+            (expected,) = self._run_one_by_one([one_pass])
+            try:
+                (found,) = run_block_by_block([one_pass], self._block_offloads)
+                self._runs_block_by_block = torch.allclose(found, expected)
+            except Exception as error:  # an architecture that we have never seen may fail in any way
+                if memory.is_out_of_memory(error):
+                    raise
+                self._runs_block_by_block = False
+        return self._runs_block_by_block
 
 
 def _fingerprint(model: Any) -> str:

@@ -88,6 +88,11 @@ def record_experience(
     session.health.observe_text(metrics)
     session.health.observe_groups(by_group(trained), not objective.algorithm.needs_critic)
     metrics["total_tokens"] = session.early_stopping.count_tokens(int(metrics["tokens"] or 0))
+    sampled_tokens = sum(len(episode.actions) for episode in episodes)
+    places = experience.rollout.decode_places
+    seconds = experience.seconds["time/sample"]
+    metrics["sampler/tokens_per_second"] = sampled_tokens / seconds if seconds else None
+    metrics["sampler/occupancy"] = sampled_tokens / places if places else None
     metrics["reward/trained"] = mean(sum(item.rewards) for item in trained)
     if objective.config.group_size != 1:
         metrics["reward/flat_groups"] = mean(map(is_flat, by_group(experience.rewarded)))

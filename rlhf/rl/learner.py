@@ -23,7 +23,7 @@ from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.optim.gradient_accumulation import GradientAccumulator
 from rlhf.optim.optimizer import GradNorms, Optimizer, lr_factor
 from rlhf.runtime import memory
-from rlhf.utils.row_splitting import balanced_shares, grouped_shares
+from rlhf.utils.row_splitting import MicroBatches, balanced_shares, grouped_shares
 from rlhf.utils.seeding import Stream, generator
 
 MEANS = ("policy/loss", "policy/approx_kl", "policy/clip_fraction", "critic/loss")
@@ -56,7 +56,10 @@ class Learner:
         self.objective = objective
         self.config = config
         self.optimizer = Optimizer(self.module, config.max_grad_norm, self.runtime, config.critic.learning_rate or 0)
-        self.accumulator = GradientAccumulator(self.module, self.optimizer)
+        models = [backbone.model for backbone in (self.module.actor, self.module.critic) if backbone]
+        self.accumulator = GradientAccumulator(
+            self.module, models, self.optimizer, policy.micro_batch, config.gradient_checkpointing
+        )
         self.kl_controller = KLController(config.kl)
         self.policy_steps = 0
         self.has_moved = False
@@ -146,22 +149,32 @@ class Learner:
 
     def _rows_by_rank(self, batch: Batch, rows: list[int]) -> list[list[int]]:
         """Only a packed pass gains from a group that stays on one process."""
+        lengths = batch.lengths.tolist()
         if all(backbone.packs for backbone in (self.module.actor, self.module.critic) if backbone is not None):
-            return grouped_shares(batch.unpadded_tokens(), batch.groups.tolist(), rows, self.runtime.world_size)
-        return balanced_shares(batch.lengths.tolist(), rows, self.runtime.world_size)
+            return grouped_shares(batch.tokens.numpy(), lengths, batch.groups.tolist(), rows, self.runtime.world_size)
+        return balanced_shares(lengths, rows, self.runtime.world_size)
 
     def backward(self, batch: Batch, rows: list[int], kl_coef: float, train_actor: bool) -> list[float]:
         """Collective: add this process's part of the minibatch's gradient. Returns each mean in MEASURED."""
         unmasked = self._unmasked(batch, rows)
         actions = int(batch.mask[unmasked].sum())  # of all processes: an action weighs the same, wherever it runs
-        budget = self.runtime.tokens_per_micro_batch(self.config.micro_batch_tokens)
-        plans = [self.module.micro_batches(batch, budget, share) for share in self._rows_by_rank(batch, unmasked)]
+        share = self._rows_by_rank(batch, unmasked)[self.runtime.rank]
+
+        def plan() -> MicroBatches:
+            """It looks only at this process's rows, so that its cost does not grow with the number of processes."""
+            if not share:
+                return []
+            own = batch.select(share, torch.device("cpu"))
+            planned = self.module.micro_batches(own, self.accumulator.micro_batch.tokens, list(range(len(share))))
+            return [[share[index] for index in indices] for indices in planned]
 
         def micro_batch_loss(micro_batch: list[int]) -> tuple[Tensor, Tensor]:
             part = batch.select(micro_batch, self.runtime.device)
             return self.loss(part, kl_coef, train_actor, actions * self.objective.weights(part, len(rows), actions))
 
-        return self.accumulator.backward(plans, micro_batch_loss, actions)
+        shortest = unmasked[int(batch.lengths[unmasked].argmin())]
+        with self.module.actor.in_one_step(self.runtime.sharded):
+            return self.accumulator.backward(plan, micro_batch_loss, actions, shortest)
 
     def loss(
         self, batch: Batch, kl_coef: float, train_actor: bool, weights: Tensor | float = 1.0

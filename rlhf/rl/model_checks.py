@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlhf.env.encoding import PromptEncoder
-from rlhf.inference.sampler import refuse_crossing_longrope_switch
+from rlhf.inference.wave_sampler import refuse_crossing_longrope_switch
 from rlhf.models import pretrained, stop_tokens
 from rlhf.models.policy import Policy
 from rlhf.rl.inputs import Inputs

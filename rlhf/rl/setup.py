@@ -22,6 +22,7 @@ from rlhf.rl.algorithm_choice import reference_storage
 from rlhf.rl.inputs import Inputs, data_fingerprints
 from rlhf.rl.model_checks import check_after_loading
 from rlhf.rollout.spec import RolloutSpec
+from rlhf.runtime import budgets
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import tracker
 from rlhf.session import first_release
@@ -86,7 +87,7 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
         policy = TrainablePolicy(evaluation.source, config, runtime, algorithm.needs_critic)
         check_after_loading(inputs, policy)
         reference = storage and InitialPolicy(policy.network, runtime.dtype, storage)
-        engine = custom_engine or LocalEngine(policy, config)
+        engine = custom_engine or LocalEngine(policy, config, budgets.training_bytes(policy.module))
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
         require_same_on_all_ranks(fingerprints, runtime)
         runtime.gather(lambda: workers[0].pool().wait_until_ready() if workers else None)

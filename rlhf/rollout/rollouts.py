@@ -14,6 +14,7 @@ from rlhf.episode import Episode, EpisodeId
 from rlhf.errors import TrainingError
 from rlhf.hooks.events import CallbackSetup, EventDispatcher
 from rlhf.inference.engine import PolicyWeights
+from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.metrics.summary import mean
 from rlhf.rewards.shaping import RewardedEpisode, assign_rewards, by_group, is_flat
 from rlhf.rollout.runner import Rollout, RolloutRunner
@@ -65,8 +66,12 @@ class SynchronousRollouts(Rollouts):
         config = self._config
         env = self.spec.env
         wanted = config.batch_size // cast(int, config.group_size)
-        runner = RolloutRunner(self.spec, EventDispatcher(self._callbacks, iteration))
-        rollout = runner.run(fresh_episodes(env, iteration, config))
+        stopwatch = Stopwatch()
+
+        def roll_out(episodes: list[Episode]) -> Rollout:
+            return RolloutRunner(self.spec, EventDispatcher(self._callbacks, iteration), stopwatch).run(episodes)
+
+        rollout = roll_out(fresh_episodes(env, iteration, config))
         rewarded = assign_rewards(rollout.episodes, config)
         for round in range(config.resample_rounds):
             missing = wanted - sum(not is_flat(group) for group in by_group(rewarded))
@@ -74,14 +79,13 @@ class SynchronousRollouts(Rollouts):
                 break
             draws = generator(config.seed, Stream.RESAMPLING, iteration, round)
             rows = draws.choice(len(env), missing, replace=missing > len(env)).tolist()
-            runner.events = EventDispatcher(self._callbacks, iteration)
-            rollout += runner.run(_groups(env, rows, iteration, len(rollout.episodes), config))
+            rollout += roll_out(_groups(env, rows, iteration, len(rollout.episodes), config))
             rewarded = assign_rewards(rollout.episodes, config)
         if not self.spec.engine.shares_weights:
             self.spec.policy.runtime.attempt(lambda: self._refuse_another_policy(rollout))
         groups = sorted(by_group(rewarded), key=is_flat)[:wanted]
         trained = sorted(chain(*groups), key=lambda item: item.episode.id)
-        return Experience(rollout, rewarded, trained, runner.stopwatch.metrics)
+        return Experience(rollout, rewarded, trained, stopwatch.metrics)
 
     def _refuse_another_policy(self, rollout: Rollout) -> None:
         """The importance weight corrects for rounding, but not for other weights or another temperature."""

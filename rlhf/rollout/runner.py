@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 
 from rlhf.env.connected import shape_reward
+from rlhf.env.dialogue import DialogueEnv
 from rlhf.env.span_credit import credit_spans
 from rlhf.episode import Episode, EpisodeId
 from rlhf.hooks.events import CallbackOutput, EventDispatcher
 from rlhf.hooks.interfaces import Connector, overrides
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.rewards.conventions import TrainerState
-from rlhf.rewards.scorer import Scorer
+from rlhf.rewards.scorer import EarlyCallsByReward, Scorer
 from rlhf.rollout.sampling import Sampled, sample_episodes
 from rlhf.rollout.spec import RolloutSpec
 from rlhf.rollout.token_stats import token_stats
 from rlhf.runtime import memory
-from rlhf.utils.isolation import isolated
+from rlhf.utils.isolation import isolated, preserve_modes
 
 Item = TypeVar("Item")
 
@@ -34,6 +35,7 @@ class Rollout:
     hidden_states: dict[EpisodeId, Tensor]  # the policy's [A, H], for the episodes that this process sampled
     callback_outputs: list[CallbackOutput]  # one from each process
     versions: set[int]  # of the weights that sampled
+    decode_places: int  # for tokens, in the decode steps of every engine
 
     def __add__(self, later: "Rollout") -> "Rollout":
         return Rollout(
@@ -41,17 +43,18 @@ class Rollout:
             self.hidden_states | later.hidden_states,
             self.callback_outputs + later.callback_outputs,
             self.versions | later.versions,
+            self.decode_places + later.decode_places,
         )
 
 
 class RolloutRunner:
     """Its methods are collective. Only one stage's weights need to be gathered, or on the device, at a time."""
 
-    def __init__(self, spec: RolloutSpec, events: EventDispatcher) -> None:
+    def __init__(self, spec: RolloutSpec, events: EventDispatcher, stopwatch: Stopwatch | None = None) -> None:
         self.spec = spec
         self.events = events
         self.runtime = spec.policy.runtime
-        self.stopwatch = Stopwatch()
+        self.stopwatch = stopwatch or Stopwatch()
 
     def run(self, episodes: Sequence[Episode], budget: int | None = None) -> Rollout:
         """Every process gives the same fresh episodes. One that has not ended within `budget` tokens is not scored."""
@@ -60,10 +63,11 @@ class RolloutRunner:
         local = self.runtime.local_share(
             episodes, lambda e: len(e.tokens) + spec.env.max_new_tokens, attrgetter("group")
         )
-        sampled = self._sample(local, budget)
         hidden_states = {}
-        if spec.scorer:
-            self.score(spec.scorer, [episode for episode in local if episode.ending != "budget"])
+        if spec.scorer is None:
+            sampled = self._sample(local, budget, lambda _: None)
+        else:
+            sampled = self._sample_and_score(spec.scorer, local, budget)
             hidden_states = self.add_token_stats(local, sampled)
             for connector in spec.env.connectors:
                 self._shape_rewards(connector, local)
@@ -73,29 +77,45 @@ class RolloutRunner:
             for episode in local:
                 self.events.fire("on_episode_end", episode)
             versions = {version for item in sampled for version in item.versions}
-            return Rollout(list(local), {}, [self.events.output()], versions)
+            return Rollout(list(local), {}, [self.events.output()], versions, spec.engine.decode_places())
 
-        return sum(self.runtime.attempt(end), Rollout([], hidden_states, [], set()))
+        return sum(self.runtime.attempt(end), Rollout([], hidden_states, [], set(), 0))
 
-    def _sample(self, episodes: Sequence[Episode], budget: int | None) -> list[Sampled]:
+    def _sample_and_score(self, scorer: Scorer, episodes: Sequence[Episode], budget: int | None) -> list[Sampled]:
+        def start_scoring(index: int) -> None:
+            scorer.start(early, index, episodes[index] if episodes[index].ending != "budget" else None)
+
+        # A reward that starts early spans two stages, each of which would take the modes that it has left for its own.
+        with preserve_modes(self.spec.policy.model), scorer.early_calls(len(episodes), self._trainer_state()) as early:
+            sampled = self._sample(episodes, budget, start_scoring)
+            self.score(scorer, [episode for episode in episodes if episode.ending != "budget"], early)
+        return sampled
+
+    def _sample(self, episodes: Sequence[Episode], budget: int | None, on_end: Callable[[int], None]) -> list[Sampled]:
         """Waking the local engine is collective. Any other wakes in the attempt, so that its failure loses no work."""
         engine = self.spec.engine
 
-        def sample() -> list[Sampled]:
+        def sample() -> tuple[list[Sampled], float]:
             with nullcontext() if engine.shares_weights else engine.awake():
-                return sample_episodes(self.spec, episodes, self.events, budget)
+                return sample_episodes(self.spec, episodes, self.events, budget, on_end)
 
         with self._stage("sample", engine.awake() if engine.shares_weights else nullcontext()):
-            return self._attempt("sample", sample)
+            sampled, waited = self._attempt("sample", sample)
+        if isinstance(self.spec.env, DialogueEnv):
+            self.stopwatch.move(waited, "sample", "environment")
+        return sampled
 
-    def score(self, scorer: Scorer, episodes: Sequence[Episode]) -> None:
-        """Attach the rewards' scores, and any judges', to this process's episodes."""
+    def _trainer_state(self) -> TrainerState:
         run = self.events.run
         finished_iterations = run.iteration if run.evaluating else max(run.iteration - 1, 0)
-        state = TrainerState(finished_iterations, getattr(run.config, "iterations", 0))
+        return TrainerState(finished_iterations, getattr(run.config, "iterations", 0))
+
+    def score(self, scorer: Scorer, episodes: Sequence[Episode], early: EarlyCallsByReward | None = None) -> None:
+        """Attach the rewards' scores, and any judges', to this process's episodes."""
+        state = self._trainer_state()
 
         def score() -> None:
-            for episode, scores in zip(episodes, scorer.score(episodes, state), strict=True):
+            for episode, scores in zip(episodes, scorer.score(episodes, state, early), strict=True):
                 episode.scores = scores._replace(credits=credit_spans(self.spec.env, episode, scores.spans))
 
         with self._stage("reward", scorer.ready()):
@@ -124,12 +144,10 @@ class RolloutRunner:
         with self._stage("reference", policy.for_inference()):
             hidden_states, head = self._attempt("reference", lambda: (policy_pass(), policy.network.head()))
             with spec.reference.loaded(head) if spec.reference else nullcontext():
-                all_stats = self._attempt(
-                    "reference", partial(token_stats, spec, head, episodes, sampled, hidden_states)
-                )
-        for episode, item, stats in zip(episodes, sampled, all_stats, strict=True):
+                compare = partial(token_stats, spec, head, episodes, sampled, hidden_states)
+                all_stats = self._attempt("reference", partial(policy.micro_batch.shrinking, compare))
+        for episode, stats in zip(episodes, all_stats, strict=True):
             episode.stats = stats
-            item.distributions.clear()  # they are large
         return {episode.id: states for episode, states in zip(episodes, hidden_states, strict=True)}
 
     def _shape_rewards(self, connector: Connector, local: Sequence[Episode]) -> None:

@@ -20,21 +20,17 @@ def token_stats(
     """`head` and `hidden_states` ([A, H] for each episode) are the policy's. The reference must be loaded."""
     reference = spec.reference
     temperature = spec.temperature or 1
-    chunk_size = max(chunk_rows(spec.policy.network) // 8, 1)  # several tensors of that size are alive together
     stats = {}
     for rows, batch in spec.policy.micro_batches(episodes, (reference or spec.policy.network).micro_batches):
         states = torch.cat([hidden_states[row] for row in rows])
+        chunk_size = chunk_rows(spec.policy.network, len(states), 8)  # several tensors of that size are alive together
         actions = batch.actions
-        distributions = [item for row in rows for item in sampled[row].distributions]
         reference_chunks = reference.score(batch, temperature, chunk_size) if reference else iter(())
         tables = []
         for start in range(0, len(states), chunk_size):
             chunk = slice(start, start + chunk_size)
             reference_chunk = next(reference_chunks, None)
-            if len(distributions) == len(states):
-                log_p = torch.stack(distributions[chunk])
-            else:
-                log_p = distribution(head, states[chunk], temperature)
+            log_p = distribution(head, states[chunk], temperature)
             tables.append(_compare(log_p, actions[chunk], reference_chunk))
         by_row = torch.cat(tables, dim=1).cpu().split([len(hidden_states[row]) for row in rows], dim=1)
         for row, table in zip(rows, by_row, strict=True):

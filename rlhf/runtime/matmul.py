@@ -1,7 +1,6 @@
 """This runs linear layers on a CPU through oneDNN. torch's fp32 default is MKL, which is up to twice as slow on AMD."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -42,15 +41,11 @@ def can_prepack(device_type: str, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def prepacked_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """[out, in], [out] → that layer in `dtype`, without gradients.
+def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """[out, in], [out] → that layer, without gradients, for a dtype that `can_prepack`.
 
     A matmul on a CPU first repacks the weights, which for a few rows takes as long as the rest. This packs them once.
     """
-    weight = weight.detach().to(dtype)
-    bias = None if bias is None else bias.detach().to(dtype)
-    if not can_prepack(weight.device.type, dtype):
-        return partial(F.linear, weight=weight, bias=bias)
-    packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_BATCH_SIZE)
+    packed_weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), TYPICAL_BATCH_SIZE)
     matmul = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: matmul(inputs.to(dtype).contiguous(), packed_weight, bias, "none", [], "")
+    return lambda inputs: matmul(inputs.contiguous(), packed_weight, bias, "none", [], "")

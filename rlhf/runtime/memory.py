@@ -14,7 +14,7 @@ GB = 10**9
 _SMALLER_MODEL = "set lora.rank and load_in_4bit, or shard the model with accelerate_configs/fsdp2.yaml"
 ADVICE = {
     "load": f"loading the models: set reward_device to 'offload' and critic.model to 'shared', {_SMALLER_MODEL}",
-    "sample": "sampling: lower sampler_memory_gb, max_new_tokens or max_prompt_tokens",
+    "sample": "sampling: lower sampler_memory_gb, micro_batch_tokens, max_new_tokens or max_prompt_tokens",
     "reward": "scoring: lower micro_batch_tokens, or set reward_device to 'offload' or to another device",
     "reference": "running the reference or the critic: lower micro_batch_tokens",
     "update": f"training: lower micro_batch_tokens, set gradient_checkpointing, {_SMALLER_MODEL}",
@@ -26,11 +26,6 @@ def capacity(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
-
-
-def tokens_per_micro_batch(micro_batch_tokens: int | None, device_type: str) -> int:
-    """The tokens of a micro-batch. The default is lower on a CPU, whose matmuls gain little from more rows."""
-    return micro_batch_tokens or (768 if device_type == "cpu" else 4096)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -67,9 +67,6 @@ class Runtime:
             if self.device.type == "cpu":
                 hardware.keep_freed_memory(True)
 
-    def tokens_per_micro_batch(self, micro_batch_tokens: int | None) -> int:
-        return memory.tokens_per_micro_batch(micro_batch_tokens, self.device.type)
-
     def autocast(self) -> torch.autocast:
         half = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)

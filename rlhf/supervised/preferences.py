@@ -192,7 +192,7 @@ class Preferences(Task):
             units.append(self._unit([first]))
             for comparison in others:
                 joined = self._unit([*units[-1].content, comparison])
-                if joined.sequences * joined.length <= self.micro_batch_tokens:
+                if joined.sequences * joined.length <= self.micro_batch.tokens:
                     units[-1] = joined
                 else:
                     units.append(self._unit([comparison]))

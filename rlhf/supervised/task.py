@@ -18,6 +18,7 @@ from rlhf.models.loading import ModelSource
 from rlhf.models.trainable_weights import default_learning_rate
 from rlhf.optim.gradient_accumulation import MicroBatches
 from rlhf.runtime import memory, sharding
+from rlhf.runtime.budgets import MicroBatchSize
 from rlhf.runtime.processes import Runtime
 from rlhf.utils.row_splitting import balanced_shares, micro_batches, split_at_length
 
@@ -45,7 +46,7 @@ class Task(ABC):
         self.source = source
         self.runtime = runtime
         self.tokenizer = source.tokenizer
-        self.micro_batch_tokens = runtime.tokens_per_micro_batch(config.micro_batch_tokens)
+        self.micro_batch = MicroBatchSize(config.micro_batch_tokens, runtime.device.type)
 
     @abstractmethod
     def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
@@ -91,20 +92,13 @@ class Task(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         pass
 
-    def micro_batches_by_rank(self, units: Sequence[PassUnit]) -> list[MicroBatches]:
-        """Indices into `units`. No micro-batch mixes lengths from both sides of LongRoPE's switch."""
+    def micro_batches(self, units: Sequence[PassUnit]) -> MicroBatches:
+        """This rank's, as indices into `units`. None mixes lengths from both sides of LongRoPE's switch."""
         lengths = [unit.length for unit in units]
         sequences = [unit.sequences for unit in units]
         shards = balanced_shares(np.multiply(lengths, sequences).tolist(), range(len(units)), self.runtime.world_size)
-        switch = pretrained.longrope_switch(self.source.config)
-        return [
-            [
-                rows
-                for side in split_at_length(lengths, shard, switch)
-                for rows in micro_batches(lengths, self.micro_batch_tokens, side, sequences)
-            ]
-            for shard in shards
-        ]
+        sides = split_at_length(lengths, shards[self.runtime.rank], pretrained.longrope_switch(self.source.config))
+        return [rows for side in sides for rows in micro_batches(lengths, self.micro_batch.tokens, side, sequences)]
 
     def measure(self, units: Sequence[PassUnit], forward: Callable[[list[PassUnit]], Sequence[Any]]) -> list[Any]:
         """Collective: run `forward` on each micro-batch without gradients, and return its result for every unit."""
@@ -112,11 +106,11 @@ class Task(ABC):
         @torch.no_grad()
         def local_results() -> dict[int, Any]:
             results: dict[int, Any] = {}
-            with memory.advice("update"):
-                for rows in self.micro_batches_by_rank(units)[self.runtime.rank]:
-                    results |= zip(rows, forward([units[row] for row in rows]), strict=True)
+            for rows in self.micro_batches(units):
+                results |= zip(rows, forward([units[row] for row in rows]), strict=True)
             return results
 
         with sharding.gathered(self.module, self.module.get_submodule("actor")):
-            results = ChainMap(*self.runtime.attempt(local_results))
+            work = memory.advice("update")(lambda: self.micro_batch.shrinking(local_results))
+            results = ChainMap(*self.runtime.attempt(work))
         return [results[row] for row in range(len(units))]

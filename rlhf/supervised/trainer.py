@@ -43,7 +43,13 @@ class SupervisedTrainer:
             self.config = self.task.config
             self.batch_size = min(config.batch_size, len(self.examples))
             self.optimizer = Optimizer(self.task.module, config.max_grad_norm, runtime)
-            self.accumulator = GradientAccumulator(self.task.module, self.optimizer)
+            self.accumulator = GradientAccumulator(
+                self.task.module,
+                [self.task.model],
+                self.optimizer,
+                self.task.micro_batch,
+                self.config.gradient_checkpointing,
+            )
             self._steps_done: int | None = None  # 1 between an iteration's step and its end, and otherwise None
             self._concluded = 0  # the iteration after which `Task.conclude` last ran
             self._epoch_order = lru_cache(2)(self._shuffle)  # a batch may span two epochs
@@ -90,9 +96,13 @@ class SupervisedTrainer:
         positions = (divmod(index, len(self.examples)) for index in range(seen - self.batch_size, seen))
         units = task.units([self.examples[self._epoch_order(epoch)[index]] for epoch, index in positions])
         loss_terms = sum(unit.loss_terms for unit in units)
+        shortest = min(range(len(units)), key=lambda row: units[row].length)
         with self.optimizer.fresh_gradients():
             means = self.accumulator.backward(
-                task.micro_batches_by_rank(units), lambda rows: task.loss([units[row] for row in rows]), loss_terms
+                lambda: task.micro_batches(units),
+                lambda rows: task.loss([units[row] for row in rows]),
+                loss_terms,
+                shortest,
             )
             norms = self.optimizer.step(learning_rate)
         return {

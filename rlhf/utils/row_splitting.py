@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 MicroBatches = list[list[int]]  # each micro-batch as its rows
 
 IMBALANCE = 0.1  # how far a rank's work may be off the mean, to keep a group whole
@@ -83,35 +85,38 @@ def balanced_shares(lengths: Sequence[int], rows: Iterable[int], count: int) -> 
 
 
 def grouped_shares(
-    tokens: Sequence[list[int]], groups: Sequence[int], rows: Iterable[int], count: int
+    tokens: np.ndarray, lengths: Sequence[int], groups: Sequence[int], rows: Iterable[int], count: int
 ) -> list[list[int]]:
     """`balanced_shares` for a model that reads a group's prefix once on each rank that has a row of that group.
 
-    A group is split only where a rank's load would otherwise be too heavy, and the split makes it lighter.
+    A group is split only where a rank's load would otherwise be too heavy, and the split makes it lighter. `tokens` is
+    [B, T], with any padding.
     """
     members: dict[int, list[int]] = {}
     for row in rows:
         members.setdefault(groups[row], []).append(row)
-    prefix_lengths = {
-        group: min(common_length(tokens[siblings[0]], tokens[row]) for row in siblings)
-        for group, siblings in members.items()
-    }
+    prefix_lengths = {}
+    for group, siblings in members.items():
+        alike = (tokens[siblings] == tokens[siblings[0]]).all(0)[: min(lengths[row] for row in siblings)]
+        prefix_lengths[group] = len(alike) if alike.all() else int(alike.argmin())
 
     def load(share: list[int]) -> int:
         prefixes = sum(prefix_lengths[group] for group in {groups[row] for row in share})
-        return prefixes + sum(len(tokens[row]) - prefix_lengths[groups[row]] for row in share)
+        return prefixes + sum(lengths[row] - prefix_lengths[groups[row]] for row in share)
 
     whole_groups = list(members.values())
     parts = balanced_shares(list(map(load, whole_groups)), range(len(whole_groups)), count)
     shares = [[row for index in part for row in whole_groups[index]] for part in parts]
-    while True:
-        heaviest = max(shares, key=load)
-        lightest = min(shares, key=load)
-        is_balanced = load(heaviest) <= (1 + IMBALANCE) * sum(map(load, shares)) / count
-        if is_balanced or load(lightest + heaviest[-1:]) >= load(heaviest):
+    loads = list(map(load, shares))
+    while max(loads) > (1 + IMBALANCE) * sum(loads) / count:
+        heaviest = loads.index(max(loads))
+        lightest = loads.index(min(loads))
+        if load(shares[lightest] + shares[heaviest][-1:]) >= loads[heaviest]:
             break
-        lightest.append(heaviest.pop())
-    return [sorted(share, key=lambda row: -len(tokens[row])) for share in shares]
+        shares[lightest].append(shares[heaviest].pop())
+        for rank in (heaviest, lightest):
+            loads[rank] = load(shares[rank])
+    return [sorted(share, key=lambda row: -lengths[row]) for share in shares]
 
 
 def consecutive_shares(costs: Sequence[int], groups: Sequence[int], count: int) -> list[slice]:

@@ -112,7 +112,7 @@ def test_an_8b_policy_and_an_8b_reward_model_fit_24_gb_only_with_all_three_savin
         tiny.tokenizer().save_pretrained(folder)
     tiny.write_prompts("prompts.jsonl", [f"{row:0512}" for row in range(99)])
     arguments += "--model policy --reward reward --max_new_tokens 512 --batch_size 64 --lora.rank 16".split()  # noqa: SIM905
-    arguments += "--no_weights --device cuda --precision bf16 --device_gb 24".split()  # noqa: SIM905
+    arguments += "--no_weights --device cuda --precision bf16 --device_gb 24 --micro_batch_tokens 4096".split()  # noqa: SIM905
     savings = [["--load_in_4bit"], ["--gradient_checkpointing"], ["--reward_device", "offload"]]
 
     def memory(flags):

@@ -28,18 +28,15 @@ def test_pitfall_2_the_ratio_is_one_on_every_turn(architecture, caplog):
     assert {len(episode.turn_lengths) for episode in episodes} == {1, 2, 3} and metrics["policy/ratio_error"] < 1e-4
     for episode in episodes:
         assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(network, episode, 0.8), abs=1e-4)
-    assert ("cannot be kept between turns" in caplog.text) == (architecture in ("lfm2", "qwen3_next"))
+    assert ("sampled in waves" in caplog.text) == (architecture in tiny.HYBRIDS)
 
 
-def tokens_read(steps_per_sync=1, **overrides):
+def tokens_read(**overrides):
     keep, read = dialogues.Keep(), []
     run = tiny.trainer(**dialogues.settings(callbacks=keep, **overrides))
-    sampler = run.rollouts.spec.engine.sampler
-    sampler.steps_per_sync, forward = steps_per_sync, sampler.network.run
-    sampler.network.run = lambda **inputs: (
-        read.append(inputs["input_ids"].shape) if inputs["use_cache"] else 0,
-        forward(**inputs),
-    )[1]
+    model = run.rollouts.spec.engine.sampler.model
+    forward = model.run
+    model.run = lambda tokens, *others: read.append(tokens.shape) or forward(tokens, *others)
     next(iter(run))
     return keep.episodes, read
 
@@ -50,13 +47,13 @@ def test_each_token_is_read_once_and_a_groups_prompt_once_for_all():
         **ONE | {"batch_size": 4, "group_size": 4, "stop": tiny.COMMON_STOPS, "environment": three_turns}
     )
     prompt = episodes[0].action_positions[0]
-    assert read[0] == (1, prompt) and len({tuple(episode.turn_lengths) for episode in episodes}) > 1
-    assert sum(rows * width for rows, width in read) == prompt + sum(len(e.tokens) - prompt - 1 for e in episodes)
+    assert read[0] == (1, prompt - 1) and len({tuple(episode.turn_lengths) for episode in episodes}) > 1
+    assert sum(rows * width for rows, width in read) == prompt - 1 + sum(len(e.tokens) - prompt for e in episodes)
 
 
-@pytest.mark.parametrize("other", [{"sampler_memory_gb": 1e-6}, {"sampler_memory_gb": 1e-4}, {"steps_per_sync": 3}])
-def test_neither_lack_of_memory_nor_decoding_ahead_changes_an_episode(other):
-    expected, found = (tokens_read(environment=Chatter, **own)[0] for own in ({}, other))
+@pytest.mark.parametrize("gigabytes", [1e-6, 1e-4])
+def test_lack_of_memory_changes_no_episode(gigabytes):
+    expected, found = (tokens_read(environment=Chatter, sampler_memory_gb=own)[0] for own in (None, gigabytes))
     assert [episode.tokens for episode in found] == [episode.tokens for episode in expected]
     assert [e.stats.log_probs for e in found] == [pytest.approx(e.stats.log_probs, abs=1e-4) for e in expected]
 

@@ -64,7 +64,7 @@ def test_pitfall_3_stop_token_is_trained_when_it_is_also_the_pad_and_in_the_prom
         reward=lambda completion_ids: [float(taken == [tiny.EOS]) for taken in completion_ids],
         stop=[],
         max_new_tokens=1,
-        iterations=12,
+        iterations=20,
         batch_size=512,
         learning_rate=1e-2,
         kl={"coef": 0},

@@ -1,13 +1,17 @@
 import json
+import math
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlhf.inference.sampler import draw
+from rlhf.inference import device_profile
+from rlhf.inference.draw import draw, exponential_noise
 from tests import tiny
 
 
@@ -31,12 +35,38 @@ def test_pitfall_1_generation_config_does_not_bias_the_sample(temperature):
     assert (run.run().output / "model" / "model.safetensors").exists()
 
 
-def test_draw_is_exact_and_never_picks_an_impossible_token():
-    probabilities = torch.tensor([0.3, 0, 0.01, 0, 0, 0, 0.2, 0.05, 0.04, 0.1, 0.3])
-    noise = torch.from_numpy(np.random.default_rng(0).gumbel(size=(50_000, 2, 4))).float()
-    tokens = draw(probabilities.log().expand(50_000, -1), noise)
-    assert_frequencies(tokens, probabilities)
-    assert probabilities[tokens].min() > 0
+@pytest.mark.parametrize("varying", ["seeds", "positions"])
+@pytest.mark.parametrize("vocabulary", [11, 1000])
+def test_the_draw_passes_a_chi_squared_test_and_never_picks_an_impossible_token(vocabulary, varying):
+    logits = 1.5 * torch.randn(vocabulary, generator=torch.Generator().manual_seed(0))
+    probabilities = logits.index_fill(0, torch.tensor([1, 4, 5, 6, 7]), -torch.inf).softmax(-1)
+    count = 40_000
+    counter = torch.arange(count)
+    seeds, positions = (counter, 0 * counter) if varying == "seeds" else (0 * counter + 7, counter)
+    counts = torch.bincount(draw(probabilities.expand(count, -1), seeds, positions), minlength=vocabulary)
+    assert not counts[probabilities == 0].any()
+    is_common = probabilities * count >= 5
+    observed, expected = (
+        np.append(values[is_common], values[~is_common].sum()) for values in (counts, probabilities.double() * count)
+    )
+    assert stats.chisquare(observed[expected > 0], expected[expected > 0], sum_check=False).pvalue > 1e-3
+
+
+def test_the_noise_is_splitmix64_in_exact_integer_arithmetic_which_is_the_same_on_every_device():
+    def splitmix64(seed, index):
+        z = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    assert splitmix64(0, 0) == 0xE220A8397B1DCDAF  # the generator's published first output
+    seeds = [0, 2**63 - 1, 12345]
+    positions = [0, 100_000, 3]
+    for row, seed, position in zip(
+        exponential_noise(*torch.tensor([seeds, positions]), 50), seeds, positions, strict=True
+    ):
+        expected = [-math.log1p(-splitmix64(seed, 50 * position + index) / 2**64) for index in range(50)]
+        assert row.tolist() == pytest.approx(expected, rel=1e-4)
 
 
 def test_each_position_has_its_own_randomness():
@@ -71,9 +101,10 @@ def test_pitfall_17_what_a_user_adds_to_the_output_layer_counts(precision, way):
         layer.register_forward_hook(lambda _, __, logits: logits + ban)
     else:
         layer.forward = lambda hidden_states: hidden_states @ layer.weight.T + ban
-    policy = tiny.trainer(model=network, precision=precision).policy
-    with policy.for_inference():
-        logits = policy.network.head(copied=True)(torch.zeros(1, layer.in_features))
+    run = tiny.trainer(model=network, precision=precision)
+    with run.policy.for_inference():
+        (model := run.rollouts.spec.engine.sampler.model).load()
+        logits = model.head(torch.zeros(1, layer.in_features))
     assert torch.equal(logits[0], ban)
 
 
@@ -97,15 +128,23 @@ def test_finished_rows_are_dropped_and_a_shared_prompt_is_read_once():
     shapes = []
     run.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
     episodes = tiny.roll_out(run, [2] * 6 + [3] * 6)
-    assert shapes[0] == (1, len(tiny.PROMPTS[2] + tiny.PROMPTS[3]))
-    assert sum(rows for rows, width in shapes if width == 1) == sum(len(e.actions) - 1 for e in episodes)
+    assert shapes[0] == (1, len(tiny.PROMPTS[2] + tiny.PROMPTS[3]) - 2)  # a decode step reads a prompt's last token
+    assert sum(rows for rows, width in shapes if width == 1) == sum(len(episode.actions) for episode in episodes)
 
 
-def test_syncing_rarely_as_on_a_gpu_gives_the_same_episodes():
-    run = tiny.trainer(max_new_tokens=19, stop=[250, "e", "ab"])
-    often = tiny.roll_out(run, list(range(7)) * 6)
-    run.rollouts.spec.engine.sampler.steps_per_sync = 4
-    rarely = tiny.roll_out(run, list(range(7)) * 6)
+def sync_every(steps, monkeypatch):
+    monkeypatch.setattr(device_profile, "CPU", replace(device_profile.CPU, steps_per_sync=steps))
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "lfm2"], ids=["paged", "waves"])
+def test_syncing_rarely_as_on_a_gpu_gives_the_same_episodes(architecture, monkeypatch):
+    def episodes():
+        run = tiny.trainer(model=tiny.model(architecture), max_new_tokens=19, stop=[250, "e", "ab"])
+        return tiny.roll_out(run, list(range(7)) * 12)
+
+    often = episodes()
+    sync_every(4, monkeypatch)
+    rarely = episodes()
     assert set(Counter(episode.ending for episode in often)) == {"stop_token", "stop_string", "length"}
     for one, other in zip(often, rarely, strict=True):
         assert (one.tokens, one.ending) == (other.tokens, other.ending)
@@ -126,8 +165,8 @@ class HostReads(TorchDispatchMode):
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3"])
 def test_host_reads_do_not_grow_with_the_number_of_tokens(architecture, monkeypatch):
+    sync_every(16, monkeypatch)
     engine = tiny.trainer(model=tiny.model(architecture)).rollouts.spec.engine
-    engine.sampler.steps_per_sync = 16
     tolist = torch.Tensor.tolist
 
     def reads(tokens):

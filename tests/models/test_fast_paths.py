@@ -1,6 +1,7 @@
 """Each fast path: that it is in use, that it saves what it should, and that it equals the model's own passes."""
 
 import random
+from contextlib import nullcontext
 from itertools import chain
 
 import pytest
@@ -10,9 +11,9 @@ from hypothesis import strategies as st
 
 from rlhf.batch import Batch
 from rlhf.episode import Episode, EpisodeId
-from rlhf.inference.decoders import PackedDecoder
-from rlhf.inference.kv_cache import GROWTH_TOKENS
+from rlhf.inference.inference_model import inference_weights
 from rlhf.models import centred_head, log_probs, model_utils
+from rlhf.models.network import Network
 from rlhf.models.packing import Packing
 from rlhf.runtime import matmul
 from rlhf.utils.row_splitting import packed_batches
@@ -119,7 +120,7 @@ def test_a_groups_prompt_is_read_once_in_each_stage():
     run.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
     next(iter(run))
     sampling, *_, reference, update = sizes
-    assert sampling == len(prompt) and len(prompt) < reference == update <= len(prompt) + 2 * 8
+    assert sampling == len(prompt) - 1 and len(prompt) < reference == update <= len(prompt) + 2 * 8
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "gemma2", "lfm2"])
@@ -153,27 +154,6 @@ def test_a_model_that_mixes_tokens_outside_attention_does_not_pack():
     assert not run.policy.network.packs and next(iter(run))["policy/ratio_error"] < 1e-4
 
 
-def test_the_kv_cache_grows_and_shrinks_in_place():
-    run = tiny.trainer(model=tiny.model("llama"))
-    policy = run.policy
-    assert run.rollouts.spec.engine.sampler.decoder is PackedDecoder
-    decoder, rng, stores = PackedDecoder(policy.network), random.Random(0), []
-    rows = [[5, 6, 7, 8, 9, 10], [5, 6], [11], [12, 13, 14]]
-    orders = {0: [0, 1, 1, 2, 3], 5: [4, 1, 2, 3], 9: [1, 0, 3], GROWTH_TOKENS + 5: [0, 1]}
-    with torch.no_grad():
-        decoder.prefill(rows)
-        for step in range(2 * GROWTH_TOKENS):
-            if order := orders.get(step):
-                decoder.keep(torch.tensor(order))
-            rows = [[*rows[row], rng.randrange(200)] for row in order or range(len(rows))]
-            hidden_states = decoder.decode(torch.tensor([row[-1] for row in rows]))
-            stores.append(decoder.cache.layers[0].keys)
-        expected = [policy.model.model(torch.tensor([row])).last_hidden_state[0, -1] for row in rows]
-    assert torch.allclose(hidden_states, torch.stack(expected), atol=1e-4)
-    assert len({keys.untyped_storage().data_ptr() for keys in stores}) == 2
-    assert stores[-1].shape[2] == max(map(len, rows))  # the padding that only a dropped row needed is gone
-
-
 @pytest.mark.skipif(not matmul.HAS_ONEDNN, reason="without oneDNN, fp32 layers are not copied")
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 @pytest.mark.parametrize("tuning", TUNINGS)
@@ -194,31 +174,34 @@ def test_sampling_runs_on_copies_of_the_weights_as_they_are_now(architecture, tu
 def test_inference_weights_take_at_most_half_of_the_samplers_budget():
     free, bound = (adapted_trainer(lora={"rank": 2}, sampler_memory_gb=gb) for gb in (None, 4e-5))
     sampler = bound.rollouts.spec.engine.sampler
-    assert sampler.weights.size <= 2e4 and sampler.weights.size + sampler.budget == 4e4
+    assert sampler.model.weights.size <= 2e4 and sampler.model.weights.size + sampler.budget == 4e4
     assert [episode.tokens for episode in tiny.roll_out(bound)] == [episode.tokens for episode in tiny.roll_out(free)]
 
 
 def test_half_precision_samples_from_an_adapter_too_small_to_merge():
     """Merged into these weights and rounded, it would be lost."""
     run = tiny.trainer(model=tiny.model("llama"), lora={"rank": 2, "alpha": 6}, precision="bf16")
-    assert run.rollouts.spec.engine.sampler.weights.size
+    weights = run.rollouts.spec.engine.sampler.model.weights
     layer, policy = model_utils.blocks(run.model)[0].mlp.up_proj, run.policy
     for weight, value in ((layer.base_layer, 1.0), (layer.lora_B["default"], 2**-14)):
         weight.weight.data.fill_(value)
     inputs = torch.zeros(1, 1, layer.in_features)
     inputs[..., :2] = torch.tensor([1.0, -1.0])  # so the base's part cancels
-    with policy.for_inference(), run.rollouts.spec.engine.sampler.weights.in_use():
-        found = layer(inputs).float()
+    with policy.for_inference():
+        found = weights.project(next(own for own in weights.projections if layer in own))(inputs)[..., -48:].float()
     expected = 3 * 2**-14 * (layer.lora_A["default"].weight @ inputs[0, 0]).sum()
     assert torch.allclose(found, expected.expand_as(found), rtol=0.05, atol=0)
 
 
-def test_a_half_precision_cache_is_not_cast_at_each_token():
-    policy = tiny.trainer(model=tiny.model("llama"), precision="bf16").policy
-    with policy.for_inference():
-        (decoder := PackedDecoder(policy.network)).prefill([[5, 6], [7]])
-        decoder.decode(torch.tensor([8, 9]))
-    assert {own.dtype for layer in decoder.cache.layers for own in (layer.keys, layer.values)} == {torch.bfloat16}
+def test_a_gpu_copies_no_large_weight_that_it_can_use_as_it_is():
+    def copied_bytes(dtype, **sizes):
+        with torch.device("meta"):
+            network = tiny.model("llama", **sizes).to(dtype).requires_grad_(False)
+        return inference_weights(network, torch.bfloat16, torch.device("cuda"), True, room=10**12).size
+
+    large = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "head_dim": 128}
+    assert copied_bytes(torch.bfloat16, **large) == 0 < copied_bytes(torch.float32, **large)
+    assert copied_bytes(torch.bfloat16) == 2 * 2 * 32 * (32 + 16 + 16 + 48 + 48)  # only those that are joined
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -250,7 +233,7 @@ def test_a_layer_with_a_hook_is_neither_merged_nor_fused(caplog):
     run = tiny.trainer(model=network)
     for episode in tiny.roll_out(run):
         assert episode.stats.log_probs == pytest.approx(tiny.stock_log_probs(network, episode), abs=1e-4)
-    assert next(iter(run))["policy/ratio_error"] < 1e-4 and len(caplog.messages) == int(matmul.HAS_ONEDNN)
+    assert next(iter(run))["policy/ratio_error"] < 1e-4 and not caplog.messages
 
 
 def test_a_frozen_head_keeps_no_logits_for_the_backward_pass():
@@ -267,24 +250,18 @@ def test_a_frozen_head_keeps_no_logits_for_the_backward_pass():
     assert widest_kept(top_layers=1) == 0 < widest_kept()
 
 
-@pytest.mark.parametrize("steps_per_sync", [1, 3])
-def test_kept_distributions_spare_a_matmul_and_give_the_same_metrics(steps_per_sync, monkeypatch):
-    def sampled(**settings):
-        run, rows = adapted_trainer(lora={"rank": 2}, micro_batch_tokens=30, **settings), []
-        run.rollouts.spec.engine.sampler.steps_per_sync = steps_per_sync
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_steps_micro_batches_share_one_head_and_a_tied_embedding_keeps_its_gradient(precision, monkeypatch):
+    def gradients():
+        run = tiny.trainer(precision=precision, micro_batch_tokens=30, algorithm="rloo", evaluation={"every": 0})
+        backward = run.learner.backward
+        run.learner.backward = lambda *arguments, **keywords: heads.clear() or backward(*arguments, **keywords)
+        return tiny.gradients(run), len(heads)
 
-        def counting(head, hidden_states, temperature):
-            rows.append(len(hidden_states))
-            return log_probs.distribution(head, hidden_states, temperature)
-
-        for module in ("models.reference", "rollout.token_stats"):
-            monkeypatch.setattr(f"rlhf.{module}.distribution", counting)
-        monkeypatch.setattr(log_probs, "CHUNK_ELEMENTS", 8 * 5 * tiny.VOCABULARY)
-        return tiny.roll_out(run, temperature=0.7), sum(rows)
-
-    (kept, fewer), (again, more) = sampled(), sampled(sampler_memory_gb=2e-4)
-    assert 2 * fewer == more == 2 * sum(len(episode.actions) for episode in kept)
-    for one, other in zip(kept, again, strict=True):
-        assert min(one.stats.kls) > 1e-3 and one.stats.kls + one.stats.entropies == pytest.approx(
-            other.stats.kls + other.stats.entropies, abs=1e-4
-        )
+    heads = []
+    head = Network.head
+    monkeypatch.setattr(Network, "head", lambda *arguments: heads.append(None) or head(*arguments))
+    found, fewer = gradients()
+    monkeypatch.setattr(Network, "in_one_step", lambda *_: nullcontext())
+    expected, more = gradients()
+    assert tiny.relative_error(found, expected) < 1e-6 and fewer == 1 < more

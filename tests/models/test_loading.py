@@ -171,6 +171,13 @@ def test_a_base_that_was_changed_in_memory_is_refused_and_left_as_it_was():
     loaded(base().bfloat16(), lora={"rank": 2})
 
 
+def test_the_adapter_of_a_model_made_from_a_checkpoints_config_names_no_base():
+    base()
+    model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.from_pretrained("base"))
+    output = tiny.sft(model, lora={"rank": 2}).output
+    assert peft.PeftConfig.from_pretrained(output / "model").base_model_name_or_path is None
+
+
 @pytest.mark.parametrize("override", [{"hidden_act": "relu"}, {"rms_norm_eps": 0.1}])
 def test_a_base_whose_config_was_changed_in_memory_is_refused(override):
     base()

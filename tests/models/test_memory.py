@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ import torch
 import rlhf
 from rlhf.batch import Batch
 from rlhf.config.runtime import RuntimeSettings
-from rlhf.inference.sampler import Sampler
+from rlhf.inference.paged_sampler import PagedSampler
 from rlhf.models import model_utils
 from rlhf.rl.learner import Learner
+from rlhf.runtime.cpu_offload import CpuOffload
 from rlhf.runtime.disk_offload import DiskOffload
 from rlhf.runtime.processes import Runtime
 from tests import launching, tiny
@@ -41,35 +43,50 @@ def bytes_kept_for_backward(run):
 )
 def test_activation_checkpointing_keeps_less_and_gives_the_same_gradients(architecture, tuning):
     plain, lean = (
-        tiny.trainer(model=tiny.model(architecture, num_hidden_layers=4), gradient_checkpointing=on, **tuning)
+        tiny.trainer(
+            model=tiny.model(architecture, num_hidden_layers=4), gradient_checkpointing=on, reward=tiny.varied, **tuning
+        )
         for on in (False, True)
     )
     assert bytes_kept_for_backward(lean) < 0.4 * bytes_kept_for_backward(plain)
     assert tiny.relative_error(tiny.gradients(lean), tiny.gradients(plain)) < 1e-6
 
 
-def test_the_samplers_budget_bounds_its_cache_and_copies_and_changes_no_episode(monkeypatch):
-    caches = []
-
+def test_the_samplers_budget_bounds_its_cache_and_copies_and_changes_no_episode():
     def episodes(**settings):
         run = tiny.trainer(stop=[], max_new_tokens=60, model=tiny.model("llama", num_hidden_layers=8), **settings)
-        network = run.rollouts.spec.engine.sampler.network
-        call = network.run
-
-        def measuring(**inputs):
-            hidden_states, cache = call(**inputs)
-            held = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)] if cache else []
-            caches.append(sum(tensor.untyped_storage().nbytes() for tensor in held))
-            return hidden_states, cache
-
-        monkeypatch.setattr(network, "run", measuring)
-        caches.clear()
-        return [episode.tokens for episode in tiny.roll_out(run)], max(
-            caches
-        ) + run.rollouts.spec.engine.sampler.weights.size
+        sampler = run.rollouts.spec.engine.sampler
+        caches = []
+        run.model.get_input_embeddings().register_forward_hook(
+            lambda *_: caches.extend(layer.untyped_storage().nbytes() for layer in sampler.cache.layers.values())
+        )
+        return [episode.tokens for episode in tiny.roll_out(run)], max(caches) + sampler.model.weights.size
 
     (free, free_cache), (bound, bound_cache) = episodes(), episodes(sampler_memory_gb=3e-4)
     assert bound == free and 2e5 < bound_cache <= 3e5 < free_cache
+
+
+@pytest.mark.parametrize("architecture", ["llama", "roberta", "deberta-v2", "skips"])
+def test_an_offloaded_reward_model_is_copied_once_for_all_micro_batches(architecture, monkeypatch):
+    reward = tiny.save("reward", tiny.classifier("llama" if architecture == "skips" else architecture))
+    runs = [tiny.trainer(reward=reward, reward_device=where, micro_batch_tokens=20) for where in ("cpu", "offload")]
+    for run in runs if architecture == "skips" else ():  # its last block also reads what the first one's MLP gave
+        first, last = run.rollouts.spec.scorer.classifiers[0].model.model.layers
+        first.mlp.register_forward_hook(lambda module, _, output: setattr(module, "last", output))
+        last.mlp.register_forward_hook(lambda _, __, output, mlp=first.mlp: output + vars(mlp).pop("last"))
+    expected = [episode.score for episode in tiny.roll_out(runs[0], [1, 2, 3] * 2)]
+    tiny.roll_out(runs[1], [1, 2, 3])  # the first scoring also runs the parity check
+    loaded = CpuOffload.loaded
+    copies = []
+    monkeypatch.setattr(CpuOffload, "loaded", contextmanager(lambda self: counted(self)))
+
+    def counted(offload):
+        copies.append(offload)
+        with loaded(offload):
+            yield
+
+    assert [episode.score for episode in tiny.roll_out(runs[1], [1, 2, 3] * 2)] == expected
+    assert (len(copies) == len(set(copies)) == 3) == (architecture != "skips")
 
 
 def test_an_offloaded_reward_model_holds_one_block_at_a_time_and_scores_the_same():
@@ -80,7 +97,7 @@ def test_an_offloaded_reward_model_holds_one_block_at_a_time_and_scores_the_same
         block.mlp.register_forward_hook(lambda *_: present.append([b.mlp.up_proj.weight.numel() > 0 for b in stack]))
     stack = model_utils.blocks(model)
     assert [e.score for e in tiny.roll_out(offloaded)] == [e.score for e in tiny.roll_out(kept)]
-    assert present and present == [[True, False], [False, True]] * (len(present) // 2)
+    assert present and set(map(tuple, present)) == {(True, False), (False, True)}
     assert sum(weight.numel() for weight in model.parameters()) == 0
 
 
@@ -127,7 +144,7 @@ def exhaust(*_, **__):
 @pytest.mark.parametrize(
     "target, setting",
     [
-        ((Sampler, "_decode"), "sampler_memory_gb"),
+        ((PagedSampler, "_decode"), "sampler_memory_gb"),
         (("transformers.LlamaForSequenceClassification.forward",), "reward_device"),
         (("rlhf.rollout.token_stats.kl_and_entropy",), "micro_batch_tokens"),
         (("rlhf.models.critic.ValueHead.start",), "micro_batch_tokens"),

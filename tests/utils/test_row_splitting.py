@@ -2,10 +2,16 @@
 
 from itertools import chain
 
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlhf.batch import padded
 from rlhf.utils.row_splitting import consecutive_shares, grouped_shares
+
+
+def as_table(tokens):
+    return padded(tokens or [[]], torch.long).numpy(), list(map(len, tokens))
 
 
 def episodes(prompt_lengths, group_size, completion_length):
@@ -22,13 +28,15 @@ def tokens_read(tokens, share):
 
 def test_the_update_keeps_groups_whole_where_they_balance():
     tokens, groups = episodes([50, 48, 52, 45], 4, 5)
-    shares = grouped_shares(tokens, groups, range(16), 2)
+    shares = grouped_shares(*as_table(tokens), groups, range(16), 2)
     assert sorted(tokens_read(tokens, share) for share in shares) == [52 + 45 + 40, 50 + 48 + 40]
 
 
 def test_the_update_splits_a_group_so_that_no_process_idles():
     tokens, groups = episodes([10], 8, 20)
-    assert [tokens_read(tokens, share) for share in grouped_shares(tokens, groups, range(8), 4)] == [10 + 2 * 20] * 4
+    assert [tokens_read(tokens, share) for share in grouped_shares(*as_table(tokens), groups, range(8), 4)] == [
+        10 + 2 * 20
+    ] * 4
 
 
 def test_sampling_cuts_between_groups_only_where_that_is_balanced():
@@ -41,5 +49,5 @@ def test_sampling_cuts_between_groups_only_where_that_is_balanced():
 def test_each_row_is_in_exactly_one_shard(prompt_lengths, group_size, completion_length, count):
     tokens, groups = episodes(prompt_lengths, group_size, completion_length)
     rows = list(range(len(tokens)))
-    assert sorted(chain(*grouped_shares(tokens, groups, rows[::2], count))) == rows[::2]
+    assert sorted(chain(*grouped_shares(*as_table(tokens), groups, rows[::2], count))) == rows[::2]
     assert [row for part in consecutive_shares(list(map(len, tokens)), groups, count) for row in rows[part]] == rows

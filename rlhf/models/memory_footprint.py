@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from rlhf.inference.kv_cache import GROWTH_TOKENS
 from rlhf.models import model_utils
+from rlhf.models.log_probs import CHUNKS_ON_A_GPU
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,23 @@ class MemoryFootprint:
         """A token's activations that one block saves for the backward pass. Its norms work in fp32."""
         return 4 * 4 * self.width + self.size * (6 * self.width + 2 * self.mlp_width)
 
-    def sampling(self, rows: int, context: int, new_tokens: int) -> int:
-        """Bytes to sample so many rows at once: their KV cache, their prefill, and one decode step's logits."""
-        # One block's cache is copied to lengthen it. Rotary keys come out in fp32.
-        cache = (self.depth + 1) * self.cache_width * (self.size + 4) // 2 * (context + new_tokens + GROWTH_TOKENS)
-        return rows * (cache + context * self.temporary_activations + 4 * 4 * self.vocabulary)
+    def trained_token(self, checkpoints_activations: bool) -> int:
+        """A token of a micro-batch in the update on a GPU, with its share of a chunk of logits."""
+        saved = self.depth * 4 * self.width + self.saved if checkpoints_activations else self.depth * self.saved
+        return saved + self.temporary_activations + 3 * 4 * self.vocabulary // CHUNKS_ON_A_GPU
 
-    def distributions(self, tokens: int, budget: int) -> int:
-        """Bytes in which a sampler with this budget keeps so many tokens' distributions, or 0 if they do not fit."""
-        size = 4 * self.vocabulary * tokens
-        return size if size <= budget // 4 else 0
+    @property
+    def cached(self) -> int:
+        """A token's keys and values in the paged KV cache."""
+        return self.depth * self.cache_width * self.size
+
+    @property
+    def logits(self) -> int:
+        """A row's logits in a decode step, and the tensors of that size that are made from them."""
+        return 4 * 4 * self.vocabulary
+
+    def row_in_a_wave(self, context: int, new_tokens: int) -> int:
+        """A row of the fallback sampler: its part of transformers' KV cache, its prefill, and its logits."""
+        # One block's cache is copied to lengthen it. Rotary keys come out in fp32.
+        cache = (self.depth + 1) * self.cache_width * (self.size + 4) // 2 * (context + new_tokens)
+        return cache + context * self.temporary_activations + self.logits
