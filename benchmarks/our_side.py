@@ -35,7 +35,12 @@ def our_settings(job: Job) -> dict[str, Any]:
 def train(job: Job, turns: Turns, output: str) -> None:
     trainer = rlhf.Trainer(rlhf.Config(**our_settings(job), output=output))
     embedding, read = trainer.model.get_input_embeddings(), Counter[bool]()
-    embedding.register_forward_pre_hook(lambda _, inputs: read.update({torch.is_grad_enabled(): inputs[0].numel()}))
+
+    def count(_: Any, inputs: tuple[torch.Tensor]) -> None:
+        """Decode steps are left out, since a CUDA graph's replay runs no hook."""
+        read[torch.is_grad_enabled()] += inputs[0].numel() * (inputs[0].shape[1] > 1)
+
+    embedding.register_forward_pre_hook(count)
     in_blocks = [weight for weight in model_utils.weights_in_blocks(trainer.model) if weight.ndim == 2]
     blocks, trained = sum(w.numel() for w in in_blocks), sum(w.numel() for w in in_blocks if w.requires_grad)
     head, iterations = embedding.weight.numel(), iter(trainer)
@@ -46,7 +51,7 @@ def train(job: Job, turns: Turns, output: str) -> None:
         # Only matmuls with weights count: forward, backward, and once more for a trained weight's gradient.
         actions = metrics["tokens"] * trainer.config.update_epochs
         update = 2 * (read[True] * (2 * blocks + trained) + actions * head * (2 if job.lora else 3))
-        rollout = 2 * (read[False] * blocks + 3 * metrics["tokens"] * head)
+        rollout = 2 * ((read[False] + metrics["tokens"]) * blocks + 3 * metrics["tokens"] * head)
         # Each decode step must read every weight. The KV cache is left out, which makes the bound a harder one.
         decoded = trainer.rollouts.spec.engine.sampler.steps * (blocks + head) * hardware.DTYPES[job.precision].itemsize
         turns.end(metrics | {"update_operations": update, "rollout_operations": rollout, "decode_bytes": decoded})

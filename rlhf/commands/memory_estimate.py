@@ -286,7 +286,7 @@ def _sampler(
     copies = 0 if policy.is_quantised else inference_weights(policy.model, layout.dtype, device, True, budget // 2).size
     actions = work.episodes * work.new_tokens
     row = footprint.cached * (work.mean_prompt / (config.group_size or 1) + work.new_tokens) + footprint.logits
-    wanted = min(work.episodes, MAX_ROWS) * row * (4 if layout.device == "cuda" else 1)  # it leaves room to grow
+    wanted = min(work.episodes, MAX_ROWS) * row * (2.5 if layout.device == "cuda" else 1)  # it leaves room to grow
     longest_row = footprint.cached * (work.longest_prompt + work.new_tokens)
     cache = max(min(wanted, budget - copies), longest_row)
     return copies + cache, 2 * 4 * footprint.width * actions

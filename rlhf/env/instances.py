@@ -19,6 +19,8 @@ from rlhf.rewards.timeouts import guarded, is_async, too_slow
 from rlhf.utils.daemon_executor import DaemonExecutor
 from rlhf.utils.specs import name_of
 
+SECONDS_TO_FINISH_A_CALL = 0.3  # before an environment is closed regardless. A clean-up after a signal gets one second
+
 
 class EpisodeThread:
     """Runs one episode's calls. The sync ones share a thread, since a database connection, say, is bound to one.
@@ -166,13 +168,14 @@ class Instance:
         return Step(reply, None if number is None else float(number), bool(terminated), bool(truncated), metrics)
 
     def close(self) -> Failure | None:
-        with self._busy:
-            env = self._env
-            self._env = None
-            try:
-                result = self.thread.run(env.close) if hasattr(env, "close") else None
-            finally:
-                self.thread.close()
+        if self._busy.acquire(timeout=SECONDS_TO_FINISH_A_CALL):
+            self._busy.release()
+        env = self._env
+        self._env = None
+        try:
+            result = self.thread.run(env.close) if hasattr(env, "close") else None
+        finally:
+            self.thread.close()
         return Failure(f"{self._name}.close {result.cause}") if isinstance(result, Failure) else None
 
     def _observation(self, value: Any, method: str) -> Observation | None:

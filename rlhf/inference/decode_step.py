@@ -4,6 +4,7 @@ On CUDA its shapes are rounded up to a few buckets, and each bucket is captured 
 B is rows, L a row's tokens, H the hidden size and V the vocabulary.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rlhf.errors import brief
 from rlhf.inference.cuda_graphs import Capture
 from rlhf.inference.draw import next_tokens
 from rlhf.inference.inference_model import InferenceModel
@@ -18,7 +20,12 @@ from rlhf.inference.kv_cache import KVCache
 from rlhf.inference.paged_attention import DecodePass, Pass, slot_table
 from rlhf.inference.row import Row
 from rlhf.inference.sampler import Drawn
+from rlhf.runtime import memory
 from rlhf.utils.row_splitting import micro_batches
+
+log = logging.getLogger(__name__)
+
+Key = tuple[int, int, float]  # a graph's rows, length and temperature
 
 FEWEST_ROWS = 8
 SHORTEST_LENGTH = 16
@@ -47,16 +54,24 @@ class DecodeStep:
         self._is_stop = torch.zeros(model.source.vocabulary_size, dtype=torch.bool, device=self._device)
         self._stop_ids: frozenset[int] = frozenset()
         self._capture: Capture | None = None
-        self._graphs: dict[tuple[int, int, float], Graph] = {}  # by rows, length and temperature
-        self._layout: list[int] = []
+        self._graphs: dict[Key, Graph] = {}
+        self._addresses: list[int] = []
+        self._hook_ids: list[int] = []
+        self._is_vetted = False  # whether a step with those hooks has been captured
+        self._uses_graphs = model.paths.graphs
         self.captures = 0
 
     def drop_graphs_if_moved(self) -> None:
         """Call this whenever the weights or the KV cache have been allocated anew."""
-        layout = self._model.layout() + [layer.data_ptr() for layer in self._cache.layers.values()]
-        if layout != self._layout:
+        addresses = self._model.addresses() + [layer.data_ptr() for layer in self._cache.layers.values()]
+        hook_ids = self._model.hook_ids()
+        if hook_ids != self._hook_ids:
+            self._is_vetted = False
+            self._uses_graphs = self._model.paths.graphs
+        if (addresses, hook_ids) != (self._addresses, self._hook_ids):
             self.drop_graphs()
-        self._layout = layout
+        self._addresses = addresses
+        self._hook_ids = hook_ids
 
     def drop_graphs(self) -> None:
         self._graphs = {}
@@ -74,12 +89,12 @@ class DecodeStep:
         table = slot_table([row.slots for row in rows], len(lengths), max(lengths))
         on_host = Inputs(torch.tensor(states).T.contiguous(), table)
         step = partial(self._step, self._groups(lengths), request.temperature)
-        if not self._model.paths.graphs:
+        key = (len(lengths), max(lengths), request.temperature)
+        if self._uses_graphs and key not in self._graphs:
+            self._try_to_capture(key, step, on_host)
+        if not self._uses_graphs:
             inputs = Inputs(*(tensor.to(self._device) for tensor in on_host))
             return [step(inputs) for _ in range(steps)]
-        key = (len(lengths), max(lengths), request.temperature)
-        if key not in self._graphs:
-            self._graphs[key] = self._captured(step, on_host)
         graph = self._graphs[key]
         for buffer, values in zip(graph.inputs, on_host, strict=True):
             buffer.copy_(values)
@@ -89,12 +104,25 @@ class DecodeStep:
         groups = micro_batches(lengths, self._model.profile.gathered_tokens)
         return [(len(group), lengths[group[0]]) for group in groups]
 
+    def _try_to_capture(self, key: Key, step: Callable[[Inputs], Drawn], on_host: Inputs) -> None:
+        """The parity check reports a failure of the first capture. A later one is a hook's that was added since."""
+        try:
+            self._graphs[key] = self._captured(step, on_host)
+        except Exception as error:
+            if self._is_vetted or not self.captures or memory.is_out_of_memory(error):
+                raise
+            self._uses_graphs = False
+            log.warning(
+                f"A hook on the model cannot be captured ({brief(error)}), so sampling runs without CUDA graphs."
+            )
+
     def _captured(self, step: Callable[[Inputs], Drawn], on_host: Inputs) -> Graph:
         """The warm-up runs on rows of padding, so that it changes no row's cache."""
         assert self._model.profile.graphs
         self._capture = self._capture or self._model.profile.graphs()
         inputs = Inputs(*(torch.zeros_like(tensor, device=self._device) for tensor in on_host))
-        replay = self._capture(partial(step, inputs), is_first=not self.captures)
+        replay = self._capture(partial(step, inputs), refuses_host_reads=not self._is_vetted)
+        self._is_vetted = True
         self.captures += 1
         return Graph(inputs, replay)
 

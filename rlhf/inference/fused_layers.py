@@ -19,6 +19,7 @@ from rlhf.models.patching import Forward
 GEMMAS = ("Gemma", "Gemma2", "Gemma3")  # their norms multiply by 1 + weight, and keep their input's dtype
 PRE_NORM_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")  # their blocks hold nothing but these parts
 FAMILIES = (*PRE_NORM_FAMILIES, *GEMMAS, "Mixtral", "Qwen2Moe", "Qwen3Moe", "Granite")
+WITHOUT_A_NORM_KERNEL = ("cpu",)  # device types
 
 
 def _is_a(module: nn.Module, kind: str, families: tuple[str, ...] = FAMILIES) -> bool:
@@ -121,9 +122,10 @@ def _rms_norm(module: Any, weights: InferenceWeights) -> Forward:
 
     def in_one_kernel(inputs: Tensor) -> Tensor:
         dtype = torch.promote_types(inputs.dtype, gain.dtype)
-        return F.rms_norm(inputs.to(dtype), (width,), gain.to(dtype), epsilon).to(own_dtype(inputs))
+        with torch.autocast(inputs.device.type, enabled=False):  # the kernel needs no casts to fp32
+            return F.rms_norm(inputs.to(dtype), (width,), gain.to(dtype), epsilon).to(own_dtype(inputs))
 
-    if not gain.is_cpu:
+    if gain.device.type not in WITHOUT_A_NORM_KERNEL:
         return in_one_kernel
     # On a CPU, torch's RMSNorm is six to eight operations. With n = ‖x‖, x / √(n²/H + ε) = √H x / hypot(n, √(Hε)).
     scaled_gain = weights.keep(gain.float() * math.sqrt(width))

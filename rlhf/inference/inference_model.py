@@ -65,6 +65,8 @@ class InferenceModel:
             self.weights = InferenceWeights([], source.output_layer, compute, prepacks=False, room=0)
         self._arena_bytes: int | None = None
         self._mask: Any = torch.empty(0, 0, 0, 0, device=source.device)
+        # Where transformers runs Gemma 2 through SDPA, as 5.17 does, the learner ignores the cap too.
+        vars(self._mask)["applies_softcap"] = source.text_config._attn_implementation != "sdpa"
         self.survey = SurveyPass()
         if paths.paged:
             self._survey_attention()
@@ -92,12 +94,16 @@ class InferenceModel:
         if not keeps_arena:
             self.weights.arena = None
 
-    def layout(self) -> list[int]:
-        """Where a decode step finds the weights, and which hooks it runs. A graph is valid only for one layout."""
+    def addresses(self) -> list[int]:
+        """Where a decode step finds the weights."""
         model = self.source.model
         arenas = [self.weights.arena.block] if self.weights.arena else []
-        hooks = (key for module in model.modules() for key in chain(module._forward_pre_hooks, module._forward_hooks))
-        return [*(tensor.data_ptr() for tensor in chain(arenas, model.parameters(), model.buffers())), *hooks]
+        return [tensor.data_ptr() for tensor in chain(arenas, model.parameters(), model.buffers())]
+
+    def hook_ids(self) -> list[int]:
+        """Of the hooks that a decode step runs."""
+        modules = self.network.model.modules()
+        return [id for module in modules for id in chain(module._forward_pre_hooks, module._forward_hooks)]
 
     def run(self, tokens: Tensor, positions: Tensor, attention: Pass) -> Tensor:
         """[B, T], [B, T] → the hidden states [B, T, H], with paged attention."""
@@ -115,7 +121,17 @@ class InferenceModel:
             in_text_model = {module: twins[module] for module in model_utils.text_model(self.source.model).modules()}
             for module, forward in fused_forwards(in_text_model, layers, self.weights):
                 twins[module].forward = forward
+        if self.profile.graphs and self.paths.projections:
+            self._cast_trained_experts(twins)
         self.head = self.source.head(self.weights if self.weights.copies_head else None)
+
+    def _cast_trained_experts(self, twins: dict[nn.Module, Any]) -> None:
+        """Autocast leaves experts in fp32, in which torch's grouped matmul reads the host and cannot be captured."""
+        model = self.source.model
+        for path, weight in model_utils.expert_tensors(model).items():
+            if weight.requires_grad and weight.dtype != self.weights.compute:
+                owner, _, name = path.rpartition(".")
+                twins[model.get_submodule(owner)]._parameters[name] = self.weights.keep(weight.to(self.weights.compute))
 
     def _make_twins(self) -> dict[nn.Module, Any]:
         model = self.source.model

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from rlhf.chat.completions import CompletionDecoder
 from rlhf.chat.markup import Markup
-from rlhf.config.model import PolicySettings
+from rlhf.config.tree import Config
 from rlhf.inference.engine import Completion, Engine, PolicyWeights, Request
 from rlhf.inference.inference_model import FastPaths, InferenceModel
 from rlhf.inference.paged_sampler import PagedSampler
@@ -17,6 +17,7 @@ from rlhf.inference.wave_sampler import WaveSampler
 from rlhf.models import pretrained
 from rlhf.models.policy import Policy
 from rlhf.runtime import budgets, hardware, memory
+from rlhf.runtime.budgets import MicroBatchSize
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class LocalEngine(Engine):
 
     shares_weights = True
 
-    def __init__(self, policy: Policy, settings: PolicySettings, training_bytes: int = 0) -> None:
+    def __init__(self, policy: Policy, settings: Config, training_bytes: int = 0) -> None:
         """`training_bytes` is what the learner has yet to allocate on this device."""
         self._policy = policy
         device = policy.runtime.device
@@ -35,7 +36,9 @@ class LocalEngine(Engine):
         def make_sampler(paths: FastPaths) -> Sampler:
             model = InferenceModel(policy.network, policy.runtime.dtype, paths, room=budget // 2)
             if paths.paged:
-                return PagedSampler(model, detokenizer, budget, policy.micro_batch)
+                return PagedSampler(
+                    model, detokenizer, budget, MicroBatchSize(settings.micro_batch_tokens, device.type)
+                )
             return WaveSampler(model, detokenizer, budget)
 
         if device.type == "cpu":
@@ -80,3 +83,7 @@ class LocalEngine(Engine):
     def update_weights(self, weights: PolicyWeights, version: int) -> None:
         """The learner has changed the shared weights in place. Any copies of them are made anew at the next step."""
         self.sampler.update_weights(version)
+
+    def close(self) -> None:
+        if isinstance(self.sampler, PagedSampler):
+            self.sampler.decode_step.drop_graphs()

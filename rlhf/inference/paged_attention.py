@@ -58,6 +58,7 @@ def _attention_function(
         if isinstance(option, Tensor) and name not in IGNORED_TENSORS:
             raise NotImplementedError(f"its attention takes {name}")
     rows, heads, length, width = query.shape
+    softcap = softcap if attention_mask.applies_softcap else None
     layer = Layer(module.layer_idx, key.shape[1], scaling or width**-0.5, sliding_window, softcap)
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     attended = attention_mask.paged.attend(layer, query, torch.cat([key.flatten(1), value.flatten(1)], dim=1))

@@ -34,6 +34,7 @@ class PagedSampler(Sampler):
         self.scheduler.add(Row(request, request.seed))
 
     def abort(self, id: int) -> None:
+        super().abort(id)
         self.scheduler.abort(id)
 
     def release(self) -> None:
@@ -41,38 +42,33 @@ class PagedSampler(Sampler):
         self.cache.release()
 
     def shrink(self) -> bool:
-        scheduler = self.scheduler
-        rows = len(scheduler.running)
-        needed = (scheduler.reserved() + scheduler.row_cost * rows) * self.cache.slot_bytes
-        is_oversized = self._usual_capacity > 2 * scheduler.reserved()
-        if rows <= 1 and not is_oversized:
-            return False
-        held = max(int(needed), self._usual_capacity * self.cache.slot_bytes)
-        self.budget = min(self.budget, held) // 2
+        self._most_bytes = max(self._most_bytes, self._usual_capacity * self.cache.slot_bytes)
         self._usual_capacity = 0
         self.decode_step.drop_graphs()
-        self.release()
-        return True
+        return super().shrink()
+
+    def _current_need(self) -> tuple[int, int]:
+        rows = len(self.scheduler.running)
+        return rows, self.scheduler.reserved() * self.cache.slot_bytes + rows * self.footprint.logits
 
     def _restart(self) -> None:
         self.scheduler.restart()
         self._may_have_moved = True
 
-    def _decode(self) -> list[Row]:
+    def _decode(self) -> bool:
         scheduler = self.scheduler
         scheduler.limit = self._slot_limit
         prefills = scheduler.schedule(self.profile.steps_per_sync)
         if not scheduler.running:
-            return []
+            return True
         self._grow_cache()
         self._micro_batch.shrinking(lambda: self._prefill(prefills))
         rows = sorted(scheduler.running, key=lambda row: -len(row.slots))
         steps = min(self.profile.steps_per_sync, max(row.remaining for row in rows))
         self._record(rows, self.decode_step.run(rows, steps))
-        finished = [row for row in scheduler.running if row.finish_reason]
-        for row in finished:
+        for row in [row for row in scheduler.running if row.finish_reason]:
             scheduler.finish(row)
-        return finished
+        return True
 
     def _prefill(self, prefills: Sequence[Prefill]) -> None:
         for chunk in _chunks(prefills, self._micro_batch.tokens):
@@ -87,7 +83,7 @@ class PagedSampler(Sampler):
             if self.profile.graphs and wanted <= self._usual_capacity:
                 wanted = self._usual_capacity
             elif self.profile.graphs:  # with room to spare, since a larger cache means new graphs
-                wanted = self._usual_capacity = min(bucket(2 * wanted, 1), scheduler.limit)
+                wanted = self._usual_capacity = min(bucket(wanted + wanted // 4, 1), scheduler.limit)
             lone_row = scheduler.reserved() if len(scheduler.running) == 1 else 0  # it may exceed the budget
             self.cache.grow(max(min(wanted, scheduler.limit), lone_row, scheduler.allocator.high_water))
             self._may_have_moved = True

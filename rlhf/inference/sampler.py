@@ -37,13 +37,15 @@ class Sampler(ABC):
         self.steps = 0  # the decode steps of this rollout
         self.most_rows = 0  # that any of them had
         self._detokenizer = detokenizer
+        self._ended: list[Row] = []  # whose completions have yet to be returned
+        self._most_bytes = 0  # that any step of the run has needed
         self._is_stale = True  # whether the model has yet to take up the policy's weights
 
     @abstractmethod
     def submit(self, request: Request) -> None: ...
 
-    @abstractmethod
-    def abort(self, id: int) -> None: ...
+    def abort(self, id: int) -> None:
+        self._ended = [row for row in self._ended if row.request.id != id]
 
     def step(self) -> list[Completion]:
         """If this runs out of memory, no token is lost, and it may be called again after `shrink`."""
@@ -56,7 +58,11 @@ class Sampler(ABC):
             if self._is_stale:
                 self.model.load()
                 self._is_stale = False
-            return [row.completion(self.version) for row in self._decode()]
+            if not self._decode():
+                return []
+        completions = [row.completion(self.version) for row in self._ended]
+        self._ended = []
+        return completions
 
     def update_weights(self, version: int) -> None:
         self.version = version
@@ -69,13 +75,23 @@ class Sampler(ABC):
         self.model.release()
         self._is_stale = True
 
-    @abstractmethod
     def shrink(self) -> bool:
-        """Halve the memory that the last step needed. Returns False if it had only one row."""
+        """Halve the most memory that a step has needed. Returns False if that cannot help the step that has failed."""
+        rows, needed = self._current_need()
+        halved = min(self.budget, max(self._most_bytes, needed)) // 2
+        if not (rows or self._ended) or (rows == 1 and halved < needed):
+            return False
+        self.budget = halved
+        self.release()
+        return True
 
     @abstractmethod
-    def _decode(self) -> list[Row]:
-        """Take a few decode steps, and return the rows that have ended."""
+    def _current_need(self) -> tuple[int, int]:
+        """The number of running rows, and their bytes."""
+
+    @abstractmethod
+    def _decode(self) -> bool:
+        """Take a few decode steps. Returns whether to give out the rows that have ended."""
 
     @abstractmethod
     def _restart(self) -> None:
@@ -87,6 +103,7 @@ class Sampler(ABC):
         all_log_probs = torch.stack([step.log_probs for step in steps], dim=1).tolist()
         hidden_states = torch.stack([step.hidden_states for step in steps], dim=1)
         self.steps += len(steps)
+        self._most_bytes = max(self._most_bytes, self._current_need()[1])
         self.most_rows = max(self.most_rows, len(rows))
         for index, row in enumerate(rows):
             if not row.tokens:
@@ -94,3 +111,5 @@ class Sampler(ABC):
             taken = row.extend(all_tokens[index], self._detokenizer)
             row.log_probs += all_log_probs[index][:taken]
             row.hidden_states.append(hidden_states[index, :taken])
+            if row.finish_reason:
+                self._ended.append(row)

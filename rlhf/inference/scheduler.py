@@ -14,6 +14,8 @@ from rlhf.utils.row_splitting import common_length
 # A row is admitted if the running rows have room for this many more tokens each. Rows with a lower limit are never
 # preempted. Reserving all of a higher one would idle most of the cache, since few completions reach it.
 LOOKAHEAD = 512
+# A prefill reads all the weights, however few its tokens. So rows that arrive one by one wait for the next few steps.
+STEPS_BETWEEN_PREFILLS = 4
 LAST_PROMPT = None  # the key of the prefix that a group's next row, or a row with the same system prompt, will share
 
 
@@ -44,6 +46,7 @@ class Scheduler:
         self.running: list[Row] = []
         self.allocator = SlotAllocator()
         self._kept: dict[int | None, Prefix] = {}  # oldest first: ended turns by their request's id, and LAST_PROMPT
+        self._steps_to_wait = 0  # before more rows are admitted
 
     def add(self, row: Row) -> None:
         """An episode's next turn goes first, since its cache takes up memory while it waits."""
@@ -69,11 +72,13 @@ class Scheduler:
         self.running = []
         self.allocator = SlotAllocator()
         self._kept = {}
+        self._steps_to_wait = 0
 
     def schedule(self, steps: int) -> list[Prefill]:
         """Give every running row slots for so many decode steps. Returns the prefills that must come first."""
         self._preempt(steps)
-        prefills = self._admit()
+        prefills = self._admit() if self._steps_to_wait <= 0 or not self.running else []
+        self._steps_to_wait = (STEPS_BETWEEN_PREFILLS if prefills else self._steps_to_wait) - steps
         for row in self.running:
             row.slots = self.allocator.extended(row.slots, row.position + min(steps, row.remaining))
         return prefills

@@ -32,7 +32,6 @@ class WaveSampler(Sampler):
         self._waiting: list[Row] = []
         self._wave: list[Row] = []  # the decoder's rows, in its order
         self._decoder: Decoder | None = None
-        self._ended: list[Row] = []  # they are returned with the wave's last row, so that their next turns share a wave
 
     def submit(self, request: Request) -> None:
         if switch := self.model.source.longrope_switch:
@@ -40,31 +39,24 @@ class WaveSampler(Sampler):
         self._waiting.append(Row(request, request.seed))
 
     def abort(self, id: int) -> None:
+        super().abort(id)
         if any(row.request.id == id and not row.finish_reason for row in self._wave):
             self._restart()
         self._waiting = [row for row in self._waiting if row.request.id != id]
-        self._ended = [row for row in self._ended if row.request.id != id]
 
-    def shrink(self) -> bool:
-        if len(self._wave) <= 1:
-            return False
-        self.budget = min(self.budget, self._row_bytes(self._wave[0]) * len(self._wave)) // 2
-        self.release()
-        return True
+    def _current_need(self) -> tuple[int, int]:
+        return len(self._wave), len(self._wave) * max(map(self._row_bytes, self._wave), default=0)
 
     def _restart(self) -> None:
         self._waiting += [row for row in self._wave if not row.finish_reason]
         self._wave = []
         self._decoder = None
 
-    def _decode(self) -> list[Row]:
+    def _decode(self) -> bool:
+        """A wave's rows are given out together, so that their next turns share a wave too."""
         if self._wave or self._waiting:
             self._advance()
-        if self._wave:
-            return []
-        ended = self._ended
-        self._ended = []
-        return ended
+        return not self._wave
 
     def _advance(self) -> None:
         network = self.model.network
@@ -89,7 +81,6 @@ class WaveSampler(Sampler):
             drawn = next_tokens(self.model.head, hidden_states, temperature, seeds, positions + step)
             steps.append(Drawn(*drawn, hidden_states))
         self._record(wave, steps)
-        self._ended += [row for row in wave if row.finish_reason]
         if all(row.finish_reason for row in wave):
             self._restart()
 

@@ -21,6 +21,8 @@ class MemoryFootprint:
     @classmethod
     def of(cls, model: Any, compute: torch.dtype) -> Self:
         config = model.config.get_text_config()
+        if getattr(config, "is_heterogeneous", False):  # as in Gemma 4. The last block is taken for all
+            config = config.per_layer_config[config.num_hidden_layers - 1]
         blocks = model_utils.blocks(model)
         width = getattr(config, "hidden_size", None) or model.get_input_embeddings().weight.shape[-1]
         heads = getattr(config, "num_attention_heads", None) or 1

@@ -37,7 +37,9 @@ class GradientAccumulator:
         trained_count = sum(weight.numel() for weight in optimizer.weights.values())
         self.reduces_once = fits_whole_gradient(trained_count, smallest_device)
         whole_gradient = 4 * trained_count if runtime.sharded and self.reduces_once else 0
-        spare = budgets.spare_bytes(runtime.device, budgets.training_bytes(module) + whole_gradient)
+        still_needed = budgets.training_bytes(module) + whole_gradient
+        spares = runtime.gather(lambda: budgets.spare_bytes(runtime.device, still_needed))
+        spare = min((spare for spare in spares if spare is not None), default=None)
         token_bytes = sum(MemoryFootprint.of(model, runtime.dtype).trained_token(checkpoints) for model in models)
         micro_batch.fit(token_bytes, spare)
 

@@ -53,12 +53,16 @@ class MicroBatchSize:
     def __init__(self, setting: int | None, device_type: str) -> None:
         self._setting = setting
         self.tokens = setting or (CPU_TOKENS if device_type == "cpu" else GPU_TOKENS)
+        self.agreed_tokens = self.tokens  # the same on every rank, even after one has run out of memory
 
     def fit(self, token_bytes: int, spare: int | None) -> None:
-        """Unless it is set, take the power of two whose activations fill at most a third of the spare memory."""
+        """Unless it is set, take the power of two whose activations fill at most a third of the spare memory.
+
+        `spare` must be the same on every rank.
+        """
         if self._setting is None and spare is not None:
             fewest, most = CUDA_TOKEN_RANGE
-            self.tokens = min(2 ** int(math.log2(max(spare / 3 / token_bytes, fewest))), most)
+            self.tokens = self.agreed_tokens = min(2 ** int(math.log2(max(spare / 3 / token_bytes, fewest))), most)
 
     def shrinking(self, work: Callable[[], Item]) -> Item:
         """Run `work`, and again with half the tokens while it runs out of memory. It must call no collective."""
@@ -68,6 +72,7 @@ class MicroBatchSize:
                 result = work()
             except Exception as error:
                 if not memory.is_out_of_memory(error) or self.tokens // 2 < FEWEST_TOKENS:
+                    self.tokens = before  # the size was not the cause
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors
                 self.tokens //= 2

@@ -183,7 +183,7 @@ class Preferences(Task):
         return [example.cluster if len(example.texts) == 2 else -1 - index for index, example in enumerate(examples)]
 
     def units(self, examples: Sequence[Comparison]) -> list[PassUnit]:
-        """A unit has as many of a group's comparisons as fit in a micro-batch."""
+        """A unit has as many of a group's comparisons as fit in a micro-batch. Every rank makes the same units."""
         by_group = defaultdict(list)
         for group, example in zip(self.groups(examples), examples, strict=True):
             by_group[group].append(example)
@@ -192,7 +192,7 @@ class Preferences(Task):
             units.append(self._unit([first]))
             for comparison in others:
                 joined = self._unit([*units[-1].content, comparison])
-                if joined.sequences * joined.length <= self.micro_batch.tokens:
+                if joined.sequences * joined.length <= self.micro_batch.agreed_tokens:
                     units[-1] = joined
                 else:
                     units.append(self._unit([comparison]))

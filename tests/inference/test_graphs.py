@@ -43,7 +43,8 @@ def test_a_replay_on_other_rows_and_new_weights_matches_the_plain_pass(architect
 @pytest.mark.parametrize("tuning", [{}, LORA], ids=["all", "lora"])
 def test_graphs_are_captured_once_in_a_run_though_the_memory_is_given_back(precision, tuning, monkeypatch):
     traces = traced.as_on_cuda(monkeypatch)
-    run = tiny.trainer(model=tiny.model("llama"), iterations=4, learning_rate=1e-2, precision=precision, **tuning)
+    settings = {"prompts": ["to be", "or no", "t to "], "iterations": 4, "learning_rate": 1e-2, "precision": precision}
+    run = tiny.trainer(model=tiny.model("llama"), **settings | tuning)
     counts = []
     for line in run:
         counts.append(len(traces))
@@ -148,3 +149,36 @@ def test_the_check_of_the_graphs_leaves_the_weights_as_they_were_and_the_engine_
     run = tiny.trainer(model=network)
     assert not tiny.changed(before, network)
     rlhf.check_engine(run.rollouts.spec.engine, run.model, run.tokenizer)
+
+
+def test_a_hook_that_is_added_later_and_reads_the_host_runs_without_graphs_until_it_is_removed(monkeypatch, caplog):
+    traces = traced.as_on_cuda(monkeypatch)
+    run = tiny.trainer(model=tiny.model("llama"))
+    tiny.roll_out(run)
+    with run.model.model.norm.register_forward_hook(
+        lambda _, __, output: output * (1 + output.isfinite().all().item())
+    ):
+        assert_matches_the_plain_pass(run, tiny.roll_out(run))
+    captured = len(traces)
+    assert_matches_the_plain_pass(run, tiny.roll_out(run))
+    assert caplog.text.count("A hook on the model cannot be captured") == 1 and len(traces) > captured
+
+
+def test_trained_experts_run_in_half_precision_and_follow_their_updates(monkeypatch):
+    traces = traced.as_on_cuda(monkeypatch)
+    run = tiny.trainer(model=tiny.model("qwen3_moe"), precision="bf16", learning_rate=1e-2, reward=tiny.varied)
+    assert all(line["policy/ratio_error"] < 0.05 for line in run) and sampler_of(run).model.paths.graphs
+    constants = (value for value in (*vars(traces[-1]).values(), *traces[-1].buffers()) if torch.is_tensor(value))
+    assert {value.dtype for value in constants if value.shape[:1] == (4,) and value.ndim == 3} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text"])
+def test_a_gpus_form_of_the_norm_is_exact(architecture, monkeypatch):
+    monkeypatch.setattr("rlhf.inference.fused_layers.WITHOUT_A_NORM_KERNEL", ())
+    network = tiny.model(architecture)
+    for name, weight in network.named_parameters():
+        if "norm" in name:
+            weight.data += 0.2 * torch.randn_like(weight)
+    run = tiny.trainer(model=network)
+    assert sampler_of(run).model.paths.fused
+    assert_matches_the_plain_pass(run, tiny.roll_out(run))

@@ -15,7 +15,7 @@ from rlhf.inference import arena, device_profile
 class TracedGraphs:
     traces = ()
 
-    def __call__(self, function, is_first):
+    def __call__(self, function, refuses_host_reads):
         trace = make_fx(function)()  # it raises at `.item()`, and at a branch on a tensor
         if any("lift_fresh" in str(node.target) for node in trace.graph.nodes):
             raise RuntimeError("a copy from the host")

@@ -37,6 +37,7 @@ def test_common_architectures_train_on_the_fast_path(architecture, caplog):
         ("smollm3", {"no_rope_layers": [1, 0]}, True),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}, True),
         ("deepseek_v3", {"num_key_value_heads": 4, "head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 12}, True),
+        ("gemma4_text", {"global_head_dim": 16, "vocab_size_per_layer_input": tiny.VOCABULARY}, True),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 4}, False),
     ],
 )

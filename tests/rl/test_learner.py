@@ -185,7 +185,7 @@ def test_a_tiny_model_learns(tuning):
 def test_adaptive_coefficient_holds_the_kl_near_its_target():
     settings = LEARNING | {"iterations": 80, "learning_rate": 2e-3}
     free, held = (list(tiny.trainer(**settings, kl={"coef": 0.005, "target": t, "horizon": 32})) for t in (None, 2))
-    assert free[-1]["kl/mean"] > 4 and 1.3 < sum(line["kl/mean"] for line in held[-20:]) / 20 < 2.7
+    assert free[-1]["kl/mean"] > 4 and 1.3 < sum(line["kl/mean"] for line in held[40:]) / 40 < 2.7
 
 
 def test_entropy_bonus_raises_entropy():

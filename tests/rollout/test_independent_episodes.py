@@ -3,6 +3,7 @@
 No test here is timed: a call waits for an event that only another episode's progress can set.
 """
 
+import asyncio
 import random
 import threading
 import time
@@ -183,3 +184,25 @@ def test_quick_replies_share_a_wave_of_a_model_that_is_sampled_in_waves(monkeypa
         for lockstep in (False, True)
     )
     assert found["sampler/occupancy"] == expected["sampler/occupancy"]
+
+
+def test_an_async_environment_that_is_still_waiting_is_closed_after_an_error_elsewhere():
+    closed = []
+    is_waiting = threading.Event()
+
+    class Hanging:
+        def reset(self, options):
+            self.name = options["name"]
+
+        async def step(self, action):
+            if self.name == "a":
+                is_waiting.set()
+            while self.name not in closed and (self.name == "a" or not is_waiting.is_set()):
+                await asyncio.sleep(0.01)
+
+        async def close(self):
+            closed.append(self.name)
+
+    with pytest.raises(rlhf.UsageError, match="step returned"):
+        dialogues.rolled_out(environment=Hanging, step_timeout=PATIENCE, **SETTINGS)
+    assert sorted(closed) == list("abcd")

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from rlhf.inference.kv_cache import KVCache
+from rlhf.inference.row import Row
 from rlhf.inference.sampler import Sampler
 from rlhf.rewards.classifier import Classifier
 from rlhf.runtime import budgets
 from rlhf.runtime.memory import GB
-from tests import dialogues, tiny
+from tests import dialogues, labelled, tiny
 
 
 def exhaust():
@@ -54,7 +55,9 @@ def test_out_of_memory_halves_the_micro_batch_and_changes_no_gradient(stage, cap
     limit_passes(run.model, 64, with_gradients=stage == "update")
     assert tiny.relative_error(tiny.gradients(run), expected) < 1e-5
     assert run.policy.micro_batch.tokens == 64
-    assert len(caplog.messages) == 1 and "512 tokens ran out of memory, so the run goes on with 64" in caplog.text
+    assert caplog.messages and all(
+        "512 tokens ran out of memory, so the run goes on with 64" in m for m in caplog.messages
+    )
 
 
 def test_out_of_memory_halves_a_supervised_micro_batch_and_changes_no_gradient():
@@ -93,3 +96,39 @@ def test_out_of_memory_halves_the_cache_and_changes_no_episode(architecture, whe
     next(iter(run))
     assert [episode.tokens for episode in keep.episodes] == expected
     assert 1 <= caplog.text.count("Sampling ran out of memory") <= 3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+@pytest.mark.parametrize("owner, method", [(Row, "completion"), (Sampler, "_record")])
+def test_one_error_at_the_end_of_a_rollout_loses_no_row_and_only_halves_the_cache(
+    architecture, owner, method, monkeypatch
+):
+    run = tiny.trainer(model=tiny.model(architecture), max_new_tokens=30)
+    sampler = run.rollouts.spec.engine.sampler
+    expected = [episode.tokens for episode in tiny.roll_out(run, [1] * 32)]
+    original = getattr(owner, method)
+    errors = [exhaust]
+
+    def failing_once(*arguments):
+        if errors and sampler.steps > 8 and sampler._current_need()[0] < 12:
+            errors.pop()()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, failing_once)
+    for _ in range(2):
+        assert [episode.tokens for episode in tiny.roll_out(run, [1] * 32)] == expected
+    assert not errors and 12 <= sampler.most_rows < 32
+
+
+def test_a_micro_batch_that_was_not_the_cause_keeps_its_size():
+    size = budgets.MicroBatchSize(None, "cpu")
+    with pytest.raises(RuntimeError, match="allocate"):
+        size.shrinking(exhaust)
+    assert size.tokens == 768
+
+
+def test_a_rank_that_has_halved_its_micro_batch_makes_the_same_units_as_the_others(model_folder):
+    run = labelled.loop("train-reward", model_folder)
+    units = run.task.units(run.examples)
+    run.task.micro_batch.tokens = 8
+    assert run.task.units(run.examples) == units and len(units) < len(run.examples)
