@@ -116,6 +116,10 @@ def spread(values: list[float], form: str) -> str:
     return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
+def by_stage(steps: list[Metrics]) -> str:
+    return ", ".join(f"{stage} {median(step[f'time/{stage}'] for step in steps):.1f}" for stage in STAGES)
+
+
 def show(name: str, job: Job, ours: list[Metrics], theirs: dict[str, list[Metrics]]) -> None:
     critics = (
         ". Our critic is a head on the policy, and TRL's a second model, all of which it trains"
@@ -125,7 +129,7 @@ def show(name: str, job: Job, ours: list[Metrics], theirs: dict[str, list[Metric
     print(f"\n{name}: {job.algorithm.upper()}, {'LoRA on all linear layers' if job.lora else 'all weights'}{critics}")
     if "TRL" in theirs and job.algorithm == "ppo" and not job.lora and job.precision != "fp32":
         print("  TRL's PPO autocasts only its update, so its rollout is in fp32")
-    stages = ", ".join(f"{stage} {median(step[f'time/{stage}'] for step in ours):.1f}" for stage in STAGES)
+    stages = by_stage(ours)
     print(f"  rlhf: {spread([step['seconds'] for step in ours], '.1f')} s ({stages}), {ours[-1]['peak'] / 1e9:.2f} GB")
     print(f"  Our completions have {mean(step['length/mean'] for step in ours):.0f} of at most {job.new_tokens} tokens")
     for peer, steps in theirs.items():
@@ -133,7 +137,9 @@ def show(name: str, job: Job, ours: list[Metrics], theirs: dict[str, list[Metric
         in_all = sum(step["seconds"] for step in steps) / sum(step["seconds"] for step in ours)
         print(f"  {peer}: {spread([step['seconds'] for step in steps], '.1f')} s, {steps[-1]['peak'] / 1e9:.2f} GB")
         if "tokens" in steps[0]:
-            print(f"    Its completions have {mean(step['length/mean'] for step in steps):.0f} tokens")
+            print(
+                f"    Its completions have {mean(step['length/mean'] for step in steps):.0f} tokens ({by_stage(steps)})"
+            )
         memory = ours[-1]["peak"] / steps[-1]["peak"]
         print(f"    rlhf is {spread(ratios, '.2f')} times as fast, {in_all:.2f} in all, in {memory:.0%} of the memory")
     rates = spread([step["sampler/tokens_per_second"] for step in ours], ".0f")

@@ -158,7 +158,7 @@ def test_several_turns_have_the_cpus_episodes_on_a_gpu(lockstep):
 )
 def test_half_precision_learns(precision, tuning):
     base = tiny.save("base", tiny.model("llama", hidden_size=64, intermediate_size=128).bfloat16())
-    settings = {"iterations": 20, "batch_size": 64, "learning_rate": 5e-3, "kl.coef": 0.0}
+    settings = {"iterations": 20, "batch_size": 64, "learning_rate": 5e-3, "kl.coef": 1e-9}
     lines = tiny.train(model=base, device=DEVICE, precision=precision, **settings | tuning).metrics[1:]
     assert lines[0]["kl/mean"] < 0.02 and all(line["policy/ratio_error"] < 0.05 for line in lines)
     assert sum(line["reward/mean"] for line in lines[-3:]) > sum(line["reward/mean"] for line in lines[:3]) + 0.15
