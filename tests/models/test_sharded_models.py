@@ -31,7 +31,9 @@ def run_all(models, folder):
         settings = {"model": str(models / case), "micro_batch_tokens": 40, "learning_rate": 1e-3} | tiny.QUICK | own
         data = {"data": tiny.ANSWERS, "eval_data": tiny.ANSWERS[:1]}
         runs = {
-            "train": tiny.trainer(output=folder / f"{case} train", batch_size=7, iterations=1, **settings),
+            "train": tiny.trainer(
+                output=folder / f"{case} train", reward=tiny.varied, batch_size=7, iterations=1, **settings
+            ),
             "sft": SupervisedTrainer(SftConfig(output=folder / f"{case} sft", epochs=1, **data | settings)),
         }
         for command, run in runs.items():
