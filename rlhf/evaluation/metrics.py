@@ -77,8 +77,7 @@ def _measure_metrics(trials: Sequence[Trial], pairings: Sequence[Pairing]) -> Me
         if is_part:
             metrics[f"{measure}/prompts"] = len(set(clusters))
         else:
-            wins = [0.5 if gain == 0 else float(gain > 0) for gain in gains]
-            metrics |= estimate(f"{measure}/win_rate", wins, clusters, share_interval)
+            metrics |= estimate(f"{measure}/win_rate", pairing.wins(gains), clusters, share_interval)
     return metrics
 
 

@@ -13,6 +13,8 @@ from rlhf.evaluation.trials import MetricNames, Trial, count_blamed, grouped, va
 # `failed/MEASURE` → a row's key → the share of its episodes that count as the worst, unless that is 0.
 RowScores = dict[str, dict[str, float]]
 FAILED = "failed/"
+# A reward model rounds the same answer differently in another batch, and that is no win.
+TIE = 1e-5  # of the scores' range
 
 
 def row_scores(trials: Sequence[Trial], names: MetricNames) -> RowScores:
@@ -43,6 +45,7 @@ class Pairing:
         then = earlier.get(measure, {})
         seen = [*then.values(), *valid_scores(trials, measure)]
         self._worst = (max if is_penalty else min)(seen, default=0.0)
+        self._largest_tie = TIE * (max(seen, default=0.0) - min(seen, default=0.0))
 
         def with_failures(means: dict[str, float], failed: dict[str, float]) -> dict[str, float]:
             """Each row's mean, with its failed episodes counted as the worst."""
@@ -63,6 +66,10 @@ class Pairing:
             return [], []
         clusters = {trial.row: trial.cluster for trial in trials if trial.row in self.now and trial.row in self.then}
         return [self.now[row] - self.then[row] for row in clusters], list(clusters.values())
+
+    def wins(self, gains: Sequence[float]) -> list[float]:
+        """1 for each gain that is a win, 0 for a loss, and a half for a tie."""
+        return [0.5 if abs(gain) <= self._largest_tie else float(gain > 0) for gain in gains]
 
     def merit(self) -> float | None:
         """A mean that can be compared with other evaluations', whichever rows they sampled and could score."""

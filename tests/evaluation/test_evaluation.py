@@ -349,3 +349,15 @@ def test_a_stopped_run_resumes_when_its_limit_is_raised(model_folder):
     assert tiny.train(**settings, output="run", stop_when={"tokens": 1}).stopped
     assert not tiny.train(**settings, output="run", stop_when={"tokens": 999}).stopped
     assert tiny.outcome("run") == tiny.outcome(tiny.train(**settings).output)
+
+
+def test_a_rewards_rounding_is_a_tie_and_a_small_true_gain_is_a_win():
+    calls = []
+
+    def reward(prompts, **_):
+        calls.append(prompts)
+        changes = {"a": 1e-7, "b": 1e-7, "c": 0, "d": 1e-3} if len(calls) > 1 else {}
+        return [ord(prompt) + changes.get(prompt, 0) for prompt in prompts]
+
+    *_, line = tiny.trainer(reward=reward, eval_prompts=list("abcd"), prompts=["e", "f"], iterations=1)
+    assert line["eval/reward/win_rate"] == (0.5 + 0.5 + 0.5 + 1) / 4
