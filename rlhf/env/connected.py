@@ -40,6 +40,7 @@ class ConnectedEnv(TextEnv):
     """`reset` gives an episode whose tokens are good enough to balance the ranks. `running` makes them final."""
 
     concurrency = 1  # how many calls may run at once
+    makes_calls = False  # to an environment or tools
 
     def __init__(
         self, tokenizer: Any, prompts: Any, connectors: Sequence[Connector], vocabulary_size: int, **settings: Any

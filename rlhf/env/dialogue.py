@@ -36,6 +36,8 @@ def _is_outage(failure: Raised, call: ToolCall) -> bool:
 class DialogueEnv(ConnectedEnv):
     """Only the user's `reset`, `step`, `close` and tools run concurrently. Connectors and tokenizers never do."""
 
+    makes_calls = True
+
     def __init__(self, *arguments: Any, turns: TurnSettings, **settings: Any) -> None:
         self._turns = turns
         self._toolbox = Toolbox(turns.tools)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlhf.inference.kv_cache import KVCache
-from rlhf.inference.paged_attention import CachedPass, Layer
+from rlhf.inference.paged_attention import CachedPass, Layer, newest_slots
 
 SMALLEST_TILE = 16  # tl.dot takes no shorter side
 TILE_BYTES = 2**14  # of keys, and again of values, which a program reads at a time
@@ -22,7 +22,7 @@ class KernelDecodePass(CachedPass):
     """`DecodePass` in one kernel, which copies nothing and reads no padding."""
 
     def __init__(self, cache: KVCache, table: Tensor, positions: Tensor) -> None:
-        super().__init__(cache, table.gather(1, positions[:, None])[:, 0])
+        super().__init__(cache, newest_slots(table, positions))
         self._table = table
         self._positions = positions
 

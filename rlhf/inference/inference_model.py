@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from rlhf.inference import paged_attention
 from rlhf.inference.arena import Arena
@@ -157,20 +157,19 @@ class InferenceModel:
         tokens = source.tensor([[0]])
         self.run(tokens, tokens, self.survey)
         self.release()
-        cache_layers = DynamicCache(config=source.model.config).layers
-        windows = [getattr(layer, "sliding_window", None) for layer in cache_layers]
+        windows = [getattr(layer, "sliding_window", None) for layer in model_utils.cache_layers(source.model)]
         if [(layer.number, layer.window) for layer in self.survey.layers] != list(enumerate(windows)):
             raise NotImplementedError("its attention is not transformers' standard one")
 
 
 def _obstacles(network: Network) -> Iterator[str]:
-    kinds = set(map(type, DynamicCache(config=network.model.config).layers))
+    kinds = set(map(type, model_utils.cache_layers(network.model)))
     if kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
         yield "it has recurrent layers, or a cache of its own"
     if network.longrope_switch:
         yield "with LongRoPE, a row's rotation depends on the other rows"
-    for name in ("attention_chunk_size", "attn_temperature_tuning"):
-        if getattr(network.text_config, name, None):
+    for name in model_utils.long_context_settings(network.model):
+        if name != "sliding_window":
             yield f"it sets {name}"
 
 

@@ -85,5 +85,4 @@ class LocalEngine(Engine):
         self.sampler.update_weights(version)
 
     def close(self) -> None:
-        if isinstance(self.sampler, PagedSampler):
-            self.sampler.decode_step.drop_graphs()
+        self.sampler.close()

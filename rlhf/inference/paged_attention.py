@@ -136,7 +136,7 @@ class DecodePass(CachedPass):
 
     def __init__(self, cache: KVCache, table: Tensor, positions: Tensor, groups: Sequence[tuple[int, int]]) -> None:
         """`groups` splits the rows in order: for each group, its number of rows and its greatest length."""
-        super().__init__(cache, table.gather(1, positions[:, None])[:, 0])
+        super().__init__(cache, newest_slots(table, positions))
         self._sizes = [size for size, _ in groups]
         parts = zip(table.split(self._sizes), positions.split(self._sizes), groups, strict=True)
         self._groups = [_Group(slots[:, :length], own[:, None]) for slots, own, (_, length) in parts]
@@ -185,6 +185,11 @@ class PrefillPass(CachedPass):
             output = _attention(layer, query[queries].transpose(1, 2), keys, values, mask)
             attended.append(output.transpose(1, 2).reshape(queries.numel(), -1))
         return torch.cat(attended).index_select(0, self._unpadded)
+
+
+def newest_slots(table: Tensor, positions: Tensor) -> Tensor:
+    """[B, L], [B] → [B]: where a decode step writes each row's key and value."""
+    return table.gather(1, positions[:, None])[:, 0]
 
 
 def slot_table(slots: Sequence[Slots], rows: int, length: int) -> Tensor:

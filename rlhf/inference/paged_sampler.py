@@ -41,6 +41,10 @@ class PagedSampler(Sampler):
         super().release()
         self.cache.release()
 
+    def close(self) -> None:
+        super().close()
+        self.decode_step.drop_graphs()
+
     def shrink(self) -> bool:
         self._most_bytes = max(self._most_bytes, self._usual_capacity * self.cache.slot_bytes)
         self._usual_capacity = 0
@@ -87,7 +91,7 @@ class PagedSampler(Sampler):
             lone_row = scheduler.reserved() if len(scheduler.running) == 1 else 0  # it may exceed the budget
             self.cache.grow(max(min(wanted, scheduler.limit), lone_row, scheduler.allocator.high_water))
             self._may_have_moved = True
-        if self._may_have_moved:
+        if self._may_have_moved and self.profile.graphs:
             self.decode_step.drop_graphs_if_moved()
             self._may_have_moved = False
 

@@ -12,6 +12,7 @@ from rlhf.inference.engine import Completion, Request
 from rlhf.inference.inference_model import InferenceModel
 from rlhf.inference.row import Row
 from rlhf.models.memory_footprint import MemoryFootprint
+from rlhf.runtime import hardware
 
 
 class Drawn(NamedTuple):
@@ -49,14 +50,12 @@ class Sampler(ABC):
 
     def step(self) -> list[Completion]:
         """If this runs out of memory, no token is lost, and it may be called again after `shrink`."""
-        compute = self.model.weights.compute
-        is_half = compute != torch.float32
+        model = self.model
         # A graph must hold any cast of a weight, and not just the address of one that autocast has cached.
-        device_type = self.model.source.device.type
-        autocast = torch.autocast(device_type, compute if is_half else None, is_half, not self.profile.graphs)
+        autocast = hardware.autocast(model.source.device, model.weights.compute, caches_casts=not self.profile.graphs)
         with torch.no_grad(), autocast:
             if self._is_stale:
-                self.model.load()
+                model.load()
                 self._is_stale = False
             if not self._decode():
                 return []
@@ -75,11 +74,15 @@ class Sampler(ABC):
         self.model.release()
         self._is_stale = True
 
+    def close(self) -> None:
+        """Also give back what is kept between rollouts."""
+        self.release()
+
     def shrink(self) -> bool:
         """Halve the most memory that a step has needed. Returns False if that cannot help the step that has failed."""
         rows, needed = self._current_need()
         halved = min(self.budget, max(self._most_bytes, needed)) // 2
-        if not (rows or self._ended) or (rows == 1 and halved < needed):
+        if not halved or not (rows or self._ended) or (rows == 1 and halved < needed):
             return False
         self.budget = halved
         self.release()

@@ -9,6 +9,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 # These settings act only far into a text, so a short parity check misses them, and the KV cache's layers may too.
+# Settings that change attention only in rows that are longer than those of a parity check.
 LONG_CONTEXT_SETTINGS = ("sliding_window", "attention_chunk_size", "attn_temperature_tuning")
 BEFORE_QUANTISING = "rlhf_fingerprint_before_quantising"  # an attribute of a model that we have quantised
 
@@ -57,12 +58,18 @@ def weights_in_blocks(model: Any) -> set[Tensor]:
 
 def has_plain_attention(model: Any) -> bool:
     """Whether each block has full causal attention through torch's SDPA, and no recurrent state."""
-    config = model.config.get_text_config()
-    if model.config._attn_implementation != "sdpa" or any(
-        getattr(config, name, None) for name in LONG_CONTEXT_SETTINGS
-    ):
+    if model.config._attn_implementation != "sdpa" or long_context_settings(model):
         return False
-    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
+    return all(type(layer) is DynamicLayer for layer in cache_layers(model))
+
+
+def long_context_settings(model: Any) -> list[str]:
+    return [name for name in LONG_CONTEXT_SETTINGS if getattr(model.config.get_text_config(), name, None)]
+
+
+def cache_layers(model: Any) -> list[Any]:
+    """The empty layers of transformers' own cache, whose types say what each block keeps."""
+    return DynamicCache(config=model.config).layers
 
 
 def embedding_layers(model: Any) -> tuple[Any, Any]:

@@ -87,8 +87,8 @@ def record_experience(
     session.health.observe_episodes(episodes)
     session.health.observe_text(metrics)
     session.health.observe_groups(by_group(trained), not objective.algorithm.needs_critic)
-    metrics["total_tokens"] = session.early_stopping.count_tokens(int(metrics["tokens"] or 0))
-    sampled_tokens = sum(len(episode.actions) for episode in episodes)
+    sampled_tokens = int(metrics["tokens"] or 0)
+    metrics["total_tokens"] = session.early_stopping.count_tokens(sampled_tokens)
     places = experience.rollout.decode_places
     seconds = experience.seconds["time/sample"]
     metrics["sampler/tokens_per_second"] = sampled_tokens / seconds if seconds else None

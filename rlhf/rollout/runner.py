@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from rlhf.env.connected import shape_reward
-from rlhf.env.dialogue import DialogueEnv
 from rlhf.env.span_credit import credit_spans
 from rlhf.episode import Episode, EpisodeId
 from rlhf.hooks.events import CallbackOutput, EventDispatcher
@@ -101,7 +100,7 @@ class RolloutRunner:
 
         with self._stage("sample", engine.awake() if engine.shares_weights else nullcontext()):
             sampled, waited = self._attempt("sample", sample)
-        if isinstance(self.spec.env, DialogueEnv):
+        if self.spec.env.makes_calls:
             self.stopwatch.move(waited, "sample", "environment")
         return sampled
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from rlhf.env.connected import Responder
-from rlhf.env.dialogue import DialogueEnv
 from rlhf.episode import Episode
 from rlhf.hooks.events import EventDispatcher
 from rlhf.inference.engine import Completion, Request
@@ -45,7 +44,7 @@ def sample_episodes(
     env = spec.env
     # With one turn, only a reward that starts early gains from an episode that goes ahead of the others.
     has_early_rewards = spec.scorer is not None and any(reward.in_background for reward in spec.scorer.rewards)
-    lockstep = env.needs_lockstep or not (isinstance(env, DialogueEnv) or has_early_rewards)
+    lockstep = env.needs_lockstep or not (env.makes_calls or has_early_rewards)
     runner = CoroutineRunner(spec.engine, spec.policy.model, env.concurrency, lockstep)
     sampled = [Sampled() for _ in episodes]
 

@@ -47,6 +47,11 @@ def choose_precision(requested: str, device: torch.device) -> str:
     return "bf16" if native else "fp32"
 
 
+def autocast(device: torch.device, dtype: torch.dtype, caches_casts: bool = True) -> torch.autocast:
+    is_half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if is_half else None, is_half, caches_casts)
+
+
 def world_size() -> int:
     """How many ranks the launcher has started."""
     return int(os.environ.get("WORLD_SIZE", 1))

@@ -68,8 +68,7 @@ class Runtime:
                 hardware.keep_freed_memory(True)
 
     def autocast(self) -> torch.autocast:
-        half = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+        return hardware.autocast(self.device, self.dtype)
 
     def local_share(
         self, items: Sequence[Item], cost: Callable[[Item], int], group: Callable[[Item], int] = lambda _: 0

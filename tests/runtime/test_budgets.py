@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import rlhf
 from rlhf.inference.kv_cache import KVCache
 from rlhf.inference.row import Row
 from rlhf.inference.sampler import Sampler
@@ -118,6 +119,13 @@ def test_one_error_at_the_end_of_a_rollout_loses_no_row_and_only_halves_the_cach
     for _ in range(2):
         assert [episode.tokens for episode in tiny.roll_out(run, [1] * 32)] == expected
     assert not errors and 12 <= sampler.most_rows < 32
+
+
+def test_an_error_that_no_smaller_cache_cures_is_raised(monkeypatch):
+    run = tiny.trainer()
+    monkeypatch.setattr(Row, "completion", lambda *_: exhaust())
+    with pytest.raises(rlhf.TrainingError, match="memory"):
+        tiny.roll_out(run, [1])
 
 
 def test_a_micro_batch_that_was_not_the_cause_keeps_its_size():
