@@ -62,6 +62,12 @@ def print_check(report: Record) -> None:
         print_line(
             f"On this machine an iteration takes about {seconds['iteration']:.1f} s, and the run about {run_time}."
         )
+    if vllm := report.get("vllm"):
+        print_line("To start a vLLM server for this run by hand:")
+        print_line(f"  {vllm['command']}")
+        if "servers" in vllm:
+            servers = ", ".join(vllm["servers"])
+            print_line(f"The log-probs of {servers} are within {vllm['log_prob_error']:.1g} nats of the learner's.")
     if report.get("resumes_from"):
         print_line(f"The run would resume from {report['resumes_from']}")
 

@@ -26,7 +26,7 @@ STRUCTURED = {
     *ENTRIES,
     *SINGLE_ENTRIES,
     *("stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"),
-    *("reducers", "evaluation.devices", "evaluation.by"),
+    *("reducers", "evaluation.devices", "evaluation.by", "vllm.devices", "vllm.flags"),
 }
 # Each of these is a file, a JSON list of files, or a JSON object of named sets. A glob may also begin with a bracket.
 SOURCES = ("prompts", "eval_prompts", "data", "eval_data", "preferences", "eval_preferences")

@@ -19,9 +19,11 @@ from rlhf.episode import Episode, EpisodeId
 from rlhf.errors import UsageError
 from rlhf.hooks.events import CallbackSetup, EventDispatcher
 from rlhf.inference.engine import Request
+from rlhf.inference.vllm.engine import VllmEngine
 from rlhf.metrics.console import show_notices
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.rewards.scorer import Scorer
+from rlhf.rl.engine_choice import vllm_requirements
 from rlhf.rl.inputs import Inputs, read_inputs
 from rlhf.rl.learner import Learner
 from rlhf.rl.model_checks import check_before_loading
@@ -68,6 +70,9 @@ def check(config: Config, target: CheckSettings) -> Report:
         rollouts = SynchronousRollouts(components.rollout_spec, callbacks, config)
         stack.callback(rollouts.close)
         rollouts.sync_weights(0)
+        rollouts.hand_over_engine()
+        if isinstance(engine := rollouts.spec.engine, VllmEngine):
+            report["vllm"] |= {"servers": list(engine.descriptions), "log_prob_error": rollouts.log_prob_error}
         runner = RolloutRunner(rollouts.spec, EventDispatcher(callbacks, 0))
         env = inputs.env
         fresh = [
@@ -95,7 +100,10 @@ def _report_without_weights(inputs: Inputs, target: CheckSettings, runtime: Runt
     needs = estimate(evaluation.config, evaluation.source, inputs.algorithm, lengths, layout)
     first_episode = env.reset(0)
     env.open(first_episode)
-    return data_report(inputs.rows) | {
+    report = data_report(inputs.rows)
+    if evaluation.config.uses_vllm:
+        report["vllm"] = {"command": vllm_requirements(inputs, layout.dtype, layout.device).command()}
+    return report | {
         "truncated": env.truncated,
         "training_prompts": len(env),
         "held_out_prompts": sum(map(len, evaluation.plan.envs.values())),
@@ -189,6 +197,9 @@ def _estimate_seconds(
     rollout = sampling + scale * (seconds["time/reward"] + seconds["time/reference"])
     epoch = scale * seconds["time/backward"] + config.minibatches * seconds["time/step"]
     iteration = rollout + config.update_epochs * epoch
+    if config.max_staleness:
+        ahead = sampling + scale * seconds["time/reward"]
+        iteration = max(ahead, iteration - ahead)
 
     # This leaves out judges and evaluators, and takes workers to be as fast as the training processes.
     settings = config.evaluation

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from rlhf.algorithms.algorithm import Algorithm
+from rlhf.config.engine import LOCAL
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config
 from rlhf.inference.device_profile import MAX_ROWS
@@ -34,6 +35,7 @@ from rlhf.runtime.budgets import MicroBatchSize, sampler_budget
 from rlhf.runtime.memory import GB
 from rlhf.utils.row_splitting import micro_batches
 
+ENGINE = "engine's replica and cache"
 WORKERS = "evaluation workers"
 NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights
 # The CPU's values in these two tables are fitted to glibc's allocator. The others have not been measured.
@@ -97,6 +99,7 @@ class ModelBytes:
         self.trained = 0  # in fp32
         self.reference = 0  # the trained weights' values at step 0
         self.autocast_trained = 0  # the half-precision copies that autocast makes of trained fp32 matrices
+        self.replica = 0  # what an unsharded copy for sampling adds
         autocast_all = 0
         gathered_root = 0
         gathered_blocks = 0
@@ -115,8 +118,10 @@ class ModelBytes:
                 self.trained += 4 * count
                 self.reference += gathered if layout.sharded else 4 * count
                 self.autocast_trained += autocast
+                self.replica += gathered
             else:
                 self.frozen += stored
+                self.replica += stored if layout.sharded else 0
 
         footprint = self.footprint = MemoryFootprint.of(model, dtype)
         saved_per_block = footprint.saved
@@ -132,9 +137,10 @@ class ModelBytes:
             self.autocast_for_backward = autocast_all * trained_depth // depth
         self.activations_per_token = saved + footprint.temporary_activations
 
-        # FSDP gathers the whole model for inference. For an update it gathers the root and two blocks at a time.
-        self.gathered = gathered_root + gathered_blocks if layout.sharded else 0
+        # FSDP gathers the root and two blocks at a time, or the whole model for an engine that samples with it.
         self.gathered_in_update = gathered_root + 4 * gathered_blocks / depth if layout.sharded else 0
+        is_gathered_whole = layout.sharded and config.samples_with_learners_weights
+        self.gathered = gathered_root + gathered_blocks if is_gathered_whole else int(self.gathered_in_update)
         self.model = model
         self.is_quantised = quantised
         self.head_is_trained = model.get_output_embeddings().weight.requires_grad
@@ -191,6 +197,8 @@ def estimate(
         update={
             "reward": config.reward + settings.judges,
             "critic": CriticSettings(),
+            "engine": LOCAL,
+            "max_staleness": 0,
             "max_new_tokens": settings.max_new_tokens or config.max_new_tokens,
         }
     )
@@ -227,6 +235,8 @@ def _one_process(
         "optimiser": 2 * trained / shards,
         "reward models": reward_held,
     }
+    if config.samples_with_replica:
+        held[ENGINE] = policy.replica
     for critic in models[1:]:
         # A copy of the policy shares its quantised weights, and its other frozen ones unless they are sharded.
         is_copy = config.critic.model == "separate"
@@ -255,6 +265,12 @@ def _one_process(
         "reward": reward_loaded + min(scoring_tokens, work.inference_tokens) * reward_token + sampler_outputs,
         "reference": for_inference + logit_chunk * (1 if layout.device == "cpu" else 4),
     }
+    if config.samples_with_replica:  # it samples during every stage
+        held[ENGINE] += FRAGMENTATION[layout.device] * (
+            sampling + centred_head + work.inference_tokens * footprint.temporary_activations
+        )
+    if not config.samples_with_learners_weights:
+        del stages["sample"]
     if storage == "disk":
         stages["reference"] += policy.reference / shards
 
@@ -269,6 +285,9 @@ def _one_process(
     # The first pass frees its activations as it makes the gradient. A later pass needs both at once.
     in_update = one_pass + gradient if work.accumulates_gradients else max(one_pass, gradient)
     stages["update"] = sum(model.gathered_in_update for model in models) + in_update
+    if config.max_staleness and not (layout.sharded and config.reward_device == "auto"):
+        scoring = stages.pop("reward")  # it overlaps the other stages
+        stages = {name: size + scoring for name, size in stages.items()}
     return Estimate(
         {name: int(size) for name, size in held.items()},
         {name: int(FRAGMENTATION[layout.device] * size) for name, size in stages.items()},

@@ -92,6 +92,8 @@ class Config(
             raise ValueError(f"critic.warmup ({self.critic.warmup}) must be less than iterations ({self.iterations})")
         if self.kl.target is not None and self.kl.coef == 0:
             raise ValueError("kl.target scales kl.coef, which is 0. Start kl.coef above 0")
+        if self.max_staleness and self.lockstep_turns:
+            raise ValueError("lockstep_turns is for exact repeats, which max_staleness rules out. Unset one of them")
         if not self.evaluation.every and (self.stop_when.reward is not None or self.stop_when.no_gain):
             raise ValueError("stop_when.reward and stop_when.no_gain need evaluations. Set evaluation.every above 0")
         return self

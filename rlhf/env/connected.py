@@ -46,7 +46,7 @@ class ConnectedEnv(TextEnv):
         self, tokenizer: Any, prompts: Any, connectors: Sequence[Connector], vocabulary_size: int, **settings: Any
     ) -> None:
         self.connectors = connectors
-        self.needs_lockstep = any(map(_is_order_sensitive, connectors))
+        self.needs_lockstep = any(map(is_order_sensitive, connectors))
         self._vocabulary_size = vocabulary_size
         self._kept_marks = [c.start + c.end for c in connectors if isinstance(c, StripReasoning)]
         added = tokenizer.added_tokens_decoder
@@ -144,7 +144,7 @@ def _without_calls(work: Callable[[Episode], None]) -> Callable[[Episode], Calls
     return generator
 
 
-def _is_order_sensitive(connector: Connector) -> bool:
+def is_order_sensitive(connector: Connector) -> bool:
     """Whether its saved state may change as episodes pass through it. One that can be rehearsed has no such effect."""
     sees_turns = overrides(connector, "action") or (overrides(connector, "observation") and not connector.rehearse)
     return sees_turns and overrides(connector, "state_dict")

@@ -4,7 +4,7 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -41,6 +41,7 @@ class EvaluationScheduler:
     workers: EvaluationWorkers | None  # only rank 0 has them
     results: EvaluationResults
     session: RunSession
+    take_engine: Callable[[], None]  # collective: returns once the training's engine is free for an evaluation
     pending: int | None = None  # the iteration that the workers are to evaluate, or are evaluating
 
     def __post_init__(self) -> None:
@@ -70,6 +71,8 @@ class EvaluationScheduler:
     def _evaluate_now(self, iteration: int) -> None:
         session = self.session
         uses_workers = self.settings.worker_count > 0
+        if not uses_workers:
+            self.take_engine()
         # The duration `auto` is as long as the iteration took. The first and the last evaluation take each prompt once.
         seconds = None if session.is_last(iteration) else session.logger.metrics.get("time/iteration")
         with session.checkpoints.temporary(iteration) if uses_workers and iteration else nullcontext() as snapshot:

@@ -44,6 +44,7 @@ TRAINING_ONLY: dict[str, Any] = {
     "critic": CriticSettings(),
     "algorithm": "ppo",
     "engine": "local",
+    "max_staleness": 0,
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rlhf.episode import Episode
-from rlhf.hooks.interfaces import Callback, RunContext
+from rlhf.hooks.interfaces import ONE_AT_A_TIME, Callback, RunContext
 from rlhf.hooks.metrics_logger import Logged, MetricsLogger
 from rlhf.hooks.reducers import BUILT_IN, Table
 
@@ -41,7 +41,8 @@ class EventDispatcher:
 
     def fire(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
-            getattr(callback, event)(self.run, *arguments)
+            with ONE_AT_A_TIME:
+                getattr(callback, event)(self.run, *arguments)
 
     def fire_in_any_order(self, event: str, episode: Episode) -> None:
         """For an event whose time depends on the environment's. What it logs is held back until `settle`."""

@@ -1,11 +1,15 @@
 """These are the classes that a user extends. Each method does nothing until it is overridden."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlhf.episode import Episode, Observation
+
+# Sampling ahead fires episodes' events on another thread. A callback must still need no lock of its own.
+ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclass

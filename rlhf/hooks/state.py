@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlhf.errors import UsageError
-from rlhf.hooks.interfaces import Hook, overrides
+from rlhf.hooks.interfaces import ONE_AT_A_TIME, Hook, overrides
 from rlhf.utils.isolation import isolated
 
 
@@ -35,7 +35,8 @@ def _not_json(value: Any) -> Iterator[str]:
 
 
 def dump(hooks: Sequence[Hook]) -> str:
-    return json.dumps({name: state_of(hook) for name, hook in _named(hooks) if overrides(hook, "state_dict")})
+    with ONE_AT_A_TIME:
+        return json.dumps({name: state_of(hook) for name, hook in _named(hooks) if overrides(hook, "state_dict")})
 
 
 @isolated()
@@ -44,7 +45,8 @@ def restore(hooks: Sequence[Hook], text: str) -> None:
     states = json.loads(text)
     for name, hook in _named(hooks):
         if name in states:
-            hook.load_state_dict(states[name])
+            with ONE_AT_A_TIME:
+                hook.load_state_dict(states[name])
 
 
 def _named(hooks: Sequence[Hook]) -> Iterator[tuple[str, Hook]]:

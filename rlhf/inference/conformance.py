@@ -67,7 +67,7 @@ class _Suite:
 
     def update_weights(self) -> None:
         self.version += 1
-        self.engine.update_weights(PolicyWeights(self.model), self.version)
+        self.engine.update_weights(PolicyWeights(self.model, self.engine.takes_frozen_weights), self.version)
 
     def expected(self, request: Request, completion: Completion) -> Tensor:
         """[tokens, V]: the log-probs from which each token should have been drawn."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlhf.models import model_utils
@@ -28,6 +29,8 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     stop_strings: Sequence[str] = ()
     may_continue: bool = False  # a hint: the next request with this id may begin with these tokens
+    group: int | None = None  # a hint: requests with the same one begin alike, and gain from sharing a KV cache
+    server: str = ""  # which of the engine's `servers` is to take it, if that one is up. Empty for any
 
     @property
     def seed(self) -> int:
@@ -46,6 +49,7 @@ class Completion:
     last_version: int
     # [tokens, H]: what the output layer read for each token. With these, `shares_weights` spares the learner a pass.
     hidden_states: Tensor | None = None
+    server: str = ""  # which of the engine's `servers` sampled it
 
 
 class PolicyWeights(Iterator[tuple[str, Tensor]]):
@@ -54,21 +58,41 @@ class PolicyWeights(Iterator[tuple[str, Tensor]]):
     A sharded weight is gathered only when its turn comes. Copy each tensor, since the learner goes on changing it.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, with_frozen: bool = False) -> None:
+        """`with_frozen` gives all that a checkpoint holds, unless the model has an adapter."""
+        self.model = model_utils.unwrapped(model)
         # With an adapter, the names are those that the model has after `model.add_adapter(adapter_config)`.
         self.adapter_config = model_utils.adapter_config(model)
-        self._trained = (item for item in model_utils.unwrapped(model).named_parameters() if item[1].requires_grad)
+        gives_all = with_frozen and self.adapter_config is None
+        names: dict[Tensor, str] = {}
+        for name, tensor in (
+            self.model.state_dict(keep_vars=True).items() if gives_all else self.model.named_parameters()
+        ):
+            if gives_all or tensor.requires_grad:
+                names.setdefault(tensor, name)  # a tied weight is given once
+        self._names = iter(names.items())
 
     def __next__(self) -> tuple[str, Tensor]:
-        name, weight = next(self._trained)
+        weight, name = next(self._names)
         return name, sharding.full_tensor(weight.detach())
 
 
+def rounding_error(dtype: torch.dtype, device_type: str) -> float:
+    """The mean error of log-probs, in nats, up to which rounding may be the cause. bf16 usually gives about 0.02."""
+    if dtype != torch.float32:
+        return 0.1
+    return 1e-3 if device_type == "cpu" else 1e-2  # a GPU's attention may use TF32
+
+
 class Engine(ABC):
-    """Samples completions. Each training process has its own, and calls it from one thread."""
+    """Samples completions. Each training process has its own, and makes one call at a time."""
 
     # Whether it samples with the learner's own module. Then its log-probs are π_old's, and it gives hidden states.
     shares_weights = False
+    takes_frozen_weights = False  # see `PolicyWeights`
+    updates_while_stepping = False  # whether `update_weights` may be called while another thread is in `step`
+    tolerance = rounding_error(torch.bfloat16, "cuda")  # the run stops if its log-probs are further from the learner's
+    servers: Sequence[str] = ("",)  # the copies of the model behind it that this process must check
     is_closed = False  # the trainer sets it, and refuses such an engine for another run
 
     @abstractmethod

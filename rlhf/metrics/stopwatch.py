@@ -18,9 +18,12 @@ class Stopwatch:
         try:
             yield
         finally:
-            self.metrics[f"time/{stage}"] += time.perf_counter() - start
+            self.add(stage, time.perf_counter() - start)
+
+    def add(self, stage: str, seconds: float) -> None:
+        self.metrics[f"time/{stage}"] += seconds
 
     def move(self, seconds: float, stage: str, other_stage: str) -> None:
         """Count some of a stage's time as another's."""
-        self.metrics[f"time/{stage}"] -= seconds
-        self.metrics[f"time/{other_stage}"] += seconds
+        self.add(stage, -seconds)
+        self.add(other_stage, seconds)

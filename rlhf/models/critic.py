@@ -14,8 +14,8 @@ from rlhf.errors import UsageError
 from rlhf.models import model_utils, pretrained
 from rlhf.models.loading import ModelSource, language_model_class
 from rlhf.models.network import Backbone
+from rlhf.models.placement import copy_sharing_frozen
 from rlhf.models.trainable_weights import refuse_ineffective_settings, set_trainable_weights
-from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
 DECAY = 0.8  # how much of the past the running statistics keep at each iteration
@@ -107,7 +107,7 @@ def load_critic(
     if settings.critic.model == "shared":
         return None, score, fingerprint
     if settings.critic.model == "separate":
-        model = _copy_of(policy, runtime.sharded)
+        model = copy_sharing_frozen(policy, runtime.sharded)
     else:
         model = _load(settings, source, runtime)
         fingerprint = model_utils.fingerprint(model)
@@ -120,20 +120,6 @@ def load_critic(
         if module is not model.base_model:  # an output layer, which a critic never runs
             setattr(model, name, None)
     return Backbone(model), score, fingerprint
-
-
-def _copy_of(policy: Any, sharded: bool) -> Any:
-    """A copy that shares the policy's frozen weights.
-
-    Sharding copies each weight that it splits, so those start as views too.
-    """
-    reused: dict[int, Any] = {}
-    for weight in policy.parameters():
-        if sharded and sharding.can_shard(weight):
-            reused[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
-        elif not weight.requires_grad:
-            reused[id(weight)] = weight
-    return copy.deepcopy(policy, reused)
 
 
 def _load(settings: Config, source: ModelSource, runtime: Runtime) -> Any:

@@ -1,8 +1,8 @@
 """At start-up, each fast path of a forward pass must reproduce the model's own, or it is not used."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from rlhf.errors import UsageError, brief
 from rlhf.models import model_utils, pretrained
 from rlhf.models.loading import ModelSource
 from rlhf.models.network import Backbone, Network, PlainNetwork
-from rlhf.models.patching import patched, weight_patches
-from rlhf.runtime import memory
+from rlhf.models.patching import patched, weight_patches, written_when_gathered
+from rlhf.runtime import memory, sharding
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +89,16 @@ def enable_fast_paths(backbone: Backbone, probe: list[int]) -> None:
         backbone.packs = backbone.packs and mismatch(worst_error, backbone) is None
 
 
-def with_nonzero_weights(backbone: Backbone) -> AbstractContextManager[None]:
+@contextmanager
+def with_nonzero_weights(backbone: Backbone) -> Iterator[None]:
     """A fresh adapter is zero, so a path that skipped it would pass a check. Inside this, it is random."""
-    return patched(*weight_patches(backbone.model, _random_if_zero))
+    model = backbone.model
+    patches = weight_patches(model, lambda weight: weight if sharding.is_sharded(weight) else _random_if_zero(weight))
+    whole = [patch for patch in patches if not sharding.is_sharded(patch.values)]
+    sharded = [patch for patch in patches if sharding.is_sharded(patch.values)]
+    blocks = model_utils.blocks(model)
+    with patched(*whole), written_when_gathered(blocks, sharded, lambda patch: _random_if_zero(patch.owner[patch.key])):
+        yield
 
 
 def _random_if_zero(weight: Tensor) -> Tensor:

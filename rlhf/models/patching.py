@@ -1,10 +1,14 @@
 """A model is run with other weights or other forward functions for a while, without copying anything."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from rlhf.runtime import sharding
 
 Forward = Callable[..., Any]
 
@@ -50,3 +54,29 @@ def weight_patches(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> lis
         for name, weight in module.named_parameters(recurse=False)
         if weight in replacements
     ]
+
+
+@contextmanager
+def written_when_gathered(
+    blocks: Sequence[nn.Module], patches: Sequence[Patch], values_of: Callable[[Patch], Tensor]
+) -> Iterator[None]:
+    """For weights of sharded blocks. A gathered weight is only a copy, so `values_of` its patch can overwrite it.
+
+    A weight that is gathered now is written now. Any other is written each time that FSDP2 gathers its block.
+    """
+
+    def write(own: Sequence[Patch], *_: object) -> None:
+        for patch in own:
+            patch.owner[patch.key].detach().copy_(values_of(patch))
+
+    block_of = {id(module._parameters): block for block in blocks for module in block.modules()}
+    later: dict[nn.Module, list[Patch]] = defaultdict(list)
+    for patch in patches:
+        if sharding.is_sharded(patch.owner[patch.key]):
+            later[block_of[id(patch.owner)]].append(patch)
+        else:
+            write([patch])
+    with ExitStack() as hooks:
+        for block, own in later.items():
+            hooks.enter_context(block.register_forward_pre_hook(partial(write, own)))  # FSDP2's own hook is first
+        yield

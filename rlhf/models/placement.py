@@ -1,5 +1,6 @@
 """A model moves to its device a block at a time, so that a sharded run never holds a copy of all of it."""
 
+import copy
 from typing import Any
 
 import torch
@@ -36,3 +37,17 @@ def place(model: Any, runtime: Runtime) -> None:
         if runtime.sharded:
             sharding.shard_block(block, runtime)
     move(model)
+
+
+def copy_sharing_frozen(model: Any, will_be_sharded: bool) -> Any:
+    """A copy that shares the model's frozen weights.
+
+    Sharding copies each weight that it splits, so those start as views too.
+    """
+    reused: dict[int, Any] = {}
+    for weight in model.parameters():
+        if will_be_sharded and sharding.can_shard(weight):
+            reused[id(weight)] = nn.Parameter(weight.data, weight.requires_grad)
+        elif not weight.requires_grad:
+            reused[id(weight)] = weight
+    return copy.deepcopy(model, reused)

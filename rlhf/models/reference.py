@@ -13,7 +13,7 @@ from rlhf.batch import Batch
 from rlhf.models import model_utils
 from rlhf.models.log_probs import distribution, gather_log_probs
 from rlhf.models.network import Head, Network
-from rlhf.models.patching import Patch, patched, weight_patches
+from rlhf.models.patching import Patch, patched, weight_patches, written_when_gathered
 from rlhf.runtime import sharding
 from rlhf.runtime.disk_offload import DiskOffload
 from rlhf.utils.row_splitting import MicroBatches, micro_batches
@@ -96,12 +96,14 @@ class InitialPolicy(ModelReference):
     def loaded(self, policy_head: Head) -> Iterator[None]:
         """Collective on entry: gather the reference's weights.
 
-        A sharded policy's gathered blocks are only copies, so the reference's overwrite them and need no memory of
-        their own. Until the policy is gathered again, only its head can be used.
+        Its blocks overwrite a sharded policy's gathered ones, and need no memory of their own.
+        Until the policy is gathered again, only its head can be used.
         """
-        with self._offload.loaded() if self._offload else nullcontext():
-            for owner, name, values in self._in_blocks:
-                owner[name].detach().copy_(sharding.full_tensor(values))
+        blocks = model_utils.blocks(self.network.model)
+        with (
+            self._offload.loaded() if self._offload else nullcontext(),
+            written_when_gathered(blocks, self._in_blocks, lambda patch: sharding.full_tensor(patch.values)),
+        ):
             gather = cache(sharding.full_tensor)  # a tied weight is gathered once
             gathered = [Patch(owner, name, gather(values)) for owner, name, values in self._patches]
             with patched(Patch(vars(self), "_patches", gathered)), super().loaded(policy_head):

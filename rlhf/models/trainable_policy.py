@@ -16,6 +16,7 @@ from rlhf.models.network import Backbone, fuse_activations
 from rlhf.models.parity_checks import enable_fast_paths
 from rlhf.models.placement import place
 from rlhf.models.policy import Policy, causal_network
+from rlhf.models.replica import Replica
 from rlhf.models.router_loss import RouterLoss
 from rlhf.models.trainable_weights import check_tuning, set_trainable_weights
 from rlhf.runtime import sharding
@@ -23,10 +24,14 @@ from rlhf.runtime.processes import Runtime
 
 
 class TrainablePolicy(Policy):
+    replica: Replica | None = None  # for a local engine that samples ahead
+
     def __init__(self, source: ModelSource, config: Config, runtime: Runtime, has_critic: bool) -> None:
         self._config = config
         self._has_critic = has_critic
+        self.by_block = runtime.sharded and not config.samples_with_learners_weights
         super().__init__(source, config.micro_batch_tokens, runtime)
+        self.by_block &= self.network.chunkable  # any other head runs the blocks once for each chunk of a rank's data
         self.module.actor = self.network
         with self.for_inference(), pretrained.quiet():
             self.network.router_loss = RouterLoss.of(self.network.model, self.probe)
@@ -52,6 +57,8 @@ class TrainablePolicy(Policy):
         width = critic.model.config.get_text_config().hidden_size if critic else network.output_layer.weight.shape[-1]
         head = ValueHead(width, score).to(runtime.device) if self._has_critic else None
         self.module = ActorCritic(network, critic, head, config)
+        if config.samples_with_replica:
+            self.replica = Replica(model, source, config.micro_batch_tokens, runtime)
         place(model, runtime)
         if critic:
             place(critic.model, runtime)
@@ -68,6 +75,6 @@ class TrainablePolicy(Policy):
 
     @contextmanager
     def _gathered(self, backbone: Backbone | None) -> Iterator[None]:
-        gathered = sharding.gathered(self.module, backbone) if backbone else nullcontext()
+        gathered = sharding.gathered(self.module, backbone, self.by_block) if backbone else nullcontext()
         with gathered, super().for_inference():
             yield

@@ -1,7 +1,6 @@
 """This is the client of a reward behind a URL. It uses OpenRLHF's protocol, plus fields for `rlhf serve-reward`."""
 
 import asyncio
-import ipaddress
 import json
 import os
 import random
@@ -26,6 +25,7 @@ from rlhf.errors import UsageError, brief
 from rlhf.metrics.summary import strict_json
 from rlhf.rewards.conventions import Case, Signature, TrainerState
 from rlhf.rewards.timeouts import RewardCall
+from rlhf.utils.hosts import is_this_machine
 
 DEFAULT_TIMEOUT = 180.0
 MAX_RETRY_AFTER = 120.0  # seconds. A server that asks for a longer wait gets no retry
@@ -180,7 +180,7 @@ def _client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:
     """Builds the HTTP client. By default httpx would use the proxy variables even for this machine's own address."""
     parts = urlsplit(url)
     has_proxy = bool(urllib.request.getproxies().keys() & {parts.scheme, "all"})
-    uses_proxy = has_proxy and not (_is_this_machine(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc))
+    uses_proxy = has_proxy and not (is_this_machine(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc))
     if uses_proxy and token and parts.scheme == "http":
         raise UsageError(
             f"The proxy in HTTP_PROXY or ALL_PROXY could read the token for {url}. "
@@ -200,14 +200,6 @@ def _client(url: str, token: str | None, timeout: float) -> httpx.AsyncClient:
             f"The proxy variables cannot be used to reach {url}. Correct them, run `pip install httpx[socks]` for a "
             f"SOCKS proxy, or add {parts.hostname} to NO_PROXY."
         ) from None
-
-
-def _is_this_machine(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.rstrip(".").rpartition(".")[2] == "localhost"
-    return address.is_loopback or address.is_unspecified
 
 
 def _as_outage(failure: Failure) -> Failure:

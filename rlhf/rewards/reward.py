@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain
 from math import ceil
 from typing import Any, NamedTuple
@@ -45,6 +45,8 @@ class Reward:
         self.run = run
         self.concurrency = concurrency
         self.in_background = in_background
+        # The rollouts of several iterations may be under way, each with threads of its own.
+        self._places = threading.Semaphore(concurrency) if in_background else nullcontext()
         self.name = signature.name
         self.entry = signature.entry
         self.as_messages = bool(self.entry.messages)
@@ -59,7 +61,8 @@ class Reward:
         return 1 if self.signature.convention.is_single else ceil(count / (self.entry.concurrency or 1))
 
     def score_batch(self, batch: Sequence[Case], state: TrainerState) -> list[Outcome] | Failure:
-        result = self.run(self.signature.call(batch, self.as_messages, state))
+        with self._places:
+            result = self.run(self.signature.call(batch, self.as_messages, state))
         return self._with_name(result) if isinstance(result, Failure) else self._parse(result, batch)
 
     def __call__(

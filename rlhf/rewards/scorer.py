@@ -148,6 +148,10 @@ class Scorer:
     def names(self) -> list[str]:
         return [reward.name for reward in self.rewards]
 
+    @property
+    def is_sharded(self) -> bool:
+        return any(classifier.weights.is_sharded for classifier in self.classifiers)
+
     def adapt_to(self, data_sets: Sequence[Sequence[Prompt]]) -> None:
         """Check that the rewards can be called on this data, and settle, once for the run, which get messages."""
         for prompts in data_sets:

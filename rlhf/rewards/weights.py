@@ -34,13 +34,13 @@ class RewardWeights:
         for head in heads:  # a head runs in fp32, since a half-precision score has under three significant digits
             head.register_forward_pre_hook(lambda _, inputs: tuple(tensor.float() for tensor in inputs))
         head_weights = {weight for head in heads for weight in head.parameters()}
-        is_sharded = reward_device == "auto" and runtime.sharded
+        self.is_sharded = reward_device == "auto" and runtime.sharded
         offloaded = {}
         for weight in filter(torch.is_floating_point, self.model.parameters()):
             values = weight.data.to(torch.float32 if weight in head_weights else dtype)
             if reward_device == "offload":
                 offloaded[weight] = values
-            elif is_sharded and sharding.can_shard(weight):
+            elif self.is_sharded and sharding.can_shard(weight):
                 offloaded[weight] = sharding.split(values, runtime)
             else:
                 weight.data = values.to(self.device)

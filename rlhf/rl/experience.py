@@ -50,16 +50,11 @@ def _with_values(batch: Batch, experience: Experience, policy: TrainablePolicy, 
     of_policy = experience.rollout.hidden_states
     local = {row: item.episode for row, item in enumerate(experience.trained) if item.episode.id in of_policy}
     rows = list(local)
-    hidden_states: list[Tensor] = []
 
     @memory.advice("reference")
     def moments() -> list[tuple[Moments, Moments]]:
         if not local:
             return []
-        if critic is None:
-            hidden_states.extend(of_policy[episode.id] for episode in local.values())
-        else:
-            hidden_states.extend(policy.hidden_states(list(local.values()), critic))
         flat = torch.cat(hidden_states)
         returns = rewards_to_go(batch.rewards[rows], batch.mask[rows], gamma)[batch.mask[rows]]
         return [(Moments.of(flat), Moments.of(returns - head.start(flat).cpu()))]
@@ -70,6 +65,10 @@ def _with_values(batch: Batch, experience: Experience, policy: TrainablePolicy, 
         return list(zip(rows, map(Tensor.tolist, by_row), strict=False))
 
     with memory.advice("reference"), policy.for_critic():
+        if critic is None:
+            hidden_states = [of_policy[episode.id] for episode in local.values()]
+        else:
+            hidden_states = policy.hidden_states(list(local.values()), critic)
         state_moments, return_moments = zip(*chain(*runtime.attempt(moments)), strict=True)
         head.hidden_states.add(state_moments)
         head.returns.add(return_moments)
@@ -90,7 +89,7 @@ def record_experience(
     sampled_tokens = int(metrics["tokens"] or 0)
     metrics["total_tokens"] = session.early_stopping.count_tokens(sampled_tokens)
     places = experience.rollout.decode_places
-    seconds = experience.seconds["time/sample"]
+    seconds = experience.metrics["time/sample"]
     metrics["sampler/tokens_per_second"] = sampled_tokens / seconds if seconds else None
     metrics["sampler/occupancy"] = sampled_tokens / places if places else None
     metrics["reward/trained"] = mean(sum(item.rewards) for item in trained)
@@ -99,4 +98,4 @@ def record_experience(
     rows = batch.advantages.tolist() if batch else []
     advantages = {item.episode.id: row for item, row in zip(trained, rows, strict=True)}
     samples = samples_of(episodes, "train", session.setup.callbacks.tokenizer, advantages=advantages)
-    session.record(Record(metrics | experience.seconds, samples))
+    session.record(Record(metrics | experience.metrics, samples))

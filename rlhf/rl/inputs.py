@@ -4,11 +4,12 @@ import logging
 from dataclasses import dataclass
 
 from rlhf.algorithms.algorithm import Algorithm
+from rlhf.config.engine import VLLM
 from rlhf.config.env import TurnSettings
 from rlhf.config.tree import Config
 from rlhf.data.held_out import HeldOut, hold_out
 from rlhf.data.prompts import Prompts, read_prompts
-from rlhf.env.connected import ConnectedEnv
+from rlhf.env.connected import ConnectedEnv, is_order_sensitive
 from rlhf.env.encoding import PromptEncoder
 from rlhf.errors import UsageError
 from rlhf.evaluation.held_out import (
@@ -59,6 +60,7 @@ def read_inputs(config: Config) -> Inputs:
         stored.refuse_if_misrendered(env.encoder, data_sets)
     if evaluation.source.is_new_run:
         _refuse_unused_settings(config, env)
+    _refuse_state_ahead_of_checkpoints(config, hooks)
     _warn_of_unused_settings(config)
     has_one_prompt = config.eval_prompts is None and training is rows  # `hold_out` has warned of that
     should_warn = config.evaluation.every > 0 and not has_one_prompt
@@ -81,7 +83,20 @@ def _refuse_unused_settings(config: Config, env: ConnectedEnv) -> None:
         )
 
 
+def _refuse_state_ahead_of_checkpoints(config: Config, hooks: Hooks) -> None:
+    for connector in filter(is_order_sensitive, hooks.connectors if config.max_staleness else ()):
+        raise UsageError(
+            f"The connector {type(connector).__name__} keeps a state and sees every turn. With max_staleness, that "
+            "state would depend on timing, and a checkpoint would count episodes that are played again. Set "
+            "max_staleness to 0."
+        )
+
+
 def _warn_of_unused_settings(config: Config) -> None:
+    for_own_server = {"devices", "tensor_parallel_size", "flags", "executable"}
+    unused = set() if config.engine == VLLM else set(config.vllm.model_dump(exclude_defaults=True))
+    if unused := unused & for_own_server if config.uses_vllm else unused:
+        log.warning(f"vllm.{min(unused)} has no effect on this run, since engine is not '{VLLM}'.")
     changed = config.evaluation.model_dump(exclude_defaults=True).keys() - {"every"}
     if changed and not config.evaluation.every:
         log.warning(f"evaluation.{min(changed)} has no effect on this run, since evaluation.every is 0.")

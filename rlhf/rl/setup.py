@@ -4,14 +4,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.config.engine import LOCAL
 from rlhf.config.tree import Config, dotted
 from rlhf.errors import UsageError
 from rlhf.evaluation.runner import EvaluationRunner
 from rlhf.evaluation.workers import EvaluationWorkers
-from rlhf.hooks.loading import make
-from rlhf.inference.engine import Engine
-from rlhf.inference.local_engine import LocalEngine
 from rlhf.models.reference import InitialPolicy
 from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.models.trainable_weights import default_learning_rate
@@ -19,10 +15,10 @@ from rlhf.optim.optimizer import VALUE_HEAD_LR
 from rlhf.rewards.scorer import Scorer
 from rlhf.rewards.specs import is_url, model_names, names_a_function
 from rlhf.rl.algorithm_choice import reference_storage
+from rlhf.rl.engine_choice import EngineBuilder, engine_kind
 from rlhf.rl.inputs import Inputs, data_fingerprints
 from rlhf.rl.model_checks import check_after_loading
 from rlhf.rollout.spec import RolloutSpec
-from rlhf.runtime import budgets
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import tracker
 from rlhf.session import first_release
@@ -61,9 +57,7 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
     fingerprints["tokens, stop tokens or chat template"] = tokenizer_digest(
         env.tokenizer, env.fingerprinted_stop_ids, env.chat
     )
-    require_same_on_all_ranks(
-        dotted(folder.settings) | fingerprints | {"local engine": config.engine == LOCAL}, runtime
-    )
+    require_same_on_all_ranks(dotted(folder.settings) | fingerprints | {"kind of engine": engine_kind(config)}, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
 
     evaluates_here = config.evaluation.every > 0 and not config.evaluation.worker_count
@@ -75,19 +69,12 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
             runtime.on_main(
                 lambda: workers.append(on_error.enter_context(EvaluationWorkers(evaluation, env.prompts, runtime)))
             )
+        engine_builder = EngineBuilder(inputs, runtime, on_error)
         scorer, judges = evaluation.scorers(env.prompts, runtime, with_judges=evaluates_here)
-        custom_engine = None
-        if config.engine != LOCAL:
-            custom_engine = make(config.engine, "engine")
-            if not isinstance(custom_engine, Engine):
-                raise UsageError(f"The engine {specs.name_of(custom_engine)} is no rlhf.Engine. Derive it from that.")
-            if custom_engine.is_closed:
-                raise UsageError("An earlier run has closed this engine. Make a new one, or give its class.")
-            on_error.callback(custom_engine.close)
         policy = TrainablePolicy(evaluation.source, config, runtime, algorithm.needs_critic)
         check_after_loading(inputs, policy)
         reference = storage and InitialPolicy(policy.network, runtime.dtype, storage)
-        engine = custom_engine or LocalEngine(policy, config, budgets.training_bytes(policy.module))
+        engine = engine_builder.build(policy)
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
         require_same_on_all_ranks(fingerprints, runtime)
         runtime.gather(lambda: workers[0].pool().wait_until_ready() if workers else None)

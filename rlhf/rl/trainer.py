@@ -5,7 +5,7 @@ The session looks after the rest: logs, checkpoints, signals and callbacks.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from rlhf.rl.inputs import Inputs, read_inputs
 from rlhf.rl.learner import Learner
 from rlhf.rl.model_checks import check_before_loading
 from rlhf.rl.setup import Components, set_up
+from rlhf.rollout.ahead import AheadRollouts
 from rlhf.rollout.rollouts import SynchronousRollouts
 from rlhf.runtime.processes import Runtime
 from rlhf.session.result import Result
@@ -68,7 +69,8 @@ class Trainer:
 
     def _loop(self) -> Loop:
         session = self.session
-        with closing(self.evaluation) as evaluation:
+        with closing(self.evaluation) as evaluation, ExitStack() as on_exit:
+            on_exit.callback(self.rollouts.drop)  # nothing samples ahead once the loop is left
             session.start()
             self.rollouts.sync_weights(version=session.iteration)  # a resumed run starts from its own weights
             self._evaluate_and_save()  # the untrained model's evaluation, or whatever a stop has left undone
@@ -84,6 +86,7 @@ class Trainer:
                 metrics = session.finish_iteration()
                 self._evaluate_and_save()  # a parallel evaluation, and a checkpoint
                 yield metrics
+            self.rollouts.drop()
             self._evaluate_and_save()  # after an early stop, the final evaluation and checkpoint
             self._refuse_untrained()
             session.save_model(self._model_writer)
@@ -112,10 +115,16 @@ class Trainer:
         self.learner = Learner(self.policy, Objective(inputs.algorithm), self.config)
         self.session = RunSession(components.session_setup, runtime, self.learner.steps_done)
         runner = components.evaluation_runner
-        self.rollouts = SynchronousRollouts(components.rollout_spec, runner.callbacks, self.config)
+        make_rollouts = AheadRollouts if self.config.max_staleness else SynchronousRollouts
+        self.rollouts = make_rollouts(components.rollout_spec, runner.callbacks, self.config)
         results = EvaluationResults(inputs.evaluation, inputs.overlap, self.session)
         self.evaluation = EvaluationScheduler(
-            inputs.evaluation, runner, components.evaluation_workers, results, self.session
+            inputs.evaluation,
+            runner,
+            components.evaluation_workers,
+            results,
+            self.session,
+            self.rollouts.hand_over_engine,
         )
         self._source = inputs.evaluation.source
         self._reward_names = list(runner.names.rewards)

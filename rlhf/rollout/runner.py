@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlhf.env.connected import shape_reward
 from rlhf.env.span_credit import credit_spans
-from rlhf.episode import Episode, EpisodeId
+from rlhf.episode import Episode, EpisodeId, Scores
 from rlhf.hooks.events import CallbackOutput, EventDispatcher
 from rlhf.hooks.interfaces import Connector, overrides
 from rlhf.metrics.stopwatch import Stopwatch
@@ -33,7 +33,7 @@ class Rollout:
     episodes: list[Episode]  # of all processes
     hidden_states: dict[EpisodeId, Tensor]  # the policy's [A, H], for the episodes that this process sampled
     callback_outputs: list[CallbackOutput]  # one from each process
-    versions: set[int]  # of the weights that sampled
+    versions: dict[EpisodeId, set[int]]  # of the weights that sampled each episode that has an action
     decode_places: int  # for tokens, in the decode steps of every engine
 
     def __add__(self, later: "Rollout") -> "Rollout":
@@ -57,16 +57,24 @@ class RolloutRunner:
 
     def run(self, episodes: Sequence[Episode], budget: int | None = None) -> Rollout:
         """Every process gives the same fresh episodes. One that has not ended within `budget` tokens is not scored."""
-        spec = self.spec
-        spec.policy.model.eval()  # the user holds the model too, and may have changed its mode
-        local = self.runtime.local_share(
-            episodes, lambda e: len(e.tokens) + spec.env.max_new_tokens, attrgetter("group")
-        )
-        hidden_states = {}
-        if spec.scorer is None:
+        local = self.local_share(episodes)
+        if self.spec.scorer is None:
             sampled = self._sample(local, budget, lambda _: None)
         else:
-            sampled = self._sample_and_score(spec.scorer, local, budget)
+            sampled = self._sample_and_score(self.spec.scorer, local, budget)
+        return self.finish(local, sampled, self.spec.engine.decode_places)
+
+    def local_share(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        new_tokens = self.spec.env.max_new_tokens
+        return self.runtime.local_share(episodes, lambda e: len(e.tokens) + new_tokens, attrgetter("group"))
+
+    def finish(
+        self, local: Sequence[Episode], sampled: Sequence[Sampled], decode_places: Callable[[], int] = int
+    ) -> Rollout:
+        """The stages that follow the scoring, for this process's episodes."""
+        spec = self.spec
+        hidden_states = {}
+        if spec.scorer is not None:
             hidden_states = self.add_token_stats(local, sampled)
             for connector in spec.env.connectors:
                 self._shape_rewards(connector, local)
@@ -75,17 +83,17 @@ class RolloutRunner:
         def end() -> Rollout:
             for episode in local:
                 self.events.fire("on_episode_end", episode)
-            versions = {version for item in sampled for version in item.versions}
-            return Rollout(list(local), {}, [self.events.output()], versions, spec.engine.decode_places())
+            versions = {e.id: item.versions for e, item in zip(local, sampled, strict=True) if item.versions}
+            return Rollout(list(local), {}, [self.events.output()], versions, decode_places())
 
-        return sum(self.runtime.attempt(end), Rollout([], hidden_states, [], set(), 0))
+        return sum(self.runtime.attempt(end), Rollout([], hidden_states, [], {}, 0))
 
     def _sample_and_score(self, scorer: Scorer, episodes: Sequence[Episode], budget: int | None) -> list[Sampled]:
         def start_scoring(index: int) -> None:
             scorer.start(early, index, episodes[index] if episodes[index].ending != "budget" else None)
 
         # A reward that starts early spans two stages, each of which would take the modes that it has left for its own.
-        with preserve_modes(self.spec.policy.model), scorer.early_calls(len(episodes), self._trainer_state()) as early:
+        with preserve_modes(self.spec.policy.model), scorer.early_calls(len(episodes), self.trainer_state()) as early:
             sampled = self._sample(episodes, budget, start_scoring)
             self.score(scorer, [episode for episode in episodes if episode.ending != "budget"], early)
         return sampled
@@ -93,6 +101,7 @@ class RolloutRunner:
     def _sample(self, episodes: Sequence[Episode], budget: int | None, on_end: Callable[[int], None]) -> list[Sampled]:
         """Waking the local engine is collective. Any other wakes in the attempt, so that its failure loses no work."""
         engine = self.spec.engine
+        self.spec.policy.model.eval()  # the user holds the model too, and may have changed its mode
 
         def sample() -> tuple[list[Sampled], float]:
             with nullcontext() if engine.shares_weights else engine.awake():
@@ -104,20 +113,27 @@ class RolloutRunner:
             self.stopwatch.move(waited, "sample", "environment")
         return sampled
 
-    def _trainer_state(self) -> TrainerState:
+    def trainer_state(self) -> TrainerState:
         run = self.events.run
         finished_iterations = run.iteration if run.evaluating else max(run.iteration - 1, 0)
         return TrainerState(finished_iterations, getattr(run.config, "iterations", 0))
 
-    def score(self, scorer: Scorer, episodes: Sequence[Episode], early: EarlyCallsByReward | None = None) -> None:
-        """Attach the rewards' scores, and any judges', to this process's episodes."""
-        state = self._trainer_state()
+    def score(
+        self,
+        scorer: Scorer,
+        episodes: Sequence[Episode],
+        early: EarlyCallsByReward | None = None,
+        known: Sequence[Scores] | None = None,
+    ) -> None:
+        """Attach the rewards' scores, and any judges', to this process's episodes. The first may be `known` already."""
+        state = self.trainer_state()
 
         def score() -> None:
-            for episode, scores in zip(episodes, scorer.score(episodes, state, early), strict=True):
+            all_scores = scorer.score(episodes, state, early) if known is None else known
+            for episode, scores in zip(episodes, all_scores, strict=True):
                 episode.scores = scores._replace(credits=credit_spans(self.spec.env, episode, scores.spans))
 
-        with self._stage("reward", scorer.ready()):
+        with self._stage("reward", scorer.ready() if known is None else nullcontext()):
             self._attempt("reward", score)
         if judges := self.spec.judges:
             judged = [episode for episode in episodes if not episode.dialogue.failure]
@@ -133,18 +149,20 @@ class RolloutRunner:
         episodes = [episode for episode, item in zip(episodes, sampled, strict=True) if item.log_probs]
         sampled = [item for item in sampled if item.log_probs]
 
-        def policy_pass() -> list[Tensor]:
-            if not spec.engine.shares_weights:
-                return policy.hidden_states(episodes, policy.network)
+        def join_hidden_states() -> list[Tensor]:
             for item in sampled:
                 item.hidden_states[:] = [torch.cat(item.hidden_states)]
             return [item.hidden_states[0] for item in sampled]
 
+        policy.model.eval()
         with self._stage("reference", policy.for_inference()):
-            hidden_states, head = self._attempt("reference", lambda: (policy_pass(), policy.network.head()))
+            if spec.engine.shares_weights:
+                hidden_states = self._attempt("reference", join_hidden_states)
+            else:
+                hidden_states = policy.hidden_states(episodes, policy.network)
+            head = self._attempt("reference", policy.network.head)
             with spec.reference.loaded(head) if spec.reference else nullcontext():
-                compare = partial(token_stats, spec, head, episodes, sampled, hidden_states)
-                all_stats = self._attempt("reference", partial(policy.micro_batch.shrinking, compare))
+                all_stats = policy.run_passes(partial(token_stats, spec, head, episodes, sampled, hidden_states))
         for episode, stats in zip(episodes, all_stats, strict=True):
             episode.stats = stats
         return {episode.id: states for episode, states in zip(episodes, hidden_states, strict=True)}

@@ -1,7 +1,7 @@
 """The turn loop: an episode goes to the engine, and each completion to the environment, until the episode has ended."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,8 +10,9 @@ from rlhf.env.connected import Responder
 from rlhf.episode import Episode
 from rlhf.hooks.events import EventDispatcher
 from rlhf.inference.engine import Completion, Request
-from rlhf.rollout.coroutines import Coroutine, CoroutineRunner, malformed
+from rlhf.rollout.coroutines import Coroutine, CoroutineRunner
 from rlhf.rollout.spec import RolloutSpec
+from rlhf.utils.seeding import Stream
 
 
 @dataclass
@@ -46,37 +47,42 @@ def sample_episodes(
     has_early_rewards = spec.scorer is not None and any(reward.in_background for reward in spec.scorer.rewards)
     lockstep = env.needs_lockstep or not (env.makes_calls or has_early_rewards)
     runner = CoroutineRunner(spec.engine, spec.policy.model, env.concurrency, lockstep)
-    sampled = [Sampled() for _ in episodes]
+    with episode_coroutines(spec, episodes, events, budget) as coroutines:
+        return runner.run(coroutines, on_end), runner.waited
 
-    def play(episode: Episode, record: Sampled, responder: Responder) -> Coroutine:
+
+@contextmanager
+def episode_coroutines(
+    spec: RolloutSpec, episodes: Sequence[Episode], events: EventDispatcher, budget: int | None, first_id: int = 0
+) -> Iterator[list[Coroutine]]:
+    """One for each episode, which returns its `Sampled`. A request's id is `first_id` plus its episode's number."""
+    env = spec.env
+
+    def play(episode: Episode, responder: Responder) -> Coroutine:
+        record = Sampled()
         yield from responder.begin(episode)
         yield None
         events.fire_in_any_order("on_episode_start", episode)
         while episode.ending is None:
             remaining = budget - sum(episode.turn_lengths) if budget else env.max_new_tokens
-            yield from _sample_turn(spec, episode, min(env.max_new_tokens, remaining), record)
+            yield from _sample_turn(spec, episode, min(env.max_new_tokens, remaining), record, first_id)
             yield from responder.respond(episode)
             yield None
             events.fire_in_any_order("on_episode_step", episode)
-
-    def end(index: int) -> None:
-        if env.max_turns > 1:
-            spec.engine.abort(episodes[index].id.number)  # there is no next turn to keep its KV cache for
-        on_end(index)
+        return record
 
     with env.running(episodes, spec.seed, budget) as responder:
-        runner.run([play(*pair, responder) for pair in zip(episodes, sampled, strict=True)], end)
+        yield [play(episode, responder) for episode in episodes]
     events.settle()
-    return sampled, runner.waited
 
 
-def _sample_turn(spec: RolloutSpec, episode: Episode, max_tokens: int, record: Sampled) -> Coroutine:
+def _sample_turn(spec: RolloutSpec, episode: Episode, max_tokens: int, record: Sampled, first_id: int) -> Coroutine:
     """The environment decides where a turn ends. An engine that reads a stop string otherwise costs only time."""
     env = spec.env
     limit = len(episode.tokens) + max_tokens
     while episode.ending is None and (length := len(episode.tokens)) < limit:
         completion: Completion = yield Request(
-            episode.id.number,
+            first_id + episode.id.number,
             list(episode.tokens),
             limit - length,
             spec.temperature or 0,
@@ -84,11 +90,7 @@ def _sample_turn(spec: RolloutSpec, episode: Episode, max_tokens: int, record: S
             frozenset(env.stop_ids),
             env.stop_strings,
             may_continue=env.max_turns > 1,
+            group=first_id + episode.group if episode.id.stream == Stream.TRAINING else episode.prompt_index,
         )
-        log_probs = completion.log_probs
-        has_log_probs = 0 < len(completion.tokens) == len(log_probs) and math.isfinite(sum(log_probs))
-        # Our own engine's log-probs are NaN only if the weights are, and the learner reports that.
-        if not has_log_probs and completion.hidden_states is None:
-            raise malformed(completion)
         env.step(episode, completion.tokens[: limit - length])
         record.add(completion, len(episode.tokens) - length)

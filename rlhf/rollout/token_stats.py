@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import entropy, estimated_kl, kl_and_entropy
+from rlhf.batch import Batch
 from rlhf.episode import Episode, TokenStats
 from rlhf.models.log_probs import chunk_rows, distribution, gather_log_probs
 from rlhf.models.network import Head
@@ -21,7 +22,11 @@ def token_stats(
     reference = spec.reference
     temperature = spec.temperature or 1
     stats = {}
-    for rows, batch in spec.policy.micro_batches(episodes, (reference or spec.policy.network).micro_batches):
+
+    def forward(filler: Batch) -> object:
+        return reference and next(reference.score(filler, temperature, 1))
+
+    for rows, batch in spec.policy.micro_batches(episodes, (reference or spec.policy.network).micro_batches, forward):
         states = torch.cat([hidden_states[row] for row in rows])
         chunk_size = chunk_rows(spec.policy.network, len(states), 8)  # several tensors of that size are alive together
         actions = batch.actions

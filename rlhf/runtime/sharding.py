@@ -54,10 +54,13 @@ def _units(module: nn.Module) -> list[FSDPModule]:
 
 
 @contextmanager
-def gathered(root: nn.Module, part: nn.Module) -> Iterator[None]:
-    """Collective on entry only: all-gathers `part`, which each rank may then call any number of times."""
+def gathered(root: nn.Module, part: nn.Module, by_block: bool = False) -> Iterator[None]:
+    """Collective on entry only: all-gathers `part`, which each rank may then call any number of times.
+
+    With `by_block`, each block is gathered only while it runs. Then every call is collective.
+    """
     units = [root, *_units(part)] if isinstance(root, FSDPModule) else []
-    for unit in units:
+    for unit in units[: 1 if by_block else None]:
         unit.set_reshard_after_forward(False, recurse=False)
         unit.unshard()
     try:

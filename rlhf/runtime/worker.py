@@ -35,6 +35,10 @@ LAUNCHER_VARIABLES = (
 )
 
 
+def environment_without_launcher() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
+
+
 class Died(Exception):
     """The worker's process has ended. The message says how."""
 
@@ -53,8 +57,7 @@ class Worker:
 
     def _start(self) -> None:
         self._connection, child_connection = Pipe()
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
-        environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = environment_without_launcher() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(child_connection.fileno()), str(os.getpid())],
             stdin=subprocess.DEVNULL,

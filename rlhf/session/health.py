@@ -102,7 +102,8 @@ class HealthMonitor:
         """Checks an update's metrics. Returns the reason why the run must stop, or None."""
         if metrics["update/skipped"]:
             self._warn_once("A gradient was not finite, so its step was skipped. update/skipped counts such steps.")
-        if (metrics.get("policy/ratio_error") or 0) > self.ratio_error_limit:
+        # Stale episodes differ from the learner's policy by design.
+        if not metrics.get("rollout/staleness") and (metrics.get("policy/ratio_error") or 0) > self.ratio_error_limit:
             self._warn_once(
                 f"The engine and the learner differ by over {self.ratio_error_limit} nats a token "
                 "(policy/ratio_error), which biases the update. Try precision 'fp32', or shorter sequences. With your "

@@ -25,7 +25,13 @@ def table(settings, keep=lambda name, field: True):
     lines = ["| Setting | Default | Meaning |", "|---|---|---|"]
     for name, field in (leaf for leaf in settings.leaves() if keep(*leaf)):
         default = field.get_default(call_default_factory=True)
-        shown = "required" if field.is_required() else "" if default in (None, [], {}) else f"`{default}`".lower()
+        shown = (
+            "required"
+            if field.is_required()
+            else ""
+            if default in (None, [], {})
+            else f"`{str(default).lower() if isinstance(default, bool) else default}`"
+        )
         options = f" One of `{'`, `'.join(choices(field))}`." if choices(field) else ""
         mark = " ↻" if MAY_CHANGE in field.metadata else ""
         lines.append(f"| `{name}`{mark} | {shown} | {field.description}{options} |")
@@ -57,7 +63,7 @@ def test_settings_page_is_current():
 
 def test_metrics_page_defines_every_metric_and_no_other():
     evaluation = {"samples": 2, "judges": tiny.lower_case, "parallel": True}
-    lines = tiny.train(reward=[tiny.lower_case] * 2, evaluation=evaluation).metrics
+    lines = tiny.train(reward=[tiny.lower_case] * 2, evaluation=evaluation, max_staleness=1).metrics
     lines += tiny.train(
         **dialogues.settings(dialogues.WITH_TOOLS, tools=[examples("turns")["add"]], group_size=2)
     ).metrics

@@ -1,0 +1,1 @@
+"""vLLM's servers as an engine. docs/vllm.md is its manual."""
