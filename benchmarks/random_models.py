@@ -77,15 +77,19 @@ WORKLOADS = {
 }
 
 
-def save_random_model(shape: Shape, folder: Path, device: str) -> None:
-    """With both a language head and a score, so that one folder is the policy and the reward model."""
-    config = transformers.LlamaConfig(**shape._asdict(), num_labels=1, pad_token_id=0, eos_token_id=0)
+def save_random_model(shape: Shape, folder: Path, device: str, with_score: bool = True, spread: float = 0.02) -> None:
+    """`with_score` adds a second head, so that one folder is the policy and the reward model. vLLM serves none such."""
+    config = transformers.LlamaConfig(
+        **shape._asdict(), num_labels=1, pad_token_id=0, eos_token_id=0, initializer_range=spread
+    )
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.score = torch.nn.Linear(shape.hidden_size, 1, bias=False, dtype=torch.bfloat16)
+        if with_score:
+            model.score = torch.nn.Linear(shape.hidden_size, 1, bias=False, dtype=torch.bfloat16)
     model.save_pretrained(folder)
-    config.architectures = ["LlamaForSequenceClassification"]
-    config.save_pretrained(folder)
+    if with_score:
+        config.architectures = ["LlamaForSequenceClassification"]
+        config.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{id}": id for id in range(shape.vocab_size)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)

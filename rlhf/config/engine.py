@@ -52,7 +52,7 @@ Words = Annotated[list[str], BeforeValidator(as_list)]
 
 class VllmSettings(Settings):
     devices: MayChange[Words] = Field(default_factory=list)
-    """The GPUs of `engine: vllm`, such as `["cuda:2", "cuda:3"]`. By default, all that no training process uses."""
+    """The GPUs of `engine: vllm`, such as `["cuda:2", "cuda:3"]`. By default, all that the run does not use otherwise."""
     tensor_parallel_size: MayChange[PositiveInt | None] = None
     """How many of those make one server. By default, the most that divide both their number and the model's heads."""
     flags: MayChange[Annotated[Words, AfterValidator(_free_flags)]] = Field(default_factory=list)

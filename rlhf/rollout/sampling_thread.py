@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -50,6 +51,7 @@ class SamplingThread:
         self._engine_lock = engine_lock
         self._concurrency = concurrency
         self._arrivals: SimpleQueue[Work | None] = SimpleQueue()  # None is the last
+        self._is_stopped = False
         self._running: dict[Work, Job | None] = {}
         self._thread = threading.Thread(target=self._main, name="rlhf-sampling", daemon=True)
         self._thread.start()
@@ -78,11 +80,8 @@ class SamplingThread:
                 stack.callback(self._release_unfinished)
                 runner = CoroutineRunner(self._engine, None, self._concurrency, engine_lock=self._engine_lock)
                 self._sample(stack.enter_context(closing(runner)))
-        except Cancelled as error:
-            self._fail(error)
         except BaseException as error:
-            self._fail(error)
-            for work in iter(self._arrivals.get, None):
+            for work in chain(self._running, self._admissions(block=True)):
                 work.results.set_exception(error)
 
     def _sample(self, runner: CoroutineRunner) -> None:
@@ -99,11 +98,19 @@ class SamplingThread:
                     work.results.set_result(job.results)
 
     def _admit(self, runner: CoroutineRunner) -> None:
-        with suppress(Empty):
-            while work := self._arrivals.get(block=not self._running):
-                self._running[work] = None  # so that it fails with the rest if it cannot begin
-                self._running[work] = runner.add(work.resources.enter_context(work.coroutines), work.on_end)
+        for work in self._admissions(block=False):
+            self._running[work] = None  # so that it fails with the rest if it cannot begin
+            self._running[work] = runner.add(work.resources.enter_context(work.coroutines), work.on_end)
+        if self._is_stopped:
             raise Cancelled
+
+    def _admissions(self, block: bool) -> Iterator[Work]:
+        """The work that arrives before `stop`. Without `block`, this waits only while nothing is running."""
+        with suppress(Empty):
+            while not self._is_stopped:
+                if work := self._arrivals.get(block=block or not self._running):
+                    yield work
+                self._is_stopped = work is None
 
     def _charge(self, seconds: float, waited: float) -> None:
         stopwatches = [work.stopwatch for work in self._running if work.stopwatch]
@@ -119,7 +126,3 @@ class SamplingThread:
     def _fall_asleep(self, awake: ExitStack) -> None:
         with self._engine_lock:
             awake.close()
-
-    def _fail(self, error: BaseException) -> None:
-        for work in self._running:
-            work.results.set_exception(error)

@@ -180,3 +180,30 @@ def test_a_signal_gives_the_shells_exit_status_and_no_traceback(number, status, 
     assert process.returncode == status and saved() == [(1, None)] and "Traceback" not in stderr
     if number == signal.SIGINT:
         assert Path(stderr.split("repeat the command with --output ")[1].strip(), "config.yaml").exists()
+
+
+def test_the_slurm_example_with_vllm_starts_a_server_and_a_launcher_on_each_machine():
+    programs = {
+        "scontrol": "printf 'first\\nsecond\\n'",
+        "srun": 'shift 3; for id in 0 1; do SLURM_NODEID=$id SLURMD_NODENAME=machine$id "$@"; done',
+        "vllm": f'echo "$CUDA_VISIBLE_DEVICES $VLLM_API_KEY $*" > {Path.cwd()}/$SLURMD_NODENAME; sleep 1',
+        "curl": f"sleep 0.2; test -s {Path.cwd()}/$SLURMD_NODENAME",
+        "accelerate": "printf '%s|' \"$@\"; echo",
+    }
+    for name, body in programs.items():
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "x", "SLURM_NNODES": "2"}
+    variables = os.environ | slurm | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    command = ["bash", "accelerate_configs/slurm_vllm.sbatch", "big", "-m", "rlhf", "train", "my run.yaml"]
+    printed = subprocess.check_output(command, env=variables, cwd=tiny.ROOT, text=True)
+    from accelerate.commands.launch import launch_command_parser
+
+    servers = [Path(f"machine{rank}").read_text().split() for rank in range(2)]
+    assert servers[0][:4] == servers[1][:4] == ["6,7", servers[0][1], "serve", "big"] and len(servers[0][1]) == 32
+    for rank, line in zip(range(2), printed.splitlines(), strict=True):
+        parsed = launch_command_parser().parse_args(line.split("|")[1:-1])
+        assert (parsed.machine_rank, parsed.num_machines, parsed.num_processes) == (rank, 2, 12)
+        *others, urls = parsed.training_script_args
+        assert others == ["train", "my run.yaml", "--model", "big", "--engine"]
+        assert rlhf.Config(**tiny.settings(engine=urls)).engine == ["http://first:8000", "http://second:8000"]

@@ -142,6 +142,9 @@ class VllmEngine(Engine):
         yield
 
     def close(self) -> None:
+        if threading.current_thread() is self._thread:  # the garbage collector has found an abandoned trainer
+            threading.Thread(target=self.close).start()
+            return
         with self.resources:
             if not self._loop.is_closed():
                 self._start(self._pool.close(servers_stay=self._own is None)).result()

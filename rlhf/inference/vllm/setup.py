@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 import weakref
 from contextlib import ExitStack
@@ -50,6 +51,8 @@ def vllm_engine(needs: Requirements, config: Config, runtime: Runtime) -> VllmEn
     masked({"api_key_env": settings.api_key_env}, is_users_own=True)  # so that no message can quote the key
     _refuse_loopback_across_machines(config, runtime)
     training_gpus = set(runtime.gather(lambda: runtime.device.index or 0)) if runtime.device.type == "cuda" else set()
+    others = [name for name in (config.reward_device, *config.evaluation.devices) if re.fullmatch(r"cuda:\d+", name)]
+    training_gpus |= {torch.device(name).index for name in others}
     own = OwnServers() if config.engine == VLLM and runtime.is_main else None
     gpus = launch.server_gpus(settings, runtime.device.type, training_gpus) if config.engine == VLLM else []
     if training_gpus.intersection(gpus):  # NCCL refuses two ranks on one GPU
