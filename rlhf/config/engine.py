@@ -18,8 +18,8 @@ RESERVED_FLAGS = ("--api-key", "--hf-token", "--host", "--port", "--uds")
 
 def _engine(value: Any) -> Any:
     """`local`, `vllm`, a list of servers' URLs, or the entry of a user's engine."""
-    if value in (LOCAL, VLLM):
-        return value
+    if isinstance(value, str) and value.lower() in (LOCAL, VLLM):
+        return value.lower()
     if isinstance(value, str) and ADDRESS.fullmatch(value.strip()):
         value = value.replace(",", " ").split()
     if not isinstance(value, list | tuple):
@@ -40,7 +40,7 @@ def _server_url(value: Any) -> str:
 def _free_flags(flags: list[str]) -> list[str]:
     for flag in flags:
         name = re.split("[= ]", flag)[0].replace("_", "-")
-        if name in RESERVED_FLAGS:
+        if len(name) > 2 and any(reserved.startswith(name) for reserved in RESERVED_FLAGS):  # it takes abbreviations
             raise ValueError(f"vllm.flags cannot have {name}. The run chooses the address, and keys go in variables")
         if flag.startswith("--") and " " in flag.partition("=")[0]:
             raise ValueError(f'vllm.flags has {flag!r:.80}. Give each word apart, as in ["--max-num-seqs", "64"]')
@@ -52,7 +52,7 @@ Words = Annotated[list[str], BeforeValidator(as_list)]
 
 class VllmSettings(Settings):
     devices: MayChange[Words] = Field(default_factory=list)
-    """The GPUs of `engine: vllm`, such as `["cuda:2", "cuda:3"]`. By default, all that the run does not use otherwise."""
+    """The GPUs of `engine: vllm`, such as `["cuda:2", "cuda:3"]`. By default, all that the run leaves free."""
     tensor_parallel_size: MayChange[PositiveInt | None] = None
     """How many of those make one server. By default, the most that divide both their number and the model's heads."""
     flags: MayChange[Annotated[Words, AfterValidator(_free_flags)]] = Field(default_factory=list)

@@ -159,6 +159,7 @@ def unknown_setting(name: str, program: str = "rlhf train", known: Iterable[str]
     names = list(known) or [leaf for leaf, _ in Config.leaves()]
     same_leaf = [leaf for leaf in names if leaf.endswith(f".{name}") or name.endswith(f".{leaf}")]
     same_leaf += [leaf for leaf in names if leaf == TRL_NAMES.get(name)]
+    same_leaf[:0] = [leaf for leaf in names if "." in name and leaf in (f"{name}s", name.removesuffix("s"))]
     hint = f" Did you mean '{same_leaf[0]}'?" if same_leaf else suggestion(name, names)
     return f"There is no setting '{name}'.{hint} `{program} --help` lists them."
 

@@ -5,6 +5,7 @@ engine draws single tokens after a few fixed prompts, and those are compared wit
 P is the prompts, N the draws and V the vocabulary.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import product
 
@@ -30,6 +31,7 @@ DRAWS = 8  # for each prompt
 TEMPERATURE = 1.5  # not 1, which would hide raw log-probs, and high, so that a top-k cuts off much of the mass
 BY_CHANCE = 1e-9  # how often a sound engine's draws may be taken for truncated ones
 CLOSER = 4  # another policy explains an error if it leaves only this fraction of it
+STEADY_TOKENS = 64  # the mean error of fewer gets more room, since one token may round badly
 NOISE = 1e-4  # nats, below which an error needs no explanation
 
 
@@ -126,8 +128,9 @@ class AgreementCheck:
     def check_episodes(self, episodes: Iterable[Episode]) -> None:
         """For those that only the newest version has sampled. They show errors that need long rows, or decoding."""
         stats = [episode.stats for episode in episodes]
-        error = mean(abs(a - b) for s in stats for a, b in zip(s.log_probs, s.sampled_log_probs, strict=True)) or 0
-        if error > self.tolerance:
+        errors = [abs(a - b) for s in stats for a, b in zip(s.log_probs, s.sampled_log_probs, strict=True)]
+        error = mean(errors) or 0
+        if error > self.tolerance * math.sqrt(max(STEADY_TOKENS / max(len(errors), 1), 1)):
             raise _disagreement("", f"on the episodes, its log-probs differ by {error:.2g} nats a token", ON_EPISODES)
 
 

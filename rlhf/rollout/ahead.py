@@ -23,6 +23,7 @@ from rlhf.rollout.sampling import Sampled, episode_coroutines
 from rlhf.rollout.sampling_thread import FairLock, SamplingThread, Work
 from rlhf.rollout.scoring_thread import ScoringThread
 from rlhf.rollout.spec import RolloutSpec
+from rlhf.utils.isolation import sharing_the_process
 
 IDS_PER_ROLLOUT = 2**32
 SECONDS_TO_STOP = 3.0  # for a call of the user's that is under way
@@ -49,6 +50,7 @@ class AheadRollouts(Rollouts):
         self._scoring = ScoringThread(self._scorer)
         self._sampling: SamplingThread | None = None
         self._stopping: SamplingThread | None = None
+        self._while_sampling = ExitStack()
         self._first_ids = count(0, IDS_PER_ROLLOUT)
         self._by_iteration: dict[int, _Started] = {}
         self._unfinished: list[_Started] = []  # those, and a round of resampling
@@ -138,6 +140,7 @@ class AheadRollouts(Rollouts):
     def _thread(self) -> SamplingThread:
         if self._sampling is None:
             self._wait_until_stopped(SECONDS_TO_STOP)
+            self._while_sampling.enter_context(sharing_the_process())
             self._sampling = SamplingThread(self.spec.engine, self._engine_lock, self.spec.env.concurrency)
         return self._sampling
 
@@ -146,6 +149,7 @@ class AheadRollouts(Rollouts):
             self._sampling.stop()
             self._stopping = self._sampling
             self._sampling = None
+            self._while_sampling.close()
 
     def _wait_until_stopped(self, timeout: float | None) -> None:
         if self._stopping:

@@ -2,13 +2,15 @@
 
 import _signal  # type: ignore[import-not-found, unused-ignore]
 import logging
-import sys
-from collections.abc import Callable, Iterator
+import signal
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from rlhf.episode import Scores
+from rlhf.models.patching import Patch, patched
 from rlhf.rewards.scorer import Scorer
 from rlhf.runtime import memory
 from rlhf.utils.daemon_executor import DaemonExecutor
@@ -24,7 +26,6 @@ class ScoringThread:
         self._scorer = scorer
         self._executor = DaemonExecutor()
         self._can_score = not scorer.is_sharded  # gathering a reward model is collective
-        self._is_vetted = False
 
     def after(self, sampling: Future[Any], score: Callable[[], list[Scores]]) -> Future[list[Scores] | None]:
         """The scores, or None if the learner's thread must compute them. Cancel the result to skip the scoring."""
@@ -48,31 +49,28 @@ class ScoringThread:
         self._executor.shutdown(cancel_futures=True)
 
     def _score(self, score: Callable[[], list[Scores]]) -> list[Scores] | None:
+        """Many graders set an alarm, and score 0 on any exception. On this thread, they would score everything 0."""
         scores = None
-        watching = nullcontext() if self._is_vetted else self._watching_for_signal_handlers()
-        with suppress(Cancelled), memory.advice("reward"), isolated(), self._scorer.ready(), watching:
-            scores = score()
-        self._is_vetted = True
+        thread = threading.current_thread()
+        set_handler = _signal.signal
+
+        def watched(*arguments: Any) -> Any:
+            if threading.current_thread() is not thread:
+                return set_handler(*arguments)
+            self._can_score = False
+            raise Cancelled
+
+        if hasattr(signal, "SIGALRM") and callable(signal.getsignal(signal.SIGALRM)):  # it would fire in the learner
+            self._can_score = False
+        else:
+            # `signal.signal` calls this one, however it was imported.
+            watching = patched(Patch(vars(_signal), "signal", watched))
+            with suppress(Cancelled), memory.advice("reward"), isolated(), self._scorer.ready(), watching:
+                scores = score()
         if self._can_score:
             return scores
         log.warning(
-            "A reward sets a signal handler, which only the main thread can, so the learner waits for the rewards. "
+            "A reward seems to use a signal, which only the main thread gets, so the learner waits for the rewards. "
             "Give that reward a timeout, which moves it to a process of its own."
         )
         return None
-
-    @contextmanager
-    def _watching_for_signal_handlers(self) -> Iterator[None]:
-        """Many graders set an alarm, and score 0 on any exception. On this thread, they would score everything 0."""
-
-        def watch(_: object, event: str, function: object) -> None:
-            if event == "c_call" and function is _signal.signal:
-                self._can_score = False
-                raise Cancelled
-
-        previous = sys.getprofile()
-        sys.setprofile(watch)
-        try:
-            yield
-        finally:
-            sys.setprofile(previous)

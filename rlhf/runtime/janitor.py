@@ -36,17 +36,19 @@ class Janitor:
     def clean_up_now(self) -> None:
         if os.getpid() != self._owner:  # a child that a reward has forked is exiting
             return
-        _clean_up(self._folder, [child.pid for child in self._children], lambda: all(map(has_exited, self._children)))
+        _clean_up(self._folder, [child.pid for child in self._children], lambda: all(map(ending_of, self._children)))
         self._process.kill()
         for process in (self._process, *self._children):
             process.wait()
 
 
-def has_exited(child: subprocess.Popen[bytes]) -> bool:
-    """Unlike `poll`, this leaves the child unreaped, so that no other process can get the id of its group."""
-    import psutil
-
-    return psutil.Process(child.pid).status() == psutil.STATUS_ZOMBIE
+def ending_of(child: subprocess.Popen[bytes]) -> str | None:
+    """How it has ended, if it has. Unlike `poll`, this leaves it unreaped, so that its group's id stays its own."""
+    result = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if result is None:
+        return None
+    is_exit = result.si_code == os.CLD_EXITED
+    return f"has exited with status {result.si_status}" if is_exit else f"was ended by signal {result.si_status}"
 
 
 def _signal_groups(groups: Sequence[int], signum: int) -> bool:

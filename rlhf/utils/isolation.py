@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,6 +10,11 @@ from typing import Any
 from rlhf.errors import TrainingError, brief
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]  # a setting's getter and setter
+
+
+Snapshot = list[tuple[Callable[[], Any], Callable[[Any], Any], Any]]  # accessors, and the value that was read
+
+_baselines: list[Snapshot] = []  # see `sharing_the_process`
 
 
 class Cancelled(BaseException):
@@ -47,6 +52,22 @@ def preserve_modes(model: Any = None) -> Iterator[None]:
         snapshot.restore()
 
 
+@contextmanager
+def sharing_the_process() -> Iterator[None]:
+    """Inside, users' code runs on several threads that do not wait for each other.
+
+    A snapshot could then catch a mode that another thread's call has set for a moment, and make it last. So the modes
+    of the whole process are put back only to what they are now, and the working directory only on leaving.
+    """
+    baseline = _baselines[0] if _baselines else _snapshot(_process_settings(sys.modules.get("torch")))
+    _baselines.append(baseline)
+    try:
+        yield
+    finally:
+        _baselines.pop()
+        _restore(baseline)
+
+
 class Modes:
     """A snapshot of the working directory, torch's global modes and the model's train mode."""
 
@@ -57,10 +78,8 @@ class Modes:
             self._is_inference = torch.is_inference_mode_enabled()
             self._has_grad = torch.is_grad_enabled()
         self._train_modes = [(module, module.training) for module in model.modules()] if model is not None else []
-        settings: list[Accessors] = [(os.getcwd, os.chdir)]
-        if torch:
-            settings += _torch_settings(torch)
-        self._settings = [(read, write, read()) for read, write in settings]
+        self._of_process = _baselines[0] if _baselines else _snapshot(_process_settings(torch))
+        self._of_thread = _snapshot(_thread_settings(torch) if torch else ())
 
     @contextmanager
     def autograd(self) -> Iterator[None]:
@@ -79,9 +98,7 @@ class Modes:
         for module, is_training in self._train_modes:
             if module.training != is_training:
                 module.training = is_training
-        for read, write, value in self._settings:
-            if _read_or_none(read) != value:
-                write(value)
+        _restore(self._of_process + self._of_thread)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -98,19 +115,36 @@ def _read_or_none(read: Callable[[], Any]) -> Any:
         return None
 
 
-def _torch_settings(torch: Any) -> Iterator[Accessors]:
-    """The getter and setter of each global mode. One that sets several others comes before those."""
-    for device_type in ("cpu", "cuda", "mps"):
-        yield partial(torch.is_autocast_enabled, device_type), partial(torch.set_autocast_enabled, device_type)
-        yield partial(torch.get_autocast_dtype, device_type), partial(torch.set_autocast_dtype, device_type)
-    yield partial(_autocast_depth, torch), partial(_set_autocast_depth, torch)
+def _restore(snapshot: Snapshot) -> None:
+    for read, write, value in snapshot:
+        may_be_anothers = _baselines and read is os.getcwd  # a call on another thread may be in a folder of its own
+        if not may_be_anothers and _read_or_none(read) != value:
+            write(value)
+
+
+def _snapshot(settings: Iterable[Accessors]) -> Snapshot:
+    return [(read, write, read()) for read, write in settings]
+
+
+def _process_settings(torch: Any) -> Iterator[Accessors]:
+    """The getter and setter of each mode that all threads share. One that sets several others comes before those."""
+    yield os.getcwd, os.chdir
+    if torch is None:
+        return
     yield torch.get_default_dtype, torch.set_default_dtype
-    yield torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)
-    yield torch.get_num_threads, torch.set_num_threads
     if _read_or_none(torch.get_float32_matmul_precision):  # it raises once `fp32_precision` has been set
         yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
         yield partial(getattr, backend, "fp32_precision"), partial(setattr, backend, "fp32_precision")
+
+
+def _thread_settings(torch: Any) -> Iterator[Accessors]:
+    for device_type in ("cpu", "cuda", "mps"):
+        yield partial(torch.is_autocast_enabled, device_type), partial(torch.set_autocast_enabled, device_type)
+        yield partial(torch.get_autocast_dtype, device_type), partial(torch.set_autocast_dtype, device_type)
+    yield partial(_autocast_depth, torch), partial(_set_autocast_depth, torch)
+    yield torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)
+    yield torch.get_num_threads, torch.set_num_threads
     if torch.cuda.is_initialized():
         yield torch.cuda.current_device, torch.cuda.set_device
 

@@ -340,7 +340,7 @@ def test_check_prints_a_command_that_starts_a_fit_server_and_then_tests_it(kind,
     arguments += ["--precision", "fp32"]
     main([*arguments, "--no_weights"])
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "vllm serve" in line]
-    words = shlex.split(line.replace("8000", str(port)))
+    words = shlex.split(line)
     variables = dict(word.split("=") for word in words[: words.index("vllm")])
     own((MockVllm if kind == "mock" else RealVllm)(words[words.index("serve") :], variables))
     main([*arguments, "--json"])
@@ -384,15 +384,16 @@ def test_a_runs_own_server_is_on_loopback_with_a_key_and_ends_with_it_even_after
     assert sorted(os.listdir()) == ["prompts.jsonl", "run"]
 
 
-def test_a_runs_own_server_that_cannot_start_is_quoted_and_leaves_nothing(llama):
-    Path("vllm").write_text('#!/bin/sh\necho "ValueError: no room for $VLLM_API_KEY"\n')
+def test_a_runs_own_server_that_cannot_start_is_quoted_and_leaves_only_its_log(llama):
+    Path("vllm").write_text('#!/bin/sh\necho "ValueError: no room for $VLLM_API_KEY"\nexit 3\n')
     Path("vllm").chmod(0o755)
     before = psutil.Process().children()
-    with pytest.raises(rlhf.TrainingError, match=r"(?s)vLLM has exited.*no room for <secret>"):
+    with pytest.raises(rlhf.TrainingError, match=r"exited with status 3 \(ValueError: no room for <secret>\)"):
         tiny.trainer(model=llama, engine="vllm", vllm={"executable": "./vllm"})
     with pytest.raises(rlhf.UsageError, match="no program 'absent'"):
         tiny.trainer(model=llama, engine="vllm", vllm={"executable": "absent"})
-    assert os.listdir() == ["vllm"] and psutil.Process().children() == before
+    (log,) = set(os.listdir()) - {"vllm"}
+    assert Path(log).read_text() == "ValueError: no room for <secret>\n" and psutil.Process().children() == before
 
 
 @pytest.mark.parametrize(
@@ -468,7 +469,10 @@ def test_nccls_routes_and_broadcasts_come_in_the_order_that_vllm_reads_them(own,
         ({"engine": "localhost:8000"}, "Write it as http://HOST:PORT"),
         ({"engine": ["http://127.0.0.1:1", "vllm"]}, "no server's URL"),
         ({"engine": []}, "empty list"),
-        ({"engine": "vllm", "vllm": {"flags": ["--api_key=abc"]}}, "cannot have --api-key"),
+        ({"engine": "vllm", "vllm": {"flags": ["--api_k=abc"]}}, "cannot have --api-k"),
+        ({"engine": "vLLM", "temperature": 2.5}, "vLLM samples only from 0.01 to 2"),
+        ({"engine": "vllm", "vllm": {"device": "cuda:1"}}, "Did you mean 'vllm.devices'"),
+        ({"engine": "vllm", "lora": {"rank": 2, "target_modules": ["q_proj", "lm_head"]}}, "is on lm_head"),
         ({"engine": "vllm", "vllm": {"flags": "--max-num-seqs 8"}}, "Give each word apart"),
         ({"engine": "vllm", "vllm": {"transfer": "nccl"}}, "is for whole weights on CUDA"),
         ({"engine": "vllm", "lora": {"rank": 2, "modules_to_save": ["lm_head"]}}, "no adapter with modules_to_save"),

@@ -1,10 +1,13 @@
 """Sampling ahead of the learner, with `max_staleness`."""
 
 import asyncio
+import contextlib
 import copy
 import os
 import signal
+import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -166,16 +169,39 @@ def test_an_error_on_another_thread_stops_the_run_resumably(where):
     assert 2 <= trainer(**settings).iteration <= 4
 
 
-def test_a_grader_that_sets_an_alarm_and_hides_its_errors_still_gives_its_scores(caplog):
-    def reward(completion):
+@pytest.mark.parametrize("first_step", [0, 2])
+def test_a_grader_that_sets_a_handler_and_hides_its_errors_still_gives_its_scores(first_step, caplog):
+    def reward(completion, trainer_state):
         try:
-            signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+            if trainer_state.global_step >= first_step:
+                signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
             return 1.0
         except:  # noqa: E722
             return 0.0
 
-    assert [line["reward/mean"] for line in trainer(reward=reward, iterations=3)] == [1, 1, 1]
-    assert caplog.text.count("sets a signal handler") == 1
+    assert [line["reward/mean"] for line in trainer(reward=reward, iterations=4)] == [1] * 4
+    assert caplog.text.count("seems to use a signal") == 1
+
+
+def test_with_a_handler_for_alarms_the_rewards_run_on_the_main_thread():
+    previous = signal.signal(signal.SIGALRM, lambda *_: None)
+    try:
+        run = trainer(reward=lambda completion: threading.current_thread() is threading.main_thread(), iterations=2)
+        assert [line["reward/mean"] for line in run] == [1, 1]
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_reward_that_works_in_a_folder_of_its_own_is_left_there_and_leaves_the_run_where_it_was():
+    home = os.getcwd()
+
+    def reward(completion):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            time.sleep(0.003)
+            return os.path.samefile(".", folder)
+
+    assert [line["reward/mean"] for line in trainer(reward=reward, iterations=10)] == [1] * 10
+    assert os.getcwd() == home
 
 
 def test_a_rewards_concurrency_holds_across_the_iterations_in_flight():

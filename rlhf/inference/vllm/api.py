@@ -14,6 +14,7 @@ from rlhf.inference.engine import Completion, FinishReason, Request
 from rlhf.inference.vllm.weight_files import Published
 from rlhf.redaction import redacted
 
+SECONDS_TO_ANSWER = 10.0  # for a server that is running
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\S* (\S+)", re.MULTILINE)
 TRANSIENT_STATUSES = (404, 408, 429)  # besides those from 500 up. A restarted server answers 404 for an adapter
 
@@ -116,7 +117,7 @@ class Server:
             versions = [weights.version] if is_adapter else _versions(choice["weight_versions"], weights)
             return Completion(request.id, tokens, log_probs, reason, versions[0], versions[-1], server=self.name)
 
-    async def whole_weights(self, timeout: float | None) -> Published | None:
+    async def whole_weights(self, timeout: float) -> Published | None:
         """What a run has last put in place of the server's own weights."""
         response = await self._call("/weight_info", timeout=timeout)
         with self._reading():
@@ -157,7 +158,7 @@ class Server:
     async def resume(self) -> None:
         await self._call("/resume", {})
 
-    async def is_healthy(self, timeout: float | None) -> bool:
+    async def is_healthy(self, timeout: float) -> bool:
         with suppress(Outage):
             await self._call("/health", timeout=timeout)
             return True

@@ -18,7 +18,7 @@ from rlhf.config.engine import VllmSettings
 from rlhf.errors import TrainingError, UsageError
 from rlhf.inference.engine import Completion, Engine, PolicyWeights, Request, rounding_error
 from rlhf.inference.vllm import weight_files
-from rlhf.inference.vllm.api import Description, Outage, Server
+from rlhf.inference.vllm.api import SECONDS_TO_ANSWER, Description, Outage, Server
 from rlhf.inference.vllm.launch import OwnServers
 from rlhf.inference.vllm.nccl import NcclSender
 from rlhf.inference.vllm.pool import Member, ServerPool
@@ -31,8 +31,7 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 STEP_SECONDS = 0.02  # how long a step waits for a completion
-SECONDS_TO_ANSWER = 10.0  # for a server that should be running already
-SECONDS_TO_START = 3600.0  # for one of our own, which may have to download and compile
+SECONDS_TO_START = 3600.0  # for a server of our own, which may have to download and compile
 
 
 class VllmEngine(Engine):
@@ -87,7 +86,7 @@ class VllmEngine(Engine):
         self._dtype = max((server.dtype for server in descriptions), key=lambda dtype: dtype.itemsize)
         self._max_tokens = min(server.max_tokens for server in descriptions)
         if self.needs.uses_nccl and all(server.transfer == "nccl" for server in descriptions):
-            self._nccl = self.resources.enter_context(closing(NcclSender(self._start)))
+            self._nccl = self.resources.enter_context(closing(NcclSender(self._loader, self._start)))
             self._loader.loads = False
         elif self._settings.transfer == "nccl":
             raise UsageError(f"vllm.transfer is 'nccl', but a server lacks that. Start it with: {self.needs.command()}")

@@ -2,11 +2,13 @@
 
 import math
 import os
+import re
 import secrets
 import shutil
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,19 +16,18 @@ import torch
 from rlhf.config.engine import VllmSettings
 from rlhf.errors import UsageError
 from rlhf.inference.vllm.requirements import Requirements
-from rlhf.redaction import redacted
+from rlhf.redaction import MASK, redacted
 from rlhf.runtime import hardware
-from rlhf.runtime.janitor import has_exited
+from rlhf.runtime.janitor import ending_of
 from rlhf.runtime.worker import environment_without_launcher
 
 HOST = "127.0.0.1"
 SHARED_GPU_MEMORY = 0.3  # the share that a server takes of a GPU on which the training runs too
-LOG_LINES = 12  # that an error quotes
 
 
 def server_gpus(settings: VllmSettings, device_type: str, training_gpus: set[int]) -> list[int]:
     """Empty if the servers are to run without a GPU."""
-    named = [hardware.named_device(name, "vllm.devices") for name in settings.devices]
+    named = [hardware.named_device(f"cuda:{n}" if n.isdigit() else n, "vllm.devices") for n in settings.devices]
     if named or device_type != "cuda":
         return list(dict.fromkeys(device.index for device in named if device.type == "cuda"))
     if spare := sorted(set(range(torch.cuda.device_count())) - training_gpus):
@@ -92,11 +93,14 @@ class OwnServers:
         self._logs.append(log)
 
     def obituary(self, needs_all: bool = False) -> str | None:
-        """If none is left, or with `needs_all` if one has exited, this says so with the end of its log."""
-        logs = [log for log, process in zip(self._logs, self.processes, strict=True) if has_exited(process)]
-        if not logs or (len(logs) < len(self.processes) and not needs_all):
+        """If none is left, or with `needs_all` if one has ended, this says why, and keeps its log from the janitor."""
+        ended = [(how, log) for log, child in zip(self._logs, self.processes, strict=True) if (how := ending_of(child))]
+        if not ended or (len(ended) < len(self.processes) and not needs_all):
             return None
-        lines = logs[0].read_text(errors="replace").splitlines()
-        errors = [line for line in lines[:-LOG_LINES] if "Error: " in line][:1]  # the cause is often far from the end
-        text = "\n".join(line[:400] for line in [*errors, *lines[-LOG_LINES:]])
-        return f"vLLM has exited. Its log ends:\n{redacted(text.replace(self.key, '<secret>'))}"
+        how, log = ended[0]
+        text = redacted(log.read_text(errors="replace").replace(self.key, MASK))
+        kept = log.parent.with_name(f"vllm-{log.name}")
+        with suppress(OSError):
+            kept.write_text(text)
+        cause = re.search(r"\w*(Error|error): .{1,400}", text)  # the later errors only follow from the first
+        return f"vLLM {how}{f' ({cause[0].strip()})' if cause else ''}. Its log is {kept}"

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from rlhf.errors import TrainingError, brief
-from rlhf.inference.vllm.api import Outage, Refusal, Server
+from rlhf.inference.vllm.api import SECONDS_TO_ANSWER, Outage, Refusal, Server, Silence
 from rlhf.inference.vllm.weight_files import Published
+from rlhf.inference.vllm.weight_loader import WeightLoader
 from rlhf.utils.hosts import is_this_machine
 
 log = logging.getLogger(__name__)
@@ -52,16 +53,20 @@ class Group:
 class NcclSender:
     """Gathering the weights is collective, so a server that has failed gets them only with the next update."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, loader: WeightLoader, start: Start) -> None:
+        self._loader = loader
         self._start = start
         self._groups: dict[Server, Group] = {}
 
     def send(self, blocks: Iterable[dict[str, Tensor]], published: Published, servers: Sequence[Server]) -> None:
         for server in servers:
             with self._dropping_on_outage(server):
+                if not self._start(server.is_healthy(SECONDS_TO_ANSWER)).result():
+                    raise Silence("does not answer")
                 if server in self._groups and not self._has_had_ours(server, published):
                     self._groups.pop(server).close()  # it has been started anew, and is in no group
                 if server not in self._groups:
+                    self._start(self._loader.vet(server)).result()
                     self._groups[server] = Group(server, self._start)
                 self._start(server.start_update()).result()
         for block in blocks:
@@ -80,7 +85,7 @@ class NcclSender:
             self._groups.popitem()[1].close()
 
     def _has_had_ours(self, server: Server, published: Published) -> bool:
-        found = self._start(server.whole_weights(None)).result()
+        found = self._start(server.whole_weights(self._loader.timeout)).result()
         return found is not None and found.folder == published.folder
 
     @contextmanager
@@ -90,7 +95,8 @@ class NcclSender:
         except (Outage, RuntimeError) as error:
             if server in self._groups:
                 self._groups.pop(server).close()
-            if isinstance(error, Refusal | RuntimeError) and self._start(server.is_healthy(None)).result():
+            is_nccls = isinstance(error, Refusal | RuntimeError)
+            if is_nccls and self._start(server.is_healthy(SECONDS_TO_ANSWER)).result():
                 raise TrainingError(
                     f"NCCL cannot send the weights to {server.name} ({brief(error)}). Set vllm.transfer to 'files'."
                 ) from error

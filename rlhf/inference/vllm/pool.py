@@ -35,6 +35,7 @@ class Member:
     running: dict[int, tuple[Request, asyncio.Task[None]]] = field(default_factory=dict)
     last_progress: float = 0.0
     tokens_processed: float | None = None
+    has_counters: bool = True
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
     visiting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -101,7 +102,7 @@ class ServerPool:
         await asyncio.gather(*others, return_exceptions=True)
 
     async def _leave(self, member: Member) -> None:
-        if not member.problem:
+        if not member.problem and await member.server.is_healthy(self._poll_seconds):
             await member.visiting.acquire()
             await self._loader.unload_adapters(member.server, kept_from=None)
 
@@ -214,10 +215,9 @@ class ServerPool:
     async def _look_for_progress(self, member: Member) -> None:
         """A long completion may take many minutes, so only the server's counters tell that from a stall."""
         count = await member.server.tokens_processed(self._patience)
-        if count is None or count != member.tokens_processed:
-            member.last_progress = time.monotonic()
         if count is not None and member.tokens_processed not in (None, count):
-            self._last_progress = time.monotonic()
+            member.last_progress = self._last_progress = time.monotonic()
+        member.has_counters = count is not None
         member.tokens_processed = count
 
     async def _supervise(self) -> None:
@@ -228,9 +228,10 @@ class ServerPool:
                 has_work = member.running or (member.waiting and not member.problem)
                 # One that is still loading is left out only if another can take its requests.
                 can_retry = any(map(self._is_ready, self.members))
-                if has_work and can_retry and now - member.last_progress > self._patience:
+                patience = self._patience if member.has_counters else self._timeout / 2
+                if has_work and can_retry and now - member.last_progress > patience:
                     self._evict(member)
-                    self._leave_out(member, f"has given no token for {self._patience:g} s")
+                    self._leave_out(member, f"has given no token for {patience:g} s")
             if not any(member.load for member in self.members):
                 continue
             if obituary := self._obituary():

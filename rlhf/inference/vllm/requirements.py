@@ -29,6 +29,7 @@ class Requirements:
     versions_in_use: int  # at one time
     tokens: int  # of the longest request, as far as that is known in advance
     uses_nccl: bool  # whether the learner could send weights through it
+    port: int  # for the command that is shown
 
     @property
     def variables(self) -> dict[str, str]:
@@ -58,10 +59,10 @@ class Requirements:
                 words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
         return words
 
-    def command(self, port: int = 8000) -> str:
+    def command(self) -> str:
         """For a shell. The server listens only on its own machine, since some of its routes have no key."""
         variables = [f"{name}={value}" for name, value in self.variables.items()]
-        return shlex.join([*variables, "vllm", *self.arguments("127.0.0.1", port)])
+        return shlex.join([*variables, "vllm", *self.arguments("127.0.0.1", self.port)])
 
     def check(self, name: str, server: Description) -> None:
         """Before any weights are sent, since those of another model could break the server."""
@@ -93,6 +94,13 @@ def _local_config(model: str) -> dict[str, Any]:
     return {}
 
 
+def _adapted_embedding(source: ModelSource, targets: Any) -> str | None:
+    if not targets or isinstance(targets, str):
+        return None
+    prefixes = model_utils.embedding_prefixes(source.skeleton() if isinstance(source.given, str) else source.given)
+    return next((target for target in targets for prefix in prefixes if f".{prefix}".endswith(f".{target}.")), None)
+
+
 def lora_rank(source: ModelSource, config: Config) -> int:
     """The largest rank of the run's adapter, or 0 without one. Refuses a policy that vLLM cannot be given."""
     adapter = source.adapter.peft_config() if source.adapter else None
@@ -105,6 +113,8 @@ def lora_rank(source: ModelSource, config: Config) -> int:
         cause = "the adapter comes with changes to its base, which a server would lack"
     elif unserved or getattr(adapter, "bias", "none") != "none":
         cause = f"vLLM serves no adapter with {unserved[0] if unserved else 'bias'}"
+    elif layer := _adapted_embedding(source, (adapter or config.lora).target_modules if rank else ()):
+        cause = f"its adapter is on {layer}, and vLLM's log-probs do not follow one on an embedding or output layer"
     elif rank > max(LORA_RANKS):
         cause = f"vLLM serves no adapter of a rank above {max(LORA_RANKS)}"
     else:

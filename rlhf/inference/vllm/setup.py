@@ -42,7 +42,12 @@ def requirements(
         raise UsageError(
             "vllm.transfer 'nccl' is for whole weights on CUDA, with vLLM installed beside rlhf. Set it to 'auto'."
         )
-    return Requirements(source, dtype, rank, config.max_staleness + 1, tokens, can_use_nccl and transfer != "files")
+    for name, value in (("temperature", config.temperature), ("evaluation.temperature", config.evaluation.temperature)):
+        if value and not 0.01 <= value <= 2:
+            raise UsageError(f"{name} is {value:g}, and vLLM samples only from 0.01 to 2. Change it, or the engine.")
+    port = (config.engine != VLLM and urlsplit(config.engine[0]).port) or 8000
+    uses_nccl = can_use_nccl and transfer != "files"
+    return Requirements(source, dtype, rank, config.max_staleness + 1, tokens, uses_nccl, port)
 
 
 def vllm_engine(needs: Requirements, config: Config, runtime: Runtime) -> VllmEngine:

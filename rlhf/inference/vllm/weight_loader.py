@@ -1,6 +1,7 @@
 """This has servers load the files that the run publishes, and sees that they are fit for it and not another run's."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,7 +73,15 @@ class WeightLoader:
         return True
 
     async def unload_adapters(self, server: Server, kept_from: int | None) -> None:
-        """The run's own from the serial `kept_from` on stay, since requests may still be running on them."""
+        """The run's own from the serial `kept_from` on stay, since requests may still be running on them.
+
+        Those of a run that was killed go too. Only for a folder beside ours can we tell that it has ended.
+        """
         for found in await server.adapters(self.timeout) if self.loads and self.sends_adapters else ():
-            if found.folder == self.folder and (kept_from is None or found.serial < kept_from):
-                await server.unload_adapter(found)
+            if found.folder == self.folder:
+                is_unused = kept_from is None or found.serial < kept_from
+            else:
+                is_unused = found.folder.parent == self.folder.parent and not is_in_use(found.folder)
+            if is_unused:
+                with suppress(Refusal):  # another run has just done so
+                    await server.unload_adapter(found)
