@@ -28,7 +28,7 @@ from staleness import reward
 import rlhf
 
 SHAPE = Shape(64, 128, 2, 2, 1, 32, False)  # vLLM's attention takes no head narrower than 32
-ITERATIONS = 8
+ITERATIONS = 14
 NEW_TOKENS = 4
 TEMPERATURE = 0.7
 TUNINGS: dict[str, dict[str, Any]] = {"all": {"learning_rate": 2e-3}, "LoRA": {"lora.rank": 8, "learning_rate": 4e-3}}

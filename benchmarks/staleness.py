@@ -1,6 +1,6 @@
 """Measures what `max_staleness` saves where a rollout and an update take equally long, and have a core each.
 
-    python benchmarks/staleness.py [--engine vllm]
+    python benchmarks/staleness.py [--batch_size N]
 
 The model is random, so every completion has the full length. The number of epochs is chosen, from a short run, so that
 the learner's stages take about as long as the sampling. The two settings then take turns, a whole run each.
@@ -45,24 +45,24 @@ def sides(lines: list[dict[str, Any]]) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--engine", default="local", choices=["local", "vllm"])
-    parser.add_argument("--iterations", type=int, default=24)
+    parser.add_argument("--iterations", type=int, default=20)
+    parser.add_argument("--epochs", type=int, help="In place of the number that is measured.")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--batch_size", type=int, default=4)
-    parser.add_argument("--max_new_tokens", type=int, default=64)
+    parser.add_argument("--batch_size", type=int, default=2)
+    parser.add_argument("--max_new_tokens", type=int, default=96)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         save_random_model(SHAPE, model := Path(folder, "model"), "cpu", with_score=False)
         save_random_prompts(8, prompts := Path(folder, "prompts.jsonl"))
-        settings = {"model": model, "prompts": prompts, "reward": reward, "engine": args.engine, "progress": False}
+        settings = {"model": model, "prompts": prompts, "reward": reward, "progress": False}
         settings |= {"batch_size": args.batch_size, "max_new_tokens": args.max_new_tokens, "cpu_threads": 1}
         settings |= {"device": "cpu", "precision": "fp32", "evaluation.every": 0, "checkpoint.every": 0}
         lines = timed_run(**settings, iterations=4)[1][1:]
         ahead, learner = sides(lines)
-        epochs = 1 + max(round((ahead - learner) / mean(line["time/update"] for line in lines)), 0)
+        epochs = args.epochs or 1 + max(round((ahead - learner) / mean(line["time/update"] for line in lines)), 0)
         settings |= {"update_epochs": epochs, "iterations": args.iterations}
-        print(f"{args.iterations} iterations of {epochs} epochs, with the engine '{args.engine}'")
+        print(f"{args.iterations} iterations of {epochs} epochs")
         for _ in range(args.rounds):
             seconds = {}
             for bound in (0, 2):

@@ -93,6 +93,7 @@ class Engine(ABC):
     updates_while_stepping = False  # whether `update_weights` may be called while another thread is in `step`
     tolerance = rounding_error(torch.bfloat16, "cuda")  # the run stops if its log-probs are further from the learner's
     servers: Sequence[str] = ("",)  # the copies of the model behind it that this process must check
+    updates_between_checks = 1
     is_closed = False  # the trainer sets it, and refuses such an engine for another run
 
     @abstractmethod

@@ -18,6 +18,7 @@ class ReplicaEngine(LocalEngine):
     """It calls no collective, and keeps its memory, since it seldom stands idle."""
 
     shares_weights = False
+    updates_between_checks = 10  # its weights are copied in this process, so only a later hook can make it differ
 
     def __init__(self, replica: Replica, settings: Config, training_bytes: int) -> None:
         super().__init__(replica, settings, training_bytes)

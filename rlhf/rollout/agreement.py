@@ -59,8 +59,11 @@ class AgreementCheck:
         runtime = self._policy.runtime
         return max(self._engine.tolerance, rounding_error(runtime.dtype, runtime.device.type))
 
-    def expect(self, version: int) -> None:
-        """Collective: note what the policy, as it is now, gives after the prompts."""
+    def expect(self, version: int) -> bool:
+        """Collective: returns whether a check is due, and then notes what the policy now gives after the prompts."""
+        self._version = version
+        if self._tables and version % self._engine.updates_between_checks:
+            return False
         policy = self._policy
         is_action = [position in self._lengths for position in range(len(self._tokens))]
         policy.model.eval()
@@ -68,7 +71,7 @@ class AgreementCheck:
             (states,) = policy.hidden_states([Episode(EpisodeId(), 0, 0, self._tokens, is_action)], policy.network)
             table = distribution(policy.network.head(), states, 1).cpu()
         self._tables = [*self._tables[:1], *self._tables[1:][-1:], table]
-        self._version = version
+        return True
 
     def coroutines(self) -> list[Coroutine]:
         """Each returns its prompt's row and its completion. The requests' ids are negative, unlike any episode's."""

@@ -83,8 +83,7 @@ class Rollouts(ABC):
             engine.update_weights(weights, version)
         else:
             self._send_weights(weights, version)
-            self._agreement.expect(version)
-            self._is_checked = False
+            self._is_checked = not self._agreement.expect(version)
         self._version = version
 
     def hand_over_engine(self) -> None:
