@@ -26,5 +26,7 @@ from .inference.engine import Request as Request
 from .rl.trainer import Trainer as Trainer
 from .rl.trainer import train as train
 from .session.result import Result as Result
+from .supervised.trainer import dpo as dpo
+from .supervised.trainer import kto as kto
 from .supervised.trainer import sft as sft
 from .supervised.trainer import train_reward as train_reward

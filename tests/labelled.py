@@ -5,10 +5,11 @@ import random
 import torch
 
 import rlhf
-from rlhf.config.supervised import RewardConfig, SftConfig
+from rlhf.config.supervised import DpoConfig, KtoConfig, RewardConfig, SftConfig
 from rlhf.supervised.trainer import SupervisedTrainer
 from tests import tiny
 
+CONFIGS = {config.command: config for config in (SftConfig, DpoConfig, KtoConfig, RewardConfig)}
 CLASSIFYING = "<bos> $A <eos>"
 
 
@@ -53,8 +54,8 @@ def settings(command, model, **overrides):
 
 
 def train(command, model, **overrides):
-    return (rlhf.sft if command == "sft" else rlhf.train_reward)(**settings(command, model, **overrides))
+    return getattr(rlhf, command.replace("-", "_"))(**settings(command, model, **overrides))
 
 
 def loop(command, model, **overrides):
-    return SupervisedTrainer((SftConfig if command == "sft" else RewardConfig)(**settings(command, model, **overrides)))
+    return SupervisedTrainer(CONFIGS[command](**settings(command, model, **overrides)))

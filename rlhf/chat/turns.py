@@ -1,6 +1,6 @@
 """Splits a conversation into turns for SFT: the context that is read, and the answer that is trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from rlhf.chat.markup import CUT, common_prefix
@@ -33,19 +33,20 @@ def is_trained(message: Message) -> bool:
     return bool(has_content) and message.get("weight") != 0
 
 
-def turns(conversation: Conversation, last: int) -> Iterator[RenderedTurn]:
-    """Yields the answers up to the index `last`, each as the template writes it while it is the newest message.
+def turns(conversation: Conversation, trained: Collection[int]) -> Iterator[RenderedTurn]:
+    """Yields at least the answers with these indices, each as the template writes it while it is the newest message.
 
     Where a template rewrites earlier turns, an answer begins a new training text.
     """
     messages = conversation.messages
+    last = max(trained)
     indices = [index for index in answer_indices(messages) if index <= last]
     if len(indices) > FEW_TURNS and (joined := _as_one_text(conversation, indices)):
         yield from joined
         return
     text = ""
     for index in indices:
-        if not is_trained(messages[index]):
+        if index not in trained:
             continue
         context, answer = _last_turn(conversation, messages[: index + 1])
         continues = bool(text) and context.startswith(text)

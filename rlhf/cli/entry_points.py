@@ -19,7 +19,7 @@ from rlhf.config.commands import comparison_fields
 from rlhf.config.data import DataSettings
 from rlhf.config.rewards import RewardSettings, ServerSettings
 from rlhf.config.runtime import RuntimeSettings
-from rlhf.config.supervised import RewardConfig, SftConfig, SupervisedConfig
+from rlhf.config.supervised import DpoConfig, KtoConfig, RewardConfig, SftConfig, SupervisedConfig
 from rlhf.config.training import CheckSettings
 from rlhf.data.rows import Texts
 from rlhf.errors import TrainingError, UsageError, should_print
@@ -31,6 +31,8 @@ from rlhf.runtime.terminal import outlive_the_terminal
 PURPOSES = {
     "train": "Train a language model from a reward.",
     "sft": "Tune a language model on answers, with the loss on the assistant's tokens.",
+    "dpo": "Tune a language model on pairs of a chosen and a rejected answer.",
+    "kto": "Tune a language model on answers with a thumb up or down.",
     "train-reward": "Learn a reward model from pairs of answers, or from thumbs up and down.",
     "check": "Try a run's settings without training, and estimate its memory and time. Given only prompts, read them.",
     "evaluate": "Measure a model, an adapter or a run on held-out prompts, against a baseline.",
@@ -235,6 +237,8 @@ def _export(arguments: Sequence[str]) -> None:
 HANDLERS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": _train,
     "sft": partial(_supervised, SftConfig),
+    "dpo": partial(_supervised, DpoConfig),
+    "kto": partial(_supervised, KtoConfig),
     "train-reward": partial(_supervised, RewardConfig),
     "check": _check,
     "evaluate": _evaluate,

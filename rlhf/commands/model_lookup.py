@@ -154,7 +154,7 @@ def resolve_model(
                 saved = Path(stack.enter_context(TemporaryDirectory()), "model")
                 path = export(path, saved, checkpoint, False, {"trust_remote_code": trust_remote_code})
             start = _starting_model(run, str(saved), folder)
-            if command_of(run) == "sft":
+            if command_of(run) != "train":
                 run = {name: run[name] for name in FROM_SFT if name in run}
             return ResolvedModel(str(path.resolve()), str(saved), *start, run, folder.path, is_trusted)
     name = stored_model(model)

@@ -1,8 +1,8 @@
-"""The settings of `rlhf sft` and `rlhf train-reward`."""
+"""The settings of `rlhf sft`, `dpo`, `kto` and `train-reward`."""
 
 from typing import ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rlhf.config.base import MayChange, Settings, Source
 from rlhf.config.data import EncodingSettings
@@ -45,7 +45,20 @@ class SupervisedConfig(
     evaluation: HeldOutSettings = HeldOutSettings()
 
 
-class SftConfig(SupervisedConfig, FormatSettings):
+class LanguageModelConfig(SupervisedConfig, FormatSettings):
+    """Of the supervised trainers whose model writes text."""
+
+
+class PreferenceSettings(Settings):
+    preferences: Source
+    """Chosen and rejected pairs, or answers with a thumb up or down, from any source that `prompts` takes."""
+    eval_preferences: Source = None
+    """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
+    label_column: str | None = None
+    """The column that holds the thumb, if it has none of the usual names."""
+
+
+class SftConfig(LanguageModelConfig):
     command = "sft"
     data_setting = "data"
 
@@ -55,18 +68,45 @@ class SftConfig(SupervisedConfig, FormatSettings):
     """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
 
 
-class RewardConfig(SupervisedConfig, TemplateSettings):
+class ImplicitRewardConfig(PreferenceSettings, LanguageModelConfig):
+    """Of DPO and KTO, whose reward is β log(π / π_ref)."""
+
+    data_setting = "preferences"
+
+    beta: PositiveFloat = 0.1
+    """The strength of the pull towards the starting model. It plays the part of `kl.coef` in `rlhf train`."""
+    epochs: MayChange[PositiveFloat] = 1
+    """Passes over the data. It may be a fraction."""
+    learning_rate: PositiveFloat | None = None
+    """Peak learning rate. By default a fifth of `rlhf train`'s."""
+
+
+class DpoConfig(ImplicitRewardConfig):
+    command = "dpo"
+
+    loss_type: Literal["sigmoid", "sigmoid_norm", "robust", "ipo"] = "sigmoid"
+    """The loss of a pair. `sigmoid_norm` and `ipo` divide each answer's log-ratio by its length."""
+    label_smoothing: float = Field(default=0, ge=0, lt=0.5)
+    """The share of the labels that are taken to be wrong."""
+    sft_weight: NonNegativeFloat = 0.0
+    """Adds so many times the chosen answers' mean negative log-likelihood, which keeps them likely."""
+
+
+class KtoConfig(ImplicitRewardConfig):
+    command = "kto"
+
+    desirable_weight: PositiveFloat | None = None
+    """The weight of a thumb up. By default, all thumbs up together weigh as much as all thumbs down."""
+    undesirable_weight: PositiveFloat | None = None
+    """The weight of a thumb down, with the same default."""
+
+
+class RewardConfig(PreferenceSettings, SupervisedConfig, TemplateSettings):
     command = "train-reward"
     data_setting = "preferences"
 
     model: Source
     """The hub name or folder of an encoder, a decoder or a reward model."""
-    preferences: Source
-    """Chosen and rejected pairs, or answers with a thumb up or down, from any source that `prompts` takes."""
-    eval_preferences: Source = None
-    """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
-    label_column: str | None = None
-    """The column that holds the thumb, if it has none of the usual names."""
     keep_head: bool | None = None
     """Keep the model's existing score head. By default only a decoder's, or one that this command trained."""
     new_layers: NonNegativeInt | None = None

@@ -68,6 +68,8 @@ class StepSettings(Settings):
     """How the learning rate decays towards 0 at the end of the run."""
     max_grad_norm: PositiveFloat = 1.0
     """The gradient is clipped to this norm. The critic's and the policy's are clipped separately."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decay of the trained matrices. Biases, norms and the value head have none."""
 
 
 class LearnerSettings(StepSettings):

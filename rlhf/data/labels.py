@@ -65,6 +65,11 @@ class Labels:
     def preference(self) -> Splitter:
         return Splitter(self._preference, self._rated_rows, self._named_columns)
 
+    def answers_in(self, columns: Mapping[str, Any]) -> list[Observation]:
+        """Of a row that `preference` has split: the chosen and the rejected answer, or the one with a thumb."""
+        names = [self.answer] if columns.get("chosen") is None else ["chosen", "rejected"]
+        return [columns[name] for name in names]
+
     @property
     def _named_columns(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.answer_column, self.label_column)))

@@ -1,6 +1,7 @@
 """The optimiser reduces and clips gradients, scales fp16 losses, and steps Adam on a learning rate schedule."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from rlhf.config.training import StepSettings
 from rlhf.models.model_utils import trained_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
@@ -42,11 +44,19 @@ def load_trained_weight(weight: nn.Parameter, name: str, stored: Mapping[str, sh
         sharding.fill(weight, rows)
 
 
-class Optimizer:
-    """Adam over a module that has an `actor`, and may have a `value_head` and a `critic`."""
+def _groups(weights: list[nn.Parameter], lr: float, weight_decay: float) -> list[dict[str, Any]]:
+    """Only matrices decay, and one fused step cannot take both sharded and whole weights."""
+    by_kind = defaultdict(list)
+    for weight in weights:
+        by_kind[weight_decay if weight.ndim > 1 else 0.0, sharding.is_sharded(weight)].append(weight)
+    return [{"params": own, "lr": lr, "weight_decay": decay} for (decay, _), own in by_kind.items()]
 
-    def __init__(self, module: Any, max_grad_norm: float, runtime: Runtime, critic_lr: float = 0.0) -> None:
-        self.max_grad_norm = max_grad_norm
+
+class Optimizer:
+    """AdamW over a module that has an `actor`, and may have a `value_head` and a `critic`."""
+
+    def __init__(self, module: Any, settings: StepSettings, runtime: Runtime, critic_lr: float = 0.0) -> None:
+        self.max_grad_norm = settings.max_grad_norm
         self.runtime = runtime
         self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.policy = trained_weights(module.actor)
@@ -54,13 +64,10 @@ class Optimizer:
         backbone = trained_weights(getattr(module, "critic", None))
         self.critic = head + backbone
         head_lr = VALUE_HEAD_LR if backbone else critic_lr
-        groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in weights if sharding.is_sharded(weight) == sharded], "lr": lr}
-            for weights, lr in [(self.policy, 0.0), (head, head_lr), (backbone, critic_lr)]
-            for sharded in (False, True)  # one fused step cannot take both kinds
-        ]
-        self.adam = torch.optim.Adam(groups, fused=True)
-        self._policy_groups = self.adam.param_groups[:2]
+        decay = settings.weight_decay
+        self._policy_groups = _groups(self.policy, 0.0, decay)
+        critic_groups = _groups(head, head_lr, 0.0) + _groups(backbone, critic_lr, decay)
+        self.adam = torch.optim.AdamW(self._policy_groups + critic_groups, fused=True)
         # Small fp16 gradients underflow unless the loss is scaled up.
         self.scales_loss = runtime.precision == "fp16"
         self.loss_scale = 1024.0 if self.scales_loss else 1.0

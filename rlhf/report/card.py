@@ -15,11 +15,13 @@ from rlhf.storage.run_files import MODEL_NOTE
 PURPOSES = {
     "train": "trained from a reward",
     "sft": "tuned on demonstrations",
+    "dpo": "tuned on preferences with DPO",
+    "kto": "tuned on thumbs with KTO",
     "train-reward": "trained as a reward model",
 }
 SETTINGS = (
     *("model", "revision", "algorithm", "reward", "environment", "prompts", "data", "preferences"),
-    *("lora.rank", "top_layers", "epochs"),
+    *("lora.rank", "top_layers", "epochs", "beta", "loss_type"),
     *("batch_size", "group_size", "learning_rate", "kl.coef", "kl.target", "max_new_tokens", "temperature"),
     *("precision", "seed"),
 )

@@ -55,7 +55,7 @@ class Learner:
         self.runtime = policy.runtime
         self.objective = objective
         self.config = config
-        self.optimizer = Optimizer(self.module, config.max_grad_norm, self.runtime, config.critic.learning_rate or 0)
+        self.optimizer = Optimizer(self.module, config, self.runtime, config.critic.learning_rate or 0)
         models = [backbone.model for backbone in (self.module.actor, self.module.critic) if backbone]
         self.accumulator = GradientAccumulator(
             self.module, models, self.optimizer, policy.micro_batch, config.gradient_checkpointing

@@ -11,15 +11,15 @@ HELD_OUT = "held_out.jsonl"
 CHAT_TEMPLATE = "chat_template.jinja"
 MODEL_NOTE = "rlhf.json"
 LOGS = ("metrics.jsonl", "samples.jsonl", "warnings.jsonl")
+# A run stores all its settings, so the first of these that it has tells its command.
+TELLING_SETTINGS = {"loss_type": "dpo", "desirable_weight": "kto", "preferences": "train-reward", "data": "sft"}
 
 Record = dict[str, Any]
 
 
 def command_of(settings: Mapping[str, Any]) -> str:
     """Returns the command that a run with these settings belongs to."""
-    if "preferences" in settings:
-        return "train-reward"
-    return "sft" if "data" in settings else "train"
+    return next((command for name, command in TELLING_SETTINGS.items() if name in settings), "train")
 
 
 def is_stored_data(path: Path) -> bool:

@@ -1,1 +1,1 @@
-"""`rlhf sft` and `rlhf train-reward` train on labelled rows, with the same runtime and session as `rlhf train`."""
+"""`rlhf sft`, `dpo`, `kto` and `train-reward` train on labelled rows, with the runtime and session of `rlhf train`."""

@@ -1,4 +1,4 @@
-"""Tokenises a prompt with its answers for SFT, and marks the tokens that are in the loss."""
+"""Tokenises a prompt with its answers, and marks the tokens that are in the loss."""
 
 import logging
 from array import array
@@ -11,7 +11,7 @@ from rlhf.chat.omissions import refuse_omissions
 from rlhf.chat.turns import RenderedTurn, answer_indices, is_trained, turns
 from rlhf.data.prompts import Prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.episode import Message, Prompt
+from rlhf.episode import Message, Observation, Prompt
 from rlhf.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,8 @@ def encode_demonstrations(
     examples = []
     truncated = 0
     for row, cluster in zip(rows, rows.clusters(), strict=True):
-        whole = _encode_row(row, as_messages(row.columns[column], "assistant"), encoder, limit)
-        texts = [
-            TokenSequence(text.tokens[:limit], text.is_action[:limit]) for text in whole if any(text.is_action[:limit])
-        ]
+        whole = encode_row(row, as_messages(row.columns[column], "assistant"), encoder, limit)
+        texts = cut(whole, limit)
         if texts:
             examples.append(Demonstration(cluster, texts, row.origin))
             if texts != whole:
@@ -54,30 +52,44 @@ def encode_demonstrations(
         log.warning(
             f"{name}: {dropped} of {len(rows)} rows were dropped: no token of an answer is in max_length ({limit})."
         )
-    first_rows = rows[:100]
-    joints = (
-        row.content[-1] + row.columns[column][0]
-        for row in first_rows
-        if isinstance(row.content, str) and isinstance(row.columns[column], str)
-    )
-    if not encoder.chat and 2 * sum(not any(map(str.isspace, joint)) for joint in joints) > len(first_rows):
-        log.warning(f"{name}: nothing parts an answer from its prompt. A template in prompt_column can add a newline.")
+    warn_of_bare_joints([(row, row.columns[column]) for row in rows[:100]], encoder, name)
     if truncated:
         log.warning(f"{name}: {truncated} of {len(rows)} rows lost the end of their answer to max_length ({limit}).")
     return examples
 
 
-def _encode_row(row: Prompt, answer: list[Message], encoder: PromptEncoder, limit: int | None) -> list[TokenSequence]:
+def cut(texts: list[TokenSequence], limit: int | None) -> list[TokenSequence]:
+    """The first `limit` tokens of each sequence that has an action among them."""
+    return [TokenSequence(text.tokens[:limit], text.is_action[:limit]) for text in texts if any(text.is_action[:limit])]
+
+
+def warn_of_bare_joints(answered: Sequence[tuple[Prompt, Observation]], encoder: PromptEncoder, name: str) -> None:
+    joints = (
+        row.content[-1] + answer[:1]
+        for row, answer in answered
+        if isinstance(row.content, str) and isinstance(answer, str)
+    )
+    if not encoder.chat and 2 * sum(not any(map(str.isspace, joint)) for joint in joints) > len(answered):
+        log.warning(f"{name}: nothing parts an answer from its prompt. A template in prompt_column can add a newline.")
+
+
+def encode_row(
+    row: Prompt, answer: list[Message], encoder: PromptEncoder, limit: int | None, is_rated: bool = False
+) -> list[TokenSequence]:
+    """If the answer `is_rated`, it alone is in the loss, even if it is empty. Otherwise earlier answers are too."""
     conversation = encoder.conversation(row, answer) if encoder.chat else None
     messages = conversation.messages if conversation else [*as_messages(row.content), *answer]
-    trained = {index for index in answer_indices(messages) if is_trained(messages[index])}
+    if is_rated:
+        trained = {index for index in answer_indices(messages) if index >= len(messages) - len(answer)}
+    else:
+        trained = {index for index in answer_indices(messages) if is_trained(messages[index])}
     if not trained:
         return []
     if conversation:
         refuse_omissions(conversation, trained)
     texts: list[TokenSequence] = []
     previous_answer = ""
-    for turn in turns(conversation, max(trained)) if conversation else _plain_turns(row, messages, trained, encoder):
+    for turn in turns(conversation, trained) if conversation else _plain_turns(row, messages, trained, encoder):
         context_ids, answer_ids = encoder.markup.encode_pieces(
             [turn.context, turn.answer], previous_answer if turn.continues else ""
         )

@@ -23,7 +23,7 @@ from rlhf.config.supervised import RewardConfig
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts
 from rlhf.env.encoding import PromptEncoder
-from rlhf.episode import Observation, Prompt
+from rlhf.episode import Prompt
 from rlhf.errors import TrainingError, UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.models.pretrained import refuse_unknown_tokens
@@ -121,7 +121,7 @@ class Preferences(Task):
         for row in rows:
             if is_chat:
                 row = replace(row, content=with_system_prompt(row.content, config.system_prompt))
-                for answer in self._answers(row):
+                for answer in self.labels.answers_in(row.columns):
                     model_input.rendered(encoder.renderer, row, answer, is_trained_on=True)
             else:
                 encoder.refuse_options(row)
@@ -131,13 +131,9 @@ class Preferences(Task):
             return super().default_learning_rate()
         return 5e-5 * 768 / self.model.config.hidden_size  # BERT-base's learning rate, scaled by the width
 
-    def _answers(self, row: Prompt) -> list[Observation]:
-        names = [self.labels.answer] if row.columns.get("chosen") is None else ["chosen", "rejected"]
-        return [row.columns[name] for name in names]
-
     def _default_separator(self, rows: Prompts) -> str:
         """Empty if whitespace already separates most answers from their prompts."""
-        pairs = ((row.content, self._answers(row)[0]) for row in rows)
+        pairs = ((row.content, self.labels.answers_in(row.columns)[0]) for row in rows)
         joints = (
             prompt[-1:] + answer[:1] for prompt, answer in pairs if isinstance(prompt, str) and isinstance(answer, str)
         )
@@ -149,7 +145,7 @@ class Preferences(Task):
         for row, cluster in zip(rows, rows.clusters(), strict=True):
             columns = row.columns
             texts: tuple[int, ...] = ()
-            for answer in self._answers(row):
+            for answer in self.labels.answers_in(row.columns):
                 # Copies of a prompt may differ in the tools and options that their rows give the template.
                 key = cluster, json.dumps([answer, *map(columns.get, ROW_OPTIONS)], default=str)
                 if key not in indices:

@@ -69,17 +69,20 @@ def ranking_metrics(predictions: Sequence[Prediction], scores: Sequence[float]) 
     }
 
 
-def ranking_warnings(metrics: Metrics) -> dict[str, str]:
-    """By topic: that the model is no better than a guess, and that it prefers length."""
+def chance_warning(metrics: Metrics, remedy: str) -> dict[str, str]:
+    """By its topic, if the model is no better than a guess."""
     lower_bound = metrics["accuracy_low"]
     thumbs_up = metrics.get("thumbs_up")
     guess = 0.5 if thumbs_up is None or "longer_by_label" in metrics else max(thumbs_up, 1 - thumbs_up)
-    warnings = {}
-    if lower_bound is not None and lower_bound <= guess:
-        warnings["chance"] = (
-            f"The held-out accuracy, {metrics['accuracy']:.0%}, is not clearly above the {guess:.0%} of a fixed guess. "
-            "Add data, or try a larger model, before you train a policy on this reward."
-        )
+    if lower_bound is None or lower_bound > guess:
+        return {}
+    accuracy = f"The held-out accuracy, {metrics['accuracy']:.0%},"
+    return {"chance": f"{accuracy} is not clearly above the {guess:.0%} of a fixed guess. {remedy}"}
+
+
+def ranking_warnings(metrics: Metrics) -> dict[str, str]:
+    """By topic: that a reward model is no better than a guess, and that it prefers length."""
+    warnings = chance_warning(metrics, "Add data, or try a larger model, before you train a policy on this reward.")
     if (metrics.get("longer_by_model") or 0) > 0.5 and (metrics.get("accuracy_shorter_high") or 1) < 0.5:
         warnings["length"] = (
             f"The model prefers the longer answer in {metrics['longer_by_model']:.0%} of the held-out pairs, and is "

@@ -1,12 +1,12 @@
 """Sets up a supervised run: reads and splits the data, loads the model, and finds the checkpoint to resume."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from rlhf.config.supervised import RewardConfig, SftConfig, SupervisedConfig
+from rlhf.config.supervised import SftConfig, SupervisedConfig
 from rlhf.config.tree import dotted
 from rlhf.data.held_out import hashes, hold_out, unique_rows
 from rlhf.data.labels import Labels
@@ -26,10 +26,13 @@ from rlhf.session.resume import checkpoint_to_resume
 from rlhf.session.session import SessionSetup
 from rlhf.session.stored_data import StoredData
 from rlhf.session.stored_settings import run_folder
+from rlhf.supervised.dpo import Dpo
+from rlhf.supervised.kto import Kto
 from rlhf.supervised.preferences import Preferences
 from rlhf.supervised.sft import Sft
 from rlhf.supervised.task import Task
 
+TASKS: dict[str, Callable[[Any, Runtime], Task]] = {"sft": Sft, "dpo": Dpo, "kto": Kto, "train-reward": Preferences}
 HELD_OUT_ROWS = "held-out rows"  # the name of their fingerprint
 
 
@@ -51,8 +54,7 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     callbacks = make_all(config.callbacks, Callback)
     reducer_table = reducers.table(config.reducers)
     config = config.model_copy(update=launch_settings(config, runtime))
-    assert isinstance(config, RewardConfig | SftConfig)
-    task = Preferences(config, runtime) if isinstance(config, RewardConfig) else Sft(config, runtime)
+    task = TASKS[config.command](config, runtime)
     fingerprints = _data_fingerprints(training, held_out)
     fingerprints["tokens or chat template"] = tokenizer_digest(task.tokenizer, task.fingerprinted_stop_ids, True)
 
@@ -81,7 +83,7 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
 def read_data(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:
     """The rows by data setting, the training rows, the held-out rows, and what a resumed run has stored of them."""
     labels = Labels(config.answer_column, getattr(config, "label_column", None))
-    split = labels.preference if isinstance(config, RewardConfig) else labels.demonstration
+    split = labels.demonstration if isinstance(config, SftConfig) else labels.preference
     options = ReadOptions(config.encoding)
     read = partial(read_prompts, column=config.prompt_column, options=options)
     name = config.data_setting

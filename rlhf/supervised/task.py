@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,12 +56,19 @@ class Task(ABC):
     def default_learning_rate(self) -> float:
         return default_learning_rate(self.source, self.config, from_rewards=False)
 
+    def begin(self) -> None:  # noqa: B027
+        """Collective: do what must precede the first step. It is called again on a resume, after `load_state_dict`."""
+
     def groups(self, examples: Sequence[Any]) -> Sequence[int]:
         """A group number for each example. A group stays together when the data is shuffled."""
         return range(len(examples))
 
     @abstractmethod
     def units(self, examples: Sequence[Any]) -> list[PassUnit]: ...
+
+    def in_step(self, units: Sequence[PassUnit]) -> AbstractContextManager[None]:
+        """Collective: wraps the calls of `loss` for one optimiser step, whose whole batch is `units`."""
+        return nullcontext()
 
     @abstractmethod
     def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:

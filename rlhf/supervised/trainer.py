@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from rlhf.config.supervised import RewardConfig, SftConfig, SupervisedConfig
+from rlhf.config.supervised import DpoConfig, KtoConfig, RewardConfig, SftConfig, SupervisedConfig
 from rlhf.errors import TrainingError
 from rlhf.metrics.stopwatch import Stopwatch
 from rlhf.metrics.summary import Metrics
@@ -29,6 +29,16 @@ def sft(**settings: Any) -> Result:
     return SupervisedTrainer(SftConfig(**settings)).run()
 
 
+def dpo(**settings: Any) -> Result:
+    """Tune a language model on pairs. The settings are the flags of `rlhf dpo`."""
+    return SupervisedTrainer(DpoConfig(**settings)).run()
+
+
+def kto(**settings: Any) -> Result:
+    """Tune a language model on thumbs. The settings are the flags of `rlhf kto`."""
+    return SupervisedTrainer(KtoConfig(**settings)).run()
+
+
 def train_reward(**settings: Any) -> Result:
     """Learn a reward model from pairs or thumbs. The settings are the flags of `rlhf train-reward`."""
     return SupervisedTrainer(RewardConfig(**settings)).run()
@@ -42,7 +52,7 @@ class SupervisedTrainer:
             self.task, self.examples, self.held_out, self._overlap, setup = set_up(config, runtime)
             self.config = self.task.config
             self.batch_size = min(config.batch_size, len(self.examples))
-            self.optimizer = Optimizer(self.task.module, config.max_grad_norm, runtime)
+            self.optimizer = Optimizer(self.task.module, config, runtime)
             self.accumulator = GradientAccumulator(
                 self.task.module,
                 [self.task.model],
@@ -67,6 +77,7 @@ class SupervisedTrainer:
     def _loop(self) -> Loop:
         session = self.session
         session.start()
+        self.task.begin()
         if self._steps_done is None:
             self._conclude_and_evaluate(session.iteration)
         for iteration in session.iterations():
@@ -98,12 +109,13 @@ class SupervisedTrainer:
         loss_terms = sum(unit.loss_terms for unit in units)
         shortest = min(range(len(units)), key=lambda row: units[row].length)
         with self.optimizer.fresh_gradients():
-            means = self.accumulator.backward(
-                lambda: task.micro_batches(units),
-                lambda rows: task.loss([units[row] for row in rows]),
-                loss_terms,
-                shortest,
-            )
+            with task.in_step(units):
+                means = self.accumulator.backward(
+                    lambda: task.micro_batches(units),
+                    lambda rows: task.loss([units[row] for row in rows]),
+                    loss_terms,
+                    shortest,
+                )
             norms = self.optimizer.step(learning_rate)
         return {
             "epoch": seen / len(self.examples),

@@ -18,6 +18,7 @@ class Stream(IntEnum):
     CENTRING = 7
     RESAMPLING = 8
     ENVIRONMENTS = 9
+    MISMATCHES = 10
 
 
 def generator(seed: int, stream: Stream, *indices: int) -> np.random.Generator:

@@ -7,7 +7,7 @@ from rlhf.cli.flags import choices
 from rlhf.config.base import MAY_CHANGE
 from rlhf.config.hooks import HookEntry
 from rlhf.config.rewards import RewardEntry
-from rlhf.config.supervised import RewardConfig, SftConfig
+from rlhf.config.supervised import DpoConfig, KtoConfig, RewardConfig, SftConfig
 from rlhf.config.tree import Config
 from tests import dialogues, labelled, tiny
 
@@ -42,7 +42,7 @@ def settings_page():
     entries = f"## An entry of `reward`\n\nJudges take the same, but no weight.\n\n{table(RewardEntry)}"
     entries += f"\n## An entry of the hooks, evaluators and trackers\n\n{table(HookEntry)}"
     of_train = {name: repr(field) for name, field in Config.leaves()}
-    for tree in (SftConfig, RewardConfig):
+    for tree in (SftConfig, DpoConfig, KtoConfig, RewardConfig):
         shared = [name for name, field in tree.leaves() if of_train.get(name) == repr(field)]
         own = table(tree, lambda name, _, shared=shared: name not in shared)
         entries += f"\n## rlhf {tree.command}\n\n{own}\nAs above: `{'`, `'.join(shared)}`.\n"
@@ -76,7 +76,8 @@ def test_metrics_page_defines_every_metric_and_no_other():
 def test_the_supervised_page_defines_every_metric_of_its_trainers(model_folder):
     mixed = labelled.pairs() + labelled.thumbs()
     lines = labelled.train("train-reward", model_folder, eval_preferences=mixed).metrics
-    lines += labelled.train("sft", model_folder).metrics
+    for command in ("sft", "dpo", "kto"):
+        lines += labelled.train(command, model_folder).metrics
     logged = {re.sub("^eval/|_low$|_high$", "", key) for line in lines for key in line}
     assert logged <= set(re.findall("`([^`]+)`", (DOCS / "supervised.md").read_text().rpartition("```")[2]))
 
