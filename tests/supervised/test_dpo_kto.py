@@ -133,7 +133,7 @@ def test_dpo_reaches_the_closed_form_optimum():
         texts = [" " + tokenizer.decode(ids) for ids in (first, second)]
         for (chosen, rejected), count in ((texts, wins), (texts[::-1], 20 - wins)):
             rows += [{"prompt": "a", "chosen": chosen, "rejected": rejected}] * count
-    settings = {"beta": toy.BETA, "max_length": 4, "batch_size": 525, "epochs": 12, "learning_rate": 3e-3}
+    settings = {"beta": toy.BETA, "max_length": 4, "batch_size": 525, "epochs": 20, "learning_rate": 3e-3}
     settings |= {"micro_batch_tokens": 8192, "evaluation": {"every": 0}}
     labelled.train("dpo", network, tokenizer=tokenizer, preferences=rows, eval_preferences=rows[:1], **settings)
     distance = toy.total_variation(toy.probabilities(network), toy.optimum())
