@@ -67,7 +67,7 @@ class Optimizer:
         decay = settings.weight_decay
         self._policy_groups = _groups(self.policy, 0.0, decay)
         critic_groups = _groups(head, head_lr, 0.0) + _groups(backbone, critic_lr, decay)
-        self.adam = torch.optim.AdamW(self._policy_groups + critic_groups, fused=True)
+        self.adam = torch.optim.Adam(self._policy_groups + critic_groups, fused=True, decoupled_weight_decay=True)
         # Small fp16 gradients underflow unless the loss is scaled up.
         self.scales_loss = runtime.precision == "fp16"
         self.loss_scale = 1024.0 if self.scales_loss else 1.0

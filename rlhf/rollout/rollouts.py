@@ -128,7 +128,7 @@ class Rollouts(ABC):
 
     def _checked(self, rollout: Rollout) -> Metrics:
         """Refuses a rollout of another policy. The importance weight corrects only for rounding and staleness."""
-        version = cast(int, self._version)
+        version = self._version or 0
         versions = rollout.versions
         staleness = [version - min(own) for own in versions.values()]
         metrics: Metrics = {"rollout/staleness": mean(staleness), "rollout/staleness_max": max(staleness, default=None)}
