@@ -214,7 +214,10 @@ def test_a_row_that_cannot_be_read_is_named(kind, row, message):
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the public data is not beside the checkout")
-@pytest.mark.parametrize("name, kind", [("preferences_eval", "preference"), ("gsm8k_train", "demonstration")])
+@pytest.mark.parametrize(
+    "name, kind",
+    [("preferences_eval", "preference"), pytest.param("gsm8k_train", "demonstration", marks=pytest.mark.wide)],
+)
 def test_public_data_keeps_every_row(name, kind):
     path = SHARED / f"{name}.jsonl"
     assert len(read(str(path), kind)) == len(path.read_bytes().splitlines())

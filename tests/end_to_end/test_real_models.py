@@ -16,8 +16,10 @@ SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 OPENINGS = ["This film is", "I went in expecting a", "The plot", "From the first scene to the last, the cast"]
 
 
-def test_pitfall_11_distilgpt2s_log_probs_in_bf16_stay_close_to_fp32():
-    run = tiny.trainer(model="distilbert/distilgpt2", prompts=OPENINGS, precision="bf16", stop=[], max_new_tokens=12)
+# Emulated, bf16 takes over a minute here.
+@pytest.mark.parametrize("precision", ["bf16" if torch.cpu._is_avx512_bf16_supported() else tiny.wide("bf16")])
+def test_pitfall_11_distilgpt2s_log_probs_in_bf16_stay_close_to_fp32(precision):
+    run = tiny.trainer(model="distilbert/distilgpt2", prompts=OPENINGS, precision=precision, stop=[], max_new_tokens=12)
     episodes = tiny.roll_out(run)
     stock = [log_prob for episode in episodes for log_prob in tiny.stock_log_probs(run.model, episode)]
     sampled = [log_prob for episode in episodes for log_prob in episode.stats.log_probs]
@@ -54,7 +56,7 @@ def test_a_chat_model_with_lora_ends_its_turn():
     assert next(iter(run))["policy/ratio_error"] < 1e-4
 
 
-@pytest.mark.parametrize("top_layers", [None, 3])
+@pytest.mark.parametrize("top_layers", [None, tiny.wide(3)])
 def test_default_settings_teach_a_narrow_model(top_layers):
     result = rlhf.train(
         model="EleutherAI/pythia-14m",

@@ -139,6 +139,7 @@ def test_pitfall_14_ten_episodes_over_five_workers_are_two_each():
     assert len(result.metrics) == 2 and os.listdir(result.output / "checkpoints") == ["iteration-00000001"]
 
 
+@pytest.mark.wide
 def test_seven_prompts_count_once_over_two_and_three_workers_and_tokens_are_exact():
     for count, duration, shares in ((2, {}, [3, 4]), (3, {}, [2, 2, 3]), (2, {"duration": 91, "unit": "tokens"}, None)):
         common = {"eval_prompts": list("ABCDEFG"), "iterations": 1, "callbacks": Tell}

@@ -121,6 +121,7 @@ def test_episodes_of_a_users_engine_are_scored_as_the_stock_model_scores_them(ll
     assert all(line["policy/ratio_error"] < 1e-4 for line in (first, *lines))
 
 
+@pytest.mark.wide
 def test_ppo_learns_with_a_users_engine_given_by_its_spec_and_resumes_with_the_local_one(llama):
     engine = {"spec": f"{Path(__file__).with_name('stock_engine.py')}:StockEngine", "kwargs": {"model": llama}}
     settings = {"model": llama, "prompt_format": "text", "stop": [], "max_new_tokens": 1, "batch_size": 64}

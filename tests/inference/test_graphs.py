@@ -24,7 +24,9 @@ def assert_matches_the_plain_pass(run, episodes):
 
 @pytest.mark.parametrize(
     "architecture, tuning",
-    [(name, {}) for name in PAGED] + [(name, LORA) for name in ("gpt2", "qwen2", "qwen3_moe", "gemma3_text")],
+    [(name, {}) for name in PAGED]
+    + [("qwen2", LORA)]
+    + [tiny.wide(name, LORA) for name in ("gpt2", "qwen3_moe", "gemma3_text")],
     ids=str,
 )
 def test_a_replay_on_other_rows_and_new_weights_matches_the_plain_pass(architecture, tuning, monkeypatch, caplog):
@@ -73,7 +75,7 @@ def test_graphs_sample_the_episodes_that_a_cpu_does(settings, monkeypatch):
     assert tokens() == expected
 
 
-@pytest.mark.parametrize("tuning, limit", [({}, 700), (LORA, 1000)], ids=["all", "lora"])
+@pytest.mark.parametrize("tuning, limit", [({}, 700), tiny.wide(LORA, 1000)], ids=["all", "lora"])
 def test_a_step_of_24_blocks_has_few_operations(tuning, limit, monkeypatch):
     traces = traced.as_on_cuda(monkeypatch)
     network = tiny.model("qwen2", num_hidden_layers=24, initializer_range=0.02).bfloat16()

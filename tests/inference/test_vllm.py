@@ -126,7 +126,7 @@ def test_the_server_follows_the_learner_also_after_a_resume_and_nothing_is_left_
     assert os.listdir() == ["run"] and len(DIRECT.get(f"{server.url}/v1/models").json()["data"]) == 1
 
 
-@pytest.mark.parametrize("settings", [{}, LORA], ids=["all", "lora"])
+@pytest.mark.parametrize("settings", [{}, tiny.wide(LORA)], ids=["all", "lora"])
 def test_sampling_ahead_on_a_server_stays_within_the_bound(lasting, llama, settings):
     tiny.train(**settings_for(llama, lasting(settings).url, max_staleness=2, iterations=6, **settings))
     lines = lines_of()
@@ -166,7 +166,7 @@ def hide_a_top_k(route, query, body):
 salts = {}
 
 
-@pytest.mark.parametrize("max_staleness", [0, 1])
+@pytest.mark.parametrize("max_staleness", [0, tiny.wide(1)])
 @pytest.mark.parametrize(
     "fault, settings, updates, message",
     [
@@ -242,7 +242,7 @@ def test_two_servers_share_the_groups_evenly_and_each_is_checked(kind, lasting, 
         tiny.train(**settings | {"output": "other"})
 
 
-@pytest.mark.parametrize("failure", ["kill", "freeze"])
+@pytest.mark.parametrize("failure", ["kill", tiny.wide("freeze")])
 def test_when_one_of_two_servers_fails_the_other_takes_its_requests(kind, lasting, own, llama, failure, caplog):
     second = own(start(kind, llama))
     settings = settings_for(llama, f"{lasting({}).url},{second.url}", vllm={"timeout": 20})
@@ -411,29 +411,38 @@ def test_a_runs_own_servers_take_the_gpus_that_the_training_leaves(monkeypatch):
         launch.server_gpus(rlhf.Config(**tiny.settings()).vllm, "cuda", {0, 1, 2, 3})
 
 
-def test_sharded_learners_gather_at_most_two_blocks_and_train_as_one_process_does(kind, own, tmp_path):
+SHARDED_CASES = {
+    "lora": LORA,
+    "all": {"critic": {"model": "separate"}},
+    "ahead": {"max_staleness": 1, "iterations": 3},
+    "replica": {"max_staleness": 1, "iterations": 3, "engine": "local"},
+    "gathered": {"engine": "local"},
+}
+
+
+@pytest.mark.parametrize("names", [["all"], tiny.wide(list(SHARDED_CASES))], ids=["one", "every"])
+def test_sharded_learners_gather_at_most_two_blocks_and_train_as_one_process_does(kind, own, tmp_path, names):
     """Seven episodes and small micro-batches give the processes different numbers of passes."""
-    deep = save_llama(tmp_path / "deep", num_hidden_layers=6)
+    deep = save_llama(tmp_path / "deep", num_hidden_layers=4)
     server = own(start(kind, deep, FLAGS + LORA_FLAGS))
     common = {"batch_size": 7, "micro_batch_tokens": 32, "iterations": 2, "learning_rate": 1e-3}
     common = {key: value for key, value in settings_for(deep, server.url, **common).items() if key != "reward"}
-    cases = {
-        "lora": LORA,
-        "all": {"critic": {"model": "separate"}},
-        "ahead": {"max_staleness": 1, "iterations": 3},
-        "replica": {"max_staleness": 1, "iterations": 3, "engine": "local"},
-        "gathered": {"engine": "local"},
-    }
-    tiny.train(**common | LORA | {"output": "one-lora", "reward": tiny.varied})
-    runs = [common | case | {"output": name} for name, case in cases.items()]
-    launching.run("fsdp2", "-m", "tests.inference.by_block", json.dumps(runs), processes=2)
-    tiny.train(**common | cases["all"] | {"output": "one-all", "reward": tiny.varied})
-    most = {name: [json.loads(Path(f"{name}-{rank}.json").read_text()) for rank in (0, 1)] for name in cases}
-    assert min(most.pop("gathered")) >= 6 and all(1 <= count <= 2 for counts in most.values() for count in counts)
-    for name in ("lora", "all"):
+    runs = {name: common | SHARDED_CASES[name] | {"output": name} for name in names}
+    if "lora" in runs:  # before whole weights replace the server's
+        tiny.train(**runs["lora"] | {"output": "one-lora", "reward": tiny.varied})
+    launching.run("fsdp2", "-m", "tests.inference.by_block", json.dumps(list(runs.values())), processes=2)
+    tiny.train(**runs["all"] | {"output": "one-all", "reward": tiny.varied})
+    for name in names:
+        most = [json.loads(Path(f"{name}-{rank}.json").read_text()) for rank in (0, 1)]
+        if name == "gathered":
+            assert min(most) >= 4
+            continue
+        assert (
+            1 <= min(most) <= max(most) <= 2 and max(line["sampler/log_prob_error"] for line in lines_of(name)) < 1e-4
+        )
+    for name in {"lora", "all"} & runs.keys():
         for line, expected in zip(*(tiny.without_times(lines_of(run)) for run in (name, f"one-{name}")), strict=True):
             assert line == pytest.approx(expected, abs=2e-3)
-    assert max(line["sampler/log_prob_error"] for name in ("ahead", "replica") for line in lines_of(name)) < 1e-4
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt2", "gpt_neox"])

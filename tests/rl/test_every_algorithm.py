@@ -114,7 +114,7 @@ def test_pitfall_8_invalid_episodes_are_left_out_of_their_groups_advantages(name
     "name, settings",
     [
         ("ppo", {}),
-        ("grpo", {"scale_rewards": "none", "kl.placement": "reward"}),
+        tiny.wide("grpo", {"scale_rewards": "none", "kl.placement": "reward"}),
         tiny.wide("rloo", {}),
         tiny.wide("own", {}),
     ],

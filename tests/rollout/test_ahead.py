@@ -224,7 +224,7 @@ def test_resampling_and_a_users_engine_work_ahead(tmp_path):
     assert max(line["episodes"] for line in lines) > 8 and max(line["sampler/log_prob_error"] for line in lines) < 1e-4
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", tiny.wide("rloo")])
+@pytest.mark.parametrize("algorithm", [tiny.wide("ppo"), tiny.wide("rloo")])
 def test_stale_episodes_lead_to_the_closed_form_optimum(algorithm):
     assert toy.total_variation(toy.trained(max_staleness=2, algorithm=algorithm), toy.optimum()) < 0.03
 

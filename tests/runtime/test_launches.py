@@ -128,7 +128,7 @@ def test_pitfall_13_a_failure_on_one_rank_ends_all_and_is_printed_once(
 @pytest.mark.parametrize(
     "config, machines, number",
     [
-        ("single_device", 1, signal.SIGINT),
+        tiny.wide("single_device", 1, signal.SIGINT),
         ("fsdp2", 1, signal.SIGTERM),
         tiny.wide("multi_machine", 2, signal.SIGINT),
     ],

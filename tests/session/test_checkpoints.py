@@ -61,7 +61,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("file", ["tensors-0.safetensors", "state.json", "checksums.json"])
+@pytest.mark.parametrize("file", ["tensors-0.safetensors", "state.json", tiny.wide("checksums.json")])
 @pytest.mark.parametrize("how", DAMAGE)
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(file, how, caplog):
     last = stop_after(3)

@@ -124,6 +124,7 @@ def test_only_the_rated_answer_counts_with_smoothing_margins_ties_and_an_empty_a
     assert line["loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
 
 
+@pytest.mark.wide
 def test_dpo_reaches_the_closed_form_optimum():
     """Every pair of answers is labelled both ways, as often as Bradley–Terry says. max_length cuts the fourth token."""
     network, tokenizer = toy.toy()
