@@ -9,7 +9,6 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 # These settings act only far into a text, so a short parity check misses them, and the KV cache's layers may too.
-# Settings that change attention only in rows that are longer than those of a parity check.
 LONG_CONTEXT_SETTINGS = ("sliding_window", "attention_chunk_size", "attn_temperature_tuning")
 BEFORE_QUANTISING = "rlhf_fingerprint_before_quantising"  # an attribute of a model that we have quantised
 

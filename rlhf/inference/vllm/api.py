@@ -59,7 +59,7 @@ class Server:
     async def describe(self, timeout: float) -> Description:
         try:
             await self._call("/v1/models", timeout=timeout)  # it needs the key, which the next one does not
-            info = await self._call("/server_info?config_format=json")
+            response = await self._call("/server_info?config_format=json")
         except Refusal as refusal:
             if refusal.status == 404:
                 raise UsageError(
@@ -67,9 +67,10 @@ class Server:
                 ) from None
             raise
         with self._reading():
-            config = info.json()["vllm_config"]
+            info = response.json()
+            config = info["vllm_config"]
             model = config["model_config"]
-            takes_adapters = config["lora_config"] and info.json()["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+            takes_adapters = config["lora_config"] and info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
             return Description(
                 model["model"],
                 getattr(torch, model["dtype"].removeprefix("torch.")),
@@ -222,6 +223,6 @@ class Server:
 
 def _versions(spans: list[dict[str, Any]] | None, wanted: Published) -> list[int]:
     found = [Published.of_label(span["version"]) for span in spans or [{"version": None}]]
-    if not all(weights and weights.folder == wanted.folder and weights.serial >= wanted.serial for weights in found):
+    if not all(map(wanted.is_met_by, found)):
         raise Outage("has lost the run's weights")
     return [weights.version for weights in found if weights]

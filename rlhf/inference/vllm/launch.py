@@ -15,13 +15,12 @@ import torch
 
 from rlhf.config.engine import VllmSettings
 from rlhf.errors import UsageError
-from rlhf.inference.vllm.requirements import Requirements
+from rlhf.inference.vllm.requirements import HOST, Requirements
 from rlhf.redaction import MASK, redacted
 from rlhf.runtime import hardware
 from rlhf.runtime.janitor import ending_of
 from rlhf.runtime.worker import environment_without_launcher
 
-HOST = "127.0.0.1"
 SHARED_GPU_MEMORY = 0.3  # the share that a server takes of a GPU on which the training runs too
 
 
@@ -69,7 +68,7 @@ class OwnServers:
     ) -> None:
         with socket.create_server((HOST, 0)) as reserved:
             port = reserved.getsockname()[1]
-        arguments = [find_executable(settings.executable), *needs.arguments(HOST, port), "--disable-uvicorn-access-log"]
+        arguments = [find_executable(settings.executable), *needs.arguments(port), "--disable-uvicorn-access-log"]
         arguments += ["--tensor-parallel-size", str(len(gpus))] if len(gpus) > 1 else []
         arguments += ["--gpu-memory-utilization", str(SHARED_GPU_MEMORY)] if shares_gpu else []
         variables = {"VLLM_API_KEY": self.key, "VLLM_HOST_IP": HOST, "VLLM_NO_USAGE_STATS": "1"}

@@ -15,6 +15,7 @@ from rlhf.inference.vllm.api import Description
 from rlhf.models import model_utils
 from rlhf.models.loading import ModelSource
 
+HOST = "127.0.0.1"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 SHAPE_SETTINGS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
 # With any of these in its config, an adapter trains more than LoRA's two matrices.
@@ -35,10 +36,10 @@ class Requirements:
     def variables(self) -> dict[str, str]:
         return {"VLLM_SERVER_DEV_MODE": "1"} | ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.lora_rank else {})
 
-    def arguments(self, host: str, port: int) -> list[str]:
+    def arguments(self, port: int) -> list[str]:
         source = self.source
         flags: dict[str, Any] = {
-            "host": host,
+            "host": HOST,
             "port": port,
             "dtype": str(self.dtype).removeprefix("torch."),
             "logprobs-mode": "processed_logprobs",
@@ -62,7 +63,7 @@ class Requirements:
     def command(self) -> str:
         """For a shell. The server listens only on its own machine, since some of its routes have no key."""
         variables = [f"{name}={value}" for name, value in self.variables.items()]
-        return shlex.join([*variables, "vllm", *self.arguments("127.0.0.1", self.port)])
+        return shlex.join([*variables, "vllm", *self.arguments(self.port)])
 
     def check(self, name: str, server: Description) -> None:
         """Before any weights are sent, since those of another model could break the server."""

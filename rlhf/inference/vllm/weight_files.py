@@ -43,6 +43,10 @@ class Published(NamedTuple):
         """Of the adapter, and the salt of the prefix cache. vLLM would reuse a cache under a name that it has seen."""
         return f"rlhf-{self.folder.name.removeprefix(FOLDER_PREFIX)}-{self.serial}"
 
+    def is_met_by(self, found: Self | None) -> bool:
+        """Whether those are these weights, or later ones of the same run."""
+        return found is not None and found.folder == self.folder and found.serial >= self.serial
+
     @classmethod
     def of_label(cls, label: object) -> Self | None:
         """None for a label that no run has set."""

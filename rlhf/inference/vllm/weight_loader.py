@@ -41,8 +41,7 @@ class WeightLoader:
         """The main process may have given it newer whole weights already."""
         if self.sends_adapters:
             return wanted in await server.adapters(self.timeout)
-        found = await server.whole_weights(self.timeout)
-        return found is not None and found.folder == self.folder and found.serial >= wanted.serial
+        return wanted.is_met_by(await server.whole_weights(self.timeout))
 
     async def load(self, server: Server, wanted: Published, is_still_wanted: Callable[[], bool]) -> bool:
         """Returns whether it has them now."""
