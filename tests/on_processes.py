@@ -97,7 +97,11 @@ SUPERVISED = {
     "sft, lora": ("sft", "gemma", {"lora": {"rank": 2}, "batch_size": 1, "epochs": 0.25}),
     "dpo": ("dpo", "llama", {"sft_weight": 0.5, "micro_batch_tokens": 40, "weight_decay": 0.1}),
     "kto": ("kto", "llama", {"preferences": labelled.pairs(2) + labelled.thumbs(9), "lora": {"rank": 2}}),
-    "encoder": ("train-reward", "encoder", {"preferences": labelled.pairs(8) + labelled.thumbs(4)}),
+    "encoder": (
+        "train-reward",
+        "encoder",
+        {"preferences": labelled.pairs(8) + labelled.thumbs(8), "batch_size": 6, "length_bias": "remove"},
+    ),
     "decoder, lora": ("train-reward", "reward", {"lora": {"rank": 2}, "gradient_checkpointing": True}),
 }
 

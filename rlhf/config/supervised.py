@@ -117,6 +117,8 @@ class RewardConfig(PreferenceSettings, SupervisedConfig, TemplateSettings):
     """How prompt and answer are joined. `auto` is `chat` with a template, else `pair`, or `text` for a decoder."""
     separator: str | None = None
     """Joins prompt and answer in the `text` layout. By default a blank line, unless most answers continue a prompt."""
+    length_bias: Literal["keep", "remove"] = "keep"
+    """`remove` weights the rows so that length says nothing about a label, and the model learns not to pay for it."""
 
     @model_validator(mode="after")
     def _trains_what_is_new(self) -> Self:

@@ -31,6 +31,7 @@ from rlhf.rewards import model_input
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised import reward_model
+from rlhf.supervised.length_bias import Labelled, balancing_weights
 from rlhf.supervised.ranking import Prediction, ranking_metrics, ranking_warnings
 from rlhf.supervised.task import PassUnit, Task
 from rlhf.utils.seeding import Stream, generator
@@ -45,10 +46,15 @@ class Comparison(NamedTuple):
     texts: tuple[int, ...]  # indices into `Preferences.texts`: the chosen and the rejected, or the one with a thumb
     target: float  # the probability that the first wins, or that the thumb is up
     margin: float = 0.0
+    weight: float = 1.0  # of its loss
 
 
 def _refuse_to_save() -> None:
     raise TrainingError("The scores are no longer finite, so no model was saved. Lower learning_rate.")
+
+
+def characters(answer: Any) -> int:
+    return sum(len(as_plain_text(message)) for message in as_messages(answer))
 
 
 def _distinct_texts(comparisons: Iterable[Comparison]) -> list[int]:
@@ -85,6 +91,7 @@ class Preferences(Task):
             )
         if all(row.columns.get("tie") for row in training):
             raise UsageError("Every pair to train on is a tie. Add some that have a winner.")
+        weights = self._weights(training, is_training=True)
         # A model that is a reward model already keeps its layout and separator, unless the settings name others.
         trained_with = getattr(source.config, model_input.TRAINED_WITH, {})
         layout = trained_with.get("layout") if config.layout == "auto" else config.layout
@@ -106,7 +113,21 @@ class Preferences(Task):
         if self.encoder.window <= tokenizer.num_special_tokens_to_add(pair=True) + 1:
             raise UsageError(f"max_length is {self.encoder.window}, which leaves no room for text. Raise it.")
         self.module = reward_model.RewardModel(model, config, runtime)
-        return self._encode(training, "preferences"), self._encode(held_out, "the held-out preferences")
+        examples = self._encode(training, weights, "preferences")
+        return examples, self._encode(held_out, self._weights(held_out, is_training=False), "the held-out preferences")
+
+    def _label(self, row: Prompt) -> Labelled:
+        columns = row.columns
+        lengths = tuple(map(characters, self.labels.answers_in(columns)))
+        if len(lengths) == 1:
+            return Labelled(lengths, float(columns[self.labels.label]))
+        return Labelled(lengths, 0.5) if columns["tie"] else Labelled(lengths, 1.0, columns["margin"])
+
+    def _weights(self, rows: Prompts, is_training: bool) -> list[float]:
+        """Held-out rows are balanced too, or else the lowest loss would mark the checkpoint that pays for length."""
+        if self.config.length_bias == "keep":
+            return [1.0] * len(rows)
+        return balancing_weights([self._label(row) for row in rows], is_training)
 
     def _check_rendering(self, rows: Iterable[Prompt], layout: str) -> None:
         """Refuse rows that the chat template cannot render, without making the user wait for the weights."""
@@ -139,10 +160,10 @@ class Preferences(Task):
         )
         return "" if 2 * sum(any(map(str.isspace, joint)) for joint in joints) > len(rows) else "\n\n"
 
-    def _encode(self, rows: Prompts, name: str) -> list[Comparison]:
+    def _encode(self, rows: Prompts, weights: Sequence[float], name: str) -> list[Comparison]:
         indices: dict[tuple[int, str], int] = {}
         examples = []
-        for row, cluster in zip(rows, rows.clusters(), strict=True):
+        for row, cluster, weight in zip(rows, rows.clusters(), weights, strict=True):
             columns = row.columns
             texts: tuple[int, ...] = ()
             for answer in self.labels.answers_in(row.columns):
@@ -155,14 +176,10 @@ class Preferences(Task):
                         encoding["input_ids"], self.tokenizer, self.source.vocabulary_size, row.origin
                     )
                     self.texts.append({field: array("i", ids) for field, ids in encoding.items()})
-                    self.answer_lengths.append(sum(len(as_plain_text(message)) for message in as_messages(answer)))
+                    self.answer_lengths.append(characters(answer))
                 texts += (indices[key],)
-            if len(texts) == 1:
-                examples.append(Comparison(cluster, texts, float(columns[self.labels.label])))
-            elif columns["tie"]:
-                examples.append(Comparison(cluster, texts, 0.5))
-            else:
-                examples.append(Comparison(cluster, texts, 1.0, columns["margin"]))
+            _, target, margin = self._label(row)
+            examples.append(Comparison(cluster, texts, target, margin, weight))
         window = self.encoder.window
         if truncated := sum(self._longest(example.texts) >= window for example in examples):
             log.warning(f"{name}: {truncated} of {len(rows)} rows fill all {window} tokens, and lose their beginning.")
@@ -211,8 +228,8 @@ class Preferences(Task):
         first = [rows[c.texts[0]] for c in comparisons]
         second = [rows[c.texts[1]] if len(c.texts) == 2 else -1 for c in comparisons]
         logits = scores[first] - scores[second]
-        targets, margins = scores.new_tensor([(c.target, c.margin) for c in comparisons]).T
-        loss = F.binary_cross_entropy_with_logits(logits - margins, targets, reduction="sum")
+        targets, margins, weights = scores.new_tensor([(c.target, c.margin, c.weight) for c in comparisons]).T
+        loss = F.binary_cross_entropy_with_logits(logits - margins, targets, weights, reduction="sum")
         correct = ((logits * (targets - 0.5)).sign() + 1) / 2
         decided = (targets != 0.5).float()
         return loss, torch.stack([loss, (correct * decided).sum(), decided.sum()])
@@ -230,10 +247,10 @@ class Preferences(Task):
         texts = sorted(_distinct_texts(examples))
         scores = dict(zip(texts, self._scores(texts), strict=True))
         predictions = []
-        for cluster, (first, *rival), target, margin in examples:
+        for cluster, (first, *rival), target, margin, weight in examples:
             logit = scores[first] - (scores[rival[0]] if rival else -self.offset_in_bias)
             length_gap = self.answer_lengths[first] - self.answer_lengths[rival[0]] if rival else None
-            predictions.append(Prediction(cluster, logit, target, margin, length_gap))
+            predictions.append(Prediction(cluster, logit, target, margin, length_gap, weight))
         return ranking_metrics(predictions, [score - self.offset_outside for score in scores.values()])
 
     def conclude(self, examples: Sequence[Comparison]) -> Metrics:

@@ -20,11 +20,12 @@ class Prediction(NamedTuple):
     target: float  # what the label says: 1, 0, or 0.5 for a tie
     margin: float
     length_gap: int | None  # the first answer's characters less the second's; None for a thumb
+    weight: float = 1.0  # of its loss
 
     @property
     def loss(self) -> float:
         odds = self.logit - self.margin
-        return -float(self.target * log_expit(odds) + (1 - self.target) * log_expit(-odds))
+        return -self.weight * float(self.target * log_expit(odds) + (1 - self.target) * log_expit(-odds))
 
     def agrees_with(self, direction: float) -> float:
         """1 if the logit has the sign of `direction`, 0 if it has the other, and 0.5 for equal scores."""
@@ -87,6 +88,6 @@ def ranking_warnings(metrics: Metrics) -> dict[str, str]:
         warnings["length"] = (
             f"The model prefers the longer answer in {metrics['longer_by_model']:.0%} of the held-out pairs, and is "
             f"right in {metrics['accuracy_shorter']:.0%} of those that the shorter one won. A policy will learn to "
-            "write more: add the connector rlhf:LengthPenalty."
+            "write more: train with length_bias 'remove', or add the connector rlhf:LengthPenalty."
         )
     return warnings

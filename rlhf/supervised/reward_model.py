@@ -172,7 +172,9 @@ def save(
     if config.lora.rank:
         _merge_adapter(model.base_model)
     trained_with = {"layout": config.layout, "separator": config.separator, "offset": offset}
-    trained_with |= config.model_dump(include={"system_prompt", "chat_template_kwargs"}, exclude_defaults=True)
+    trained_with |= config.model_dump(
+        include={"system_prompt", "chat_template_kwargs", "length_bias"}, exclude_defaults=True
+    )
     setattr(model.config, model_input.TRAINED_WITH, trained_with)
     with pretrained.quiet():
         model.save_pretrained(folder)
