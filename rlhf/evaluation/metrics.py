@@ -9,8 +9,9 @@ from typing import Any
 from rlhf.config.evaluation import EvaluationSettings
 from rlhf.episode import Failure, Prompt
 from rlhf.errors import UsageError, suggestion
+from rlhf.evaluation.equal_length import at_equal_length
 from rlhf.evaluation.pairing import Pairing, RowScores
-from rlhf.evaluation.statistics import estimate, interval, pass_at, score_interval, share_interval
+from rlhf.evaluation.statistics import estimate, interval, mean_estimate, pass_at, score_interval, share_interval
 from rlhf.evaluation.trials import MetricNames, Trial, grouped, valid_scores
 from rlhf.metrics.regressions import PART, WEIGHT
 from rlhf.metrics.summary import Metrics, averaged, prefixed, summarise
@@ -18,6 +19,7 @@ from rlhf.metrics.summary import Metrics, averaged, prefixed, summarise
 MAX_GROUPS = 100
 MAX_LABEL_LENGTH = 80  # a label is part of the key of each of its group's metrics
 INTERVALS = {"text/truncated": share_interval, "text/empty": share_interval}  # these metrics are proportions
+NAMES_OF_A_PART = ("gain", "gain_at_equal_length", "prompts", "weight")
 
 
 def evaluation_metrics(
@@ -60,7 +62,7 @@ def _set_metrics(
 def _without_clash(key: str, names: MetricNames) -> str:
     """Rename a metric that a reward returns under one of the names that an evaluation uses for that reward."""
     stem, _, name = key.rpartition("/")
-    return f"{stem}/own_{name}" if name in ("gain", "prompts", "weight") and stem in names.parts else key
+    return f"{stem}/own_{name}" if name in NAMES_OF_A_PART and stem in names.parts else key
 
 
 def _measure_metrics(trials: Sequence[Trial], pairings: Sequence[Pairing]) -> Metrics:
@@ -73,11 +75,17 @@ def _measure_metrics(trials: Sequence[Trial], pairings: Sequence[Pairing]) -> Me
         clusters = [trial.cluster for trial in trials if trial.score(measure) is not None]
         metrics |= estimate(measure if is_part else f"{measure}/mean", scores, clusters, score_interval)
         gains, clusters = pairing.gains(trials)
-        metrics |= estimate(f"{measure}/gain", gains, clusters)
+        gain = mean_estimate(gains, clusters)
+        win_rate = mean_estimate(pairing.wins(gains), clusters, share_interval)
+        adjusted = at_equal_length(pairing.rows(trials), gain, win_rate, pairing.largest_tie)
+        metrics |= gain.named(f"{measure}/gain") | adjusted.gain.named(f"{measure}/gain_at_equal_length")
         if is_part:
             metrics[f"{measure}/prompts"] = len(set(clusters))
         else:
-            metrics |= estimate(f"{measure}/win_rate", pairing.wins(gains), clusters, share_interval)
+            metrics |= win_rate.named(f"{measure}/win_rate")
+            metrics |= adjusted.win_rate.named(f"{measure}/win_rate_at_equal_length")
+        if measure == "reward":
+            metrics["reward/length_overlap"] = adjusted.overlap
     return metrics
 
 

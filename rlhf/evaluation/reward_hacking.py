@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rlhf.evaluation.pairing import FAILED, Pairing, RowScores, row_scores
+from rlhf.evaluation.pairing import FAILED, Pairing, RowScores, measure_of, row_scores
 from rlhf.evaluation.statistics import interval
 from rlhf.evaluation.trials import MetricNames, Trial
 from rlhf.metrics.changes import changed_after
@@ -53,7 +53,7 @@ class EvaluationHistory:
         self.changes[what] = after
 
         def is_comparable(measure: str) -> bool:
-            return changed_after(f"{measure.removeprefix(FAILED)}/mean", {what: after}) < 0
+            return changed_after(f"{measure_of(measure)}/mean", {what: after}) < 0
 
         self.baseline = {measure: rows for measure, rows in self.baseline.items() if is_comparable(measure)}
         self.peaks = {measure: peak for measure, peak in self.peaks.items() if is_comparable(measure)}

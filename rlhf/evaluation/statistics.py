@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -14,6 +14,20 @@ from rlhf.metrics.summary import Metrics, mean
 MAX_STRETCH = 1.5
 MIN_SAMPLES_FOR_BINARY = 20  # in a smaller sample, a score that can take many may well show only two
 TAIL_WEIGHT = 1.25  # a sample's skewness is too low on average, most of all when its mean is
+
+
+class Estimate(NamedTuple):
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def named(self, key: str) -> Metrics:
+        return {key: self.value, f"{key}_low": self.low, f"{key}_high": self.high}
+
+    def including(self, point: float) -> "Estimate":
+        """The same value, with an interval that reaches `point`."""
+        ends = [end for end in self if end is not None]
+        return Estimate(self.value, min(point, *ends), max(point, *ends)) if ends else self
 
 
 def interval(
@@ -62,11 +76,16 @@ def score_interval(values: Sequence[float], clusters: Sequence[Hashable]) -> tup
     return bounds and (low + (high - low) * bounds[0], low + (high - low) * bounds[1])
 
 
+def mean_estimate(
+    values: Sequence[float], clusters: Sequence[Hashable], method: Callable[..., Any] = interval
+) -> Estimate:
+    return Estimate(mean(values), *(method(values, clusters) or ()))
+
+
 def estimate(
     key: str, values: Sequence[float], clusters: Sequence[Hashable], method: Callable[..., Any] = interval
 ) -> Metrics:
-    low, high = method(values, clusters) or (None, None)
-    return {key: mean(values), f"{key}_low": low, f"{key}_high": high}
+    return mean_estimate(values, clusters, method).named(key)
 
 
 def _wilson(share: float, trials: float, t: float) -> tuple[float, float]:

@@ -44,15 +44,18 @@ class Trial(NamedTuple):
         outcome = self.outcome(measure)
         return None if isinstance(outcome, Failure) else outcome
 
+    def is_blamed(self, measure: str) -> bool:
+        """Whether the measure has a failure that the policy may have caused."""
+        outcome = self.outcome(measure)
+        return isinstance(outcome, Failure) and not outcome.blameless
+
 
 def valid_scores(trials: Sequence[Trial], measure: str) -> list[float]:
     return [score for trial in trials if (score := trial.score(measure)) is not None]
 
 
 def count_blamed(trials: Sequence[Trial], measure: str) -> int:
-    """How many have a failure that the policy may have caused."""
-    outcomes = (trial.outcome(measure) for trial in trials)
-    return sum(isinstance(outcome, Failure) and not outcome.blameless for outcome in outcomes)
+    return sum(trial.is_blamed(measure) for trial in trials)
 
 
 def grouped(trials: Sequence[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:

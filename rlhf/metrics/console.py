@@ -157,13 +157,16 @@ def _metrics_table(before: Record, after: Record, headings: Sequence[str], falle
         label = f"{subset.removeprefix('by/').rstrip('/')} {scorer.replace('/', ' ', 1)}"
         add(label.strip(), f"{stem}/mean", ".3f")
         add("  gain", f"{stem}/gain", "+.3f", is_gain=True)
+        add("    at equal length", f"{stem}/gain_at_equal_length", "+.3f", is_gain=True)
         if not subset:
             add("  win rate", f"{stem}/win_rate", ".0%", is_gain=True)
+            add("    at equal length", f"{stem}/win_rate_at_equal_length", ".0%", is_gain=True)
         if scorer == "reward" and "by/" not in subset:
             for name, weight in weights_in(without_prefix(latest)).items():
                 key = f"eval/{subset}{PART}{name}"
                 add(f"  {weighted_name(name, weight)}", key, ".3f")
                 add("    gain", f"{key}/gain", "+.3f", is_gain=True)
+                add("      at equal length", f"{key}/gain_at_equal_length", "+.3f", is_gain=True)
 
     # A reward's name may also end in `reward/mean`, so the keys of single rewards are left out.
     matches = (re.fullmatch(r"eval/(.*?)(reward|judge/.*)/mean", key) for key in keys if PART not in key)

@@ -17,6 +17,7 @@ NO_CURVE = (
     "_low",
     "_high",
     "/gain",
+    "/gain_at_equal_length",
     "/prompts",
     "/weight",
     "/changed_after",
