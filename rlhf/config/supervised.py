@@ -118,7 +118,7 @@ class RewardConfig(PreferenceSettings, SupervisedConfig, TemplateSettings):
     separator: str | None = None
     """Joins prompt and answer in the `text` layout. By default a blank line, unless most answers continue a prompt."""
     length_bias: Literal["keep", "remove"] = "keep"
-    """`remove` weights the rows so that length says nothing about a label, and the model learns not to pay for it."""
+    """`remove` trains a model that does not pay for length, even if the longer answer usually wins."""
 
     @model_validator(mode="after")
     def _trains_what_is_new(self) -> Self:

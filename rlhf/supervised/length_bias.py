@@ -1,14 +1,18 @@
-"""Weights for pairs and thumbs under which an answer's length says nothing about its label.
+"""Keeps a reward model from paying for length: by weights on its rows, and by a last correction of its head.
 
 A logistic regression predicts each label from length alone. A row then weighs as much as the chance of the label that
 it did not get. These overlap weights (Li, Morgan and Zaslavsky 2018) balance the labels at each length, as the inverse
 of the label's own chance would. But they are bounded, so a rare upset between very unequal answers cannot rule a step.
+
+Length is so easy to read that the noise of the steps still leaves some of it in the scores, most of all where the
+labels are hard to learn. The correction takes that out.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import orth
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
@@ -17,6 +21,8 @@ from rlhf.errors import UsageError
 KNOTS = (0, 0.25, 0.5, 0.75)  # the quantiles of the lengths at which their effect may bend
 RIDGE = 0.5  # keeps the fit finite where length separates the labels, and leaves about a row's worth of imbalance
 FEWEST_UPSETS = 0.02  # a smaller share of labels that go against length would be mostly mistakes, with half the weight
+PROBE_RIDGE = 0.01  # as a share of the mean variance of the head's inputs
+FAINTEST_LENGTH = 0.02  # the share of length's variance that a probe must explain, beyond what chance gives it
 
 
 class Labelled(NamedTuple):
@@ -40,13 +46,42 @@ def balancing_weights(rows: Sequence[Labelled], is_training: bool) -> list[float
     return weights.tolist()
 
 
+def head_correction(
+    head: np.ndarray, rows: Sequence[Labelled], weights: Sequence[float], inputs: Sequence[np.ndarray]
+) -> np.ndarray:
+    """[H] → [H]: what to add to the last layer, so that over the weighted rows no score gap correlates with length.
+
+    `inputs` are that layer's, [answers, H] for each row. A linear probe reads length from them, and is subtracted.
+    """
+    differences = np.zeros((len(rows), len(head)))
+    lengths = np.zeros((len(rows), 1 + len(KNOTS)))
+    shares = np.divide(weights, np.sum(weights))
+    if pairs := [index for index, row in enumerate(rows) if len(row.lengths) == 2]:
+        differences[pairs] = [inputs[index][0] - inputs[index][1] for index in pairs]
+        lengths[pairs] = _length_gaps([rows[index] for index in pairs])
+    if thumbs := [index for index, row in enumerate(rows) if len(row.lengths) == 1]:
+        differences[thumbs] = [inputs[index][0] for index in thumbs]
+        lengths[thumbs, 1:] = _basis(np.array([rows[index].lengths[0] for index in thumbs]))
+        for values in (differences, lengths):  # a thumb is compared with the average one
+            values[thumbs] -= np.average(values[thumbs], axis=0, weights=shares[thumbs])
+    scale = np.sqrt(shares)[:, None]
+    differences *= scale
+    whitened = orth(lengths * scale)
+    if not (whitened.size and differences.any()):
+        return np.zeros_like(head)
+    covariance = differences.T @ differences
+    with_length = differences.T @ whitened
+    probes = np.linalg.solve(covariance + PROBE_RIDGE * covariance.diagonal().mean() * np.eye(len(head)), with_length)
+    explained = with_length.T @ probes
+    # A probe that hardly reads length would take quality out in its place. So the inverse of `explained` is damped.
+    floor = (FAINTEST_LENGTH + len(explained) / len(rows)) ** 2 * np.eye(len(explained))
+    return -probes @ np.linalg.solve(explained @ explained + floor, explained @ (head @ with_length))
+
+
 def _fit_pairs(pairs: Sequence[Labelled]) -> tuple[np.ndarray, np.ndarray]:
     """Each is [N]: the log-odds of the label given only the lengths, and how much the pair counts in that fit."""
-    lengths = np.array([pair.lengths for pair in pairs])
-    basis = _basis(lengths)
-    features = np.column_stack([np.sign(lengths[:, 0] - lengths[:, 1]), basis[:, 0] - basis[:, 1]])
     importance = 2 * expit([pair.margin for pair in pairs])  # a margin makes a pair pull harder on equal scores
-    return _fitted_logits(features, importance), importance
+    return _fitted_logits(_length_gaps(pairs), importance), importance
 
 
 def _fit_thumbs(thumbs: Sequence[Labelled]) -> tuple[np.ndarray, np.ndarray]:
@@ -55,6 +90,13 @@ def _fit_thumbs(thumbs: Sequence[Labelled]) -> tuple[np.ndarray, np.ndarray]:
     features = np.column_stack([np.ones(len(thumbs)), _basis(np.array([thumb.lengths[0] for thumb in thumbs]))])
     importance = 0.5 / np.where(is_up, is_up.mean(), 1 - is_up.mean())
     return _fitted_logits(np.where(is_up[:, None], features, -features), importance), importance
+
+
+def _length_gaps(pairs: Sequence[Labelled]) -> np.ndarray:
+    """[N, 1 + K]: which answer is longer, and by how much in each function of the basis."""
+    lengths = np.array([pair.lengths for pair in pairs])
+    basis = _basis(lengths)
+    return np.column_stack([np.sign(lengths[:, 0] - lengths[:, 1]), basis[:, 0] - basis[:, 1]])
 
 
 def _basis(lengths: np.ndarray) -> np.ndarray:

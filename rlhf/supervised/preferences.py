@@ -12,6 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,7 +32,7 @@ from rlhf.rewards import model_input
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised import reward_model
-from rlhf.supervised.length_bias import Labelled, balancing_weights
+from rlhf.supervised.length_bias import Labelled, balancing_weights, head_correction
 from rlhf.supervised.ranking import Prediction, ranking_metrics, ranking_warnings
 from rlhf.supervised.task import PassUnit, Task
 from rlhf.utils.seeding import Stream, generator
@@ -39,6 +40,7 @@ from rlhf.utils.seeding import Stream, generator
 log = logging.getLogger(__name__)
 
 CENTRING_SAMPLE = 2048  # the training answers whose mean score becomes 0
+CORRECTION_SAMPLE = 4096  # the training rows on which the head loses what is left of length
 
 
 class Comparison(NamedTuple):
@@ -215,10 +217,11 @@ class Preferences(Task):
         texts = _distinct_texts(comparisons)
         return PassUnit(comparisons, self._longest(texts), len(texts), len(comparisons))
 
-    def _forward(self, texts: Iterable[int]) -> Tensor:
-        """fp32 [B]: each text's score."""
+    def _forward(self, texts: Iterable[int], skips_last_layer: bool = False) -> Tensor:
+        """`RewardModel.forward` on these texts."""
+        inputs = self.encoder.inputs([self.texts[text] for text in texts], self.runtime.device)
         with self.runtime.autocast():
-            return self.module(self.encoder.inputs([self.texts[text] for text in texts], self.runtime.device))
+            return self.module(inputs, skips_last_layer)
 
     def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
         comparisons: list[Comparison] = [comparison for unit in units for comparison in unit.content]
@@ -238,14 +241,17 @@ class Preferences(Task):
         loss, correct, decided = means
         return {"loss": loss, "accuracy": correct / decided if decided else None}
 
-    def _scores(self, texts: Sequence[int]) -> list[float]:
-        """Collective: score the texts without gradients."""
-        units = [PassUnit(text, self._longest([text])) for text in texts]
-        return self.measure(units, lambda batch: self._forward(unit.content for unit in batch).tolist())
+    def _measured(self, texts: Sequence[int], skips_last_layer: bool = False) -> np.ndarray:
+        """Collective: `_forward` without gradients, on any number of texts."""
+
+        def forward(units: list[PassUnit]) -> list[np.ndarray]:
+            return list(self._forward((unit.content for unit in units), skips_last_layer).cpu().numpy())
+
+        return np.array(self.measure([PassUnit(text, self._longest([text])) for text in texts], forward))
 
     def evaluate(self, examples: Sequence[Comparison]) -> Metrics:
         texts = sorted(_distinct_texts(examples))
-        scores = dict(zip(texts, self._scores(texts), strict=True))
+        scores = dict(zip(texts, self._measured(texts).tolist(), strict=True))
         predictions = []
         for cluster, (first, *rival), target, margin, weight in examples:
             logit = scores[first] - (scores[rival[0]] if rival else -self.offset_in_bias)
@@ -254,12 +260,16 @@ class Preferences(Task):
         return ranking_metrics(predictions, [score - self.offset_outside for score in scores.values()])
 
     def conclude(self, examples: Sequence[Comparison]) -> Metrics:
-        """Collective: centre the scores, so that the training answers' mean is 0."""
+        """Collective: take any length out of the head, and centre the training answers' scores on 0."""
         texts = sorted(_distinct_texts(examples))
         sample = generator(self.config.seed, Stream.CENTRING).permutation(texts)[:CENTRING_SAMPLE].tolist()
-        mean = sum(self._scores(sample)) / len(sample)
+        mean = sum(self._measured(sample).tolist()) / len(sample)
         if not math.isfinite(mean):
             self.runtime.gather(_refuse_to_save)  # so that every rank raises, and only one prints
+        if self.config.length_bias == "remove":
+            shift = self._correct_head(examples, sample)
+            mean += shift
+            self.offset_in_bias -= shift  # so that a thumb up stays as likely as it was
         bias = reward_model.last_layer(self.model).bias
         if bias is None:
             self.offset_outside = mean
@@ -267,6 +277,23 @@ class Preferences(Task):
             bias.data -= mean
             self.offset_in_bias += mean
         return {"offset": self.offset_in_bias + self.offset_outside}
+
+    def _correct_head(self, examples: Sequence[Comparison], centred: list[int]) -> float:
+        """Collective. Returns how far that moves the mean score of the `centred` texts."""
+        order = generator(self.config.seed, Stream.CENTRING, 1).permutation(len(examples))
+        sample = [examples[index] for index in order[:CORRECTION_SAMPLE]]
+        texts = sorted({*_distinct_texts(sample), *centred})
+        inputs = self._measured(texts, skips_last_layer=True)
+        head = reward_model.last_layer(self.model).weight.data[0]
+
+        def correction() -> np.ndarray:
+            rows = [Labelled(tuple(self.answer_lengths[text] for text in c.texts), c.target) for c in sample]
+            by_row = [inputs[np.searchsorted(texts, c.texts)] for c in sample]
+            return head_correction(head.cpu().numpy(), rows, [c.weight for c in sample], by_row)
+
+        change = self.runtime.on_main(correction)  # so that every rank's copy of the head stays the same
+        head += head.new_tensor(change)
+        return float(inputs[np.searchsorted(texts, centred)].mean(0, dtype=float) @ change)
 
     def warnings(self, metrics: Metrics) -> dict[str, str]:
         return ranking_warnings(metrics)

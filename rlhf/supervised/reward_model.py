@@ -15,6 +15,7 @@ from rlhf.models.activation_checkpointing import checkpoint_activations
 from rlhf.models.loading import ModelSource, adapter_base, has_checkpoint
 from rlhf.models.lora import refuse_bypassed_entries
 from rlhf.models.network import fuse_activations
+from rlhf.models.patching import patched_forwards
 from rlhf.models.placement import place
 from rlhf.models.trainable_weights import refuse_ineffective_settings, set_trainable_weights
 from rlhf.optim.optimizer import load_trained_weight
@@ -145,10 +146,16 @@ class RewardModel(nn.Module):
             with sharding.gathered(self, model), runtime.autocast(), pretrained.quiet():
                 refuse_bypassed_entries(model, config.lora)
 
-    def forward(self, inputs: Mapping[str, Any] | None) -> Tensor | None:
-        """fp32 [B]: the scores. A call with None only tells FSDP2 which module is the root."""
+    def forward(self, inputs: Mapping[str, Any] | None, skips_last_layer: bool = False) -> Tensor | None:
+        """fp32 [B]: the scores, or [B, H]: what the last layer makes them of.
+
+        A call with None only tells FSDP2 which module is the root.
+        """
         if inputs is None:
             return None
+        if skips_last_layer:  # a decoder picks its last token only after that layer
+            with patched_forwards({last_layer(self.actor): Tensor.float}):
+                return self.actor(**inputs).logits
         with checkpoint_activations(model_utils.blocks(self.actor) if self.gradient_checkpointing else []):
             return self.actor(**inputs).logits[:, 0].float()
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rlhf
-from rlhf.supervised.length_bias import Labelled, balancing_weights
+from rlhf.supervised.length_bias import Labelled, balancing_weights, head_correction
 from tests import labelled, tiny
 from tests.supervised.test_train_reward import softplus, stock_scorer
 
@@ -70,6 +70,36 @@ def test_equal_lengths_change_no_weight_and_are_enough_to_learn_from():
     assert balancing_weights(rows, is_training=True) == pytest.approx([1] * 9)
     weights = balancing_weights([Labelled((7, 7), 1)] * 200 + [Labelled((9, 3), 1)] * 100, is_training=True)
     assert weights[-1] < 0.02 * weights[0]
+
+
+@pytest.mark.parametrize("answers", [2, 1], ids=["pairs", "thumbs"])
+@pytest.mark.parametrize("reads_length", [True, False])
+def test_the_heads_correction_takes_out_length_and_leaves_quality(answers, reads_length):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(10, 500, (3000, answers))
+    quality, noise = rng.normal(size=(2, 3000, answers))
+    inputs = np.stack([quality, np.log(lengths) if reads_length else noise], axis=-1) + 5
+    rows = [Labelled(tuple(row), 1) for row in lengths]
+    head = np.ones(2)
+    corrected = head + head_correction(head, rows, [1] * 3000, inputs)
+    assert corrected == pytest.approx([1, 0 if reads_length else 1], abs=0.05)
+    assert not head_correction(head, [Labelled((7,) * answers, 1)] * 3000, [1] * 3000, inputs).any()
+
+
+@pytest.mark.parametrize("base", ["encoder", "decoder"])
+def test_a_corrected_model_is_saved_centred_and_scores_as_in_its_last_evaluation(encoder, model_folder, base):
+    rows = as_thumbs(confounded(60, longer_wins=0.7))
+    data = {"preferences": rows, "eval_preferences": rows, "batch_size": 40, "length_bias": "remove"}
+    result = labelled.train("train-reward", encoder if base == "encoder" else model_folder, **data)
+    score = stock_scorer(result.output / "model")
+    scores = {text: score(*text) for text in {(row["prompt"], row["completion"]) for row in rows}}
+    assert fmean(scores.values()) == pytest.approx(0, abs=1e-5)
+    weights = balancing_weights([Labelled((len(row["completion"]),), row["label"]) for row in rows], True)
+    odds = [scores[row["prompt"], row["completion"]] + result.metrics[-1]["offset"] for row in rows]
+    losses = [softplus(-logit if row["label"] else logit) for logit, row in zip(odds, rows, strict=True)]
+    assert fmean(losses, weights) == pytest.approx(result.after["eval/loss"], abs=1e-5)
+    covariance = np.cov(odds, [math.log1p(len(row["completion"])) for row in rows], aweights=weights)
+    assert abs(covariance[0, 1]) < 0.05 * math.sqrt(covariance[0, 0] * covariance[1, 1])
 
 
 @pytest.mark.parametrize("kind", [list, tiny.wide(as_thumbs)], ids=["pairs", "thumbs"])
