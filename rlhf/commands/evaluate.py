@@ -15,7 +15,7 @@ from rlhf.evaluation import reward_hacking
 from rlhf.evaluation.pairing import Pairing, RowScores, row_scores
 from rlhf.evaluation.plan import Measurement
 from rlhf.metrics import console
-from rlhf.metrics.regressions import regressions, without_prefix
+from rlhf.metrics.findings import findings
 from rlhf.metrics.summary import Metrics, mean, strict_json
 from rlhf.session.health import HealthMonitor
 from rlhf.session.run_folder import fresh_output, json_lines
@@ -72,9 +72,9 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
         runtime = runner.spec.policy.runtime
         output = Path(options.output or runtime.on_main(lambda: fresh_output("evaluations"))).resolve()
         before, after = metrics.values()
-        regressed = [regression.text for regression in regressions(without_prefix(before), without_prefix(after))]
+        found = findings(before, after)
         rows = _result_rows(measurements, baseline_scores)
-        result = Evaluation(output, resolved.name, baseline_name, before, after, regressed + health.unwritten, rows)
+        result = Evaluation(output, resolved.name, baseline_name, before, after, found + health.unwritten, rows)
         runtime.on_main(lambda: _write(result))
     if setup.config.progress and runtime.is_main:
         paired = [row for row in rows if row.keys() >= sides.keys()]
@@ -82,7 +82,7 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
         closing = [f"Each prompt's result is in {output / 'results.jsonl'}"]
         console.print_result(before, after, samples, closing, ["baseline", "model"][-len(sides) :])
     else:
-        for text in regressed:
+        for text in found:
             log.warning(text)
     return result
 

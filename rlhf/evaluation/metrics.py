@@ -13,6 +13,7 @@ from rlhf.evaluation.equal_length import at_equal_length
 from rlhf.evaluation.pairing import Pairing, RowScores
 from rlhf.evaluation.statistics import estimate, interval, mean_estimate, pass_at, score_interval, share_interval
 from rlhf.evaluation.trials import MetricNames, Trial, grouped, valid_scores
+from rlhf.metrics.length_doubt import OVERLAP
 from rlhf.metrics.regressions import PART, WEIGHT
 from rlhf.metrics.summary import Metrics, averaged, prefixed, summarise
 
@@ -85,7 +86,7 @@ def _measure_metrics(trials: Sequence[Trial], pairings: Sequence[Pairing]) -> Me
             metrics |= win_rate.named(f"{measure}/win_rate")
             metrics |= adjusted.win_rate.named(f"{measure}/win_rate_at_equal_length")
         if measure == "reward":
-            metrics["reward/length_overlap"] = adjusted.overlap
+            metrics[OVERLAP] = adjusted.overlap
     return metrics
 
 

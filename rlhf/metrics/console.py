@@ -19,6 +19,7 @@ from rich.text import Text
 
 from rlhf.errors import counted
 from rlhf.metrics.changes import MARK
+from rlhf.metrics.length_doubt import length_doubt
 from rlhf.metrics.regressions import PART, regressions, weighted_name, weights_in, without_prefix
 
 Record = Mapping[str, Any]
@@ -214,6 +215,8 @@ def print_result(
             cells = (cell(transcript(sample), limit).append(_scores(sample), "bold") for sample in pair)
             samples.add_row(prompt_cell(pair[0]["prompt"]), *cells)
         console.print(samples)
+    if doubt := length_doubt(without_prefix(before), without_prefix(after)):
+        console.print(Text(f"warning: {doubt}", "yellow"), soft_wrap=True)
     for line in closing_lines:
         console.print(Text(printable(line)), soft_wrap=True)
 

@@ -24,6 +24,19 @@ def number(value: float, sign: str = "") -> str:
     return f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e9 else f"{value:{sign}.3g}"
 
 
+def formatted(value: float, form: str) -> str:
+    """`form` is '%' for a percentage, '+' for a signed number, or empty."""
+    return f"{value:.0%}" if form == "%" else number(value, form)
+
+
+def interval_text(line: Line, key: str, form: str = "") -> str:
+    low = line.get(f"{key}_low")
+    high = line.get(f"{key}_high")
+    if low is None or high is None:
+        return ""
+    return f"95% interval {formatted(low, form)} to {formatted(high, form)}"
+
+
 def weighted_name(name: str, weight: float) -> str:
     return name if weight == 1 else f"{name} (weight {weight:g})"
 
@@ -94,7 +107,7 @@ def _change(key: str, stem: str, before: Line, after: Line) -> _Change | None:
     if gain is None:
         return _unpaired_change(key, before, after)
     if low is not None and high is not None:
-        return _Change(gain, low, high, f"95% interval {number(low, '+')} to {number(high, '+')}")
+        return _Change(gain, low, high, interval_text(after, f"{stem}/gain", "+"))
     # Either one prompt was compared, or all have changed by exactly as much.
     prompts = after.get(f"{stem}/prompts", after.get(f"{stem.removesuffix('reward')}prompts")) or 0
     return _Change(gain, gain, gain, f"on each of {prompts:,.0f} prompts") if prompts > 1 else None

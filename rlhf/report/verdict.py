@@ -7,9 +7,12 @@ from statistics import fmean, median
 from typing import Literal, NamedTuple
 
 from rlhf.metrics.changes import changed_after, changes_in
+from rlhf.metrics.length_doubt import ADVICE, AT_EQUAL_LENGTH, NEGLIGIBLE, gain_at_equal_length, length_doubt
 from rlhf.metrics.regressions import (
     INVALID,
     PART,
+    formatted,
+    interval_text,
     is_mostly_invalid,
     number,
     regressions,
@@ -93,7 +96,16 @@ def verdict_of(run: StoredRun) -> Verdict:
     if last_evaluated < run.last:
         headline += f" That was at iteration {last_evaluated}."
     doubts = list(_doubts(run, after))
+    if on_length := length_doubt(before, after):
+        doubts.insert(0, on_length)
+        advice.insert(0, ADVICE)
+    elif tone == "good" and _length_has_a_share(after):
+        headline += f" At equal length the gain is {gain_at_equal_length(after)}."
     return Verdict("unclear" if doubts and tone == "good" else tone, " ".join([headline, *doubts]), facts, advice)
+
+
+def _length_has_a_share(after: Metrics) -> bool:
+    return AT_EQUAL_LENGTH in after and after[AT_EQUAL_LENGTH] < (1 - NEGLIGIBLE) * after["reward/gain"]
 
 
 def _why_not_evaluated(run: StoredRun) -> str:
@@ -138,22 +150,9 @@ def _doubts(run: StoredRun, after: Metrics) -> Iterator[str]:
             yield f"At iteration {last}, {invalid[last]:.0f} of {episodes:.0f} held-out episodes had no valid reward."
 
 
-def _format(value: float, form: str) -> str:
-    """`form` is '%' for a percentage, '+' for a signed number, or empty."""
-    return f"{value:.0%}" if form == "%" else number(value, form)
-
-
-def _interval(metrics: Metrics, key: str, form: str = "") -> str:
-    low = f"{key}_low"
-    high = f"{key}_high"
-    if low not in metrics or high not in metrics:
-        return ""
-    return f"95% interval {_format(metrics[low], form)} to {_format(metrics[high], form)}"
-
-
 def _fact(label: str, key: str, before: Metrics, after: Metrics, form: str = "") -> Fact:
-    values = (_format(side[key], form) for side in (before, after) if key in side)
-    bounds = _interval(after, key, form)
+    values = (formatted(side[key], form) for side in (before, after) if key in side)
+    bounds = interval_text(after, key, form)
     return Fact(label, " → ".join(values), f"{bounds} after training" if bounds and key in before else bounds)
 
 
@@ -180,22 +179,36 @@ def _fact_with_gain(label: str, key: str, before: Metrics, after: Metrics) -> Fa
     gain = f"{key.removesuffix('/mean')}/gain"
     if gain not in after:
         return fact
-    details = (f"gain {number(after[gain], '+')}", _interval(after, gain, "+"))
-    return fact._replace(detail=", ".join(filter(None, details)))
+    details = (f"gain {number(after[gain], '+')}", interval_text(after, gain, "+"))
+    return fact._replace(detail=", ".join(filter(None, details)) + _at_equal_length(gain, after))
+
+
+def _at_equal_length(gain: str, after: Metrics) -> str:
+    """The end of a fact's detail. It is empty where length makes no difference."""
+    key = f"{gain}_at_equal_length"
+    if key not in after or math.isclose(after[key], after[gain], rel_tol=0.01):
+        return ""
+    return ", ".join(filter(None, (f"; at equal length {number(after[key], '+')}", interval_text(after, key, "+"))))
 
 
 def _facts_of_rl(before: Metrics, after: Metrics) -> list[Fact]:
     facts = [_fact("Held-out reward", "reward/mean", before, after)]
+    if AT_EQUAL_LENGTH in after:
+        facts.append(_fact("Gain at equal length", AT_EQUAL_LENGTH, {}, after, "+"))
     facts += _reward_facts(before, after)
     if "reward/win_rate" in after:
         facts.append(_fact("Win rate against the start", "reward/win_rate", {}, after, "%"))
+    if "reward/win_rate_at_equal_length" in after:
+        facts.append(_fact("Win rate at equal length", "reward/win_rate_at_equal_length", {}, after, "%"))
     if "kl/mean" in after:
         facts.append(_fact("KL, nats a sequence", "kl/mean", {}, after))
     for key in after:
         if match := re.fullmatch("judge/(.*)/mean", key):
-            facts.append(_fact(f"Judge: {match[1]}", key, before, after))
+            facts.append(_fact_with_gain(f"Judge: {match[1]}", key, before, after))
     if "length/mean" in after:
         facts.append(_fact("Length, tokens", "length/mean", before, after))
+    if before.get("text/truncated") or after.get("text/truncated"):
+        facts.append(_fact("Cut off", "text/truncated", before, after, "%"))
     return facts
 
 
@@ -214,7 +227,7 @@ def _judge_reward(after: Metrics) -> tuple[Tone, str]:
             return "bad", f"The held-out reward fell by {number(-after['reward/gain'])}{scope}."
         return "unclear", f"{level} Its gain has no interval."
     gain = after["reward/gain"]
-    bounds = _interval(after, "reward/gain", "+")
+    bounds = interval_text(after, "reward/gain", "+")
     if after["reward/gain_low"] > 0:
         return "good", f"The held-out reward rose by {number(gain)} ({bounds}){scope}."
     if after["reward/gain_high"] < 0:

@@ -8,7 +8,7 @@ from typing import Any
 from rlhf.config.training import FolderSettings
 from rlhf.metrics import console
 from rlhf.metrics.changes import changed_after, changes_in
-from rlhf.metrics.regressions import regressions, without_prefix
+from rlhf.metrics.findings import findings
 from rlhf.metrics.summary import Metrics
 from rlhf.report import html
 from rlhf.session.run_logger import SHOWN, RunLogger
@@ -47,9 +47,9 @@ def build_result(config: FolderSettings, logger: RunLogger, model: Any, tokenize
     pairs = _before_and_after(samples, logger.last_written)
     if changed_after("reward/mean", changes) >= 0:
         pairs = [({key: value for key, value in old.items() if key != "reward"}, new) for old, new in pairs]
-    fallen = [fall.text for fall in regressions(without_prefix(before), without_prefix(after))]
+    found = findings(before, after)
     if not config.progress:
-        for text in fallen:
+        for text in found:
             log.warning(text)
     elif logger.runtime.is_main:
         notes = [f"warning: {text}" for text in warnings]
@@ -58,7 +58,7 @@ def build_result(config: FolderSettings, logger: RunLogger, model: Any, tokenize
         if (folder.path / html.NAME).exists():
             notes.append(f"The report is {folder.path / html.NAME}")
         console.print_result(before, after, pairs, [*notes, f"The trained model is in {folder.model}"])
-    return Result(folder.path, before, after, lines, model, tokenizer, stopped, fallen + warnings, config)
+    return Result(folder.path, before, after, lines, model, tokenizer, stopped, found + warnings, config)
 
 
 def _evaluation(lines: list[Metrics], iteration: int) -> Metrics:

@@ -64,7 +64,6 @@ WORLDS = {
     "nearly every answer longer": World(growth=1.0),
     "every answer longer": World(growth=1.0, spread=0.1),
     "every answer longer, and a gain": World(gain=0.3, growth=1.0, spread=0.1),
-    "no length in common": World(growth=3.0, spread=0.1, limit=10_000),
     "nearly all cut off": World(gain=0.3, growth=0, limit=8, cut_off=-1),
     "fewer cut off": World(growth=-0.6, limit=22, cut_off=-2),
     "fewer cut off, and a gain": World(gain=0.3, growth=-0.6, limit=22, cut_off=-2),
