@@ -3,7 +3,12 @@ from .algorithms.ppo_grpo_rloo import GRPO as GRPO
 from .algorithms.ppo_grpo_rloo import PPO as PPO
 from .algorithms.ppo_grpo_rloo import RLOO as RLOO
 from .cli import run_recipe as run_recipe
+from .cli.stages import Stage as Stage
+from .cli.stages import Stages as Stages
+from .cli.stages import run_stages as run_stages
 from .commands.evaluate import evaluate as evaluate
+from .commands.evaluate import generate as generate
+from .commands.stages import split_prompts as split_prompts
 from .config.tree import Config as Config
 from .env.connectors import ClipReward as ClipReward
 from .env.connectors import LengthPenalty as LengthPenalty

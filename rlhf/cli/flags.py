@@ -90,7 +90,7 @@ def read(
         text = _help(field, defaults.get(name, field.default))
         parser.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=text, **optional_value)  # type: ignore[arg-type]
 
-    parsed, unknown = parser.parse_known_args([_with_underscores(argument) for argument in arguments])
+    parsed, unknown = parser.parse_known_args([with_underscores(argument) for argument in arguments])
     if unknown:
         flag = next((argument for argument in unknown if argument.startswith("--")), None)
         if flag is None:
@@ -120,7 +120,7 @@ def _help(field: FieldInfo, default: Any) -> str:
     return text.replace("%", "%%")
 
 
-def _with_underscores(argument: str) -> str:
+def with_underscores(argument: str) -> str:
     """`--batch-size` is `--batch_size`."""
     name, equals, value = argument.partition("=")
     return f"--{name[2:].replace('-', '_')}{equals}{value}" if name.startswith("--") else argument

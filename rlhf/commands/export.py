@@ -40,6 +40,11 @@ CPU = torch.device("cpu")
 def export(path: Path, output: Path, which: str | None, merge: bool, overrides: dict[str, Any]) -> Path:
     """`path` is a run folder or one of its checkpoints. Returns the checkpoint that was exported."""
     refuse_to_overwrite(output)
+    return write_checkpoint_model(path, output, which, merge, overrides)
+
+
+def write_checkpoint_model(path: Path, output: Path, which: str | None, merge: bool, overrides: dict[str, Any]) -> Path:
+    """As `export`, but it replaces a model that is there."""
     folder, checkpoint = _find_checkpoint(path, which)
     state = checkpoint_format.load(checkpoint)
     if "model" in overrides and Path(overrides["model"]).is_dir():  # a folder has no revisions

@@ -6,14 +6,19 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
+import peft
 import pytest
+import torch
+import transformers as tf
 
-import rlhf
-from recipes import extraction, pipeline, shop
+from recipes import extraction, shop
+from rlhf.commands import stages
 from tests import labelled, tiny
 
 RECIPES = tiny.ROOT / "recipes"
-SMALL = [path for path in sorted(RECIPES.glob("*.py")) if path.stem not in ("gsm8k", "tldr", "pipeline")]
+SMALL = [
+    path for path in sorted(RECIPES.glob("*.py")) if path.stem not in ("gsm8k", "tldr", "pipeline", "instructions")
+]
 
 
 @pytest.mark.parametrize("recipe", SMALL, ids=lambda path: path.stem)
@@ -40,59 +45,52 @@ def test_each_small_recipe_trains_and_saves_a_model(recipe, tmp_path, monkeypatc
     assert Path("run/model").is_dir()
 
 
-def test_the_pipeline_resumes_at_the_stage_where_it_stopped(monkeypatch, capsys):
+def run_recipe(name, flags, monkeypatch):
+    monkeypatch.syspath_prepend(RECIPES)
+    monkeypatch.setattr(sys, "argv", [name, *flags.split()])
+    runpy.run_path(str(RECIPES / f"{name}.py"), run_name="__main__")
+
+
+def test_the_pipeline_resumes_at_the_stage_where_it_stopped_and_judges_against_the_stock_model(monkeypatch):
     for name, rows in {"train": labelled.pairs(), "eval": labelled.pairs(12, 1)}.items():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     model = tiny.save("model", tiny.model("llama"))
     encoder = labelled.encoder_folder(Path("encoder"))
-    flags = f"--sft.model {model} --reward.model {encoder} --judge.model={model} --all.batch_size 4 --all.cpu_threads 1"
+    flags = "--preferences train.jsonl --eval_preferences eval.jsonl --all.batch_size 4 --all.cpu_threads 1"
+    flags += f" --sft.model {model} --reward.model {encoder} --judge.model={model} --all.top_layers 1"
     flags += " --ppo.iterations 2 --ppo.max_new_tokens 4 --ppo.max_prompt_tokens 20 --ppo.kl.coef 0.1"
-    flags += " --all.top_layers 1 --ppo.warmup_iterations 0 --ppo.evaluation.duration 8 --ppo.group_size 4"
-    monkeypatch.setattr(sys, "argv", f"- --preferences train.jsonl --eval_preferences eval.jsonl {flags}".split())
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rlhf, "Trainer", Mock(side_effect=KeyboardInterrupt), raising=False)
-        pipeline.main()
+    flags += " --ppo.warmup_iterations 0 --ppo.evaluation.duration 8 --ppo.group_size 4"
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr("rlhf.commands.stages.train", Mock(side_effect=KeyboardInterrupt))
+        run_recipe("pipeline", flags, monkeypatch)
     weights = {path: path.stat().st_mtime_ns for path in Path("runs/pipeline").glob("*/model/*.safetensors")}
     for _ in range(2):
-        pipeline.main()
-        assert "at equal length (95% interval" in capsys.readouterr().out
+        run_recipe("pipeline", flags, monkeypatch)
     assert len(weights) == 3 and all(path.stat().st_mtime_ns == time for path, time in weights.items())
-    assert len(list(Path("runs/pipeline").glob("verdict-*"))) == 2  # a kept one could be of another policy or judge
+    summary = json.loads(Path("runs/pipeline/verdict-2/summary.json").read_text())
+    assert (
+        summary["baseline"] == str(Path(model).resolve()) and "eval/reward/win_rate_at_equal_length" in summary["after"]
+    )
     assert "judge" not in Path("runs/pipeline/ppo/config.yaml").read_text().replace("judges", "")
 
 
-@pytest.mark.parametrize("by_length, expected", [(True, 0.5), (False, 1)])
-def test_the_length_controlled_win_rate_gives_nothing_for_length_alone(by_length, expected):
-    """The policy is longer on three prompts of four, and wins those, or all."""
-    rows = [
-        {
-            "prompt": str(number),
-            "gain": more if by_length else 1,
-            "before": {"episodes": [{"tokens": 9}]},
-            "after": {"episodes": [{"tokens": 9 + more}]},
-        }
-        for number, more in enumerate([5, 5, 5, -5] * 20)
-    ]
-    assert pipeline.win_rate(rows, at_equal_length=True) == pytest.approx([expected] * 3)
-    assert pipeline.win_rate(rows, at_equal_length=False)[0] == pytest.approx(0.75 if by_length else 1)
-
-
-@pytest.mark.parametrize("at_equal_length", [False, True])
-def test_copies_of_a_prompt_do_not_move_the_win_rate_or_narrow_its_interval(at_equal_length):
-    side = {"episodes": [{"tokens": 9}]}
-    rows = [{"prompt": str(number), "gain": (-1) ** number, "before": side, "after": side} for number in range(100)]
-    margin = 1.96 * (0.5 * 0.5 / 100) ** 0.5
-    estimate = pipeline.win_rate(rows + rows[::2] * 4, at_equal_length)
-    assert estimate == pytest.approx([0.5, 0.5 - margin, 0.5 + margin], abs=0.015)
-
-
-def test_the_pipeline_reads_flags_as_the_commands_do_and_refuses_a_misspelt_one_at_once(monkeypatch):
-    flags = "- --preferences a --eval_preferences b --all.load_in_4bit --ppo.batch-size=8 --ppo.kl.cof 1"
-    monkeypatch.setattr(sys, "argv", flags.split())
-    settings = pipeline.read_flags()[1]
-    assert (settings["sft"]["load_in_4bit"], settings["ppo"]["batch_size"]) == ("true", "8")
-    with pytest.raises(rlhf.UsageError, match=r"kl\.coef"):
-        pipeline.main()
+def test_the_instructions_recipe_ends_with_a_whole_model_and_a_figure_for_each_kind(monkeypatch):
+    """A random model writes no sentences, so its drafts are replaced."""
+    tiny.write_prompts("tasks.jsonl", [f"Describe thing {number}." for number in range(30)])
+    model = tiny.save("model", tiny.model("llama", max_position_embeddings=2048), tiny.tokenizer(tiny.TEMPLATE))
+    encoder = tiny.save("encoder", tf.AutoModel.from_config(tiny.config("bert", max_position_embeddings=256)))
+    tiny.tokenizer(pad_token="<pad>").save_pretrained(encoder)
+    draft = "It is large, green and heavy. People everywhere admire it. Nobody knows exactly where it came from."
+    monkeypatch.setattr(stages, "generate", lambda prompts, **_: [row | {"after": draft} for row in prompts])
+    flags = f"--model {model} --encoder {encoder} --prompts tasks.jsonl --examples 8 --held_out_per_kind 1"
+    flags += " --all.max_new_tokens 4 --all.cpu_threads 1 --grpo.iterations 1 --grpo.batch_size 8"
+    run_recipe("instructions", f"{flags} --verdict.evaluation.judges null --output run", monkeypatch)
+    merged = tf.AutoModelForCausalLM.from_pretrained("run/model")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("run/grpo/model")
+    assert not Path("run/model/adapter_config.json").exists()
+    torch.testing.assert_close(tiny.logits(merged), tiny.logits(adapted), atol=1e-4, rtol=0)
+    after = json.loads(Path("run/verdict-1/summary.json").read_text())["after"]
+    assert sum(key.startswith("eval/by/kind/") and key.endswith("/reward/gain") for key in after) == 28
 
 
 def test_the_example_of_a_custom_algorithm_has_under_40_lines():
