@@ -5,7 +5,7 @@ B is episodes, T tokens and A actions.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rlhf.episode import Episode
 
 
-def padded(rows: Iterable[Sequence[float]], dtype: torch.dtype = torch.float32) -> Tensor:
+def padded(rows: Iterable[Sequence[Any]], dtype: torch.dtype = torch.float32) -> Tensor:
     """[B, longest row], with zeros on the right."""
     return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
 
@@ -97,11 +97,30 @@ class Batch:
         token_width = int(selected["lengths"].max())
         action_width = int(selected["mask"].sum(1).max())
         for name, tensor in selected.items():
-            if tensor.ndim == 2:
+            if tensor.ndim > 1:
                 tensor = tensor[:, : token_width if name == "tokens" else action_width]
             selected[name] = tensor.to(device)
         return type(self)(**selected)
 
     def scatter(self, flat: Tensor) -> Tensor:
-        """[N], one number for each action in reading order → [B, A], zero at padding."""
-        return flat.new_zeros(self.mask.shape).masked_scatter(self.mask, flat)
+        """[N, ...] for the actions in reading order → [B, A, ...], zero at padding."""
+        inner = flat.shape[1:]
+        return flat.new_zeros(self.mask.shape + inner).masked_scatter(self.mask[(..., *[None] * len(inner))], flat)
+
+
+@dataclass(frozen=True)
+class TaughtBatch(Batch):
+    """With a teacher, which is then the reference. K is the number of its likeliest tokens at each action."""
+
+    top_tokens: Tensor  # [B, A, K] long
+    top_log_probs: Tensor  # [B, A, K] the teacher's
+
+
+def training_batch(episodes: Sequence[Episode], rewards: Sequence[list[float]] = ()) -> Batch:
+    """A `TaughtBatch` if a teacher has scored the episodes."""
+    batch = Batch.of(episodes, rewards)
+    if not episodes[0].stats.top_tokens:
+        return batch
+    top_tokens = padded((episode.stats.top_tokens for episode in episodes), torch.long)
+    top_log_probs = padded(episode.stats.top_log_probs for episode in episodes)
+    return TaughtBatch(**vars(batch), top_tokens=top_tokens, top_log_probs=top_log_probs)

@@ -90,6 +90,8 @@ class TokenStats(NamedTuple):
     entropies: Sequence[float] = ()  # of π_old
     reference_log_probs: Sequence[float] = ()  # log π_ref. Without a reference, this and `kls` are empty
     kls: Sequence[float] = ()  # KL(π_old ‖ π_ref)
+    top_tokens: Sequence[Sequence[int]] = ()  # a teacher's likeliest tokens. Without one, the last two are empty
+    top_log_probs: Sequence[Sequence[float]] = ()
 
 
 @dataclass

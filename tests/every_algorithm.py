@@ -18,6 +18,7 @@ ALGORITHMS = {
     "rloo": {"algorithm": "rloo"},
     "own": {"algorithm": Reinforce},
 }
+NAMES = [*ALGORITHMS, "distill"]
 TURNS = {"environment": dialogues.Chatter, "lockstep_turns": True, "max_new_tokens": 4}
 # Options beyond each algorithm's defaults, so that the tests split and kill runs that use them too.
 VARIANTS = {
@@ -41,11 +42,14 @@ def patchy(completions, completion_ids):
 def settings(name):
     """Three groups of three, which two processes cannot share without splitting one."""
     common = {"reward": patchy, "batch_size": 9, "group_size": 3, "minibatches": 2, "learning_rate": 1e-3}
-    return common | {"invalid_reward_patience": None} | ALGORITHMS[name] | VARIANTS[name]
+    common["invalid_reward_patience"] = None
+    if name == "distill":
+        return common | TURNS | {"algorithm": "distill", "teacher": tiny.model("llama", seed=3), "kl": {"coef": 1}}
+    return common | ALGORITHMS[name] | VARIANTS[name]
 
 
 def train_each(folder):
-    for name in ALGORITHMS:
+    for name in NAMES:
         run = tiny.trainer(**settings(name), iterations=3, micro_batch_tokens=40, output=folder / name)
         next(iter(run))  # until the policy has moved, there is no KL penalty
         gradients = tiny.gradients(run)
@@ -57,7 +61,7 @@ def train_each(folder):
 def kill_each(folder, model):
     from tests import killing
 
-    for name in ALGORITHMS:
+    for name in NAMES:
         (folder / name).mkdir()
         with contextlib.chdir(folder / name):
             Path("kills.json").write_text(json.dumps(killing.kill_and_finish(4, model=model, **settings(name))))

@@ -39,3 +39,9 @@ def mean_of_the_others(values: Tensor, groups: Tensor) -> Tensor:
 def on_last_action(amounts: Tensor, mask: Tensor) -> Tensor:
     """[B] → [B, A]: each row's amount at its last action, and 0 elsewhere."""
     return torch.where(torch.arange(mask.shape[1]) == mask.sum(1, keepdim=True) - 1, amounts[:, None], 0)
+
+
+def leave_one_out(rewards: Tensor, groups: Tensor) -> Tensor:
+    """[B], [B] → [B]: each reward less the mean of its group's others, or 0 if invalid episodes have left it alone."""
+    has_others = group_sums(rewards, groups)[1] > 1
+    return torch.where(has_others, rewards - mean_of_the_others(rewards, groups), 0)

@@ -31,6 +31,12 @@ def estimated_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return difference.expm1() - difference
 
 
+def partly_estimated_kl(log_p: Tensor, log_q: Tensor, top_log_p: Tensor, top_log_q: Tensor, is_top: Tensor) -> Tensor:
+    """[N]: KL(p ‖ q), exact on K tokens [N, K], and on the rest estimated from a token [N] that is drawn from p."""
+    on_top = top_log_p.exp() * (top_log_p.clamp(min=LOWEST_LOG_PROB) - top_log_q - 1) + top_log_q.exp()
+    return on_top.sum(-1).clamp(min=0) + estimated_kl(log_p, log_q).masked_fill(is_top, 0)
+
+
 class KLController:
     """A fixed coefficient, or with a target the proportional controller of Ziegler et al. 2019, section 2.2."""
 

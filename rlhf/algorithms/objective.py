@@ -8,10 +8,11 @@ from torch import Tensor
 
 from rlhf.algorithms.advantages import gae
 from rlhf.algorithms.algorithm import Algorithm
+from rlhf.algorithms.distillation import teacher_loss
 from rlhf.algorithms.kl import estimated_kl
 from rlhf.algorithms.losses import log_ratio
 from rlhf.algorithms.statistics import divided_by_spread, whiten
-from rlhf.batch import Batch
+from rlhf.batch import Batch, TaughtBatch
 from rlhf.errors import UsageError
 from rlhf.utils.isolation import isolated
 
@@ -53,8 +54,11 @@ class Objective:
             return batch
         return replace(batch, returns=batch.values + gae(batch.rewards, batch.values, mask, config.gamma, config.lam))
 
-    def loss(self, log_probs: Tensor, batch: Batch, kl_coef: float) -> Tensor:
-        """Log-probs [B, A] → the per-token loss [B, A], with the KL penalty if that is placed in the loss."""
+    def loss(self, log_probs: Tensor, batch: Batch, kl_coef: float, top_log_probs: Tensor | None = None) -> Tensor:
+        """Log-probs [B, A] → the per-token loss [B, A], with the KL penalty if that is placed in the loss.
+
+        `top_log_probs` [B, A, K] are the policy's for a teacher's likeliest tokens.
+        """
         loss = self._checked(self.algorithm.loss(log_probs, batch), "loss", batch.mask.shape)
         if log_probs.requires_grad and not loss.requires_grad:
             raise UsageError(
@@ -63,6 +67,8 @@ class Objective:
             )
         if self._reads_unfilled_field(loss, log_probs, batch):
             raise UsageError(f"{type(self.algorithm).__name__}.loss is not finite. {UNFILLED_HINT}")
+        if isinstance(batch, TaughtBatch) and top_log_probs is not None:
+            return loss + (kl_coef if self.config.has_reward else 1) * teacher_loss(log_probs, top_log_probs, batch)
         if self.config.kl.placement != "loss" or not kl_coef:
             return loss
         # Without the ratio, the estimate's gradient would be that of KL(π_ref ‖ π), the other way round.

@@ -1,9 +1,8 @@
 """PPO, GRPO and RLOO are the algorithms that come with the library."""
 
-import torch
 from torch import Tensor
 
-from rlhf.algorithms.advantages import gae, group_sums, mean_of_the_others, on_last_action, rewards_to_go
+from rlhf.algorithms.advantages import gae, group_sums, leave_one_out, mean_of_the_others, on_last_action, rewards_to_go
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.algorithms.statistics import divided_by_spread
 from rlhf.batch import Batch
@@ -47,9 +46,4 @@ class RLOO(Algorithm):
     importance_sampling_level = "product"
 
     def advantages(self, batch: Batch) -> Tensor:
-        rewards = batch.episode_rewards.double()
-        has_others = group_sums(rewards, batch.groups)[1] > 1  # invalid episodes may have left it alone
-        return torch.where(has_others, rewards - mean_of_the_others(rewards, batch.groups), 0)
-
-
-BY_NAME: dict[str, type[Algorithm]] = {"ppo": PPO, "grpo": GRPO, "rloo": RLOO}
+        return leave_one_out(batch.episode_rewards.double(), batch.groups)

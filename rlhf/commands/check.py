@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
 import torch
 
 from rlhf.algorithms.objective import Objective
-from rlhf.batch import Batch
+from rlhf.batch import training_batch
 from rlhf.commands.memory_estimate import Layout, estimate
 from rlhf.config.training import CheckSettings
 from rlhf.config.tree import Config
@@ -178,7 +179,8 @@ def _estimate_seconds(
     runner.add_token_stats(local_episodes, placeholders)
 
     learner = Learner(policy, Objective(inputs.algorithm), config)
-    batch = Batch.of(episodes)
+    # Each process has scored only its own episodes, and the update needs all of them.
+    batch = training_batch(list(chain(*runtime.gather(lambda: local_episodes))))
     batch = replace(batch, truncated=torch.zeros_like(batch.truncated), values=torch.zeros_like(batch.values))
     batch = learner.objective.with_advantages(batch)
     with learner.optimizer.fresh_gradients():

@@ -20,6 +20,7 @@ from rlhf.config.tree import Config, dotted, explain, unknown_setting
 from rlhf.data.held_out import HeldOut
 from rlhf.data.prompts import ReadOptions
 from rlhf.env.encoding import PromptEncoder
+from rlhf.env.text import UNLIMITED
 from rlhf.errors import UsageError
 from rlhf.evaluation.held_out import read_held_out, warn_of_overlap
 from rlhf.evaluation.runner import EvaluationRunner
@@ -29,7 +30,7 @@ from rlhf.inference.local_engine import LocalEngine
 from rlhf.metrics.console import show_notices
 from rlhf.models.loading import ModelSource
 from rlhf.models.policy import Policy
-from rlhf.models.reference import ModelReference
+from rlhf.models.reference import ModelReference, Reference
 from rlhf.runtime.processes import Runtime
 
 log = logging.getLogger(__name__)
@@ -85,9 +86,10 @@ def load_comparison(
             if baseline:
                 baseline_policy = _load_policy(baseline_setup, runtime, stack)
             policy = _load_policy(setup, runtime, stack)
+            teacher = setup.teacher.load(runtime) if setup.teacher else None
 
         sides = {}
-        reference = None
+        reference: Reference | None = teacher  # with one, both sides' KL is measured from it
         if baseline:
             has_changed = model.start_fingerprint not in (None, baseline_policy.fingerprint)
             if has_changed and is_auto and "load_in_4bit" not in settings:
@@ -95,12 +97,10 @@ def load_comparison(
                     f"'{baseline_name}' is no longer the model that '{model.name}' started from, so a gain over it "
                     "is not the run's. Give as baseline the model to compare with, or null for none."
                 )
-            if is_evaluation and _can_be_reference(baseline_setup.source, setup):
-                reference = ModelReference(baseline_policy.network)
-            elif is_evaluation:
-                log.warning("The baseline has other tokens or a shorter context, so there is no KL between the two.")
+            if is_evaluation and not teacher:
+                reference = _as_reference(baseline_policy, baseline_setup.source, setup)
             engine = LocalEngine(baseline_policy, baseline_setup.config)
-            runner = baseline_setup.runner(baseline_policy, engine, None, *scorers)
+            runner = baseline_setup.runner(baseline_policy, engine, teacher, *scorers)
             sides["before"] = ComparedModel(baseline, baseline_setup, runner)
         runner = setup.runner(policy, LocalEngine(policy, config), reference, *scorers)
         sides["after"] = ComparedModel(model, setup, runner)
@@ -161,6 +161,8 @@ def _config(is_evaluation: bool, model: ResolvedModel, overrides: dict[str, Any]
     settings = inherited | overrides
     if not is_evaluation:
         settings["reward"] = len  # a Config must have a reward, and `generate` never calls it
+    elif settings.get("teacher") is not None:
+        settings["algorithm"] = "distill"  # a Config takes a teacher only with that
     elif not (settings.get("reward") or settings.get("environment")):
         raise UsageError(f"{_why_not_a_run(model)}, so nothing says how to score it. Check the path, or give reward.")
     if settings.get("evaluation.duration") == "auto":
@@ -209,15 +211,12 @@ def _convert(weight: nn.Parameter, dtype: torch.dtype) -> None:
     weight.data = weight.data.to(dtype)
 
 
-def _can_be_reference(baseline: ModelSource, setup: EvaluationSetup) -> bool:
-    """Whether the baseline can score every episode of the model: it needs the same tokens, and enough context."""
+def _as_reference(baseline: Policy, source: ModelSource, setup: EvaluationSetup) -> Reference | None:
+    """The baseline must be able to score every episode of the model: it needs the same tokens, and enough context."""
     model = setup.source
-    if setup.config.has_turns:
-        longest = setup.config.max_episode_tokens or 2**62
-    else:
-        longest = max(max(env.prompt_lengths()) + env.max_new_tokens for env in setup.plan.envs.values())
-    return (
-        (baseline.context_length or 2**62) >= min(model.context_length or 2**62, longest)
-        and baseline.vocabulary_size == model.vocabulary_size
-        and baseline.tokenizer.get_vocab() == model.tokenizer.get_vocab()
-    )
+    has_room = (source.context_length or UNLIMITED) >= setup.longest_episode(setup.plan.envs.values())
+    has_same_size = source.vocabulary_size == model.vocabulary_size
+    if has_room and has_same_size and source.tokenizer.get_vocab() == model.tokenizer.get_vocab():
+        return ModelReference(baseline.network)
+    log.warning("The baseline has other tokens or a shorter context, so there is no KL between the two.")
+    return None

@@ -15,6 +15,7 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.engine import LOCAL
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config
+from rlhf.evaluation.teacher_source import LocalSource
 from rlhf.inference.device_profile import MAX_ROWS
 from rlhf.inference.inference_model import inference_weights
 from rlhf.models import model_utils, pretrained
@@ -237,6 +238,8 @@ def _one_process(
     }
     if config.samples_with_replica:
         held[ENGINE] = policy.replica
+    if config.teacher is not None:
+        held["reference"] = _teacher_bytes(config, source, layout)
     for critic in models[1:]:
         # A copy of the policy shares its quantised weights, and its other frozen ones unless they are sharded.
         is_copy = config.critic.model == "separate"
@@ -280,7 +283,7 @@ def _one_process(
     if policy.head_is_trained:
         stages["reference"] += centred_head  # the reference has a head of its own
         one_pass += 4 * head_elements
-    keeps_logits = policy.head_is_trained or config.entropy_coef > 0
+    keeps_logits = policy.head_is_trained or config.entropy_coef > 0 or config.teacher is not None
     one_pass += 3 * (logit_chunk if keeps_logits or layout.device != "cpu" else min(logit_chunk, CHUNK_ELEMENTS))
     # The first pass frees its activations as it makes the gradient. A later pass needs both at once.
     in_update = one_pass + gradient if work.accumulates_gradients else max(one_pass, gradient)
@@ -328,6 +331,14 @@ def _trained_models(config: Config, source: ModelSource, layout: Layout) -> list
     head = model.get_output_embeddings().weight
     is_tied = head is model.get_input_embeddings().weight
     return [policy, ModelBytes(model, config, source.quantised, layout, unused=None if is_tied else head)]
+
+
+def _teacher_bytes(config: Config, student: ModelSource, layout: Layout) -> int:
+    """Each process holds the whole of a local teacher."""
+    if config.teacher_is_served:
+        return 0
+    source = LocalSource(config, student).source
+    return sum(weight.nbytes for weight in source.skeleton(loaded_dtype(source.config, layout.dtype)).parameters())
 
 
 def _reward_models(config: Config, layout: Layout) -> tuple[float, float, int]:

@@ -171,6 +171,8 @@ def _with_objects(run: dict[str, Any], in_memory: Mapping[str, Any]) -> dict[str
 
     for name in ENTRIES.keys() & in_memory.keys():
         run[name] = [restored(*pair) for pair in zip(run.get(name, []), in_memory[name], strict=True)]
+    if is_description(run.get("teacher")) or is_masked(run.get("teacher")):
+        run["teacher"] = in_memory.get("teacher", run["teacher"])
     if environment := in_memory.get("environment"):
         run["environment"] = restored(run["environment"], environment)
     return run

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlhf.config.base import as_list
+from rlhf.config.engine import ADDRESS
 from rlhf.errors import UsageError
 from rlhf.rewards.specs import is_url
 from rlhf.utils.specs import is_description, is_spec
@@ -20,6 +21,8 @@ HARMLESS = re.compile(
 
 def requests_in(settings: Mapping[str, Any]) -> Iterator[str]:
     """Describes each thing that a run's settings would do and that needs consent. Loading safetensors does not."""
+    if ADDRESS.fullmatch(str(teacher := settings.get("teacher"))):
+        yield f"send prompts and completions to {teacher!r:.200}, with any key in VLLM_API_KEY (teacher)"
     for name in SETTINGS_WITH_CODE:
         for entry in as_list(settings.get(name)):
             fields = entry if isinstance(entry, Mapping) else {"spec": entry}

@@ -2,14 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
-from rlhf.config.base import Settings, as_entry
+from rlhf.config.base import Settings, Source, as_entry
+from rlhf.config.engine import ADDRESS, server_url
 from rlhf.config.hooks import HookEntry
 from rlhf.errors import suggestion
 from rlhf.utils.specs import is_spec
 
-BUILT_IN = ("ppo", "grpo", "rloo")
+BUILT_IN = ("ppo", "grpo", "rloo", "distill")
 
 
 class KLSettings(Settings):
@@ -36,9 +45,17 @@ def _name_or_entry(value: Any) -> Any:
     return value.lower()
 
 
+def _model_or_url(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict):
+        raise ValueError("teacher is one model or one URL. For several servers, give that of a load balancer")
+    return server_url(value, "teacher") if isinstance(value, str) and ADDRESS.fullmatch(value.strip()) else value
+
+
 class AlgorithmSettings(Settings):
     algorithm: Annotated[Any, BeforeValidator(_name_or_entry)] = "ppo"
-    """`ppo`, `grpo`, `rloo`, or your own `rlhf.Algorithm`: an object, a class, a spec, or `{spec, kwargs}`."""
+    """`ppo`, `grpo`, `rloo`, `distill`, or your own `rlhf.Algorithm`: an object, class, spec or `{spec, kwargs}`."""
+    teacher: Annotated[Source, AfterValidator(_model_or_url)] = None
+    """The model that `distill` learns from, in any form that `model` takes, or the URL of a vLLM server."""
     cliprange: PositiveFloat = 0.2
     """The clip range ε: the objective gains nothing from a probability ratio outside 1 ± ε."""
     cliprange_high: PositiveFloat | None = None
@@ -62,6 +79,10 @@ class AlgorithmSettings(Settings):
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus in the loss."""
     kl: KLSettings = KLSettings()
+
+    @property
+    def teacher_is_served(self) -> bool:
+        return isinstance(self.teacher, str) and bool(ADDRESS.fullmatch(self.teacher))
 
     @property
     def clip_ranges(self) -> tuple[float, float]:

@@ -47,6 +47,7 @@ SAMPLING = (
 # These say how its completions are scored.
 MEASURING = (
     "reward",
+    "teacher",
     "on_invalid_reward",
     "evaluation.judges",
     "evaluation.evaluators",

@@ -26,13 +26,13 @@ def _engine(value: Any) -> Any:
         return HookEntry.model_validate(as_entry(value))
     if not value:
         raise ValueError("engine is an empty list. Give the URL of each vLLM server")
-    return list(dict.fromkeys(map(_server_url, value)))
+    return list(dict.fromkeys(server_url(url, "engine") for url in value))
 
 
-def _server_url(value: Any) -> str:
+def server_url(value: Any, setting: str) -> str:
     parts = urlsplit(str(value).strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.port == 0:
-        raise ValueError(f"engine has {value!r:.80}, which is no server's URL. Write it as http://HOST:PORT")
+        raise ValueError(f"{setting} has {value!r:.80}, which is no server's URL. Write it as http://HOST:PORT")
     # OpenAI's clients are given the address with /v1, so that is how people have it at hand.
     return parts.geturl().rstrip("/").removesuffix("/v1")
 

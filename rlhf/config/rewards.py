@@ -39,7 +39,7 @@ RewardEntries = Annotated[list[RewardEntry], BeforeValidator(as_entries)]
 
 class RewardSettings(Settings):
     reward: RewardEntries = Field(default_factory=list)
-    """A callable, a spec of one, a reward model, a URL, or a list of those. It is required without `environment`."""
+    """A callable, a spec of one, a reward model, a URL, or a list. Needed without `environment` or `teacher`."""
     reward_device: MayChange[Annotated[str, AfterValidator(_valid_device)]] = "auto"
     """Where reward models run: `auto` (the policy's device), `offload` (there, a block at a time), `cpu`, `cuda:1`."""
     on_invalid_reward: Annotated[Literal["auto", "floor", "exclude", "raise"], FINGERPRINTED] = "auto"

@@ -38,7 +38,7 @@ class Tree(Settings):
         """Refuses the placeholders that a stored config.yaml has for in-memory objects and for secrets."""
         flat = dotted(dict(self))
         specs = [(name, entry.spec) for name in ENTRIES for entry in flat.get(name, ())]
-        specs += [(name, flat[name]) for name in ("model", "tokenizer")]
+        specs += [(name, flat[name]) for name in ("model", "tokenizer", "teacher") if name in flat]
         specs += [(name, flat[name].spec) for name in SINGLE_ENTRIES if isinstance(flat.get(name), HookEntry)]
         specs += [("reducers", spec) for spec in flat.get("reducers", {}).values()]
         if lost := [f"{name} {spec}" for name, spec in specs if is_description(spec)]:
@@ -68,7 +68,7 @@ class Config(
     PolicySettings,
     Tree,
 ):
-    """Every setting of a run. It needs `model`, and either `prompts` and `reward` or an `environment`.
+    """Every setting of a run. It needs `model`, and an `environment` or `prompts` with a `reward` or `teacher`.
 
     Give a group as a dict, `kl={"coef": 0.1}`, or by dotted names, `**{"kl.coef": 0.1}`.
     """
@@ -84,7 +84,9 @@ class Config(
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if not self.reward and self.environment is None:
+        if self.algorithm == "distill" or self.teacher is not None:
+            self._check_distillation()
+        elif not self.has_reward:
             raise ValueError("The setting 'reward' is required, unless an environment gives the rewards")
         if self.max_episode_tokens is not None and self.max_episode_tokens <= self.max_new_tokens:
             raise ValueError(f"max_episode_tokens must be above max_new_tokens ({self.max_new_tokens})")
@@ -97,6 +99,24 @@ class Config(
         if not self.evaluation.every and (self.stop_when.reward is not None or self.stop_when.no_gain):
             raise ValueError("stop_when.reward and stop_when.no_gain need evaluations. Set evaluation.every above 0")
         return self
+
+    def _check_distillation(self) -> None:
+        if self.teacher is None:
+            raise ValueError("The algorithm 'distill' needs a teacher. Give a model, or a vLLM server's URL")
+        if self.algorithm != "distill":
+            raise ValueError("Only the algorithm 'distill' learns from a teacher. Set algorithm to that")
+        if self.kl.placement == "reward":
+            raise ValueError("The KL from a teacher is always a term of the loss. Unset kl.placement")
+        if self.has_reward and not self.kl.coef:
+            raise ValueError("Beside a reward, kl.coef is the teacher's weight, and it is 0. Raise it")
+        if self.teacher_is_served and {self.temperature, self.evaluation.temperature or 1} != {1}:
+            raise ValueError("A vLLM server scores tokens only at a temperature of 1. Use that, or a local teacher")
+        if self.teacher_is_served and self.teacher in as_list(self.engine):
+            raise ValueError("The teacher's server is also the engine, and would get the student's weights. Use two")
+
+    @property
+    def has_reward(self) -> bool:
+        return bool(self.reward) or self.environment is not None
 
 
 # The settings that take a list of entries, and those that take a single one.
@@ -117,7 +137,9 @@ def settings_with_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
         for name in (*ENTRIES, *SINGLE_ENTRIES)
         if name in flat
     }
-    return entries | {"chat_template_kwargs": flat.get("chat_template_kwargs")}
+    teacher = flat.get("teacher")  # its URL may hold a password
+    others = {"teacher": teacher if isinstance(teacher, str) else None}
+    return entries | others | {"chat_template_kwargs": flat.get("chat_template_kwargs")}
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:

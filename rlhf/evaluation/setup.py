@@ -1,6 +1,6 @@
 """This builds what an evaluation runs on from the settings, for training, its workers and `rlhf evaluate` alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,12 +13,14 @@ from rlhf.data.shapes import fields_of
 from rlhf.env.connected import ConnectedEnv
 from rlhf.env.connectors import PromptTemplate
 from rlhf.env.dialogue import DialogueEnv
+from rlhf.env.text import UNLIMITED
 from rlhf.episode import Prompt
 from rlhf.errors import UsageError
 from rlhf.evaluation.evaluators import Evaluator, load_evaluators
 from rlhf.evaluation.metrics import check_columns
 from rlhf.evaluation.plan import EvaluationPlan
 from rlhf.evaluation.runner import EvaluationRunner
+from rlhf.evaluation.teacher_source import teacher_source
 from rlhf.hooks import reducers
 from rlhf.hooks.events import CallbackSetup
 from rlhf.hooks.interfaces import Callback, Connector
@@ -67,13 +69,17 @@ class EvaluationSetup:
 
     def __init__(self, config: Config, hooks: Hooks, held_out: HeldOut, trains: bool = True) -> None:
         masked(settings_with_keywords(dict(config)))  # registers the secrets, which a worker does not know yet
-        self.config = config
         self.hooks = hooks
         self.source = ModelSource(config, trains)
+        self.teacher = teacher_source(config, self.source)
+        if template := self.teacher and self.teacher.template_for_student():
+            config = config.model_copy(update={"chat_template": template})
+            self.source = ModelSource(config, trains)
+        self.config = config
         evaluation = config.evaluation
         if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < self.source.vocabulary_size]:
             raise UsageError(f"stop has the token id {outside[0]}, which the model does not have. Remove it.")
-        self._stops = [*config.stop, *self.source.stop_ids()]
+        self._stops = [*config.stop, *self.source.stop_ids(), *(self.teacher.stop_ids() if self.teacher else ())]
         self._max_new_tokens = evaluation.max_new_tokens or config.max_new_tokens
         count = evaluation.duration
         if evaluation.unit == "tokens" and isinstance(count, int) and count < self._max_new_tokens:
@@ -84,6 +90,16 @@ class EvaluationSetup:
         check_columns(held_out, evaluation)
         envs = {name: self.env(prompts) for name, prompts in held_out.items()}
         self.plan = EvaluationPlan(envs, evaluation, config.seed, config.batch_size)
+        if self.teacher:
+            self.teacher.refuse_longer_episodes(self.longest_episode(envs.values()))
+
+    def longest_episode(self, envs: Iterable[ConnectedEnv]) -> int:
+        """The most tokens that an episode of these environments can have."""
+        if self.config.has_turns:
+            longest = self.config.max_episode_tokens or UNLIMITED
+        else:
+            longest = max(max(env.prompt_lengths()) + env.max_new_tokens for env in envs)
+        return min(longest, self.source.context_length or UNLIMITED)
 
     def env(
         self, prompts: Sequence[Prompt], max_new_tokens: int | None = None, with_environment: bool = True

@@ -122,7 +122,7 @@ def _pickle(value: Any, name: str) -> bytes:
 
 
 class _WorkerHandler:
-    """Lives in a worker, and answers the pool's requests. Its reference is the starting model, as the trainer's is."""
+    """Lives in a worker, and answers the pool's requests. It loads the same reference as the trainer does."""
 
     def __init__(self, pickled_inputs: bytes, threads: int, is_launched: bool, device: torch.device) -> None:
         config, held_out, conversation = cloudpickle.loads(pickled_inputs)
@@ -139,7 +139,8 @@ class _WorkerHandler:
             setup = EvaluationSetup(config, Hooks.of(config), held_out)
             scorers = setup.scorers(conversation, runtime, with_judges=True)
             self.policy = TrainablePolicy(setup.source, config, runtime, has_critic=False)
-            reference = InitialPolicy(self.policy.network, runtime.dtype, "memory")
+            teacher = setup.teacher and setup.teacher.load(runtime)
+            reference = teacher or InitialPolicy(self.policy.network, runtime.dtype, "memory")
             engine = LocalEngine(self.policy, config)
         runner = setup.runner(self.policy, engine, reference, *scorers)
         self.hooks = setup.hooks

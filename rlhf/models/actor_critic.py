@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlhf.batch import Batch
+from rlhf.batch import Batch, TaughtBatch
 from rlhf.config.model import PolicySettings
 from rlhf.models.critic import ValueHead
 from rlhf.models.log_probs import action_log_probs
@@ -14,12 +14,13 @@ from rlhf.utils.row_splitting import MicroBatches, split_at_length
 
 
 class Predictions(NamedTuple):
-    """Each field is [B, A], and zero at padding."""
+    """Each field but the last is [B, A]. All are zero at padding."""
 
     log_probs: Tensor
     entropies: Tensor
     values: Tensor
     router_losses: Tensor
+    top_log_probs: Tensor | None = None  # [B, A, K], of a teacher's likeliest tokens
 
 
 class ActorCritic(nn.Module):
@@ -39,9 +40,13 @@ class ActorCritic(nn.Module):
         settings = self.settings
         with torch.set_grad_enabled(train_actor and torch.is_grad_enabled()):
             states, router_losses = self.actor.hidden_states_and_router_losses(batch, settings.gradient_checkpointing)
-            log_probs, entropies = action_log_probs(
-                self.actor, states, batch.actions, settings.temperature, with_entropy
-            )
+            tokens = batch.actions
+            if isinstance(batch, TaughtBatch):
+                tokens = torch.cat([tokens[:, None], batch.top_tokens[batch.mask]], dim=1)
+            log_probs, entropies = action_log_probs(self.actor, states, tokens, settings.temperature, with_entropy)
+            top_log_probs = None
+            if isinstance(batch, TaughtBatch):
+                log_probs, top_log_probs = log_probs[:, 0], batch.scatter(log_probs[:, 1:])
         if self.value_head is None:
             values = torch.zeros_like(log_probs)
         elif self.critic is None:
@@ -49,7 +54,8 @@ class ActorCritic(nn.Module):
             values = self.value_head(states.detach() + settings.critic.vf_coef * (states - states.detach()))
         else:
             values = self.value_head(self.critic.action_hidden_states(batch, settings.gradient_checkpointing))
-        return Predictions(*map(batch.scatter, (log_probs, entropies, values, router_losses)))
+        per_action = map(batch.scatter, (log_probs, entropies, values, router_losses))
+        return Predictions(*per_action)._replace(top_log_probs=top_log_probs)
 
     def micro_batches(self, batch: Batch, budget: int, rows: list[int]) -> MicroBatches:
         """Micro-batches that suit both the actor and the critic. They are packed only if both can pack."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -40,27 +41,31 @@ def chunk_rows(network: Network, positions: int, cpu_divisor: int = 1) -> int:
 def action_log_probs(
     network: Network, hidden_states: Tensor, actions: Tensor, temperature: float, with_entropy: bool
 ) -> tuple[Tensor, Tensor]:
-    """[N, H], [N] → log-probs [N] and entropies [N] (zero unless asked for), both differentiable."""
+    """[N, H], [N] → log-probs [N] and entropies [N] (zero unless asked for), both differentiable.
+
+    With several tokens for each position, [N, K], the log-probs are [N, K].
+    """
     head = network.head()
 
     def one_chunk(hidden_states: Tensor, actions: Tensor) -> Tensor:
+        """[n, K + 1], with the entropy last."""
+        tokens = actions[:, None] if actions.ndim == 1 else actions
         if not with_entropy:
-            log_probs = _Chosen.apply(tempered_logits(head, hidden_states, temperature), actions)
-            return torch.stack([log_probs, torch.zeros_like(log_probs)])
+            return F.pad(_Chosen.apply(tempered_logits(head, hidden_states, temperature), tokens), (0, 1))
         log_probs = distribution(head, hidden_states, temperature)
-        return torch.stack([gather_log_probs(log_probs, actions), entropy(log_probs)])
+        return torch.cat([log_probs.gather(1, tokens), entropy(log_probs)[:, None]], dim=1)
 
     positions = len(hidden_states)
     size = chunk_rows(network, positions) if network.chunkable else positions
     is_frozen = network.chunkable and not trained_weights(network.output_layer)
-    if is_frozen and hidden_states.requires_grad and not with_entropy:
+    if is_frozen and hidden_states.requires_grad and not with_entropy and actions.ndim == 1:
         log_probs = _with_eager_gradients(one_chunk, hidden_states, actions, chunk_rows(network, positions, 4))
         return log_probs, torch.zeros_like(log_probs)
     # The backward pass starts from the last chunk, so that one is kept and only the others are recomputed.
     *early, last = zip(hidden_states.split(size), actions.split(size), strict=True)
     results = [checkpoint(one_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in early]
-    log_probs, entropies = torch.cat([*results, one_chunk(*last)], dim=1)
-    return log_probs, entropies
+    table = torch.cat([*results, one_chunk(*last)])
+    return table[:, :-1].reshape(actions.shape), table[:, -1]
 
 
 def _with_eager_gradients(
@@ -73,7 +78,7 @@ def _with_eager_gradients(
     values = []
     gradients: list[Tensor] = []
     for chunk, chunk_actions in zip(hidden_states.detach().split(size), actions.split(size), strict=True):
-        log_probs = one_chunk(chunk.requires_grad_(), chunk_actions)[0]
+        log_probs = one_chunk(chunk.requires_grad_(), chunk_actions)[:, 0]
         values.append(log_probs.detach())
         with torch.autocast(hidden_states.device.type, enabled=False):
             gradients += torch.autograd.grad(log_probs.sum(), chunk)
@@ -81,18 +86,18 @@ def _with_eager_gradients(
 
 
 class _Chosen(torch.autograd.Function):
-    """`gather_log_probs` of the log-softmax of logits [N, V].
+    """Logits [N, V] and tokens [N, K] → those tokens' log-probs [N, K].
 
     Its backward pass works in place, where torch's copies twice.
     """
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, actions: Tensor) -> Tensor:
+    def forward(context: Any, logits: Tensor, tokens: Tensor) -> Tensor:
         log_probs = logits.log_softmax(-1)
-        context.save_for_backward(log_probs, actions)
-        return gather_log_probs(log_probs, actions)
+        context.save_for_backward(log_probs, tokens)
+        return log_probs.gather(1, tokens)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        log_probs, actions = context.saved_tensors
-        return log_probs.exp_().mul_(-gradient[:, None]).scatter_add_(1, actions[:, None], gradient[:, None]), None
+        log_probs, tokens = context.saved_tensors
+        return log_probs.exp_().mul_(-gradient.sum(1, keepdim=True)).scatter_add_(1, tokens, gradient), None

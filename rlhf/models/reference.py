@@ -26,6 +26,8 @@ class ReferenceChunk(NamedTuple):
 
     log_probs: Tensor  # [n]
     distributions: Tensor | None = None  # [n, V]. With them the KL is exact, and otherwise it is estimated
+    top_tokens: Tensor | None = None  # [n, K]: a teacher's likeliest tokens
+    top_log_probs: Tensor | None = None  # [n, K]
 
 
 class Reference(ABC):

@@ -20,7 +20,7 @@ PURPOSES = {
     "train-reward": "trained as a reward model",
 }
 SETTINGS = (
-    *("model", "revision", "algorithm", "reward", "environment", "prompts", "data", "preferences"),
+    *("model", "revision", "algorithm", "teacher", "reward", "environment", "prompts", "data", "preferences"),
     *("lora.rank", "top_layers", "epochs", "beta", "loss_type"),
     *("batch_size", "group_size", "learning_rate", "kl.coef", "kl.target", "max_new_tokens", "temperature"),
     *("precision", "seed"),

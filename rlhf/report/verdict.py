@@ -82,6 +82,8 @@ def verdict_of(run: StoredRun) -> Verdict:
     if run.command == "train":
         tone, headline = _judge_reward(after)
         facts = _facts_of_rl(before, after)
+        if run.settings.get("teacher"):
+            headline += _on_the_teacher(run, before, after)
     else:
         tone, headline = _judge_loss(before, after)
         facts = _facts_of_supervised(before, after)
@@ -102,6 +104,14 @@ def verdict_of(run: StoredRun) -> Verdict:
     elif tone == "good" and _length_has_a_share(after):
         headline += f" At equal length the gain is {gain_at_equal_length(after)}."
     return Verdict("unclear" if doubts and tone == "good" else tone, " ".join([headline, *doubts]), facts, advice)
+
+
+def _on_the_teacher(run: StoredRun, before: Metrics, after: Metrics) -> str:
+    text = " The KL is from the teacher"
+    if "kl/mean" in before and "kl/mean" in after:
+        text += f", and was {number(before['kl/mean'])}"
+    has_reward = run.settings.get("reward") or run.settings.get("environment")
+    return f"{text}." if has_reward else f"{text}. The reward is minus that KL per token."
 
 
 def _length_has_a_share(after: Metrics) -> bool:

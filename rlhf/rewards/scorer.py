@@ -73,6 +73,7 @@ class Scorer:
         system_prompt: str | None = None,
     ) -> None:
         self._settings = settings
+        self.pays_nothing = not getattr(settings, "has_reward", True)  # as in a run that has only a teacher
         self.rewards: list[Reward] = []
         self.fingerprints: list[str] = []  # of each reward's weights or URL, and empty for a function
         self.functions: dict[int, Any] = {}  # by their indices among the rewards
@@ -258,7 +259,7 @@ class Scorer:
         score = weighted.score
         parts = episode.dialogue.parts | weighted.parts
         environment_reward = episode.dialogue.parts.get(ENVIRONMENT)
-        if score == NONE_APPLIES and environment_reward is not None:
+        if score == NONE_APPLIES and (environment_reward is not None or self.pays_nothing):
             score = 0
         elif score == NONE_APPLIES and episode.dialogue.is_unfinished:
             score = STALLED

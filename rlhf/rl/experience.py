@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlhf.algorithms.advantages import rewards_to_go
 from rlhf.algorithms.objective import Objective
-from rlhf.batch import Batch, padded
+from rlhf.batch import Batch, padded, training_batch
 from rlhf.metrics.summary import mean, summarise
 from rlhf.models.critic import Moments, ValueHead
 from rlhf.models.trainable_policy import TrainablePolicy
@@ -27,7 +27,7 @@ def build_batch(experience: Experience, policy: TrainablePolicy, objective: Obje
         return None
     runtime = policy.runtime
     head = policy.module.value_head
-    batch = objective.penalised(Batch.of(*zip(*experience.trained, strict=True)), kl_coef)
+    batch = objective.penalised(training_batch(*zip(*experience.trained, strict=True)), kl_coef)
     if head is not None:
         batch = _with_values(batch, experience, policy, head, objective.config.gamma)
 

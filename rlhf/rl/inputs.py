@@ -58,6 +58,8 @@ def read_inputs(config: Config) -> Inputs:
         evaluation = EvaluationSetup(config, hooks, held_out)
         env = evaluation.env(training, config.max_new_tokens)
         stored.refuse_if_misrendered(env.encoder, data_sets)
+    if evaluation.teacher:
+        evaluation.teacher.refuse_longer_episodes(evaluation.longest_episode([env]))
     if evaluation.source.is_new_run:
         _refuse_unused_settings(config, env)
     _refuse_state_ahead_of_checkpoints(config, hooks)
@@ -95,6 +97,8 @@ def _refuse_state_ahead_of_checkpoints(config: Config, hooks: Hooks) -> None:
 def _warn_of_unused_settings(config: Config) -> None:
     for_own_server = {"devices", "tensor_parallel_size", "flags", "executable"}
     unused = set() if config.engine == VLLM else set(config.vllm.model_dump(exclude_defaults=True))
+    if config.teacher_is_served:
+        unused -= {"api_key_env", "timeout"}
     if unused := unused & for_own_server if config.uses_vllm else unused:
         log.warning(f"vllm.{min(unused)} has no effect on this run, since engine is not '{VLLM}'.")
     changed = config.evaluation.model_dump(exclude_defaults=True).keys() - {"every"}

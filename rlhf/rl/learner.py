@@ -16,7 +16,7 @@ from rlhf.algorithms.kl import KLController, estimated_kl
 from rlhf.algorithms.losses import clipped_value_loss, importance_ratio, log_ratio, sampling_correction
 from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.statistics import explained_variance, masked_sum
-from rlhf.batch import Batch
+from rlhf.batch import Batch, TaughtBatch
 from rlhf.config.tree import Config
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.models.trainable_policy import TrainablePolicy
@@ -67,9 +67,9 @@ class Learner:
 
     @property
     def kl_coef(self) -> float:
-        """Until the policy moves it is 0, as the log-ratio is mere rounding that whitening or Adam would blow up."""
+        """It is 0 while the policy is its own reference: whitening or Adam would blow up the log-ratio's rounding."""
         has_moved = self.has_moved or (self.progress is not None and self.progress.moved_the_policy)
-        return self.kl_controller.coef if has_moved else 0
+        return self.kl_controller.coef if has_moved or self.config.teacher is not None else 0
 
     @property
     def has_batch(self) -> bool:
@@ -183,9 +183,11 @@ class Learner:
         config = self.config
         head = self.module.value_head
         with self.runtime.autocast():
-            log_probs, entropies, values, router_losses = self.module(batch, train_actor, config.entropy_coef > 0)
+            predictions = self.module(batch, train_actor, config.entropy_coef > 0)
+        log_probs, entropies, values, router_losses, top_log_probs = predictions
         weights = weights * sampling_correction(batch.log_probs, batch.sampled_log_probs)
-        policy_loss = weights * self.objective.loss(log_probs, batch, kl_coef) - config.entropy_coef * entropies
+        policy_loss = weights * self.objective.loss(log_probs, batch, kl_coef, top_log_probs)
+        policy_loss = policy_loss - config.entropy_coef * entropies
         value_loss = torch.zeros_like(values)
         if head is not None:
             now, before, targets = (tensor / head.scale for tensor in (values, batch.values, batch.returns))
@@ -215,6 +217,7 @@ class Learner:
         self.policy_steps = state["policy_steps"]
         self.has_moved = state["has_moved"]
         if (update := state["update"]) is not None:
-            batch = update["batch"] and Batch(*(update["batch"][item.name].clone() for item in fields(Batch)))
+            kind = Batch if self.config.teacher is None else TaughtBatch
+            batch = update["batch"] and kind(*(update["batch"][item.name].clone() for item in fields(kind)))
             steps = [norms and GradNorms(*norms) for norms in update["steps"]]
             self.progress = UpdateProgress(batch, update["measured"].tolist(), steps)

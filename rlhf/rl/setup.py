@@ -31,6 +31,8 @@ from rlhf.session.stored_settings import run_folder, stored_model
 from rlhf.utils import specs
 from rlhf.utils.code_identity import CodeFingerprint
 
+TEACHER = "weights for the teacher"  # the name of its fingerprint
+
 
 @dataclass(frozen=True)
 class Components:
@@ -73,14 +75,19 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
         scorer, judges = evaluation.scorers(env.prompts, runtime, with_judges=evaluates_here)
         policy = TrainablePolicy(evaluation.source, config, runtime, algorithm.needs_critic)
         check_after_loading(inputs, policy)
-        reference = storage and InitialPolicy(policy.network, runtime.dtype, storage)
+        teacher = evaluation.teacher and evaluation.teacher.load(runtime)
+        reference = teacher or (storage and InitialPolicy(policy.network, runtime.dtype, storage))
         engine = engine_builder.build(policy)
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
+        if teacher:
+            fingerprints[TEACHER] = teacher.fingerprint
         require_same_on_all_ranks(fingerprints, runtime)
         runtime.gather(lambda: workers[0].pool().wait_until_ready() if workers else None)
         on_error.pop_all()
 
     reward_fingerprints = _reward_fingerprints(inputs, scorer, folder)
+    if not config.has_reward:  # the teacher then gives the scores, so a report compares only runs that share it
+        reward_fingerprints[TEACHER] = fingerprints[TEACHER]
     # Every rank takes the main process's, since a script's function may hold its process's rank.
     reward_fingerprints = runtime.on_main(lambda: reward_fingerprints)
     runner = evaluation.runner(policy, engine, reference, scorer, judges)
@@ -98,7 +105,7 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
         config.invalid_reward_patience,
     )
     spec = RolloutSpec(
-        env, policy, engine, reference if storage == "memory" else None, config.seed, config.temperature, scorer
+        env, policy, engine, None if storage == "disk" else reference, config.seed, config.temperature, scorer
     )
     return Components(config, policy, spec, runner, workers[0] if workers else None, session_setup)
 

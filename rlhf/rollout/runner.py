@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from operator import attrgetter
+from statistics import fmean
 from typing import TypeVar
 
 import torch
@@ -76,6 +77,8 @@ class RolloutRunner:
         hidden_states = {}
         if spec.scorer is not None:
             hidden_states = self.add_token_stats(local, sampled)
+            if spec.scorer.pays_nothing:
+                _score_by_teacher(local)
             for connector in spec.env.connectors:
                 self._shape_rewards(connector, local)
 
@@ -188,3 +191,11 @@ class RolloutRunner:
     def _attempt(self, stage: str, work: Callable[[], Item]) -> Item:
         """A signal, or another process's error, may cut the work short."""
         return self.runtime.attempt_locally(memory.advice(stage)(isolated(self.spec.policy.model)(work)))
+
+
+def _score_by_teacher(episodes: Sequence[Episode]) -> None:
+    """Without a reward, the score is minus the KL per token, which gives the run its gain and its best checkpoint."""
+    for episode in episodes:
+        if episode.score is not None:
+            score = -fmean(episode.stats.kls)
+            episode.scores = episode.scores._replace(score=score, reward=score)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.kl import entropy, estimated_kl, kl_and_entropy
+from rlhf.algorithms.kl import entropy, estimated_kl, kl_and_entropy, partly_estimated_kl
 from rlhf.batch import Batch
 from rlhf.episode import Episode, TokenStats
 from rlhf.models.log_probs import chunk_rows, distribution, gather_log_probs
@@ -31,29 +31,35 @@ def token_stats(
         chunk_size = chunk_rows(spec.policy.network, len(states), 8)  # several tensors of that size are alive together
         actions = batch.actions
         reference_chunks = reference.score(batch, temperature, chunk_size) if reference else iter(())
-        tables = []
+        by_chunk = []
         for start in range(0, len(states), chunk_size):
             chunk = slice(start, start + chunk_size)
             reference_chunk = next(reference_chunks, None)
             log_p = distribution(head, states[chunk], temperature)
-            tables.append(_compare(log_p, actions[chunk], reference_chunk))
-        by_row = torch.cat(tables, dim=1).cpu().split([len(hidden_states[row]) for row in rows], dim=1)
-        for row, table in zip(rows, by_row, strict=True):
-            log_probs, *others = table.tolist()
+            by_chunk.append(_compare(log_p, actions[chunk], reference_chunk))
+        lengths = [len(hidden_states[row]) for row in rows]
+        columns = [torch.cat(chunks).cpu().split(lengths) for chunks in zip(*by_chunk, strict=True)]
+        for row, *fields in zip(rows, *columns, strict=True):
+            log_probs, *others = map(Tensor.tolist, fields)
             if spec.engine.shares_weights:
                 log_probs = sampled[row].log_probs
             stats[row] = TokenStats(sampled[row].log_probs, log_probs, *others)
     return [stats[row] for row in range(len(episodes))]
 
 
-def _compare(log_p: Tensor, actions: Tensor, reference: ReferenceChunk | None) -> Tensor:
-    """[n, V], [n] → [2 or 4, n]: the log-probs, the entropies and, with a reference, its log-probs and the KLs."""
+def _compare(log_p: Tensor, actions: Tensor, reference: ReferenceChunk | None) -> list[Tensor]:
+    """[n, V], [n] → the fields of `TokenStats` from `log_probs` on, as far as the reference gives them."""
     log_probs = gather_log_probs(log_p, actions)
     if reference is None:
-        return torch.stack([log_probs, entropy(log_p)])
-    if reference.distributions is None:
-        kls = estimated_kl(log_probs, reference.log_probs)
-        entropies = entropy(log_p)
-    else:
+        return [log_probs, entropy(log_p)]
+    top = [field for field in (reference.top_tokens, reference.top_log_probs) if field is not None]
+    if reference.distributions is not None:
         kls, entropies = kl_and_entropy(log_p, reference.distributions)
-    return torch.stack([log_probs, entropies, reference.log_probs, kls])
+        return [log_probs, entropies, reference.log_probs, kls, *top]
+    if top:
+        tokens, top_log_q = top
+        is_top = (tokens == actions[:, None]).any(1)
+        kls = partly_estimated_kl(log_probs, reference.log_probs, log_p.gather(1, tokens), top_log_q, is_top)
+    else:
+        kls = estimated_kl(log_probs, reference.log_probs)
+    return [log_probs, entropy(log_p), reference.log_probs, kls, *top]

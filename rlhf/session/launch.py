@@ -17,6 +17,7 @@ MAY_DIFFER_BY_RANK = (
     "eval_data",
     "eval_preferences",
     "reward",
+    "teacher",
     "environment",
     "tools",
     "cpu_threads",

@@ -63,11 +63,13 @@ class MockVllm(JsonServer):
         if key and is_guarded and headers.get("Authorization") != f"Bearer {key}":
             return 401, {"error": "Unauthorized"}
         method = getattr(self, "on_" + route.rpartition("/")[2], None)
-        is_public = route.startswith("/v1") or route in ("/health", "/metrics")
+        is_public = route.startswith("/v1") or route in ("/health", "/metrics", "/tokenize", "/detokenize")
         if method is None or not (is_public or self.variables.get("VLLM_SERVER_DEV_MODE")):
             return 404, {"detail": "Not Found"}
         if route.endswith("generate"):
             return method(**body)
+        if route == "/tokenize" and not self.tokenizer.chat_template:
+            return 400, {"error": "no chat template"}
         with self.model_lock:
             try:
                 return 200, method(**query, **body or {})
@@ -82,7 +84,25 @@ class MockVllm(JsonServer):
 
     def on_models(self):
         adapters = [{"id": name, "root": path} for name, (path, _, _) in self.adapters.items()]
-        return {"data": [{"id": self.flags.model, "root": self.flags.model}, *adapters]}
+        own = {"id": self.flags.model, "root": self.flags.model, "max_model_len": self.max_tokens}
+        return {"data": [own, *adapters]}
+
+    def on_tokenize(self, messages):
+        return {"tokens": self.tokenizer.apply_chat_template(messages, return_dict=False)}
+
+    def on_detokenize(self, tokens):
+        return {"prompt": self.tokenizer.decode(tokens)}
+
+    @torch.no_grad()
+    def on_completions(self, model, prompt, prompt_logprobs, **_):
+        def scored(tokens):
+            table = self.forward(torch.tensor([tokens]), None).logits[0].log_softmax(-1)
+            return [
+                {id: {"logprob": row[id].item()} for id in [token, *row.topk(prompt_logprobs).indices.tolist()]}
+                for row, token in zip(table, tokens[1:], strict=False)
+            ]
+
+        return {"choices": [{"index": n, "prompt_logprobs": [None, *scored(row)]} for n, row in enumerate(prompt)]}
 
     def on_server_info(self, config_format):
         flags = self.flags

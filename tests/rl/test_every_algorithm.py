@@ -18,6 +18,7 @@ from tests.every_algorithm import ALGORITHMS
 from tests.runtime.test_processes import assert_same_log
 
 each_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
+with_distillation = pytest.mark.parametrize("name", every_algorithm.NAMES)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def on(tmp_path_factory):
     return results
 
 
-@each_algorithm
+@with_distillation
 @pytest.mark.parametrize("config", ["multi_cpu", tiny.wide("fsdp2")])
 def test_pitfall_12_groups_that_are_split_between_processes_train_as_in_one(on, config, name):
     folders = on(config), on(None)
@@ -54,13 +55,13 @@ def killed(tmp_path_factory, model_folder):
     return folder
 
 
-@each_algorithm
+@with_distillation
 def test_pitfall_15_a_killed_and_resumed_run_equals_an_unbroken_one(killed, name):
     assert any(checkpoint for checkpoint, _ in json.loads((killed / name / "kills.json").read_text()))
     assert tiny.outcome(killed / name / "killed") == tiny.outcome(killed / name / "unbroken")
 
 
-@each_algorithm
+@with_distillation
 def test_a_run_that_is_interrupted_within_an_update_resumes_to_the_unbroken_result(name, model_folder):
     settings = every_algorithm.settings(name) | {"model": model_folder, "update_epochs": 2}
     run = tiny.trainer(**settings, output="broken")

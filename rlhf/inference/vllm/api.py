@@ -1,9 +1,11 @@
 """The HTTP routes of one vLLM server. No other module knows their names or their JSON."""
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import httpx
@@ -12,7 +14,7 @@ import torch
 from rlhf.errors import UsageError, brief
 from rlhf.inference.engine import Completion, FinishReason, Request
 from rlhf.inference.vllm.weight_files import Published
-from rlhf.redaction import redacted
+from rlhf.redaction import masked, redacted
 
 SECONDS_TO_ANSWER = 10.0  # for a server that is running
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\S* (\S+)", re.MULTILINE)
@@ -32,6 +34,7 @@ class Refusal(Outage):
         text = " ".join(response.text.split())
         super().__init__(f"answers {route} with status {response.status_code} ({redacted(text)!r:.400})")
         self.status = response.status_code
+        self.may_pass = self.status >= 500 or self.status in TRANSIENT_STATUSES
 
 
 class Description(NamedTuple):
@@ -44,6 +47,21 @@ class Description(NamedTuple):
     log_probs_mode: str
     max_lora_rank: int  # 0 if it takes no adapter while it runs
     transfer: str | None  # its backend for weights
+
+
+class ServedModel(NamedTuple):
+    name: str  # by which requests ask for it
+    root: str  # the hub name or folder that it was loaded from
+    max_tokens: int
+
+
+def key_from(variable: str) -> str:
+    """The servers' key, which is empty if they have none."""
+    masked({"api_key_env": variable}, is_users_own=True)  # so that no message can quote the key
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"The variable {variable} holds characters that no key has. Correct it.")
+    return key
 
 
 class Server:
@@ -103,7 +121,7 @@ class Server:
                 "/inference/v1/generate", body | ({"model": weights.name} if is_adapter else {}), timeout=math.inf
             )
         except Refusal as refusal:
-            if refusal.status < 500 and refusal.status not in TRANSIENT_STATUSES:
+            if not refusal.may_pass:
                 raise UsageError(f"The server {self.name} {refusal}.") from None
             raise
         with self._reading():
@@ -164,6 +182,38 @@ class Server:
             await self._call("/health", timeout=timeout)
             return True
         return False
+
+    # These routes are all that a teacher needs. They are open without VLLM_SERVER_DEV_MODE.
+
+    async def served_model(self, timeout: float) -> ServedModel:
+        response = await self._call("/v1/models", timeout=timeout)
+        with self._reading():
+            model = response.json()["data"][0]
+            return ServedModel(model["id"], model["root"], int(model["max_model_len"]))
+
+    async def has_chat_template(self) -> bool:
+        try:
+            await self._call("/tokenize", {"messages": [{"role": "user", "content": "Hello"}]})
+        except Refusal as refusal:
+            if refusal.may_pass:
+                raise
+            return False
+        return True
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        response = await self._call("/detokenize", {"tokens": tokens})
+        with self._reading():
+            return response.json()["prompt"]
+
+    async def prompt_log_probs(self, model: str, rows: list[list[int]], top: int) -> list[list[dict[int, float]]]:
+        """For each token of each row, its log-prob and those of the likeliest, by id. A row's first has none."""
+        body = {"model": model, "prompt": rows, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top}
+        response = await self._call("/v1/completions", body)
+        with self._reading():
+            return [
+                [{int(id): item["logprob"] for id, item in (place or {}).items()} for place in row["prompt_logprobs"]]
+                for row in sorted(response.json()["choices"], key=itemgetter("index"))
+            ]
 
     # These are the routes of vLLM's NCCL transfer.
 

@@ -17,12 +17,11 @@ from rlhf.config.engine import VLLM
 from rlhf.config.tree import Config
 from rlhf.errors import UsageError
 from rlhf.inference.vllm import launch, weight_files
-from rlhf.inference.vllm.api import Server
+from rlhf.inference.vllm.api import Server, key_from
 from rlhf.inference.vllm.engine import VllmEngine
 from rlhf.inference.vllm.launch import OwnServers
 from rlhf.inference.vllm.requirements import Requirements, lora_rank
 from rlhf.models.loading import ModelSource
-from rlhf.redaction import masked
 from rlhf.runtime.janitor import Janitor
 from rlhf.runtime.processes import Runtime
 from rlhf.utils.hosts import is_this_machine
@@ -53,7 +52,7 @@ def requirements(
 def vllm_engine(needs: Requirements, config: Config, runtime: Runtime) -> VllmEngine:
     """Collective. Servers of its own are only started, so that they load while the learner does. Call `connect`."""
     settings = config.vllm
-    masked({"api_key_env": settings.api_key_env}, is_users_own=True)  # so that no message can quote the key
+    users_key = key_from(settings.api_key_env)
     _refuse_loopback_across_machines(config, runtime)
     training_gpus = set(runtime.gather(lambda: runtime.device.index or 0)) if runtime.device.type == "cuda" else set()
     others = [name for name in (config.reward_device, *config.evaluation.devices) if re.fullmatch(r"cuda:\d+", name)]
@@ -76,12 +75,9 @@ def vllm_engine(needs: Requirements, config: Config, runtime: Runtime) -> VllmEn
             return (folder, own.urls, own.key) if own else (folder, config.engine, None)
 
         folder, urls, key = runtime.on_main(prepare)
-        key = key or os.environ.get(settings.api_key_env, "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise UsageError(f"The variable {settings.api_key_env} holds characters that no key has. Correct it.")
         _take_over(urls, needs)
         first = runtime.rank % len(urls)  # so that the processes' first groups do not all go to one server
-        servers = [Server(url, key, settings.timeout) for url in urls[first:] + urls[:first]]
+        servers = [Server(url, key or users_key, settings.timeout) for url in urls[first:] + urls[:first]]
         engine = VllmEngine(servers, needs, settings, folder, runtime.is_main, own)
         engine.resources.push(resources.pop_all())
     _engines.add(engine)
