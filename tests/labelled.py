@@ -48,6 +48,8 @@ def settings(command, model, **overrides):
     common = {"model": str(model) if not isinstance(model, torch.nn.Module) else model, "epochs": 1, "batch_size": 5}
     common |= {"learning_rate": 1e-2, "device": "cpu", "precision": "fp32", "progress": False}
     common["cpu_threads"] = torch.get_num_threads()
+    if command != "train-reward":
+        common["evaluation"] = {"shown_prompts": 0}  # sampling would take longer than these few steps
     if command == "sft":
         return common | {"data": answers(), "eval_data": answers(6, 1)} | overrides
     return common | {"preferences": pairs(), "eval_preferences": pairs(6, 1)} | overrides

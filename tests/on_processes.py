@@ -114,6 +114,8 @@ def run_supervised(models, case, folder, **overrides):
         "learning_rate": 1e-3,
         "checkpoint": {"every": 1},
     }
+    if command != "train-reward":
+        settings["evaluation"] = {"max_new_tokens": 6}
     settings |= case_settings | {"device": COMMON.get("device", "cpu")} | overrides
     run = labelled.loop(command, models / model, output=folder / case, **settings)
     next(iter(run))

@@ -1,13 +1,17 @@
-"""The losses of DPO and KTO. A log-ratio is log π(answer) − log π_ref(answer), and N is pairs or thumbs."""
+"""The losses of DPO and KTO. A log-ratio is log π(answer) − log π_ref(answer), and N is pairs or thumbs.
+
+A target is the chance that the first answer wins, or that the thumb is up.
+"""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
-def logistic_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """[N], [N] → [N]: DPO's loss (Rafailov et al. 2023, equation 7). A target is the chance that the first wins."""
-    return -targets * F.logsigmoid(logits) - (1 - targets) * F.logsigmoid(-logits)
+def correct_and_decided(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """[N], [N] → how many logits have their target's sign, where 0 counts as half, and how many targets are no tie."""
+    is_decided = targets != 0.5
+    correct = ((logits * (targets - 0.5)).sign() + 1) / 2
+    return (correct * is_decided).sum(), is_decided.sum().to(logits.dtype)
 
 
 def debiased_targets(targets: Tensor, flip_rate: float) -> Tensor:

@@ -56,7 +56,7 @@ def write_checkpoint_model(path: Path, output: Path, which: str | None, merge: b
     if command_of(stored) == "train-reward":
         config = RewardConfig(**merged(stored, {"report_to": [], "callbacks": [], "reducers": {}}, overrides))
         _check_chat_template(reward_model.reward_source(config, has_begun=True), state, folder)
-        write = partial(reward_model.save, config, weights, fingerprint, state["task"]["outside"])
+        write = partial(reward_model.save, config, weights, fingerprint, state["task"])
         connectors = "{}"
     else:
         settings, seed = _policy_settings(dotted(stored) | overrides, folder)

@@ -19,6 +19,22 @@ class HeldOutSettings(Settings):
     """Evaluate every N iterations, and before the first and after the last. By default after each epoch. 0: never."""
 
 
+class SampledHeldOutSettings(HeldOutSettings):
+    shown_prompts: MayChange[NonNegativeInt] = 4
+    """How many held-out prompts the model answers before and after training, for the report. 0: none."""
+    max_new_tokens: MayChange[PositiveInt] = 64
+    """The most tokens in each of those answers."""
+
+    @model_validator(mode="after")
+    def _samples_what_is_set(self) -> Self:
+        changed = self.model_dump(exclude={"every"}, exclude_defaults=True)
+        idle = [name for name, value in changed.items() if value]
+        if idle and 0 in (self.every, self.shown_prompts):
+            cause = "shown_prompts" if self.shown_prompts == 0 else "every"
+            raise ValueError(f"evaluation.{idle[0]} would have no effect, since evaluation.{cause} is 0. Remove one")
+        return self
+
+
 class SupervisedConfig(
     RuntimeSettings, CallbackSettings, FolderSettings, StepSettings, EncodingSettings, ModelSettings, Tree
 ):
@@ -47,6 +63,8 @@ class SupervisedConfig(
 
 class LanguageModelConfig(SupervisedConfig, FormatSettings):
     """Of the supervised trainers whose model writes text."""
+
+    evaluation: SampledHeldOutSettings = SampledHeldOutSettings()
 
 
 class PreferenceSettings(Settings):

@@ -17,7 +17,7 @@ import jinja2
 
 from rlhf.errors import UsageError, brief
 from rlhf.metrics.console import printable
-from rlhf.report import charts, comparability, samples
+from rlhf.report import charts, comparability, mistakes, samples
 from rlhf.report.run import StoredRun, read
 from rlhf.report.verdict import verdict_of
 
@@ -74,19 +74,35 @@ def page(runs: Sequence[StoredRun]) -> bytes:
         name: [_setting_text(run.settings[name]) if name in run.settings else "" for run in runs]
         for name in dict.fromkeys(name for run in runs for name in run.settings)
     }
-    text = _template().render(
-        runs=[{"name": run.name, "about": _about(run), "verdict": verdict_of(run)} for run in runs],
+    body = render(
+        "report.html",
+        title=", ".join(run.name for run in runs),
+        runs=[
+            {
+                "name": run.name,
+                "about": _about(run),
+                "verdict": verdict_of(run),
+                "mistakes": mistakes.of_last_evaluation(run),
+            }
+            for run in runs
+        ],
+        has_rewards=any(run.command == "train" for run in runs),
         sections=sections,
         unlike=comparability.notices(runs),
         shown=shown,
         differences={name: row for name, row in settings.items() if len(set(row)) > 1 and name != "output"},
         settings=settings,
         invalid=sum(sum(run.series(key).values()) for run in runs for key in ("reward/invalid", "eval/reward/invalid")),
-        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         allowed_scripts=" ".join(digest for _, digest in scripts),
     )
     inline = (b"<script>" + script + b"</script>" for script, _ in scripts)
-    return b"".join([text.encode(errors="backslashreplace"), *inline, b"</body></html>"])
+    return b"".join([body, *inline, b"</body></html>"])
+
+
+def render(template: str, allowed_scripts: str = "'none'", **values: Any) -> bytes:
+    written = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+    text = _environment().get_template(template).render(allowed_scripts=allowed_scripts, written=written, **values)
+    return text.encode(errors="backslashreplace")
 
 
 def _about(run: StoredRun) -> list[str]:
@@ -110,10 +126,10 @@ def _setting_text(value: Any) -> str:
 
 
 @cache
-def _template() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("rlhf.report", "page"), autoescape=True)
     environment.filters["printable"] = printable
-    return environment.get_template("report.html")
+    return environment
 
 
 @cache

@@ -23,14 +23,14 @@ def held_out_rows(runs: Sequence[StoredRun]) -> list[Row]:
     # Comparable runs have the same untrained model, so it is shown only for the first of each group.
     group_leaders = {group[0] for group in groups(runs)}
     for index, run in enumerate(runs):
-        logged = [sample for sample in run.samples if sample.get("split") == "eval"]
+        logged = [sample for sample in run.samples if sample.get("split") == "eval" and "probability" not in sample]
         last = max((sample["iteration"] for sample in logged), default=0)
         for iteration in dict.fromkeys((0, last)):
             label = _held_out_label(run, iteration, len(runs) > 1)
             seen = Counter[tuple[str, str]]()  # a prompt may be sampled several times
             for sample in logged:
                 if sample["iteration"] == iteration:
-                    prompt = _prompt(sample)
+                    prompt = prompt_text(sample)
                     task = str(sample.get("held_out")), prompt
                     seen[task] += 1
                     episodes = rows.setdefault((task, seen[task]), {"prompt": prompt, "episodes": []})["episodes"]
@@ -56,7 +56,7 @@ def training_rows(runs: Sequence[StoredRun]) -> list[Row]:
         chosen = set(iterations[::stride])
         for sample in logged:
             if sample["iteration"] in chosen:
-                prompt = _prompt(sample)
+                prompt = prompt_text(sample)
                 row = rows.setdefault((-sample["iteration"], index, prompt), {"prompt": prompt, "episodes": []})
                 row["episodes"].append(_labelled_episode(sample, run, runs))
     return [rows[key] for key in sorted(rows, key=lambda key: key[:2])]
@@ -68,13 +68,13 @@ def failures(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     for run in runs:
         for sample in run.samples:
             if cause := sample.get("failure"):
-                row = {"prompt": _prompt(sample), "episodes": [_labelled_episode(sample, run, runs)]}
+                row = {"prompt": prompt_text(sample), "episodes": [_labelled_episode(sample, run, runs)]}
                 by_cause[str(cause)].append(row)
     commonest = sorted(by_cause.items(), key=lambda item: -len(item[1]))[:MOST_CAUSES]
     return [{"cause": cause, "count": len(rows), "rows": rows[:EXAMPLES_OF_A_CAUSE]} for cause, rows in commonest]
 
 
-def _prompt(sample: Record) -> str:
+def prompt_text(sample: Record) -> str:
     prompt = sample.get("prompt", "")
     if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
         return "\n".join(f"[{message.get('role')}] {message.get('content')}" for message in prompt)
@@ -101,6 +101,7 @@ def _episode(sample: Record, label: str) -> dict[str, Any]:
     return {
         "label": label,
         "text": str(transcript({"completion": ""} | sample)),
+        "is_scored": "reward" in sample,
         "reward": sample["reward"] if is_number(sample.get("reward")) else None,
         "scores": (parts if len(parts) > 1 or sample.get("failure") else []) + scores("judges"),
         "ending": str(sample.get("ending") or ""),

@@ -146,7 +146,7 @@ class _MLflow(Tracker):
     def log_samples(self, samples: Sequence[Sample], iteration: int) -> None:
         import mlflow
 
-        columns = {column: [_cell(sample[column]) for sample in samples] for column in COLUMNS}
+        columns = {column: [_cell(sample.get(column)) for sample in samples] for column in COLUMNS}
         mlflow.log_table(columns, f"samples/iteration-{iteration:08}.json")
 
 
@@ -171,7 +171,7 @@ def tracker(entry: HookEntry) -> Tracker:
 
 
 def _rows(samples: Sequence[Sample]) -> list[list[Any]]:
-    return [[_cell(sample[column]) for column in COLUMNS] for sample in samples]
+    return [[_cell(sample.get(column)) for column in COLUMNS] for sample in samples]
 
 
 def _cell(value: Any) -> Any:

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf.chat.messages import as_messages, as_plain_text
+from rlhf.chat.messages import as_messages
 from rlhf.config.supervised import ImplicitRewardConfig
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts
-from rlhf.episode import Prompt
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.models import pretrained
@@ -26,6 +25,7 @@ from rlhf.runtime.processes import Runtime
 from rlhf.supervised.demonstrations import TokenSequence, cut, encode_row, warn_of_bare_joints
 from rlhf.supervised.language_model import LanguageModelTask
 from rlhf.supervised.ranking import chance_warning
+from rlhf.supervised.ratings import Rating, rating_of
 from rlhf.supervised.task import PassUnit
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,6 @@ SHARE_OF_RL_LEARNING_RATE = 0.2
 class Answer(NamedTuple):
     number: int  # its place among the reference's log-probs
     texts: list[TokenSequence]  # several if the template rewrites the earlier turns of an answer that uses tools
-    characters: int
 
     @property
     def tokens(self) -> int:
@@ -45,9 +44,10 @@ class Answer(NamedTuple):
 
 
 class RatedRow(NamedTuple):
-    row: Prompt
+    origin: str
     cluster: int  # the same for copies of a prompt
     answers: tuple[Answer, ...]  # the chosen and the rejected, or the one with a thumb
+    rating: Rating
 
 
 class AnswerScores(NamedTuple):
@@ -88,12 +88,14 @@ class ImplicitRewardTask(LanguageModelTask):
         examples = self.examples_of(self._encode(training, "preferences"), is_training=True)
         held_out_examples = self.examples_of(self._encode(held_out, "the held-out preferences"), is_training=False)
         self._to_score = [*self.answer_groups(examples), *self.answer_groups(held_out_examples)]
-        self.load(training, [text for example in examples for answer in example.answers for text in answer.texts])
+        self.load(
+            training, held_out, [text for example in examples for answer in example.answers for text in answer.texts]
+        )
         return examples, held_out_examples
 
-    def new_answer(self, texts: list[TokenSequence], characters: int) -> Answer:
+    def new_answer(self, texts: list[TokenSequence]) -> Answer:
         self._answer_count += 1
-        return Answer(self._answer_count - 1, texts, characters)
+        return Answer(self._answer_count - 1, texts)
 
     def _encode(self, rows: Prompts, name: str) -> list[RatedRow]:
         limit = self.max_tokens
@@ -106,8 +108,8 @@ class ImplicitRewardTask(LanguageModelTask):
             self.refuse_unknown_tokens(list(chain(*kept)), row.origin)
             if all(kept) and kept[:1] != kept[1:]:
                 truncated += kept != wholes
-                lengths = (sum(len(as_plain_text(message)) for message in answer) for answer in answers)
-                encoded.append(RatedRow(row, cluster, tuple(map(self.new_answer, kept, lengths))))
+                numbered = tuple(map(self.new_answer, kept))
+                encoded.append(RatedRow(row.origin, cluster, numbered, rating_of(row, self.labels)))
         cause = f"within max_length ({limit}), an answer has no token or a pair's two are the same"
         if not encoded:
             raise UsageError(f"No row of {name} is left: {cause}. Raise max_length.")

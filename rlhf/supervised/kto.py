@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.preference_losses import kto_loss
+from rlhf.algorithms.preference_losses import correct_and_decided, kto_loss
 from rlhf.config.supervised import KtoConfig
 from rlhf.errors import UsageError
 from rlhf.evaluation.statistics import estimate
@@ -22,6 +22,7 @@ from rlhf.metrics.summary import Metrics, mean
 from rlhf.supervised.demonstrations import TokenSequence, cut
 from rlhf.supervised.implicit_reward import Answer, ImplicitRewardTask, RatedRow
 from rlhf.supervised.ranking import Prediction, ranking_metrics
+from rlhf.supervised.ratings import refuse_one_sided
 from rlhf.supervised.task import PassUnit
 from rlhf.utils.seeding import Stream, generator
 
@@ -45,18 +46,19 @@ class Kto(ImplicitRewardTask):
 
     def examples_of(self, rows: list[RatedRow], is_training: bool) -> list[Thumb]:
         """A pair counts as a thumb up and a thumb down. A tie does not say whether its answers are good or bad."""
-        decided = [rated for rated in rows if not rated.row.columns.get("tie")]
+        decided = [rated for rated in rows if not rated.rating.is_tie]
         name = "preferences" if is_training else "the held-out preferences"
         if not decided:
             raise UsageError(f"Every row of {name} is a tie, which KTO cannot use. Add some that have a winner.")
         if ties := len(rows) - len(decided):
             log.warning(f"{name}: {ties} of {len(rows)} rows were dropped: they are ties.")
         thumbs = [
-            (cluster, answer, bool(row.columns[self.labels.label]) if len(answers) == 1 else answer is answers[0])
-            for row, cluster, answers in decided
+            (cluster, answer, rating.target == 1 and answer is answers[0])
+            for _, cluster, answers, rating in decided
             for answer in answers
         ]
         if is_training:
+            refuse_one_sided(rated.rating for rated in decided)
             self._resolve_weights(sum(is_up for _, _, is_up in thumbs), len(thumbs))
         partners = _partners([cluster for cluster, _, _ in thumbs], self.config.seed)
         return [
@@ -68,8 +70,6 @@ class Kto(ImplicitRewardTask):
         """Each kind gets half of the total weight. With neither weight set, a row's mean weight is 1."""
         config = self.config
         down = total - up
-        if not (up and down):
-            raise UsageError(f"Every thumb to train on is {'up' if up else 'down'}. Add some of the other kind.")
         half = up * (config.desirable_weight or 0) or down * (config.undesirable_weight or 0) or total / 2
         weights = {"desirable_weight": half / up, "undesirable_weight": half / down}
         self.config = config.model_copy(update={name: getattr(config, name) or weights[name] for name in weights})
@@ -82,7 +82,7 @@ class Kto(ImplicitRewardTask):
         text = TokenSequence(
             prompt.tokens[:end] + answer.tokens[start:], prompt.is_action[:end] + answer.is_action[start:]
         )
-        return self.new_answer(cut([text], self.max_tokens), other.characters)
+        return self.new_answer(cut([text], self.max_tokens))
 
     def answer_groups(self, examples: Sequence[Thumb]) -> list[list[Sequence[Answer]]]:
         return [*super().answer_groups(examples), [[thumb.mismatch] for thumb in examples]]
@@ -100,7 +100,7 @@ class Kto(ImplicitRewardTask):
         _, log_ratios, router_losses = self.scores([thumb.answer for thumb in thumbs])
         loss = self._losses(thumbs, log_ratios, self._baseline).sum()
         is_up = log_ratios.new_tensor([thumb.is_up for thumb in thumbs])
-        correct = ((log_ratios - self._baseline).sign() * (2 * is_up - 1) + 1) / 2
+        correct, _ = correct_and_decided(log_ratios - self._baseline, is_up)
         sums = [correct, is_up, 1 - is_up, log_ratios * is_up, log_ratios * (1 - is_up)]
         return loss + router_losses.sum(), torch.stack([loss, *map(torch.sum, sums)])
 

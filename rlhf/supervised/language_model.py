@@ -26,6 +26,8 @@ from rlhf.models.router_loss import RouterLoss
 from rlhf.models.trainable_weights import check_tuning, set_trainable_weights
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
+from rlhf.session.samples import Sample
+from rlhf.supervised.answers import AnswerSampler
 from rlhf.supervised.demonstrations import TokenSequence
 from rlhf.supervised.task import PassUnit, Task
 
@@ -72,11 +74,12 @@ class LanguageModelTask(Task):
             self.encoder.refuse_unused_options()
         check_tuning(self.source)
 
-    def load(self, training: Prompts, trained: Sequence[TokenSequence]) -> None:
+    def load(self, training: Prompts, held_out: Prompts, trained: Sequence[TokenSequence]) -> None:
         """Collective: load the model, once the rows are known to be good. `trained` is what `training` has become."""
         config = self.config
         source = self.source
         runtime = self.runtime
+        self._held_out = held_out
         self._add_stop_id(training, trained)
         self.model = model = source.load(runtime.dtype, runtime.device, runtime.sharded)
         if source.is_new_run:
@@ -118,6 +121,13 @@ class LanguageModelTask(Task):
         episodes = [Episode(EpisodeId(), 0, 0, text.tokens.tolist(), list(map(bool, text.is_action))) for text in texts]
         with self.runtime.autocast():
             return self.module(Batch.of(episodes).select(range(len(texts)), self.runtime.device))
+
+    def samples(self, iteration: int, is_last: bool) -> list[Sample]:
+        if not self.config.evaluation.shown_prompts or (iteration and not is_last):
+            return []
+        sampler = AnswerSampler(self.config, self.source, self.encoder, self.stop_ids, self.runtime)
+        with sharding.gathered(self.module, self.module.actor):
+            return sampler.sample(self.module.actor, self._held_out)
 
     def writer(self) -> Callable[[Path], None]:
         return partial(saving.save, self.model, self.source, saving.gather_weights(self.model), self.stop_ids)

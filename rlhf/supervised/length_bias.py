@@ -9,7 +9,6 @@ labels are hard to learn. The correction takes that out.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import orth
@@ -17,6 +16,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
 from rlhf.errors import UsageError
+from rlhf.supervised.ratings import Rating
 
 KNOTS = (0, 0.25, 0.5, 0.75)  # the quantiles of the lengths at which their effect may bend
 RIDGE = 0.5  # keeps the fit finite where length separates the labels, and leaves about a row's worth of imbalance
@@ -25,17 +25,16 @@ PROBE_RIDGE = 0.01  # as a share of the mean variance of the head's inputs
 FAINTEST_LENGTH = 0.02  # the share of length's variance that a probe must explain, beyond what chance gives it
 
 
-class Labelled(NamedTuple):
-    lengths: tuple[int, ...]  # of the chosen and the rejected answer, or of the one with a thumb
-    target: float  # 1, 0, or 0.5 for a tie
-    margin: float = 0.0
+def row_weights(rows: Sequence[Rating], length_bias: str, is_training: bool = False) -> list[float]:
+    """Their mean is 1 over the pairs, and over the thumbs. A tie favours no length, and keeps 1.
 
-
-def balancing_weights(rows: Sequence[Labelled], is_training: bool) -> list[float]:
-    """One for each row. Their mean is 1 over the pairs, and over the thumbs. A tie favours no length, and keeps 1."""
+    Held-out rows are weighted too, or else the lowest loss would mark the checkpoint that pays most for length.
+    """
+    if length_bias == "keep":
+        return [1.0] * len(rows)
     weights = np.ones(len(rows))
-    for answers, fit in ((2, _fit_pairs), (1, _fit_thumbs)):
-        indices = [index for index, row in enumerate(rows) if len(row.lengths) == answers and row.target != 0.5]
+    for is_thumb, fit in ((False, _fit_pairs), (True, _fit_thumbs)):
+        indices = [index for index, row in enumerate(rows) if row.is_thumb == is_thumb and not row.is_tie]
         if not indices:
             continue
         of_kind = [rows[index] for index in indices]
@@ -47,7 +46,7 @@ def balancing_weights(rows: Sequence[Labelled], is_training: bool) -> list[float
 
 
 def head_correction(
-    head: np.ndarray, rows: Sequence[Labelled], weights: Sequence[float], inputs: Sequence[np.ndarray]
+    head: np.ndarray, rows: Sequence[Rating], weights: Sequence[float], inputs: Sequence[np.ndarray]
 ) -> np.ndarray:
     """[H] → [H]: what to add to the last layer, so that over the weighted rows no score gap correlates with length.
 
@@ -56,10 +55,10 @@ def head_correction(
     differences = np.zeros((len(rows), len(head)))
     lengths = np.zeros((len(rows), 1 + len(KNOTS)))
     shares = np.divide(weights, np.sum(weights))
-    if pairs := [index for index, row in enumerate(rows) if len(row.lengths) == 2]:
+    if pairs := [index for index, row in enumerate(rows) if not row.is_thumb]:
         differences[pairs] = [inputs[index][0] - inputs[index][1] for index in pairs]
         lengths[pairs] = _length_gaps([rows[index] for index in pairs])
-    if thumbs := [index for index, row in enumerate(rows) if len(row.lengths) == 1]:
+    if thumbs := [index for index, row in enumerate(rows) if row.is_thumb]:
         differences[thumbs] = [inputs[index][0] for index in thumbs]
         lengths[thumbs, 1:] = _basis(np.array([rows[index].lengths[0] for index in thumbs]))
         for values in (differences, lengths):  # a thumb is compared with the average one
@@ -78,13 +77,13 @@ def head_correction(
     return -probes @ np.linalg.solve(explained @ explained + floor, explained @ (head @ with_length))
 
 
-def _fit_pairs(pairs: Sequence[Labelled]) -> tuple[np.ndarray, np.ndarray]:
+def _fit_pairs(pairs: Sequence[Rating]) -> tuple[np.ndarray, np.ndarray]:
     """Each is [N]: the log-odds of the label given only the lengths, and how much the pair counts in that fit."""
     importance = 2 * expit([pair.margin for pair in pairs])  # a margin makes a pair pull harder on equal scores
     return _fitted_logits(_length_gaps(pairs), importance), importance
 
 
-def _fit_thumbs(thumbs: Sequence[Labelled]) -> tuple[np.ndarray, np.ndarray]:
+def _fit_thumbs(thumbs: Sequence[Rating]) -> tuple[np.ndarray, np.ndarray]:
     """As for pairs. Up and down count equally in the fit, so the weights leave the share of thumbs up as it is."""
     is_up = np.array([thumb.target == 1 for thumb in thumbs])
     features = np.column_stack([np.ones(len(thumbs)), _basis(np.array([thumb.lengths[0] for thumb in thumbs]))])
@@ -92,7 +91,7 @@ def _fit_thumbs(thumbs: Sequence[Labelled]) -> tuple[np.ndarray, np.ndarray]:
     return _fitted_logits(np.where(is_up[:, None], features, -features), importance), importance
 
 
-def _length_gaps(pairs: Sequence[Labelled]) -> np.ndarray:
+def _length_gaps(pairs: Sequence[Rating]) -> np.ndarray:
     """[N, 1 + K]: which answer is longer, and by how much in each function of the basis."""
     lengths = np.array([pair.lengths for pair in pairs])
     basis = _basis(lengths)
@@ -118,16 +117,16 @@ def _fitted_logits(features: np.ndarray, importance: np.ndarray) -> np.ndarray:
     return features @ minimize(loss_and_gradient, np.zeros(features.shape[1]), jac=True, method="BFGS").x
 
 
-def _refuse_if_length_decides(rows: Sequence[Labelled], logits: np.ndarray, importance: np.ndarray) -> None:
+def _refuse_if_length_decides(rows: Sequence[Rating], logits: np.ndarray, importance: np.ndarray) -> None:
     """Rows about which length says nothing, such as pairs of equal lengths, are enough if they are the majority."""
     predicted = ~np.isclose(logits, 0)
     if predicted.mean() <= 0.5 or np.average(logits[predicted] < 0, weights=importance[predicted]) >= FEWEST_UPSETS:
         return
-    if len(rows[0].lengths) == 1:
+    if rows[0].is_thumb:
         cause = f"length alone tells up from down in {(logits > 0).sum()} of the {len(rows)} thumbs to train on"
         remedy = "Add thumbs up and down on answers of like length"
     else:
-        gaps = np.array([row.lengths[0] - row.lengths[1] for row in rows])[predicted]
+        gaps = np.array([row.length_gap for row in rows])[predicted]
         winner, loser = ("longer", "shorter") if (gaps > 0).mean() > 0.5 else ("shorter", "longer")
         wins = max((gaps > 0).sum(), (gaps < 0).sum())
         cause = f"length alone gives the winner: the {winner} answer wins {wins} of the {len(gaps)} unequal pairs"

@@ -1,24 +1,22 @@
 """The task of `rlhf train-reward`: logistic regression on a pair's score difference (Bradley–Terry), or on a thumb."""
 
-import json
 import logging
 import math
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlhf.chat.messages import as_messages, as_plain_text, with_system_prompt
-from rlhf.chat.renderer import ROW_OPTIONS
+from rlhf.algorithms.preference_losses import correct_and_decided
+from rlhf.chat.messages import with_system_prompt
 from rlhf.config.env import FormatSettings, TemplateSettings
 from rlhf.config.supervised import RewardConfig
 from rlhf.data.labels import Labels
@@ -27,13 +25,17 @@ from rlhf.env.encoding import PromptEncoder
 from rlhf.episode import Prompt
 from rlhf.errors import TrainingError, UsageError
 from rlhf.metrics.summary import Metrics
-from rlhf.models.pretrained import refuse_unknown_tokens
+from rlhf.report.mistakes import worst_mistakes
 from rlhf.rewards import model_input
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
+from rlhf.session.samples import Sample
 from rlhf.supervised import reward_model
-from rlhf.supervised.length_bias import Labelled, balancing_weights, head_correction
-from rlhf.supervised.ranking import Prediction, ranking_metrics, ranking_warnings
+from rlhf.supervised.comparisons import Comparison, RatedTexts, assess, default_separator, distinct_texts
+from rlhf.supervised.length_bias import head_correction, row_weights
+from rlhf.supervised.ranking import ranking_warnings
+from rlhf.supervised.ratings import rating_of, refuse_one_sided
+from rlhf.supervised.records import shortened
 from rlhf.supervised.task import PassUnit, Task
 from rlhf.utils.seeding import Stream, generator
 
@@ -43,24 +45,8 @@ CENTRING_SAMPLE = 2048  # the training answers whose mean score becomes 0
 CORRECTION_SAMPLE = 4096  # the training rows on which the head loses what is left of length
 
 
-class Comparison(NamedTuple):
-    cluster: int  # the same for copies of a prompt
-    texts: tuple[int, ...]  # indices into `Preferences.texts`: the chosen and the rejected, or the one with a thumb
-    target: float  # the probability that the first wins, or that the thumb is up
-    margin: float = 0.0
-    weight: float = 1.0  # of its loss
-
-
 def _refuse_to_save() -> None:
     raise TrainingError("The scores are no longer finite, so no model was saved. Lower learning_rate.")
-
-
-def characters(answer: Any) -> int:
-    return sum(len(as_plain_text(message)) for message in as_messages(answer))
-
-
-def _distinct_texts(comparisons: Iterable[Comparison]) -> list[int]:
-    return list(dict.fromkeys(text for comparison in comparisons for text in comparison.texts))
 
 
 class Preferences(Task):
@@ -75,8 +61,7 @@ class Preferences(Task):
         if config.layout not in ("auto", *layouts):
             raise UsageError(f"layout is 'chat', but the tokenizer has no chat template. Choose from {layouts}.")
         self.labels = Labels(config.answer_column, config.label_column)
-        self.texts: list[dict[str, array]] = []  # the model's inputs for each distinct prompt and answer
-        self.answer_lengths: list[int] = []  # in characters, for each text
+        self._mistakes: list[Sample] = []  # of the latest evaluation
         # Centring subtracts an offset from every score: in the head's bias, or outside the model if it has no bias.
         self.offset_in_bias = 0.0
         self.offset_outside = 0.0
@@ -86,14 +71,9 @@ class Preferences(Task):
         runtime = self.runtime
         source = self.source
         tokenizer = self.tokenizer
-        thumbs = {row.columns.get(self.labels.label) for row in training}
-        if len(thumbs) == 1 and None not in thumbs:
-            raise UsageError(
-                f"Every thumb to train on is {'up' if any(thumbs) else 'down'}. Add some of the other kind."
-            )
-        if all(row.columns.get("tie") for row in training):
-            raise UsageError("Every pair to train on is a tie. Add some that have a winner.")
-        weights = self._weights(training, is_training=True)
+        ratings = [rating_of(row, self.labels) for row in training]
+        refuse_one_sided(ratings)
+        weights = row_weights(ratings, config.length_bias, is_training=True)
         # A model that is a reward model already keeps its layout and separator, unless the settings name others.
         trained_with = getattr(source.config, model_input.TRAINED_WITH, {})
         layout = trained_with.get("layout") if config.layout == "auto" else config.layout
@@ -107,7 +87,7 @@ class Preferences(Task):
         if separator is None:
             separator = trained_with.get("separator")
         if separator is None:
-            separator = self._default_separator(training)
+            separator = default_separator(training, self.labels)
         self.config = config.model_copy(update={"layout": layout, "separator": separator})
         self.encoder = model_input.RewardEncoder(
             model, tokenizer, layout, separator, True, config.system_prompt, config.chat_template_kwargs
@@ -115,21 +95,11 @@ class Preferences(Task):
         if self.encoder.window <= tokenizer.num_special_tokens_to_add(pair=True) + 1:
             raise UsageError(f"max_length is {self.encoder.window}, which leaves no room for text. Raise it.")
         self.module = reward_model.RewardModel(model, config, runtime)
-        examples = self._encode(training, weights, "preferences")
-        return examples, self._encode(held_out, self._weights(held_out, is_training=False), "the held-out preferences")
-
-    def _label(self, row: Prompt) -> Labelled:
-        columns = row.columns
-        lengths = tuple(map(characters, self.labels.answers_in(columns)))
-        if len(lengths) == 1:
-            return Labelled(lengths, float(columns[self.labels.label]))
-        return Labelled(lengths, 0.5) if columns["tie"] else Labelled(lengths, 1.0, columns["margin"])
-
-    def _weights(self, rows: Prompts, is_training: bool) -> list[float]:
-        """Held-out rows are balanced too, or else the lowest loss would mark the checkpoint that pays for length."""
-        if self.config.length_bias == "keep":
-            return [1.0] * len(rows)
-        return balancing_weights([self._label(row) for row in rows], is_training)
+        self.texts = RatedTexts(self.encoder, self.labels, source.vocabulary_size)
+        self._held_out = held_out
+        held_out_weights = row_weights([rating_of(row, self.labels) for row in held_out], config.length_bias)
+        examples = self.texts.add(training, weights, "preferences")
+        return examples, self.texts.add(held_out, held_out_weights, "the held-out preferences")
 
     def _check_rendering(self, rows: Iterable[Prompt], layout: str) -> None:
         """Refuse rows that the chat template cannot render, without making the user wait for the weights."""
@@ -154,45 +124,6 @@ class Preferences(Task):
             return super().default_learning_rate()
         return 5e-5 * 768 / self.model.config.hidden_size  # BERT-base's learning rate, scaled by the width
 
-    def _default_separator(self, rows: Prompts) -> str:
-        """Empty if whitespace already separates most answers from their prompts."""
-        pairs = ((row.content, self.labels.answers_in(row.columns)[0]) for row in rows)
-        joints = (
-            prompt[-1:] + answer[:1] for prompt, answer in pairs if isinstance(prompt, str) and isinstance(answer, str)
-        )
-        return "" if 2 * sum(any(map(str.isspace, joint)) for joint in joints) > len(rows) else "\n\n"
-
-    def _encode(self, rows: Prompts, weights: Sequence[float], name: str) -> list[Comparison]:
-        indices: dict[tuple[int, str], int] = {}
-        examples = []
-        for row, cluster, weight in zip(rows, rows.clusters(), weights, strict=True):
-            columns = row.columns
-            texts: tuple[int, ...] = ()
-            for answer in self.labels.answers_in(row.columns):
-                # Copies of a prompt may differ in the tools and options that their rows give the template.
-                key = cluster, json.dumps([answer, *map(columns.get, ROW_OPTIONS)], default=str)
-                if key not in indices:
-                    indices[key] = len(self.texts)
-                    encoding = self.encoder.encode(row, answer, is_trained_on=True)
-                    refuse_unknown_tokens(
-                        encoding["input_ids"], self.tokenizer, self.source.vocabulary_size, row.origin
-                    )
-                    self.texts.append({field: array("i", ids) for field, ids in encoding.items()})
-                    self.answer_lengths.append(characters(answer))
-                texts += (indices[key],)
-            _, target, margin = self._label(row)
-            examples.append(Comparison(cluster, texts, target, margin, weight))
-        window = self.encoder.window
-        if truncated := sum(self._longest(example.texts) >= window for example in examples):
-            log.warning(f"{name}: {truncated} of {len(rows)} rows fill all {window} tokens, and lose their beginning.")
-        pairs = (example.texts for example in examples if len(example.texts) == 2)
-        if alike := sum(self.texts[chosen] == self.texts[rejected] for chosen, rejected in pairs):
-            log.warning(f"{name}: in {alike} of {len(rows)} pairs, the model reads the same tokens for both answers.")
-        return examples
-
-    def _longest(self, texts: Iterable[int]) -> int:
-        return max(len(self.texts[text]["input_ids"]) for text in texts)
-
     def groups(self, examples: Sequence[Comparison]) -> Sequence[int]:
         """The pairs of a prompt are one group, since they may share answers. Each thumb is a group of its own."""
         return [example.cluster if len(example.texts) == 2 else -1 - index for index, example in enumerate(examples)]
@@ -214,8 +145,8 @@ class Preferences(Task):
         return units
 
     def _unit(self, comparisons: list[Comparison]) -> PassUnit:
-        texts = _distinct_texts(comparisons)
-        return PassUnit(comparisons, self._longest(texts), len(texts), len(comparisons))
+        texts = distinct_texts(comparisons)
+        return PassUnit(comparisons, self.texts.longest(texts), len(texts), len(comparisons))
 
     def _forward(self, texts: Iterable[int], skips_last_layer: bool = False) -> Tensor:
         """`RewardModel.forward` on these texts."""
@@ -225,17 +156,17 @@ class Preferences(Task):
 
     def loss(self, units: Sequence[PassUnit]) -> tuple[Tensor, Tensor]:
         comparisons: list[Comparison] = [comparison for unit in units for comparison in unit.content]
-        rows = {text: row for row, text in enumerate(_distinct_texts(comparisons))}
+        rows = {text: row for row, text in enumerate(distinct_texts(comparisons))}
         # A thumb is a comparison with a rival of fixed score, which goes last.
         scores = F.pad(self._forward(rows), (0, 1), value=-self.offset_in_bias)
         first = [rows[c.texts[0]] for c in comparisons]
         second = [rows[c.texts[1]] if len(c.texts) == 2 else -1 for c in comparisons]
         logits = scores[first] - scores[second]
-        targets, margins, weights = scores.new_tensor([(c.target, c.margin, c.weight) for c in comparisons]).T
+        targets, margins, weights = scores.new_tensor(
+            [(c.rating.target, c.rating.margin, c.weight) for c in comparisons]
+        ).T
         loss = F.binary_cross_entropy_with_logits(logits - margins, targets, weights, reduction="sum")
-        correct = ((logits * (targets - 0.5)).sign() + 1) / 2
-        decided = (targets != 0.5).float()
-        return loss, torch.stack([loss, (correct * decided).sum(), decided.sum()])
+        return loss, torch.stack([loss, *correct_and_decided(logits, targets)])
 
     def step_metrics(self, means: Sequence[float]) -> Metrics:
         loss, correct, decided = means
@@ -247,21 +178,29 @@ class Preferences(Task):
         def forward(units: list[PassUnit]) -> list[np.ndarray]:
             return list(self._forward((unit.content for unit in units), skips_last_layer).cpu().numpy())
 
-        return np.array(self.measure([PassUnit(text, self._longest([text])) for text in texts], forward))
+        return np.array(self.measure([PassUnit(text, self.texts.longest([text])) for text in texts], forward))
 
     def evaluate(self, examples: Sequence[Comparison]) -> Metrics:
-        texts = sorted(_distinct_texts(examples))
-        scores = dict(zip(texts, self._measured(texts).tolist(), strict=True))
-        predictions = []
-        for cluster, (first, *rival), target, margin, weight in examples:
-            logit = scores[first] - (scores[rival[0]] if rival else -self.offset_in_bias)
-            length_gap = self.answer_lengths[first] - self.answer_lengths[rival[0]] if rival else None
-            predictions.append(Prediction(cluster, logit, target, margin, length_gap, weight))
-        return ranking_metrics(predictions, [score - self.offset_outside for score in scores.values()])
+        texts = sorted(distinct_texts(examples))
+        scores = {
+            text: float(raw) - self.offset_outside for text, raw in zip(texts, self._measured(texts), strict=True)
+        }
+        metrics, rows = assess(self._held_out, self.labels, examples, scores, lambda score: score + self.offset)
+        self._mistakes = [shortened(row) for row in worst_mistakes(rows)]
+        return metrics
+
+    def samples(self, iteration: int, is_last: bool) -> list[Sample]:
+        """Those of the untrained model are left out, since a new head gives all answers the same score."""
+        return self._mistakes if iteration else []
+
+    @property
+    def offset(self) -> float:
+        """What turns a score of the saved model into the log-odds of a thumb up."""
+        return self.offset_in_bias + self.offset_outside
 
     def conclude(self, examples: Sequence[Comparison]) -> Metrics:
         """Collective: take any length out of the head, and centre the training answers' scores on 0."""
-        texts = sorted(_distinct_texts(examples))
+        texts = sorted(distinct_texts(examples))
         sample = generator(self.config.seed, Stream.CENTRING).permutation(texts)[:CENTRING_SAMPLE].tolist()
         mean = sum(self._measured(sample).tolist()) / len(sample)
         if not math.isfinite(mean):
@@ -276,20 +215,19 @@ class Preferences(Task):
         else:
             bias.data -= mean
             self.offset_in_bias += mean
-        return {"offset": self.offset_in_bias + self.offset_outside}
+        return {"offset": self.offset}
 
     def _correct_head(self, examples: Sequence[Comparison], centred: list[int]) -> float:
         """Collective. Returns how far that moves the mean score of the `centred` texts."""
         order = generator(self.config.seed, Stream.CENTRING, 1).permutation(len(examples))
         sample = [examples[index] for index in order[:CORRECTION_SAMPLE]]
-        texts = sorted({*_distinct_texts(sample), *centred})
+        texts = sorted({*distinct_texts(sample), *centred})
         inputs = self._measured(texts, skips_last_layer=True)
         head = reward_model.last_layer(self.model).weight.data[0]
 
         def correction() -> np.ndarray:
-            rows = [Labelled(tuple(self.answer_lengths[text] for text in c.texts), c.target) for c in sample]
             by_row = [inputs[np.searchsorted(texts, c.texts)] for c in sample]
-            return head_correction(head.cpu().numpy(), rows, [c.weight for c in sample], by_row)
+            return head_correction(head.cpu().numpy(), [c.rating for c in sample], [c.weight for c in sample], by_row)
 
         change = self.runtime.on_main(correction)  # so that every rank's copy of the head stays the same
         head += head.new_tensor(change)
@@ -301,7 +239,7 @@ class Preferences(Task):
     def writer(self) -> Callable[[Path], None]:
         named = self.module.named_parameters()
         weights = {name: sharding.gather_to_main(weight) for name, weight in named if weight.requires_grad}
-        return partial(reward_model.save, self.config, weights, self.fingerprint, self.offset_outside)
+        return partial(reward_model.save, self.config, weights, self.fingerprint, self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_bias": self.offset_in_bias, "outside": self.offset_outside}

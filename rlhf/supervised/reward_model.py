@@ -24,6 +24,7 @@ from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
 BLOCK_INIT_STD = 0.02  # BERT's initializer_range
+THUMB_OFFSET = "thumb_offset"  # in `TRAINED_WITH`: a score plus this is the log-odds of a thumb up
 
 
 def reward_source(config: RewardConfig, has_begun: bool = False) -> ModelSource:
@@ -161,11 +162,15 @@ class RewardModel(nn.Module):
 
 
 def save(
-    config: RewardConfig, weights: Mapping[str, sharding.Rows], fingerprint: str, offset: float, folder: Path
+    config: RewardConfig,
+    weights: Mapping[str, sharding.Rows],
+    fingerprint: str,
+    offsets: Mapping[str, float],
+    folder: Path,
 ) -> None:
     """`weights` are the trained ones. Any adapter is merged in fp32, so that stock transformers needs nothing else.
 
-    `offset` is what has yet to be taken off each score, if the head has no bias to hold it.
+    `offsets` are the task's state. The one `outside` has yet to be taken off each score, for want of a bias.
     """
     source = reward_source(config, has_begun=True)
     model, loaded_fingerprint = load(source, config, torch.float32, torch.device("cpu"), False)
@@ -178,7 +183,8 @@ def save(
             load_trained_weight(weight, name, weights)
     if config.lora.rank:
         _merge_adapter(model.base_model)
-    trained_with = {"layout": config.layout, "separator": config.separator, "offset": offset}
+    trained_with = {"layout": config.layout, "separator": config.separator, "offset": offsets["outside"]}
+    trained_with[THUMB_OFFSET] = offsets["in_bias"] + offsets["outside"]
     trained_with |= config.model_dump(
         include={"system_prompt", "chat_template_kwargs", "length_bias"}, exclude_defaults=True
     )

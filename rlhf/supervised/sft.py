@@ -29,7 +29,7 @@ class Sft(LanguageModelTask):
         held_out_examples = encode(held_out, name="the held-out data")
         for example in examples + held_out_examples:
             self.refuse_unknown_tokens(example.texts, example.origin)
-        self.load(training, [text for example in examples for text in example.texts])
+        self.load(training, held_out, [text for example in examples for text in example.texts])
         return examples, held_out_examples
 
     def units(self, examples: Sequence[Demonstration]) -> list[PassUnit]:

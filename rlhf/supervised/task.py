@@ -21,6 +21,7 @@ from rlhf.optim.gradient_accumulation import MicroBatches
 from rlhf.runtime import memory, sharding
 from rlhf.runtime.budgets import MicroBatchSize
 from rlhf.runtime.processes import Runtime
+from rlhf.session.samples import Sample
 from rlhf.utils.row_splitting import balanced_shares, micro_batches, split_at_length
 
 
@@ -81,6 +82,10 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, examples: Sequence[Any]) -> Metrics:
         """Collective: the metrics of the held-out examples, without the prefix `eval/`."""
+
+    def samples(self, iteration: int, is_last: bool) -> list[Sample]:
+        """Collective: the texts to log with the evaluation that has just run."""
+        return []
 
     def conclude(self, examples: Sequence[Any]) -> Metrics:
         """Collective: make any change to the weights that follows the last step, either whole or not at all."""

@@ -9,7 +9,7 @@ import numpy as np
 from rlhf.config.supervised import DpoConfig, KtoConfig, RewardConfig, SftConfig, SupervisedConfig
 from rlhf.errors import TrainingError
 from rlhf.metrics.stopwatch import Stopwatch
-from rlhf.metrics.summary import Metrics
+from rlhf.metrics.summary import Metrics, prefixed
 from rlhf.optim.gradient_accumulation import GradientAccumulator
 from rlhf.optim.optimizer import Optimizer, lr_factor
 from rlhf.runtime import hardware
@@ -150,18 +150,19 @@ class SupervisedTrainer:
             is_due = session.is_due(every, iteration)
         if is_due and (concludes or session.last_evaluation != iteration):
             with session.callbacks.starting("on_evaluation_start", iteration):
-                metrics = self._evaluate(iteration)
-            session.record_evaluation(iteration, Record(metrics))
+                record = self._evaluate(iteration)
+            session.record_evaluation(iteration, record)
 
-    def _evaluate(self, iteration: int) -> Metrics:
+    def _evaluate(self, iteration: int) -> Record:
         stopwatch = Stopwatch()
         with stopwatch.time("evaluation"):
             metrics = self.task.evaluate(self.held_out) | {"overlap": self._overlap}
+            samples = self.task.samples(iteration, self.session.is_last(iteration))
         if metrics["loss_low"]:  # a loss is never negative, though its interval may be
             metrics["loss_low"] = max(metrics["loss_low"], 0.0)
         if self.session.is_last(iteration):
             self.session.health.warn(self.task.warnings(metrics) | self._overfitting_warning(metrics["loss"] or 0))
-        return {f"eval/{key}": value for key, value in metrics.items()} | stopwatch.metrics
+        return Record(prefixed("eval", metrics) | stopwatch.metrics, [{"split": "eval"} | sample for sample in samples])
 
     def _overfitting_warning(self, loss: float) -> dict[str, str]:
         """A warning, by its topic, if this last held-out loss is well above the lowest."""

@@ -87,6 +87,25 @@ def test_html_in_a_runs_texts_is_shown_as_text(browser):
         assert MARKUP in page.locator(".chart .ytick").all_text_contents()
 
 
+def test_a_supervised_runs_answers_and_mistakes_are_shown_as_text(browser):
+    text = f"</script>{MARKUP}"
+    lines = [{"iteration": n, "eval/loss": 1} for n in range(3)]
+    sample = {"split": "eval", "prompt": text, "completion": text}
+    answers = [sample | {"iteration": n, "ending": "length"} for n in (0, 2)]
+    with opened(browser, run_folder("tuned", lines, answers, data="a.jsonl"), width=380) as page:
+        assert page.locator("#rows .quiet").all_text_contents() == ["Before · cut off", "After iteration 2 · cut off"]
+        assert page.locator("#rows .completion").all_text_contents() == [text] * 2
+        assert "Invalid" not in page.inner_text("main") and not page.is_visible("#colour")
+    pair = sample | {"iteration": 2, "row": 0, "reward": -1, "rejected": "b", "rejected_reward": 1, "probability": 0.12}
+    thumb = sample | {"iteration": 2, "row": 1, "reward": 3, "label": False, "probability": 0.05}
+    mistakes = [pair | {"iteration": 1, "row": 2}, pair | {"probability": 0.2}, pair, thumb]
+    with opened(browser, run_folder("reward", lines, mistakes, preferences="a.jsonl"), width=380) as page:
+        assert page.locator(".mistakes .completion").all_text_contents() == [text, text, "b"]
+        labels = ["Thumb down · score 3", "Chosen · score -1", "Rejected · score 1"]
+        assert page.locator(".episodes .quiet").all_inner_texts() == labels and "12.0%" in page.inner_text(".mistakes")
+        assert page.locator("main img, main script, #samples").count() == 0
+
+
 @pytest.mark.parametrize("lines", [[], [{"iteration": n, "loss": 1 / n, "eval/loss": 1} for n in range(1, 10_001)]])
 def test_the_page_opens_for_an_empty_run_and_for_a_long_one(browser, lines):
     with opened(browser, run_folder("run", lines, data="a.jsonl")) as page:

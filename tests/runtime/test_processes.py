@@ -122,6 +122,9 @@ def test_the_supervised_trainers_train_the_same_on_several_processes_and_resume_
     print(f"The gradients' relative error is {error:.1e}")
     assert error < 1e-4 and tiny.outcome(folders[0] / case) == tiny.outcome(folders[0] / f"{case}, unbroken")
     assert_same_log(*(folder / case for folder in folders))
+    if on_processes.SUPERVISED[case][0] != "train-reward":
+        answers, expected = (tiny.read_lines(folder / case / "samples.jsonl") for folder in folders)
+        assert len(answers) == 6 and answers == expected
 
 
 @pytest.mark.parametrize("layout", on_each(["2 sharded", "3 sharded"]))

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import rlhf
-from rlhf.supervised.length_bias import Labelled, balancing_weights, head_correction
+from rlhf.supervised.length_bias import head_correction, row_weights
+from rlhf.supervised.ratings import Rating
 from tests import labelled, tiny
 from tests.supervised.test_train_reward import softplus, stock_scorer
 
@@ -38,8 +39,8 @@ def as_thumbs(pairs):
 
 
 def test_at_one_length_gap_a_row_weighs_as_the_other_label_is_common():
-    rows = [Labelled((90, 10), 1)] * 800 + [Labelled((10, 90), 1)] * 200 + [Labelled((90, 10), 0.5)] * 300
-    weights = balancing_weights(rows, is_training=True)
+    rows = [Rating((90, 10), 1)] * 800 + [Rating((10, 90), 1)] * 200 + [Rating((90, 10), 0.5)] * 300
+    weights = row_weights(rows, "remove", is_training=True)
     assert [weights[0], weights[800], weights[-1]] == pytest.approx([0.5 / 0.8, 0.5 / 0.2, 1], rel=0.01)
 
 
@@ -49,8 +50,8 @@ def test_no_function_of_length_lowers_the_weighted_loss_whatever_the_margins():
     wins = rng.random(4000) < 1 / (1 + (lengths[:, 1] / lengths[:, 0]))
     lengths = np.where(wins[:, None], lengths, lengths[:, ::-1])
     margins = 2.0 * (lengths[:, 0] > lengths[:, 1])
-    rows = [Labelled(tuple(pair), 1, margin) for pair, margin in zip(lengths, margins, strict=True)]
-    pulls = np.array(balancing_weights(rows, is_training=True)) / (1 + np.exp(-margins))  # at equal scores
+    rows = [Rating(tuple(pair), 1, margin) for pair, margin in zip(lengths, margins, strict=True)]
+    pulls = np.array(row_weights(rows, "remove", is_training=True)) / (1 + np.exp(-margins))  # at equal scores
     for score in (np.log, np.sqrt, lambda length: 1.0 * (length > 150)):
         gaps = score(lengths[:, 0]) - score(lengths[:, 1])
         assert gaps.sum() > 0.5 * abs(gaps).sum() and abs(pulls @ gaps) < 0.04 * pulls @ abs(gaps)
@@ -58,17 +59,17 @@ def test_no_function_of_length_lowers_the_weighted_loss_whatever_the_margins():
 
 def test_weighted_thumbs_are_up_equally_often_at_every_length_and_as_often_as_before():
     counts = {(10, 1): 50, (10, 0): 950, (90, 1): 350, (90, 0): 650}
-    rows = [Labelled((length,), label) for (length, label), count in counts.items() for _ in range(count)]
-    weights = np.array(balancing_weights(rows, is_training=True))
+    rows = [Rating((length,), label) for (length, label), count in counts.items() for _ in range(count)]
+    weights = np.array(row_weights(rows, "remove", is_training=True))
     labels = np.array([row.target for row in rows])
     for part in (slice(1000), slice(1000, None)):
         assert np.average(labels[part], weights=weights[part]) == pytest.approx(0.2, abs=0.005)
 
 
 def test_equal_lengths_change_no_weight_and_are_enough_to_learn_from():
-    rows = [Labelled((7, 7), 1), Labelled((3, 3), 1, 2), Labelled((5,), 1), *[Labelled((5,), 0)] * 6]
-    assert balancing_weights(rows, is_training=True) == pytest.approx([1] * 9)
-    weights = balancing_weights([Labelled((7, 7), 1)] * 200 + [Labelled((9, 3), 1)] * 100, is_training=True)
+    rows = [Rating((7, 7), 1), Rating((3, 3), 1, 2), Rating((5,), 1), *[Rating((5,), 0)] * 6]
+    assert row_weights(rows, "remove", is_training=True) == pytest.approx([1] * 9)
+    weights = row_weights([Rating((7, 7), 1)] * 200 + [Rating((9, 3), 1)] * 100, "remove", is_training=True)
     assert weights[-1] < 0.02 * weights[0]
 
 
@@ -79,11 +80,11 @@ def test_the_heads_correction_takes_out_length_and_leaves_quality(answers, reads
     lengths = rng.integers(10, 500, (3000, answers))
     quality, noise = rng.normal(size=(2, 3000, answers))
     inputs = np.stack([quality, np.log(lengths) if reads_length else noise], axis=-1) + 5
-    rows = [Labelled(tuple(row), 1) for row in lengths]
+    rows = [Rating(tuple(row), 1) for row in lengths]
     head = np.ones(2)
     corrected = head + head_correction(head, rows, [1] * 3000, inputs)
     assert corrected == pytest.approx([1, 0 if reads_length else 1], abs=0.05)
-    assert not head_correction(head, [Labelled((7,) * answers, 1)] * 3000, [1] * 3000, inputs).any()
+    assert not head_correction(head, [Rating((7,) * answers, 1)] * 3000, [1] * 3000, inputs).any()
 
 
 @pytest.mark.parametrize("base", ["encoder", "decoder"])
@@ -94,7 +95,7 @@ def test_a_corrected_model_is_saved_centred_and_scores_as_in_its_last_evaluation
     score = stock_scorer(result.output / "model")
     scores = {text: score(*text) for text in {(row["prompt"], row["completion"]) for row in rows}}
     assert fmean(scores.values()) == pytest.approx(0, abs=1e-5)
-    weights = balancing_weights([Labelled((len(row["completion"]),), row["label"]) for row in rows], True)
+    weights = row_weights([Rating((len(row["completion"]),), row["label"]) for row in rows], "remove")
     odds = [scores[row["prompt"], row["completion"]] + result.metrics[-1]["offset"] for row in rows]
     losses = [softplus(-logit if row["label"] else logit) for logit, row in zip(odds, rows, strict=True)]
     assert fmean(losses, weights) == pytest.approx(result.after["eval/loss"], abs=1e-5)

@@ -116,7 +116,7 @@ def test_the_saved_model_gives_the_answer_and_stops_and_ppo_goes_on_from_it(sett
 @pytest.mark.parametrize("error", [signal.SIGINT, RuntimeError])
 def test_pitfall_15_a_run_that_is_stopped_anywhere_resumes_exactly(model_folder, monkeypatch, command, error):
     """A signal saves the run. After an exception, it goes back to its last checkpoint."""
-    settings = {"epochs": 2, "checkpoint": {"every": 2}, "evaluation": {"every": 3}}
+    settings = {"epochs": 2, "checkpoint": {"every": 2}, "evaluation.every": 3}
     expected = tiny.outcome(labelled.train(command, model_folder, **settings).output)
     calls = []
 

@@ -84,12 +84,12 @@ function tokensOf(episode, measure, scale) {
 
 function rowOf(row, measure, scale) {
   const episodes = row.episodes.map((episode) => {
-    const reward = episode.reward === null ? "no valid reward" : `reward ${short(episode.reward)}`;
+    const reward = !episode.is_scored ? "" : episode.reward === null ? " · no valid reward" : ` · reward ${short(episode.reward)}`;
     const cutOff = ["length", "truncated"].includes(episode.ending) ? " · cut off" : "";
     const scores = episode.scores.map(([name, score]) => ` · ${name} ${short(score)}`).join("");
     const completion = element("div", "completion");
     tokensOf(episode, measure, scale).forEach((token) => completion.append(token));
-    return element("div", "", element("div", "quiet", `${episode.label} · ${reward}${scores}${cutOff}`), completion);
+    return element("div", "", element("div", "quiet", `${episode.label}${reward}${scores}${cutOff}`), completion);
   });
   return element("div", "row", element("div", "prompt", row.prompt), element("div", "episodes", ...episodes));
 }
