@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from rlhf.cli import flags
 from rlhf.cli.check_report import print_check
-from rlhf.config.commands import comparison_fields
+from rlhf.config.commands import comparison_fields, reward_only_fields
 from rlhf.config.data import DataSettings
 from rlhf.config.rewards import RewardSettings, ServerSettings
 from rlhf.config.runtime import RuntimeSettings
@@ -35,7 +35,7 @@ PURPOSES = {
     "kto": "Tune a language model on answers with a thumb up or down.",
     "train-reward": "Learn a reward model from pairs of answers, or from thumbs up and down.",
     "check": "Try a run's settings without training, and estimate its memory and time. Given only prompts, read them.",
-    "evaluate": "Measure a model, an adapter or a run on held-out prompts, against a baseline.",
+    "evaluate": "Measure a model or a run on held-out prompts against a baseline, or a reward model on preferences.",
     "generate": "Show a model's completions beside its baseline's.",
     "report": "Write the HTML report of a run, or one that compares several.",
     "serve-reward": "Serve a reward over HTTP.",
@@ -145,7 +145,8 @@ def _comparison_flags(command: str, arguments: Sequence[str]) -> tuple[dict[str,
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model.")
     if command == "generate":
         parser.add_argument("--prompt", action="append", metavar="TEXT", help="A prompt. Give the flag again for more.")
-    parsed, settings = flags.read(parser, arguments, comparison_fields(command), {})
+    fields = comparison_fields(command) | (reward_only_fields() if command == "evaluate" else {})
+    parsed, settings = flags.read(parser, arguments, fields, {})
     if (parsed.positional_model is None) == ("model" not in settings):
         parser.error("Give one model, adapter or run folder")
     if getattr(parsed, "prompt", None):

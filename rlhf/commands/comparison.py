@@ -12,8 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from rlhf.commands import trust
-from rlhf.commands.export import refuse_to_overwrite
 from rlhf.commands.model_lookup import ResolvedModel, resolve_model
+from rlhf.commands.results_folder import check_output
 from rlhf.config.commands import MEASURING, SAMPLING, ComparisonSettings, comparison_fields
 from rlhf.config.env import TurnSettings
 from rlhf.config.tree import Config, dotted, explain, unknown_setting
@@ -51,7 +51,7 @@ def load_comparison(
     """Yields the command's options and the sides: `before`, if there is a baseline, and then `after`."""
     options, settings = _split_arguments(command, arguments)
     if options.output:
-        _check_output(Path(options.output))
+        check_output(Path(options.output))
     is_evaluation = command == "evaluate"
     with ExitStack() as stack:
         trust_remote_code = _parse_trust(settings.get("trust_remote_code", False))
@@ -131,13 +131,6 @@ def _split_arguments(command: str, arguments: Mapping[str, Any]) -> tuple[Compar
         return ComparisonSettings(**options), settings
     except ValidationError as error:
         raise UsageError(explain(error)) from None
-
-
-def _check_output(output: Path) -> None:
-    refuse_to_overwrite(output)
-    parent = next(filter(Path.exists, output.resolve().parents))
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise UsageError(f"Cannot write to '{output}': '{parent}' is no writable folder. Change output.")
 
 
 def _config(is_evaluation: bool, model: ResolvedModel, overrides: dict[str, Any], has_other_prompts: bool) -> Config:

@@ -1,15 +1,14 @@
 """`rlhf evaluate` and `rlhf generate` roll out a model and its baseline on the same prompts, and compare them."""
 
-import json
 import logging
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from rlhf.commands.comparison import load_comparison
+from rlhf.commands.evaluate_reward import asks_for_a_reward_model, evaluate_reward
+from rlhf.commands.results_folder import LONGEST_TEXT, Evaluation, Row, output_folder, write_results
 from rlhf.episode import Episode
 from rlhf.evaluation import reward_hacking
 from rlhf.evaluation.pairing import Pairing, RowScores, row_scores
@@ -18,36 +17,19 @@ from rlhf.metrics import console
 from rlhf.metrics.findings import findings
 from rlhf.metrics.summary import Metrics, mean, strict_json
 from rlhf.session.health import HealthMonitor
-from rlhf.session.run_folder import fresh_output, json_lines
 from rlhf.session.run_logger import SHOWN
 from rlhf.session.samples import sample_of
 from rlhf.session.truncation import truncate_messages, truncate_value
-from rlhf.storage import disk
 
 log = logging.getLogger(__name__)
-
-Row = dict[str, Any]
-
-LONGEST_TEXT = 100_000  # characters of a prompt, a column or an episode's text in results.jsonl
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    output: Path  # the folder with summary.json and results.jsonl
-    model: str
-    baseline: str | None
-    before: Metrics  # the baseline's `eval/` metrics; empty without a baseline
-    after: Metrics  # the model's `eval/` metrics
-    warnings: list[str]
-    rows: list[Row] = field(repr=False)  # the lines of results.jsonl
-
-    def summary(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "rows"} | {"output": str(self.output)}
 
 
 def evaluate(model: Any, **settings: Any) -> Evaluation:
     """Measure a model, adapter, run folder or `Result` against its `baseline`. The settings are the command's flags."""
-    with load_comparison("evaluate", {"model": model} | settings) as (options, sides):
+    arguments = {"model": model} | settings
+    if asks_for_a_reward_model(arguments):
+        return evaluate_reward(arguments)
+    with load_comparison("evaluate", arguments) as (options, sides):
         measurements: dict[str, Measurement] = {}
         metrics: dict[str, Metrics] = {"before": {}}
         baseline_name = None
@@ -70,12 +52,12 @@ def evaluate(model: Any, **settings: Any) -> Evaluation:
         hacking = reward_hacking.overoptimisation(measured.trials, measured.names, baseline_scores, "the baseline")
         health.warn(dict(hacking))
         runtime = runner.spec.policy.runtime
-        output = Path(options.output or runtime.on_main(lambda: fresh_output("evaluations"))).resolve()
+        output = output_folder(options.output, runtime)
         before, after = metrics.values()
         found = findings(before, after)
         rows = _result_rows(measurements, baseline_scores)
         result = Evaluation(output, resolved.name, baseline_name, before, after, found + health.unwritten, rows)
-        runtime.on_main(lambda: _write(result))
+        runtime.on_main(lambda: write_results(result))
     if setup.config.progress and runtime.is_main:
         paired = [row for row in rows if row.keys() >= sides.keys()]
         samples = [[row[side]["episodes"][0] for side in sides] for row in paired[:SHOWN]]
@@ -126,10 +108,3 @@ def _result_rows(measurements: Mapping[str, Measurement], baseline_scores: RowSc
 def _episode_details(episode: Episode) -> Row:
     totals = {"tokens": sum(episode.is_action), "kl": sum(episode.stats.kls) if episode.stats.kls else None}
     return {"parts": {}, "judges": {}} | sample_of(episode, LONGEST_TEXT) | totals
-
-
-def _write(result: Evaluation) -> None:
-    with disk.atomically(result.output) as draft:
-        draft.mkdir(parents=True)
-        (draft / "summary.json").write_text(json.dumps(result.summary(), indent=1), encoding="utf-8")
-        (draft / "results.jsonl").write_text(json_lines(result.rows), encoding="utf-8")

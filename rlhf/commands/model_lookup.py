@@ -131,7 +131,12 @@ class ResolvedModel:
 
 
 def resolve_model(
-    model: Any, checkpoint: str | None, trust_remote_code: bool, stack: ExitStack, revision: str | None = None
+    model: Any,
+    checkpoint: str | None,
+    trust_remote_code: bool,
+    stack: ExitStack,
+    revision: str | None = None,
+    is_reward: bool = False,
 ) -> ResolvedModel:
     """A checkpoint is exported to a temporary folder, which lasts until `stack` closes."""
     in_memory: dict[str, Any] = {}
@@ -143,7 +148,7 @@ def resolve_model(
         folder, is_checkpoint = run_folder_of(path)
         if is_run_folder(folder.path) and not (path / "config.json").is_file():
             settings = folder.stored_settings()
-            if command_of(settings) == "train-reward":
+            if command_of(settings) == "train-reward" and not is_reward:
                 raise UsageError(
                     f"'{model}' trained a reward model, which writes no text. Give '{folder.model}' as a reward."
                 )
@@ -154,7 +159,7 @@ def resolve_model(
                 saved = Path(stack.enter_context(TemporaryDirectory()), "model")
                 path = export(path, saved, checkpoint, False, {"trust_remote_code": trust_remote_code})
             start = _starting_model(run, str(saved), folder)
-            if command_of(run) != "train":
+            if command_of(run) != "train" and not is_reward:
                 run = {name: run[name] for name in FROM_SFT if name in run}
             return ResolvedModel(str(path.resolve()), str(saved), *start, run, folder.path, is_trusted)
     name = stored_model(model)

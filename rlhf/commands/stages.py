@@ -10,8 +10,9 @@ from typing import Any, cast
 
 from pydantic import TypeAdapter
 
-from rlhf.commands.evaluate import Row, evaluate, generate
+from rlhf.commands.evaluate import evaluate, generate
 from rlhf.commands.export import write_checkpoint_model
+from rlhf.commands.results_folder import Row
 from rlhf.config.base import MAY_CHANGE
 from rlhf.config.data import UTF_8, DataSettings
 from rlhf.config.tree import Config, Tree

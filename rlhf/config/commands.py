@@ -1,12 +1,14 @@
 """The settings of `rlhf evaluate` and `rlhf generate`, most of which they share with `rlhf train`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt
 from pydantic.fields import FieldInfo
 
 from rlhf.config.base import PathAsText, Settings
+from rlhf.config.data import EncodingSettings
 from rlhf.config.env import TurnSettings
+from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.tree import Config
 
 
@@ -25,6 +27,29 @@ class ComparisonSettings(Settings):
     """How many of the prompts to show."""
 
 
+class RewardEvaluationSettings(RuntimeSettings, EncodingSettings):
+    """Of `rlhf evaluate` on a reward model. Those without a description are as for a language model."""
+
+    preferences: Annotated[Any, PathAsText] = None
+    """For a reward model: pairs or thumbs, as `rlhf train-reward` takes them. By default, its run's held-out rows."""
+    answer_column: str | None = None
+    """The column of `preferences` that holds the answer, if it has none of the usual names. By default, the run's."""
+    label_column: str | None = None
+    """The same, for the thumb."""
+    layout: Literal["auto", "chat", "pair", "text", "completion"] = "auto"
+    """How a reward model reads a prompt with its answer. `auto` is as in its training, or else as a `reward` does."""
+    model: Annotated[Any, PathAsText]
+    checkpoint: str | None = None
+    output: Annotated[str | None, PathAsText] = None
+    prompt_column: str | None = None
+    micro_batch_tokens: PositiveInt | None = None
+    reward_device: str = "auto"
+    trust_remote_code: bool = False
+    progress: bool = True
+
+
+# These settings say how a file of preferences is read.
+ROW_READING = ("encoding", "prompt_column", "answer_column", "label_column")
 # These settings of a run say how its model is prompted and sampled.
 SAMPLING = (
     "encoding",
@@ -79,3 +104,9 @@ def comparison_fields(command: str) -> dict[str, FieldInfo]:
     scoring = (*MEASURING, "reward_device") if command == "evaluate" else ()
     train_fields = dict(Config.leaves())
     return fields | {name: train_fields[name] for name in SAMPLING + scoring + LOCAL}
+
+
+def reward_only_fields() -> dict[str, FieldInfo]:
+    """Returns the settings that `evaluate` takes only for a reward model."""
+    shared = comparison_fields("evaluate")
+    return {name: field for name, field in RewardEvaluationSettings.leaves() if name not in shared}

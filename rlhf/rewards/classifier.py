@@ -46,7 +46,7 @@ class Classifier:
         self.model = self.weights.model
         self.device = self.weights.device
         tokenizer = load_reward_tokenizer(name, trust_remote_code)
-        self._trained_with = getattr(self.model.config, model_input.TRAINED_WITH, {})
+        self.trained_with = getattr(self.model.config, model_input.TRAINED_WITH, {})
         self.label = self._label_index(name, label)
         self.activation = self._choose_activation(name)
         self.reader = self._make_reader(name, options, tokenizer, system_prompt)
@@ -59,6 +59,10 @@ class Classifier:
         is_squashed = self.label is None and self.activation is not ACTIVATIONS["Identity"]
         return self.weights.fingerprint + (f" {self.activation.__name__}" if is_regression or is_squashed else "")
 
+    @property
+    def gives_probability(self) -> bool:
+        return self.activation not in (ACTIVATIONS["Identity"], ACTIVATIONS["Tanh"])
+
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuses at start-up a prompt that the reward model's chat template cannot render."""
         if self.reader.renderer:
@@ -70,7 +74,7 @@ class Classifier:
 
         A model from `rlhf train-reward` keeps the separator that it was trained with.
         """
-        self.reader.separator = self._trained_with.get("separator", "\n\n" if policy_chats else "")
+        self.reader.separator = self.trained_with.get("separator", "\n\n" if policy_chats else "")
 
     def _label_index(self, name: str, label: str) -> int | None:
         labels = {text: int(index) for index, text in self.model.config.id2label.items()}
@@ -87,7 +91,7 @@ class Classifier:
         config = self.model.config
         if self.label is None:
             # A model that we trained from a cross-encoder still has that one's config.
-            declared = (None if self._trained_with else _cross_encoder_activation(config)) or "Identity"
+            declared = (None if self.trained_with else _cross_encoder_activation(config)) or "Identity"
             if (activation := ACTIVATIONS.get(declared.rpartition(".")[2])) is None:
                 raise UsageError(
                     f"The reward model '{name}' is a cross-encoder with the activation {declared}, and only "
@@ -104,10 +108,10 @@ class Classifier:
         self, name: str, options: dict[str, Any], tokenizer: Any, system_prompt: str | None
     ) -> model_input.RewardEncoder:
         has_labels = self.label is not None
-        default_layout = self._trained_with.get("layout") or model_input.default_layout(
+        default_layout = self.trained_with.get("layout") or model_input.default_layout(
             self.model, tokenizer, has_labels
         )
-        if default_layout == "text" and not self._trained_with and _cross_encoder_activation(self.model.config):
+        if default_layout == "text" and not self.trained_with and _cross_encoder_activation(self.model.config):
             default_layout = "pair"
         layout = options.get("layout", default_layout)
         possible = model_input.possible_layouts(tokenizer)
@@ -117,12 +121,11 @@ class Classifier:
             self.model,
             tokenizer,
             layout,
-            truncates_like_tokenizer=bool(self._trained_with),
-            system_prompt=(system_prompt if layout == "chat" else None) or self._trained_with.get("system_prompt"),
-            chat_template_kwargs=self._trained_with.get("chat_template_kwargs", {}),
+            truncates_like_tokenizer=bool(self.trained_with),
+            system_prompt=(system_prompt if layout == "chat" else None) or self.trained_with.get("system_prompt"),
+            chat_template_kwargs=self.trained_with.get("chat_template_kwargs", {}),
         )
 
-    @torch.no_grad()
     def __call__(
         self, prompts: Sequence[Observation], completions: Sequence[str], tools: Sequence[Any] | None = None
     ) -> list[float]:
@@ -130,6 +133,11 @@ class Classifier:
             self.reader.encode(Prompt(prompt, {"tools": schemas}, self._origin), completion)
             for prompt, schemas, completion in zip(prompts, tools or [None] * len(prompts), completions, strict=True)
         ]
+        return self.score(encodings)
+
+    @torch.no_grad()
+    def score(self, encodings: Sequence[Any]) -> list[float]:
+        """The rewards of texts that `reader` has encoded."""
 
         def score_all() -> list[float]:
             micro_batches = self._micro_batches([len(encoding["input_ids"]) for encoding in encodings])
@@ -156,7 +164,7 @@ class Classifier:
         if logits.dim() == 3:  # verl's models score every token, and are read at the last
             logits = logits[torch.arange(len(logits)), inputs["attention_mask"].sum(-1) - 1]
         scores = self.activation(logits)
-        return scores[:, 0] - self._trained_with.get("offset", 0.0) if self.label is None else scores[:, self.label]
+        return scores[:, 0] - self.trained_with.get("offset", 0.0) if self.label is None else scores[:, self.label]
 
 
 def _cross_encoder_activation(config: Any) -> str | None:

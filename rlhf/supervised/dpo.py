@@ -10,10 +10,9 @@ from torch import Tensor
 from rlhf.algorithms.preference_losses import correct_and_decided, debiased_targets, ipo_loss, smoothed_targets
 from rlhf.config.supervised import DpoConfig
 from rlhf.errors import UsageError
-from rlhf.evaluation.statistics import estimate
 from rlhf.metrics.summary import Metrics
 from rlhf.supervised.implicit_reward import ImplicitRewardTask, RatedRow
-from rlhf.supervised.ranking import Prediction, ranking_metrics
+from rlhf.supervised.ranking import Prediction, loss_estimate, ranking_metrics
 from rlhf.supervised.ratings import refuse_one_sided
 from rlhf.supervised.task import PassUnit
 
@@ -78,6 +77,6 @@ class Dpo(ImplicitRewardTask):
             for (_, cluster, _, rating), gap in zip(examples, gaps.tolist(), strict=True)
         ]
         metrics = ranking_metrics(predictions, (beta * log_ratios).flatten().tolist())
-        metrics |= estimate("loss", self._losses(examples, gaps).tolist(), [pair.cluster for pair in examples])
+        metrics |= loss_estimate(self._losses(examples, gaps).tolist(), [pair.cluster for pair in examples])
         of_chosen, of_rejected = log_ratios.mean(0).tolist()
         return metrics | {"log_ratio_chosen": of_chosen, "log_ratio_rejected": of_rejected}

@@ -17,11 +17,10 @@ from torch import Tensor
 from rlhf.algorithms.preference_losses import correct_and_decided, kto_loss
 from rlhf.config.supervised import KtoConfig
 from rlhf.errors import UsageError
-from rlhf.evaluation.statistics import estimate
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.supervised.demonstrations import TokenSequence, cut
 from rlhf.supervised.implicit_reward import Answer, ImplicitRewardTask, RatedRow
-from rlhf.supervised.ranking import Prediction, ranking_metrics
+from rlhf.supervised.ranking import Prediction, loss_estimate, ranking_metrics
 from rlhf.supervised.ratings import refuse_one_sided
 from rlhf.supervised.task import PassUnit
 from rlhf.utils.seeding import Stream, generator
@@ -130,7 +129,7 @@ class Kto(ImplicitRewardTask):
         losses = self._losses(examples, log_ratios, baseline).tolist()
         return (
             metrics
-            | estimate("loss", losses, [thumb.cluster for thumb in examples])
+            | loss_estimate(losses, [thumb.cluster for thumb in examples])
             | {
                 "log_ratio_chosen": mean(ratio for thumb, ratio in rated if thumb.is_up),
                 "log_ratio_rejected": mean(ratio for thumb, ratio in rated if not thumb.is_up),

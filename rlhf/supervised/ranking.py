@@ -1,6 +1,6 @@
 """A reward model's held-out metrics: its accuracy, its calibration and its bias towards length."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,14 @@ class Prediction(NamedTuple):
         return self.agrees_with(self.target - 0.5)
 
 
+def loss_estimate(losses: Sequence[float], clusters: Sequence[Hashable]) -> Metrics:
+    """The interval of losses that are never negative stops at 0."""
+    metrics = estimate("loss", losses, clusters)
+    if metrics["loss_low"] and min(losses) >= 0:
+        metrics["loss_low"] = max(metrics["loss_low"], 0.0)
+    return metrics
+
+
 def ranking_metrics(predictions: Sequence[Prediction], scores: Sequence[float]) -> Metrics:
     """Ties count only in the loss. `scores` has one for each distinct answer."""
 
@@ -44,7 +52,7 @@ def ranking_metrics(predictions: Sequence[Prediction], scores: Sequence[float]) 
 
     decided = [p for p in predictions if p.target != 0.5 and np.isfinite(p.logit)]
     clusters = [p.cluster for p in predictions]
-    metrics = accuracy("accuracy", decided) | estimate("loss", [p.loss for p in predictions], clusters)
+    metrics = accuracy("accuracy", decided) | loss_estimate([p.loss for p in predictions], clusters)
 
     # The expected calibration error (Guo et al. 2017) is over equal bins of the confidence from a half to 1.
     confidence = expit(np.abs([p.logit for p in decided]))

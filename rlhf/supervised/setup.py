@@ -80,12 +80,14 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     return SupervisedSetup(task, examples, held_out_examples, overlap, session_setup)
 
 
-def read_data(config: SupervisedConfig) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:
+def read_data(
+    config: SupervisedConfig, is_quiet: bool = False
+) -> tuple[dict[str, Prompts], Prompts, Prompts, StoredData]:
     """The rows by data setting, the training rows, the held-out rows, and what a resumed run has stored of them."""
     labels = Labels(config.answer_column, getattr(config, "label_column", None))
     split = labels.demonstration if isinstance(config, SftConfig) else labels.preference
     options = ReadOptions(config.encoding)
-    read = partial(read_prompts, column=config.prompt_column, options=options)
+    read = partial(read_prompts, column=config.prompt_column, options=options, is_quiet=is_quiet)
     name = config.data_setting
     eval_name = f"eval_{name}"
     source = getattr(config, name)

@@ -10,11 +10,11 @@ from torch import Tensor
 from rlhf.config.supervised import SftConfig
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts
-from rlhf.evaluation.statistics import estimate
 from rlhf.metrics.summary import Metrics
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.demonstrations import Demonstration, encode_demonstrations
 from rlhf.supervised.language_model import LanguageModelTask
+from rlhf.supervised.ranking import loss_estimate
 from rlhf.supervised.task import PassUnit
 
 
@@ -50,4 +50,4 @@ class Sft(LanguageModelTask):
         clusters = []  # for each trained token
         for example in examples:
             clusters += [example.cluster] * sum(sum(text.is_action) for text in example.texts)
-        return estimate("loss", losses, clusters) | {"tokens": len(clusters), "prompts": len(set(clusters))}
+        return loss_estimate(losses, clusters) | {"tokens": len(clusters), "prompts": len(set(clusters))}

@@ -158,8 +158,6 @@ class SupervisedTrainer:
         with stopwatch.time("evaluation"):
             metrics = self.task.evaluate(self.held_out) | {"overlap": self._overlap}
             samples = self.task.samples(iteration, self.session.is_last(iteration))
-        if metrics["loss_low"]:  # a loss is never negative, though its interval may be
-            metrics["loss_low"] = max(metrics["loss_low"], 0.0)
         if self.session.is_last(iteration):
             self.session.health.warn(self.task.warnings(metrics) | self._overfitting_warning(metrics["loss"] or 0))
         return Record(prefixed("eval", metrics) | stopwatch.metrics, [{"split": "eval"} | sample for sample in samples])

@@ -10,6 +10,7 @@ import transformers as tf
 
 import rlhf
 from rlhf.cli import main
+from rlhf.commands.evaluate import generate
 from rlhf.supervised.ranking import Prediction, ranking_metrics, ranking_warnings
 from tests import labelled, tiny
 from tests.data.test_held_out import hash_position
@@ -203,7 +204,7 @@ def test_ranking_metrics_and_warnings_match_a_worked_example():
     expected = {"accuracy": 4.5 / 6, "accuracy_longer": 1, "accuracy_shorter": 0.5, "longer_by_label": 0.6}
     expected |= {"longer_by_model": 0.8, "confidence": 4.45 / 6, "calibration_error": 0.05 / 6, "score_std": 1}
     assert {key: metrics[key] for key in expected} == pytest.approx(expected)
-    assert list(ranking_warnings(metrics)) == ["chance"]
+    assert list(ranking_warnings(metrics)) == ["chance"] and metrics["loss_low"] == 0 < metrics["loss"]
     by_length = [Prediction(n, longer, 1, 0, longer) for n, longer in enumerate([1] * 70 + [-1] * 30)]
     assert list(ranking_warnings(ranking_metrics(by_length, [0]))) == ["length"]
 
@@ -222,7 +223,7 @@ def test_the_command_repeats_from_its_config_yaml_and_exports_the_same_model(bas
     main(["export", "a", "--output", "c/model"])
     assert tiny.Path("c/model/model.safetensors").read_bytes() == tiny.Path("a/model/model.safetensors").read_bytes()
     with pytest.raises(rlhf.UsageError, match="writes no text"):
-        rlhf.evaluate("a")
+        generate("a")
     with pytest.raises(rlhf.UsageError, match="a run of `rlhf train-reward`"):
         tiny.train(output="a")
 
