@@ -8,6 +8,7 @@ from .cli.stages import Stages as Stages
 from .cli.stages import run_stages as run_stages
 from .commands.evaluate import evaluate as evaluate
 from .commands.evaluate import generate as generate
+from .commands.export import export as export
 from .commands.stages import split_prompts as split_prompts
 from .config.tree import Config as Config
 from .env.connectors import ClipReward as ClipReward

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from rlhf.cli import flags
 from rlhf.cli.check_report import print_check
-from rlhf.config.commands import comparison_fields, reward_only_fields
+from rlhf.config.commands import ExportSettings, comparison_fields, reward_only_fields
 from rlhf.config.data import DataSettings
 from rlhf.config.rewards import RewardSettings, ServerSettings
 from rlhf.config.runtime import RuntimeSettings
@@ -215,24 +215,18 @@ def _serve_reward(arguments: Sequence[str]) -> None:
 
 
 def _export(arguments: Sequence[str]) -> None:
-    parser = _parser("export")
-    parser.add_argument("run", type=_user_path, metavar="RUN", help="A run folder, or a checkpoint in one.")
-    parser.add_argument("--output", type=_user_path, required=True, help="A new folder for the model.")
-    parser.add_argument("--checkpoint", help="last (the default), best, or an iteration's number.")
-    parser.add_argument("--merge", action="store_true", help="Merge the adapter into its base, in fp32.")
-    parser.add_argument("--model", help="The model that the run started from, if it has moved or was in memory.")
-    parser.add_argument("--tokenizer", help="The same, for its tokenizer.")
-    parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true", help="Run a model's code.")
-    parsed = parser.parse_args(arguments)
-    from rlhf.commands.export import export
+    parser = _parser("export", "%(prog)s RUN --output FOLDER [--setting VALUE ...]")
+    parser.add_argument("run", metavar="RUN", help="A run folder, or a checkpoint in one.")
+    switches = ("--merge", "--trust_remote_code")  # they take no value, so RUN may follow them
+    arguments = [f"{word}=true" if flags.with_underscores(word) in switches else word for word in arguments]
+    parsed, settings = flags.read(parser, arguments, dict(ExportSettings.leaves()), {})
+    if not settings.get("output"):
+        parser.error("Give --output, a new folder for the model")
+    from rlhf.commands.export import export_checkpoint
 
-    show_notices(True, True)
-    # Trust is never taken from the run's own settings, which may be someone else's.
-    names = ("model", "tokenizer", "trust_remote_code")
-    overrides = {name: value for name, value in vars(parsed).items() if name in names and value is not None}
-    checkpoint = export(parsed.run, parsed.output, parsed.checkpoint, parsed.merge, overrides)
-    result = {"output": str(parsed.output.resolve()), "checkpoint": str(checkpoint.resolve())}
-    print(json.dumps(result) if parsed.json else printable(f"Exported {checkpoint.name} to {result['output']}"))
+    output, checkpoint = export_checkpoint(parsed.run, **settings)
+    result = {"output": str(output), "checkpoint": str(checkpoint)}
+    print(json.dumps(result) if parsed.json else printable(f"Exported {checkpoint.name} to {output}"))
 
 
 HANDLERS: dict[str, Callable[[Sequence[str]], None]] = {

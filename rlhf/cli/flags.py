@@ -6,20 +6,29 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar, get_args
+from typing import Any, NamedTuple, NoReturn, get_args
 
-from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rlhf.config.base import Settings
-from rlhf.config.tree import ENTRIES, GROUPS, SINGLE_ENTRIES, Config, Tree, dotted, explain, merged, unknown_setting
+from rlhf.config.rewards import RewardEntry, is_entry_setting
+from rlhf.config.tree import (
+    ENTRIES,
+    GROUPS,
+    SINGLE_ENTRIES,
+    Config,
+    SettingsClass,
+    Tree,
+    dotted,
+    merged,
+    unknown_setting,
+    validated,
+)
 from rlhf.data.files import read_text
 from rlhf.errors import UsageError
 from rlhf.storage.own_runs import is_own
 from rlhf.storage.run_settings import settings_of_run
 from rlhf.utils.yaml_files import MAX_DEPTH, parse_yaml
-
-SettingsClass = TypeVar("SettingsClass", bound=Settings)
 
 # The flags of these settings also take JSON. Any other flag's value is its text, whatever that looks like.
 STRUCTURED = {
@@ -75,20 +84,27 @@ def parse(
 
 def pick(settings_class: type[SettingsClass], values: Mapping[str, Any]) -> SettingsClass:
     """Builds the settings from those of the values that they have a field for."""
-    try:
-        return settings_class(**{name: value for name, value in values.items() if name in settings_class.model_fields})
-    except ValidationError as error:
-        raise UsageError(explain(error)) from None
+    own = {name: value for name, value in values.items() if name in settings_class.model_fields}
+    return validated(settings_class, own, "rlhf")
 
 
 def read(
     parser: Parser, arguments: Sequence[str], fields: Mapping[str, FieldInfo], defaults: Mapping[str, Any]
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
     """Adds a flag for each field, and parses. Returns all that was parsed, and the values of those flags."""
+    flag_names = [with_underscores(argument).partition("=")[0] for argument in arguments]
+    if "reward" in fields:  # --reward.NAME.SETTING
+        named = (name.removeprefix("--") for name in flag_names if name.startswith("--"))
+        entry_fields = RewardEntry.model_fields
+        fields = dict(fields) | {
+            name: entry_fields.get(name.rpartition(".")[2], FieldInfo()) for name in filter(is_entry_setting, named)
+        }
     for name, field in fields.items():
-        optional_value = {"nargs": "?", "const": "true"} if field.annotation in (bool, bool | None) else {}
+        optional_value: dict[str, Any] = (
+            {"nargs": "?", "const": "true"} if field.annotation in (bool, bool | None, bool | str) else {}
+        )
         text = _help(field, defaults.get(name, field.default))
-        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=text, **optional_value)  # type: ignore[arg-type]
+        parser.add_argument(f"--{name}", dest=name, default=argparse.SUPPRESS, metavar="X", help=text, **optional_value)
 
     parsed, unknown = parser.parse_known_args([with_underscores(argument) for argument in arguments])
     if unknown:
@@ -100,7 +116,6 @@ def read(
         if name in GROUPS and leaves:
             raise UsageError(f"'{name}' is a group. Set one of {leaves}.")
         raise UsageError(unknown_setting(name, parser.prog, fields))
-    flag_names = [argument.partition("=")[0] for argument in arguments]
     for name in sorted(STRUCTURED):
         if flag_names.count(f"--{name}") > 1:
             print(f"warning: only the last --{name} counts. Give several as one JSON list.", file=sys.stderr)
@@ -123,13 +138,15 @@ def _help(field: FieldInfo, default: Any) -> str:
 def with_underscores(argument: str) -> str:
     """`--batch-size` is `--batch_size`."""
     name, equals, value = argument.partition("=")
-    return f"--{name[2:].replace('-', '_')}{equals}{value}" if name.startswith("--") else argument
+    is_kept = not name.startswith("--") or is_entry_setting(name[2:])  # a reward's name may have a hyphen
+    return argument if is_kept else f"--{name[2:].replace('-', '_')}{equals}{value}"
 
 
 def _value(name: str, field: FieldInfo, text: str) -> Any:
     if text == "null":
         return None
     takes_json = name in STRUCTURED or (name in SOURCES and re.match(r"""\{|\[\s*["'{]""", text))
+    takes_json = takes_json or (is_entry_setting(name) and name.endswith((".kwargs", ".columns")))
     value = _json(name, text) if takes_json else None
     if isinstance(value, list | dict):
         return value

@@ -15,6 +15,7 @@ from rlhf.cli.entry_points import _exit_on_error as exit_on_error
 from rlhf.cli.entry_points import _is_main as is_main
 from rlhf.cli.entry_points import _set_up_process as set_up_process
 from rlhf.config.commands import ComparisonSettings, comparison_fields
+from rlhf.config.rewards import is_entry_setting
 from rlhf.config.supervised import DpoConfig, KtoConfig, RewardConfig, SftConfig
 from rlhf.config.tree import Config, Tree, dotted, unknown_setting
 from rlhf.errors import UsageError, suggestion
@@ -170,4 +171,5 @@ def _validate(stage: Stage, settings: Mapping[str, Any]) -> None:
     if stage.command not in TRAINERS:
         settings = {name: value for name, value in settings.items() if name not in ComparisonSettings.model_fields}
     required = [name for name, field in tree.leaves() if field.is_required() or name == "reward"]
-    tree(**dict.fromkeys(required, "later") | dict(settings))
+    known = {name: value for name, value in settings.items() if not is_entry_setting(name)}
+    tree(**dict.fromkeys(required, "later") | known)

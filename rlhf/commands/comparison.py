@@ -16,7 +16,8 @@ from rlhf.commands.model_lookup import ResolvedModel, resolve_model
 from rlhf.commands.results_folder import check_output
 from rlhf.config.commands import MEASURING, SAMPLING, ComparisonSettings, comparison_fields
 from rlhf.config.env import TurnSettings
-from rlhf.config.tree import Config, dotted, explain, unknown_setting
+from rlhf.config.rewards import is_entry_setting
+from rlhf.config.tree import Config, dotted, unknown_setting, validated
 from rlhf.data.held_out import HeldOut
 from rlhf.data.prompts import ReadOptions
 from rlhf.env.encoding import PromptEncoder
@@ -36,6 +37,7 @@ from rlhf.runtime.processes import Runtime
 log = logging.getLogger(__name__)
 
 EPISODE_COUNT_SETTINGS = ("evaluation.duration", "evaluation.unit", "evaluation.samples")
+CUTS = ("evaluation.top_p", "evaluation.top_k")
 
 
 class ComparedModel(NamedTuple):
@@ -86,10 +88,10 @@ def load_comparison(
             if baseline:
                 baseline_policy = _load_policy(baseline_setup, runtime, stack)
             policy = _load_policy(setup, runtime, stack)
-            teacher = setup.teacher.load(runtime) if setup.teacher else None
+            other = setup.reference.load(runtime) if setup.reference else None
 
         sides = {}
-        reference: Reference | None = teacher  # with one, both sides' KL is measured from it
+        reference: Reference | None = other  # a teacher or a reference_model, from which both sides' KL is measured
         if baseline:
             has_changed = model.start_fingerprint not in (None, baseline_policy.fingerprint)
             if has_changed and is_auto and "load_in_4bit" not in settings:
@@ -97,10 +99,10 @@ def load_comparison(
                     f"'{baseline_name}' is no longer the model that '{model.name}' started from, so a gain over it "
                     "is not the run's. Give as baseline the model to compare with, or null for none."
                 )
-            if is_evaluation and not teacher:
+            if is_evaluation and not other:
                 reference = _as_reference(baseline_policy, baseline_setup.source, setup)
             engine = LocalEngine(baseline_policy, baseline_setup.config)
-            runner = baseline_setup.runner(baseline_policy, engine, teacher, *scorers)
+            runner = baseline_setup.runner(baseline_policy, engine, other, *scorers)
             sides["before"] = ComparedModel(baseline, baseline_setup, runner)
         runner = setup.runner(policy, LocalEngine(policy, config), reference, *scorers)
         sides["after"] = ComparedModel(model, setup, runner)
@@ -125,12 +127,9 @@ def _split_arguments(command: str, arguments: Mapping[str, Any]) -> tuple[Compar
     }
     settings = dotted({name: arguments[name] for name in arguments if name not in options})
     for name in settings:
-        if name not in fields:
+        if name not in fields and not ("reward" in fields and is_entry_setting(name)):
             raise UsageError(unknown_setting(name, f"rlhf {command}", fields))
-    try:
-        return ComparisonSettings(**options), settings
-    except ValidationError as error:
-        raise UsageError(explain(error)) from None
+    return validated(ComparisonSettings, options, f"rlhf {command}"), settings
 
 
 def _config(is_evaluation: bool, model: ResolvedModel, overrides: dict[str, Any], has_other_prompts: bool) -> Config:
@@ -141,8 +140,10 @@ def _config(is_evaluation: bool, model: ResolvedModel, overrides: dict[str, Any]
         ignored.add("encoding")
     if ignored & {*EPISODE_COUNT_SETTINGS, "evaluation.greedy"} or run.get("evaluation.duration") == "auto":
         ignored.update(EPISODE_COUNT_SETTINGS)
-    if overrides.keys() & {"temperature", "evaluation.samples"}:
+    if overrides.keys() & {"temperature", "evaluation.samples", *CUTS}:
         ignored.add("evaluation.greedy")
+    if "evaluation.greedy" in overrides:
+        ignored.update(CUTS)
     names = (*SAMPLING, *MEASURING) if is_evaluation else SAMPLING
     inherited = {name: run[name] for name in names if name in run and name not in ignored}
     for name in ("temperature", "max_new_tokens"):

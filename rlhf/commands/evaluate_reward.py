@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 from scipy.special import logit
 
 from rlhf.commands.results_folder import LONGEST_TEXT, Evaluation, check_output, output_folder, write_results
 from rlhf.commands.reward_lookup import ResolvedReward, is_own_reward_model, resolve_reward
 from rlhf.config.commands import ROW_READING, RewardEvaluationSettings, comparison_fields, reward_only_fields
-from rlhf.config.tree import dotted, explain, unknown_setting
+from rlhf.config.tree import dotted, validated
 from rlhf.data.held_out import hashes
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
@@ -23,13 +22,13 @@ from rlhf.metrics import console
 from rlhf.metrics.summary import prefixed, without_nan
 from rlhf.report import html, reward_evaluation
 from rlhf.rewards.classifier import Classifier
+from rlhf.rewards.trainable_model import THUMB_OFFSET
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.comparisons import Assessment, RatedTexts, assess, default_separator
 from rlhf.supervised.length_bias import row_weights
 from rlhf.supervised.ranking import ranking_warnings
 from rlhf.supervised.ratings import rating_of
 from rlhf.supervised.records import shortened
-from rlhf.supervised.reward_model import THUMB_OFFSET
 
 log = logging.getLogger(__name__)
 
@@ -92,11 +91,7 @@ def _settings(arguments: Mapping[str, Any]) -> RewardEvaluationSettings:
     for name in dotted({name: value for name, value in arguments.items() if name not in known}):
         if name in comparison_fields("evaluate"):
             raise UsageError(f"{name} does not apply to a reward model, which is evaluated on preferences. Remove it.")
-        raise UsageError(unknown_setting(name, "rlhf evaluate", known))
-    try:
-        return RewardEvaluationSettings(**{name: arguments[name] for name in arguments if name in known})
-    except ValidationError as error:
-        raise UsageError(explain(error)) from None
+    return validated(RewardEvaluationSettings, arguments, "rlhf evaluate")
 
 
 def _rows(settings: RewardEvaluationSettings, model: ResolvedReward) -> tuple[Prompts, Labels]:

@@ -15,7 +15,6 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.engine import LOCAL
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config
-from rlhf.evaluation.teacher_source import LocalSource
 from rlhf.inference.device_profile import MAX_ROWS
 from rlhf.inference.inference_model import inference_weights
 from rlhf.models import model_utils, pretrained
@@ -23,6 +22,7 @@ from rlhf.models.fused_lora import is_linear
 from rlhf.models.loading import ModelSource, language_model_class, loaded_dtype
 from rlhf.models.log_probs import CHUNK_ELEMENTS, CHUNKS_ON_A_GPU
 from rlhf.models.memory_footprint import MemoryFootprint
+from rlhf.models.other_model import source_beside
 from rlhf.models.placement import storage_dtype
 from rlhf.models.reference import Storage
 from rlhf.models.trainable_weights import check_tuning, set_trainable_weights, skeleton_with_adapter
@@ -238,8 +238,8 @@ def _one_process(
     }
     if config.samples_with_replica:
         held[ENGINE] = policy.replica
-    if config.teacher is not None:
-        held["reference"] = _teacher_bytes(config, source, layout)
+    if config.teacher is not None or config.reference_model is not None:
+        held["reference"] = _other_model_bytes(config, source, layout)
     for critic in models[1:]:
         # A copy of the policy shares its quantised weights, and its other frozen ones unless they are sharded.
         is_copy = config.critic.model == "separate"
@@ -333,11 +333,12 @@ def _trained_models(config: Config, source: ModelSource, layout: Layout) -> list
     return [policy, ModelBytes(model, config, source.quantised, layout, unused=None if is_tied else head)]
 
 
-def _teacher_bytes(config: Config, student: ModelSource, layout: Layout) -> int:
-    """Each process holds the whole of a local teacher."""
+def _other_model_bytes(config: Config, policy: ModelSource, layout: Layout) -> int:
+    """Each process holds the whole of a local teacher or reference_model."""
     if config.teacher_is_served:
         return 0
-    source = LocalSource(config, student).source
+    setting = "reference_model" if config.teacher is None else "teacher"
+    source = source_beside(policy, getattr(config, setting), setting)
     return sum(weight.nbytes for weight in source.skeleton(loaded_dtype(source.config, layout.dtype)).parameters())
 
 

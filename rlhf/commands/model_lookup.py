@@ -12,7 +12,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from rlhf.commands import trust
-from rlhf.commands.export import export, run_folder_of
 from rlhf.config.base import as_list
 from rlhf.config.tree import ENTRIES, dotted
 from rlhf.data.held_out import HeldOut, hashes, hold_out, read_json_lines
@@ -22,6 +21,7 @@ from rlhf.evaluation.held_out import HELD_OUT_PROMPTS, evaluated_rows, held_out_
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.redaction import is_masked
 from rlhf.session import first_release, model_folder
+from rlhf.session.export import run_folder_of, write_checkpoint_model
 from rlhf.session.result import Result
 from rlhf.session.run_folder import RunFolder
 from rlhf.session.stored_data import StoredData
@@ -157,7 +157,7 @@ def resolve_model(
             saved = folder.model
             if checkpoint or is_checkpoint or not saved.is_dir() or _is_damaged(folder):
                 saved = Path(stack.enter_context(TemporaryDirectory()), "model")
-                path = export(path, saved, checkpoint, False, {"trust_remote_code": trust_remote_code})
+                path = write_checkpoint_model(path, saved, checkpoint, False, {"trust_remote_code": trust_remote_code})
             start = _starting_model(run, str(saved), folder)
             if command_of(run) != "train" and not is_reward:
                 run = {name: run[name] for name in FROM_SFT if name in run}
@@ -176,8 +176,9 @@ def _with_objects(run: dict[str, Any], in_memory: Mapping[str, Any]) -> dict[str
 
     for name in ENTRIES.keys() & in_memory.keys():
         run[name] = [restored(*pair) for pair in zip(run.get(name, []), in_memory[name], strict=True)]
-    if is_description(run.get("teacher")) or is_masked(run.get("teacher")):
-        run["teacher"] = in_memory.get("teacher", run["teacher"])
+    for name in in_memory.keys() & {"teacher", "reference_model"}:
+        if is_description(run[name]) or is_masked(run[name]):
+            run[name] = in_memory[name]
     if environment := in_memory.get("environment"):
         run["environment"] = restored(run["environment"], environment)
     return run

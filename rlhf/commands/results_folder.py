@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlhf.commands.export import refuse_to_overwrite
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.runtime.processes import Runtime
+from rlhf.session.export import refuse_to_overwrite
 from rlhf.session.run_folder import fresh_output, json_lines
 from rlhf.storage import disk
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.commands import trust
-from rlhf.commands.export import run_folder_of
 from rlhf.commands.model_lookup import ResolvedModel, resolve_model
 from rlhf.config.commands import ROW_READING
 from rlhf.config.supervised import RewardConfig
@@ -18,6 +17,7 @@ from rlhf.errors import UsageError
 from rlhf.report.run import read
 from rlhf.rewards.model_input import TRAINED_WITH
 from rlhf.rewards.specs import is_url, names_a_function, stored_spec
+from rlhf.session.export import run_folder_of
 from rlhf.session.result import Result
 from rlhf.storage.run_files import HELD_OUT, command_of
 from rlhf.storage.run_settings import checkpoint_states, is_run_folder, read_settings

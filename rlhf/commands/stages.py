@@ -11,7 +11,6 @@ from typing import Any, cast
 from pydantic import TypeAdapter
 
 from rlhf.commands.evaluate import evaluate, generate
-from rlhf.commands.export import write_checkpoint_model
 from rlhf.commands.results_folder import Row
 from rlhf.config.base import MAY_CHANGE
 from rlhf.config.data import UTF_8, DataSettings
@@ -20,6 +19,7 @@ from rlhf.data.held_out import hashes, hold_out, unique_prompts
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.rl.trainer import train
+from rlhf.session.export import write_checkpoint_model
 from rlhf.storage import disk
 from rlhf.supervised.trainer import SupervisedTrainer
 

@@ -7,8 +7,7 @@ from typing import Any
 from rlhf.config.base import as_list
 from rlhf.config.engine import ADDRESS
 from rlhf.errors import UsageError
-from rlhf.rewards.specs import is_url
-from rlhf.utils.specs import is_description, is_spec
+from rlhf.utils.specs import is_description, is_spec, is_url
 
 SETTINGS_WITH_CODE = ("reward", "evaluation.judges", "evaluation.evaluators", "connectors", "tools", "environment")
 # These built-in specs need no consent, since their kwargs name no file, address or environment variable.

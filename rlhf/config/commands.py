@@ -1,4 +1,4 @@
-"""The settings of `rlhf evaluate` and `rlhf generate`, most of which they share with `rlhf train`."""
+"""The settings of the commands that do not train. `evaluate` and `generate` share most with `rlhf train`."""
 
 from typing import Annotated, Any, Literal
 
@@ -9,7 +9,23 @@ from rlhf.config.base import PathAsText, Settings
 from rlhf.config.data import EncodingSettings
 from rlhf.config.env import TurnSettings
 from rlhf.config.runtime import RuntimeSettings
+from rlhf.config.training import HubSettings
 from rlhf.config.tree import Config
+
+
+class ExportSettings(HubSettings):
+    output: Annotated[str, PathAsText]
+    """A new folder for the model."""
+    checkpoint: str | None = None
+    """`last` (the default), `best`, or an iteration's number."""
+    merge: bool = False
+    """Merge the adapter into its base, in fp32."""
+    model: Annotated[str | None, PathAsText] = None
+    """The model that the run started from, if it has moved or was in memory."""
+    tokenizer: Annotated[str | None, PathAsText] = None
+    """The same, for its tokenizer."""
+    trust_remote_code: bool = False
+    """Run code that comes with that model. The run's own setting does not count, as it may be someone else's."""
 
 
 class ComparisonSettings(Settings):
@@ -64,6 +80,8 @@ SAMPLING = (
     "stop",
     "temperature",
     "evaluation.greedy",
+    "evaluation.top_p",
+    "evaluation.top_k",
     "seed",
     "batch_size",
     "micro_batch_tokens",
@@ -73,6 +91,7 @@ SAMPLING = (
 MEASURING = (
     "reward",
     "teacher",
+    "reference_model",
     "on_invalid_reward",
     "evaluation.judges",
     "evaluation.evaluators",

@@ -36,6 +36,10 @@ class EvaluationSettings(Settings):
     """Decode greedily instead of sampling."""
     temperature: PositiveFloat | None = None
     """The sampling temperature in evaluations. By default, `temperature`."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only from the fewest likeliest tokens whose probabilities add up to this."""
+    top_k: NonNegativeInt = 0
+    """Sample only from so many of the likeliest tokens. It applies before `top_p`. 0: all."""
     max_new_tokens: PositiveInt | None = None
     """The most tokens in an evaluation's completion. By default, `max_new_tokens`."""
     judges: RewardEntries = Field(default_factory=list)
@@ -55,8 +59,9 @@ class EvaluationSettings(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.greedy and self.temperature is not None:
-            raise ValueError("evaluation.greedy and evaluation.temperature are both set. Unset one")
+        sampling = self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_defaults=True)
+        if self.greedy and sampling:
+            raise ValueError(f"evaluation.greedy and evaluation.{min(sampling)} are both set. Unset one")
         if self.samples > 1 and (self.duration is not None or self.greedy):
             other = "greedy, under which they are all alike" if self.greedy else "duration, which also sets the count"
             raise ValueError(f"evaluation.samples cannot be set with evaluation.{other}. Unset one")

@@ -15,6 +15,8 @@ from pydantic import (
 
 from rlhf.config.base import FINGERPRINTED, MayChange, PathAsText, Settings, Source, path_as_text
 
+MODELS = ("model", "reference_model", "teacher")  # the settings that take a language model, also a loaded one
+
 
 def is_template_text(value: str) -> bool:
     return "{{" in value or "{%" in value
@@ -82,7 +84,12 @@ class ModelSettings(Settings):
         return self
 
 
-class PolicySettings(ModelSettings):
+class ReferenceSettings(Settings):
+    reference_model: Source = None
+    """The model that the KL is measured from, in any form that `model` takes. By default, the model at step 0."""
+
+
+class PolicySettings(ReferenceSettings, ModelSettings):
     critic: CriticSettings = CriticSettings()
     temperature: PositiveFloat = 1.0
     """The sampling temperature. Tokens are drawn from softmax(logits / temperature), with no top-k or top-p."""

@@ -1,12 +1,18 @@
 """The settings of the rewards, and of the reward server."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rlhf.config.base import FINGERPRINTED, MayChange, Settings, as_entries
+from rlhf.episode import ENVIRONMENT
+from rlhf.errors import UsageError, suggestion
+from rlhf.utils.specs import is_spec, is_url, name_of
 
 
 def _valid_device(device: str) -> str:
@@ -35,6 +41,43 @@ class RewardEntry(Settings):
 
 
 RewardEntries = Annotated[list[RewardEntry], BeforeValidator(as_entries)]
+
+
+def is_entry_setting(name: str) -> bool:
+    """Whether the name has the form reward.NAME.SETTING."""
+    return name.startswith("reward.") and name.count(".") > 1
+
+
+def default_name(spec: Any) -> str:
+    """The name of a reward that was given none: its function's, its label, its model's or its server's."""
+    if not isinstance(spec, str):
+        return name_of(spec)
+    if is_url(spec):
+        return urlsplit(spec).hostname or ""
+    model, _, label = spec.partition("#")
+    return label or (re.split("[:.]", spec)[-1] if is_spec(spec) else Path(model).name)
+
+
+def with_entry_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Moves each reward.NAME.SETTING into the entry of that name, or of that number from 0."""
+    others = {name: value for name, value in settings.items() if not is_entry_setting(name)}
+    if len(others) == len(settings):
+        return others
+    entries = [dict(entry) for entry in as_entries(settings.get("reward"))]
+    names: list[str] = []
+    for entry in entries:
+        names.append(unique_name(entry.get("name") or default_name(entry.get("spec")), names))
+    for setting in filter(is_entry_setting, settings):
+        name, _, key = setting.removeprefix("reward.").rpartition(".")
+        numbers = {str(number): number for number in range(len(names))} | dict(zip(names, count()))
+        if name not in numbers:
+            raise UsageError(f"'{setting}' names no reward.{suggestion(name, names)} The rewards are {names}.")
+        entries[numbers[name]][key] = settings[setting]
+    return others | {"reward": entries}
+
+
+def unique_name(name: str, earlier: Sequence[str]) -> str:
+    return f"{name}_{len(earlier) + 1}" if name in (*earlier, ENVIRONMENT) else name
 
 
 class RewardSettings(Settings):

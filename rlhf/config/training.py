@@ -1,10 +1,18 @@
 """The settings of the training loop: batches, the optimiser, checkpoints, early stopping and the run folder."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from rlhf.config.base import MayChange, PathAsText, Settings
+from rlhf.config.base import MayChange, PathAsText, Settings, as_list
 from rlhf.config.hooks import HookEntries
 
 
@@ -30,13 +38,29 @@ class StopSettings(Settings):
     """The margin by which an evaluation must beat the best reward, for `no_gain`."""
 
 
-class FolderSettings(Settings):
+def _without_none(value: Any) -> Any:
+    """TRL's users write `report_to: none`."""
+    return [item for item in as_list(value) if not (isinstance(item, str) and item.lower() == "none")]
+
+
+def _switch_or_name(value: Any) -> Any:
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value or False
+
+
+class HubSettings(Settings):
+    push_to_hub: MayChange[Annotated[bool | str, BeforeValidator(_switch_or_name)]] = False
+    """Upload the model to this repository on the Hugging Face hub. With true, it is named after `output`."""
+    hub_private_repo: MayChange[bool] = True
+    """Make that repository private, and refuse one that is public."""
+
+
+class FolderSettings(HubSettings):
     output: MayChange[Annotated[str | None, PathAsText]] = None
     """The run folder. By default, a fresh one under `runs/`."""
     resume: MayChange[Literal["auto", "never", "must"]] = "auto"
     """Whether to continue the run in `output`. A run is never overwritten."""
     checkpoint: CheckpointSettings = CheckpointSettings()
-    report_to: MayChange[HookEntries] = Field(default_factory=list)
+    report_to: MayChange[Annotated[HookEntries, BeforeValidator(_without_none)]] = Field(default_factory=list)
     """Trackers to log metrics to: `tensorboard`, `wandb`, `mlflow`, or one of Accelerate's `GeneralTracker`s."""
     progress: MayChange[bool] = True
     """Show the progress bar and the final table. Warnings are always shown."""

@@ -1,7 +1,7 @@
 """`Config` joins the groups of settings into one tree. This also merges trees, and explains validation errors."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError, model_validator
 
@@ -12,13 +12,16 @@ from rlhf.config.engine import EngineSettings
 from rlhf.config.env import NO_PROMPT, TASKS, EnvSettings, TurnSettings
 from rlhf.config.evaluation import EvaluationSettings
 from rlhf.config.hooks import HookEntry, HookSettings
-from rlhf.config.model import PolicySettings
-from rlhf.config.rewards import RewardEntry, RewardSettings
+from rlhf.config.model import MODELS, PolicySettings
+from rlhf.config.other_libraries import advice_on
+from rlhf.config.rewards import RewardEntry, RewardSettings, with_entry_settings
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.training import LearnerSettings, RunSettings
 from rlhf.errors import UsageError, suggestion
 from rlhf.redaction import MASK, is_masked, masked
 from rlhf.utils.specs import is_description
+
+SettingsClass = TypeVar("SettingsClass", bound=Settings)
 
 
 class Tree(Settings):
@@ -27,6 +30,7 @@ class Tree(Settings):
     command: ClassVar[str] = "train"
 
     def __init__(self, **settings: Any) -> None:
+        settings = with_entry_settings(settings) if "reward" in type(self).model_fields else settings
         masked(settings_with_keywords(settings))  # registers the secrets, so that no validation error quotes one
         try:
             super().__init__(**merged(settings))
@@ -38,7 +42,7 @@ class Tree(Settings):
         """Refuses the placeholders that a stored config.yaml has for in-memory objects and for secrets."""
         flat = dotted(dict(self))
         specs = [(name, entry.spec) for name in ENTRIES for entry in flat.get(name, ())]
-        specs += [(name, flat[name]) for name in ("model", "tokenizer", "teacher") if name in flat]
+        specs += [(name, flat[name]) for name in (*MODELS, "tokenizer") if name in flat]
         specs += [(name, flat[name].spec) for name in SINGLE_ENTRIES if isinstance(flat.get(name), HookEntry)]
         specs += [("reducers", spec) for spec in flat.get("reducers", {}).values()]
         if lost := [f"{name} {spec}" for name, spec in specs if is_description(spec)]:
@@ -94,6 +98,9 @@ class Config(
             raise ValueError(f"critic.warmup ({self.critic.warmup}) must be less than iterations ({self.iterations})")
         if self.kl.target is not None and self.kl.coef == 0:
             raise ValueError("kl.target scales kl.coef, which is 0. Start kl.coef above 0")
+        is_cut = self.evaluation.top_k or self.evaluation.top_p < 1
+        if is_cut and isinstance(self.engine, HookEntry) and not self.evaluation.worker_count:
+            raise ValueError("Your own engine knows no evaluation.top_p or top_k. Set evaluation.workers to 1")
         if self.max_staleness and self.lockstep_turns:
             raise ValueError("lockstep_turns is for exact repeats, which max_staleness rules out. Unset one of them")
         if not self.evaluation.every and (self.stop_when.reward is not None or self.stop_when.no_gain):
@@ -105,6 +112,8 @@ class Config(
             raise ValueError("The algorithm 'distill' needs a teacher. Give a model, or a vLLM server's URL")
         if self.algorithm != "distill":
             raise ValueError("Only the algorithm 'distill' learns from a teacher. Set algorithm to that")
+        if self.reference_model is not None:
+            raise ValueError("The teacher is the model that the KL is measured from. Unset reference_model")
         if self.kl.placement == "reward":
             raise ValueError("The KL from a teacher is always a term of the loss. Unset kl.placement")
         if self.has_reward and not self.kl.coef:
@@ -165,25 +174,24 @@ def dotted(tree: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-TRL_NAMES = {
-    "num_generations": "group_size",
-    "beta": "kl.coef",
-    "epsilon": "cliprange",
-    "epsilon_high": "cliprange_high",
-    "loss_type": "loss_aggregation",
-    "max_completion_length": "max_new_tokens",
-    "reward_funcs": "reward",
-}
-
-
 def unknown_setting(name: str, program: str = "rlhf train", known: Iterable[str] = ()) -> str:
     """Returns the message for a setting that does not exist, with the likeliest one that does."""
     names = list(known) or [leaf for leaf, _ in Config.leaves()]
     same_leaf = [leaf for leaf in names if leaf.endswith(f".{name}") or name.endswith(f".{leaf}")]
-    same_leaf += [leaf for leaf in names if leaf == TRL_NAMES.get(name)]
     same_leaf[:0] = [leaf for leaf in names if "." in name and leaf in (f"{name}s", name.removesuffix("s"))]
     hint = f" Did you mean '{same_leaf[0]}'?" if same_leaf else suggestion(name, names)
-    return f"There is no setting '{name}'.{hint} `{program} --help` lists them."
+    return f"There is no setting '{name}'.{advice_on(name, names) or hint} `{program} --help` lists them."
+
+
+def validated(kind: type[SettingsClass], values: Mapping[str, Any], program: str) -> SettingsClass:
+    """Builds settings that are no `Tree`, with the same messages for a mistake."""
+    for name in values:
+        if name not in kind.model_fields:
+            raise UsageError(unknown_setting(name, program, kind.model_fields))
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        raise UsageError(explain(error)) from None
 
 
 def explain(error: ValidationError, tree: type[Tree] = Config) -> str:

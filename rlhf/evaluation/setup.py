@@ -19,13 +19,13 @@ from rlhf.errors import UsageError
 from rlhf.evaluation.evaluators import Evaluator, load_evaluators
 from rlhf.evaluation.metrics import check_columns
 from rlhf.evaluation.plan import EvaluationPlan
+from rlhf.evaluation.reference_source import reference_source
 from rlhf.evaluation.runner import EvaluationRunner
-from rlhf.evaluation.teacher_source import teacher_source
 from rlhf.hooks import reducers
 from rlhf.hooks.events import CallbackSetup
 from rlhf.hooks.interfaces import Callback, Connector
 from rlhf.hooks.loading import make_all
-from rlhf.inference.engine import Engine
+from rlhf.inference.engine import Cut, Engine
 from rlhf.models.loading import ModelSource
 from rlhf.models.policy import Policy
 from rlhf.models.reference import Reference
@@ -71,15 +71,15 @@ class EvaluationSetup:
         masked(settings_with_keywords(dict(config)))  # registers the secrets, which a worker does not know yet
         self.hooks = hooks
         self.source = ModelSource(config, trains)
-        self.teacher = teacher_source(config, self.source)
-        if template := self.teacher and self.teacher.template_for_student():
+        self.reference = reference_source(config, self.source)  # None if it is the policy at step 0
+        if template := self.reference and self.reference.template_for_policy():
             config = config.model_copy(update={"chat_template": template})
             self.source = ModelSource(config, trains)
         self.config = config
         evaluation = config.evaluation
         if outside := [id for id in config.stop if isinstance(id, int) and not 0 <= id < self.source.vocabulary_size]:
             raise UsageError(f"stop has the token id {outside[0]}, which the model does not have. Remove it.")
-        self._stops = [*config.stop, *self.source.stop_ids(), *(self.teacher.stop_ids() if self.teacher else ())]
+        self._stops = [*config.stop, *self.source.stop_ids(), *(self.reference.stop_ids() if self.reference else ())]
         self._max_new_tokens = evaluation.max_new_tokens or config.max_new_tokens
         count = evaluation.duration
         if evaluation.unit == "tokens" and isinstance(count, int) and count < self._max_new_tokens:
@@ -90,8 +90,8 @@ class EvaluationSetup:
         check_columns(held_out, evaluation)
         envs = {name: self.env(prompts) for name, prompts in held_out.items()}
         self.plan = EvaluationPlan(envs, evaluation, config.seed, config.batch_size)
-        if self.teacher:
-            self.teacher.refuse_longer_episodes(self.longest_episode(envs.values()))
+        if self.reference:
+            self.reference.refuse_longer_episodes(self.longest_episode(envs.values()))
 
     def longest_episode(self, envs: Iterable[ConnectedEnv]) -> int:
         """The most tokens that an episode of these environments can have."""
@@ -139,8 +139,9 @@ class EvaluationSetup:
     ) -> EvaluationRunner:
         config = self.config
         temperature = None if config.evaluation.greedy else config.evaluation.temperature or config.temperature
+        cut = Cut(config.evaluation.top_k, config.evaluation.top_p)
         specs = {
-            name: RolloutSpec(env, policy, engine, reference, config.seed, temperature, scorer, judges)
+            name: RolloutSpec(env, policy, engine, reference, config.seed, temperature, scorer, judges, cut)
             for name, env in self.plan.envs.items()
         }
         callbacks = CallbackSetup(

@@ -27,7 +27,7 @@ from rlhf.inference.local_engine import LocalEngine
 from rlhf.metrics.console import show_notices
 from rlhf.models.reference import InitialPolicy
 from rlhf.models.trainable_policy import TrainablePolicy
-from rlhf.optim.optimizer import load_trained_weight
+from rlhf.models.trainable_weights import load_trained_weight
 from rlhf.runtime import gpu_affinity, hardware
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.worker import Worker
@@ -139,8 +139,8 @@ class _WorkerHandler:
             setup = EvaluationSetup(config, Hooks.of(config), held_out)
             scorers = setup.scorers(conversation, runtime, with_judges=True)
             self.policy = TrainablePolicy(setup.source, config, runtime, has_critic=False)
-            teacher = setup.teacher and setup.teacher.load(runtime)
-            reference = teacher or InitialPolicy(self.policy.network, runtime.dtype, "memory")
+            other = setup.reference and setup.reference.load(runtime)
+            reference = other or InitialPolicy(self.policy.network, runtime.dtype, "memory")
             engine = LocalEngine(self.policy, config)
         runner = setup.runner(self.policy, engine, reference, *scorers)
         self.hooks = setup.hooks

@@ -15,6 +15,7 @@ from torch import Tensor
 from rlhf.errors import brief
 from rlhf.inference.cuda_graphs import Capture
 from rlhf.inference.draw import next_tokens
+from rlhf.inference.engine import Cut
 from rlhf.inference.inference_model import InferenceModel
 from rlhf.inference.kv_cache import KVCache
 from rlhf.inference.paged_attention import DecodePass, Pass, slot_table
@@ -25,7 +26,7 @@ from rlhf.utils.row_splitting import micro_batches
 
 log = logging.getLogger(__name__)
 
-Key = tuple[int, int, float]  # a graph's rows, length and temperature
+Key = tuple[int, int, float, Cut]  # a graph's rows, length, temperature and cut
 
 FEWEST_ROWS = 8
 SHORTEST_LENGTH = 16
@@ -88,8 +89,8 @@ class DecodeStep:
         states += [(0, 0, 0, 0)] * (len(lengths) - len(rows))
         table = slot_table([row.slots for row in rows], len(lengths), max(lengths))
         on_host = Inputs(torch.tensor(states).T.contiguous(), table)
-        step = partial(self._step, self._groups(lengths), request.temperature)
-        key = (len(lengths), max(lengths), request.temperature)
+        step = partial(self._step, self._groups(lengths), request.temperature, request.cut)
+        key = (len(lengths), max(lengths), request.temperature, request.cut)
         if self._uses_graphs and key not in self._graphs:
             self._try_to_capture(key, step, on_host)
         if not self._uses_graphs:
@@ -132,7 +133,7 @@ class DecodeStep:
             self._is_stop.zero_()[known] = True
             self._stop_ids = stop_ids
 
-    def _step(self, groups: list[tuple[int, int]], temperature: float, inputs: Inputs) -> Drawn:
+    def _step(self, groups: list[tuple[int, int]], temperature: float, cut: Cut, inputs: Inputs) -> Drawn:
         """This is what a graph holds. It advances `inputs` in place."""
         model = self._model
         tokens, positions, last_positions, seeds = inputs.state
@@ -144,7 +145,7 @@ class DecodeStep:
         else:
             attention = DecodePass(self._cache, inputs.table, positions, groups)
         hidden_states = model.run(tokens[:, None], positions[:, None], attention)[:, 0]
-        drawn, log_probs = next_tokens(model.head, hidden_states, temperature, seeds, positions)
+        drawn, log_probs = next_tokens(model.head, hidden_states, temperature, seeds, positions, cut)
         goes_on = (positions < last_positions) & ~self._is_stop.index_select(0, drawn)
         tokens.copy_(drawn.where(goes_on, tokens))
         positions += goes_on

@@ -1,6 +1,7 @@
-"""A token is drawn from softmax(logits / T) and from nothing else, with noise that is a hash of a seed and a position.
+"""A token is drawn from softmax(logits / T), which only an evaluation may cut.
 
-The hash is integer arithmetic and has no state. So a row's noise is the same in any batch and on any device.
+The noise is a hash of a seed and a position, in integer arithmetic and without state. So a row's noise is the same in
+any batch and on any device.
 """
 
 import math
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlhf.inference.engine import UNCUT, Cut
 from rlhf.models.log_probs import tempered_logits
 from rlhf.models.network import Head
 
@@ -18,13 +20,24 @@ MIXING = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 def next_tokens(
-    head: Head, hidden_states: Tensor, temperature: float, seeds: Tensor, positions: Tensor
+    head: Head, hidden_states: Tensor, temperature: float, seeds: Tensor, positions: Tensor, cut: Cut = UNCUT
 ) -> tuple[Tensor, Tensor]:
     """[B, H], [B], [B] → the tokens [B] and their log-probs [B]. A temperature of 0 is greedy."""
     # The draw needs probabilities, so a log-softmax would cost a second exponential of every logit.
     probabilities = tempered_logits(head, hidden_states, temperature or 1).softmax(-1)
-    tokens = draw(probabilities, seeds, positions) if temperature else probabilities.argmax(-1)
+    tokens = draw(within(cut, probabilities), seeds, positions) if temperature else probabilities.argmax(-1)
     return tokens, probabilities.gather(1, tokens[:, None])[:, 0].log()
+
+
+def within(cut: Cut, probabilities: Tensor) -> Tensor:
+    """[B, V] → [B, V], with 0 for the tokens that are cut. As in transformers, top_p is a share of what top_k keeps."""
+    if cut == UNCUT:
+        return probabilities
+    likeliest = probabilities.topk(min(cut.top_k or 2**62, probabilities.shape[1])).values
+    if cut.top_p < 1:
+        is_needed = likeliest.cumsum(-1) - likeliest < cut.top_p * likeliest.sum(-1, keepdim=True)
+        likeliest = likeliest.where(is_needed, 1)
+    return probabilities.where(probabilities >= likeliest.amin(-1, keepdim=True), 0)
 
 
 def draw(probabilities: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

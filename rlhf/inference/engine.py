@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,16 @@ from rlhf.models import model_utils
 from rlhf.runtime import sharding
 
 FinishReason = Literal["stop_token", "stop_string", "length"]
+
+
+class Cut(NamedTuple):
+    """Which tokens an evaluation samples from. Log-probs are those of the uncut distribution, or are not read."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+UNCUT = Cut()
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class Request:
     may_continue: bool = False  # a hint: the next request with this id may begin with these tokens
     group: int | None = None  # a hint: requests with the same one begin alike, and gain from sharing a KV cache
     server: str = ""  # which of the engine's `servers` is to take it, if that one is up. Empty for any
+    cut: Cut = UNCUT  # only the library's own engines get any other
 
     @property
     def seed(self) -> int:

@@ -1,6 +1,7 @@
 """A row is a request inside the local engine, with what has been sampled for it so far."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import cast
 
 import torch
@@ -38,8 +39,9 @@ class Row:
         return self.request.max_tokens - len(self.tokens)
 
     def can_share_a_step(self, other: "Row") -> bool:
-        """A step has one temperature, and one set of stop ids."""
-        return (self.request.temperature, self.request.stop_ids) == (other.request.temperature, other.request.stop_ids)
+        """A step has one temperature, one cut and one set of stop ids."""
+        shared = attrgetter("temperature", "cut", "stop_ids")
+        return shared(self.request) == shared(other.request)
 
     def extend(self, tokens: list[int], detokenizer: CompletionDecoder) -> int:
         """Add the tokens up to and including the one that ends the row. Returns how many that is."""

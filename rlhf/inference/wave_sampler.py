@@ -77,8 +77,10 @@ class WaveSampler(Sampler):
         for step in range(min(self.profile.steps_per_sync, *(row.remaining for row in wave))):
             if steps:
                 hidden_states = decoder.decode(steps[-1].tokens)
-            temperature = wave[0].request.temperature
-            drawn = next_tokens(self.model.head, hidden_states, temperature, seeds, positions + step)
+            request = wave[0].request
+            drawn = next_tokens(
+                self.model.head, hidden_states, request.temperature, seeds, positions + step, request.cut
+            )
             steps.append(Drawn(*drawn, hidden_states))
         self._record(wave, steps)
         if all(row.finish_reason for row in wave):

@@ -1,13 +1,16 @@
 """The settings choose which weights are trained: all of them, an adapter, or the top blocks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from rlhf.config.model import ModelSettings
 from rlhf.errors import UsageError
 from rlhf.models import lora, model_utils
 from rlhf.models.loading import ModelSource
+from rlhf.runtime import sharding
 
 
 def check_tuning(source: ModelSource) -> None:
@@ -82,3 +85,10 @@ def default_learning_rate(source: ModelSource, settings: ModelSettings, from_rew
     if from_rewards:  # a policy gradient is mostly noise, and larger steps wreck a narrow model
         return (1e-4 if settings.top_layers else 3e-5) * min(768 / width, 1)
     return (2e-4 if settings.top_layers else 3e-5) * 768 / width
+
+
+def load_trained_weight(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows | None]) -> None:
+    """Copy a checkpoint's values into the weight. A stored None leaves the weight as it was initialised."""
+    rows = stored[name]
+    if rows is not None:
+        sharding.fill(weight, rows)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from rlhf.config.training import StepSettings
 from rlhf.models.model_utils import trained_weights
+from rlhf.models.trainable_weights import load_trained_weight
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 
@@ -35,13 +36,6 @@ def lr_factor(decay: str, warmup: int, done: int, total: int) -> float:
     elapsed = (done - warmup) / (total - warmup)
     decays = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
     return decays[decay]
-
-
-def load_trained_weight(weight: nn.Parameter, name: str, stored: Mapping[str, sharding.Rows | None]) -> None:
-    """Copy a checkpoint's values into the weight. A stored None leaves the weight as it was initialised."""
-    rows = stored[name]
-    if rows is not None:
-        sharding.fill(weight, rows)
 
 
 def _groups(weights: list[nn.Parameter], lr: float, weight_decay: float) -> list[dict[str, Any]]:

@@ -20,7 +20,18 @@ PURPOSES = {
     "train-reward": "trained as a reward model",
 }
 SETTINGS = (
-    *("model", "revision", "algorithm", "teacher", "reward", "environment", "prompts", "data", "preferences"),
+    *(
+        "model",
+        "revision",
+        "algorithm",
+        "teacher",
+        "reference_model",
+        "reward",
+        "environment",
+        "prompts",
+        "data",
+        "preferences",
+    ),
     *("lora.rank", "top_layers", "epochs", "beta", "loss_type"),
     *("batch_size", "group_size", "learning_rate", "kl.coef", "kl.target", "max_new_tokens", "temperature"),
     *("precision", "seed"),
@@ -47,7 +58,7 @@ def write(run: StoredRun, model: Path) -> None:
         loader = "AutoModelForImageTextToText"
     else:
         loader = f"AutoModelFor{task}"
-    settings = ((name, run.settings[name]) for name in SETTINGS if run.settings.get(name) not in (None, []))
+    settings = ((name, run.settings[name]) for name in SETTINGS if run.settings.get(name) not in (None, [], "auto"))
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(_public(base))}, {PURPOSES[run.command]}",

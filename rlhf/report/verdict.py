@@ -84,6 +84,8 @@ def verdict_of(run: StoredRun) -> Verdict:
         facts = _facts_of_rl(before, after)
         if run.settings.get("teacher"):
             headline += _on_the_teacher(run, before, after)
+        elif run.settings.get("reference_model") and "kl/mean" in before:
+            headline += f" The KL is from the reference_model, and was {number(before['kl/mean'])}."
     else:
         tone, headline = _judge_loss(before, after)
         facts = _facts_of_supervised(before, after)

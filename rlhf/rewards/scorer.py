@@ -4,10 +4,9 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlhf.config.rewards import RewardEntry, RewardSettings
+from rlhf.config.rewards import RewardEntry, RewardSettings, default_name, unique_name
 from rlhf.episode import ENVIRONMENT, Episode, Failure, Prompt, Scores, Span
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import prefixed
@@ -17,13 +16,13 @@ from rlhf.rewards.early_calls import EarlyCalls
 from rlhf.rewards.event_loops import EventLoops
 from rlhf.rewards.remote import Remote, RemoteSignature
 from rlhf.rewards.reward import Outcome, Reward
-from rlhf.rewards.specs import build_reward, is_url, load_function, names_a_function
+from rlhf.rewards.specs import build_reward, load_function, names_a_function
 from rlhf.rewards.timeouts import ProcessPool, call_in_process, is_async
 from rlhf.runtime import memory
 from rlhf.runtime.processes import Runtime
 from rlhf.utils.daemon_executor import in_background
 from rlhf.utils.isolation import isolated, preserve_modes
-from rlhf.utils.specs import name_of
+from rlhf.utils.specs import is_url, name_of
 
 ASYNC_CONCURRENCY = 16
 REMOTE_LOOPS = EventLoops()  # apart from users' code, whose blocking call would make a request seem slow
@@ -103,8 +102,7 @@ class Scorer:
                 self._add_function(entry)
 
     def _unique_name(self, entry: RewardEntry, default: str) -> str:
-        name = entry.name or default
-        return f"{name}_{len(self.rewards) + 1}" if name in (*self.names, ENVIRONMENT) else name
+        return unique_name(entry.name or default, self.names)
 
     def _add_remote(self, entry: RewardEntry, policy_chats: bool) -> None:
         remote = Remote(entry)
@@ -114,9 +112,8 @@ class Scorer:
         self.fingerprints.append(remote.url)
 
     def _add_model(self, entry: RewardEntry, classifier: Classifier) -> None:
-        model, _, label = str(entry.spec).partition("#")
         plain = RewardEntry(spec=entry.spec, weight=entry.weight, messages=False)
-        signature = Signature(self._unique_name(entry, label or Path(model).name), classifier, plain)
+        signature = Signature(self._unique_name(entry, default_name(entry.spec)), classifier, plain)
         signature.reads_one_answer = True
         # Neither a refused prompt nor a lack of memory is the fault of a completion.
         run = partial(

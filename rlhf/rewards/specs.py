@@ -8,10 +8,7 @@ from rlhf.config.rewards import RewardEntry
 from rlhf.errors import UsageError, brief
 from rlhf.rewards.conventions import makes_a_reward
 from rlhf.utils import specs
-
-
-def is_url(spec: Any) -> bool:
-    return isinstance(spec, str) and spec.lower().startswith(("http://", "https://"))
+from rlhf.utils.specs import is_url
 
 
 def names_a_function(spec: str) -> bool:

@@ -46,9 +46,9 @@ def build_algorithm(config: Config) -> tuple[Algorithm, Config]:
 def reference_storage(config: Config, algorithm: Algorithm) -> Storage | None:
     """Where the training processes keep the reference's weights: on disk if only their evaluations need them.
 
-    A run with a teacher has no other reference.
+    None if nothing needs them, or if another model is the reference.
     """
-    if config.teacher is not None:
+    if config.teacher is not None or config.reference_model is not None:
         return None
     if config.kl.coef > 0 or config.stop_when.kl is not None or algorithm.needs_reference:
         return "memory"

@@ -58,8 +58,8 @@ def read_inputs(config: Config) -> Inputs:
         evaluation = EvaluationSetup(config, hooks, held_out)
         env = evaluation.env(training, config.max_new_tokens)
         stored.refuse_if_misrendered(env.encoder, data_sets)
-    if evaluation.teacher:
-        evaluation.teacher.refuse_longer_episodes(evaluation.longest_episode([env]))
+    if evaluation.reference:
+        evaluation.reference.refuse_longer_episodes(evaluation.longest_episode([env]))
     if evaluation.source.is_new_run:
         _refuse_unused_settings(config, env)
     _refuse_state_ahead_of_checkpoints(config, hooks)

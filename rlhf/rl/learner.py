@@ -50,7 +50,9 @@ class UpdateProgress:
 class Learner:
     """In each iteration, call `start_update`, then `update`, then `finish_update`."""
 
-    def __init__(self, policy: TrainablePolicy, objective: Objective, config: Config) -> None:
+    def __init__(
+        self, policy: TrainablePolicy, objective: Objective, config: Config, starts_at_reference: bool = True
+    ) -> None:
         self.module = policy.module
         self.runtime = policy.runtime
         self.objective = objective
@@ -63,13 +65,14 @@ class Learner:
         self.kl_controller = KLController(config.kl)
         self.policy_steps = 0
         self.has_moved = False
+        self._starts_at_reference = starts_at_reference
         self.progress: UpdateProgress | None = None
 
     @property
     def kl_coef(self) -> float:
         """It is 0 while the policy is its own reference: whitening or Adam would blow up the log-ratio's rounding."""
         has_moved = self.has_moved or (self.progress is not None and self.progress.moved_the_policy)
-        return self.kl_controller.coef if has_moved or self.config.teacher is not None else 0
+        return self.kl_controller.coef if has_moved or not self._starts_at_reference else 0
 
     @property
     def has_batch(self) -> bool:

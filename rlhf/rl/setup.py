@@ -13,7 +13,7 @@ from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.models.trainable_weights import default_learning_rate
 from rlhf.optim.optimizer import VALUE_HEAD_LR
 from rlhf.rewards.scorer import Scorer
-from rlhf.rewards.specs import is_url, model_names, names_a_function
+from rlhf.rewards.specs import model_names, names_a_function
 from rlhf.rl.algorithm_choice import reference_storage
 from rlhf.rl.engine_choice import EngineBuilder, engine_kind
 from rlhf.rl.inputs import Inputs, data_fingerprints
@@ -22,16 +22,15 @@ from rlhf.rollout.spec import RolloutSpec
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import tracker
 from rlhf.session import first_release
-from rlhf.session.fingerprints import RunIdentity, tokenizer_digest
-from rlhf.session.launch import launch_settings, require_same_on_all_ranks
+from rlhf.session.fingerprints import REFERENCE, RunIdentity, tokenizer_digest
+from rlhf.session.launch import hardware_as_given, launch_settings, require_same_on_all_ranks
 from rlhf.session.resume import checkpoint_to_resume
 from rlhf.session.run_folder import RunFolder
 from rlhf.session.session import SessionSetup
 from rlhf.session.stored_settings import run_folder, stored_model
 from rlhf.utils import specs
 from rlhf.utils.code_identity import CodeFingerprint
-
-TEACHER = "weights for the teacher"  # the name of its fingerprint
+from rlhf.utils.specs import is_url
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,7 @@ class Components:
     evaluation_runner: EvaluationRunner
     evaluation_workers: EvaluationWorkers | None  # only the main process has them
     session_setup: SessionSetup
+    starts_at_reference: bool
 
 
 def set_up(inputs: Inputs, runtime: Runtime) -> Components:
@@ -50,11 +50,12 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
     evaluation = inputs.evaluation
     algorithm = inputs.algorithm
     trackers = [tracker(entry) for entry in evaluation.config.report_to]
+    asked_for = hardware_as_given(evaluation.config)
     config = _resolve_defaults(inputs, runtime)
     evaluation.config = algorithm.config = config
     held_out = {name: held_out_env.prompts for name, held_out_env in evaluation.plan.envs.items()}
     data = {"prompts": inputs.rows} | {f"eval_prompts.{name}".rstrip("."): rows for name, rows in held_out.items()}
-    folder = run_folder(config, data, held_out, env.tokenizer)
+    folder = run_folder(config.model_copy(update=asked_for), data, held_out, env.tokenizer)
     fingerprints = data_fingerprints(env.prompts, held_out)
     fingerprints["tokens, stop tokens or chat template"] = tokenizer_digest(
         env.tokenizer, env.fingerprinted_stop_ids, env.chat
@@ -75,19 +76,18 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
         scorer, judges = evaluation.scorers(env.prompts, runtime, with_judges=evaluates_here)
         policy = TrainablePolicy(evaluation.source, config, runtime, algorithm.needs_critic)
         check_after_loading(inputs, policy)
-        teacher = evaluation.teacher and evaluation.teacher.load(runtime)
-        reference = teacher or (storage and InitialPolicy(policy.network, runtime.dtype, storage))
+        other = evaluation.reference and evaluation.reference.load(runtime)
+        reference = other or (storage and InitialPolicy(policy.network, runtime.dtype, storage))
         engine = engine_builder.build(policy)
         fingerprints |= {"weights": policy.fingerprint, "weights for the critic": policy.critic_fingerprint}
-        if teacher:
-            fingerprints[TEACHER] = teacher.fingerprint
+        fingerprints[REFERENCE] = other.fingerprint if other else ""
         require_same_on_all_ranks(fingerprints, runtime)
         runtime.gather(lambda: workers[0].pool().wait_until_ready() if workers else None)
         on_error.pop_all()
 
     reward_fingerprints = _reward_fingerprints(inputs, scorer, folder)
     if not config.has_reward:  # the teacher then gives the scores, so a report compares only runs that share it
-        reward_fingerprints[TEACHER] = fingerprints[TEACHER]
+        reward_fingerprints[REFERENCE] = fingerprints[REFERENCE]
     # Every rank takes the main process's, since a script's function may hold its process's rank.
     reward_fingerprints = runtime.on_main(lambda: reward_fingerprints)
     runner = evaluation.runner(policy, engine, reference, scorer, judges)
@@ -107,7 +107,8 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
     spec = RolloutSpec(
         env, policy, engine, None if storage == "disk" else reference, config.seed, config.temperature, scorer
     )
-    return Components(config, policy, spec, runner, workers[0] if workers else None, session_setup)
+    starts_at_reference = fingerprints[REFERENCE] in ("", policy.fingerprint)
+    return Components(config, policy, spec, runner, workers[0] if workers else None, session_setup, starts_at_reference)
 
 
 def _reward_fingerprints(inputs: Inputs, scorer: Scorer, folder: RunFolder) -> dict[str, str]:

@@ -26,6 +26,7 @@ from rlhf.rl.setup import Components, set_up
 from rlhf.rollout.ahead import AheadRollouts
 from rlhf.rollout.rollouts import SynchronousRollouts
 from rlhf.runtime.processes import Runtime
+from rlhf.session import hub
 from rlhf.session.result import Result
 from rlhf.session.reward_edits import edited
 from rlhf.session.run_logger import Record
@@ -49,7 +50,8 @@ class Trainer:
             console.show_notices(runtime.is_main, config.progress)
             inputs = read_inputs(config)
             check_before_loading(inputs)
-            self._assemble(inputs, set_up(inputs, runtime), runtime)
+            repository = runtime.on_main(lambda: hub.open_repository(config, config.output))
+            self._assemble(inputs, set_up(inputs, runtime), runtime, repository)
 
     @property
     def iteration(self) -> int:
@@ -107,13 +109,13 @@ class Trainer:
         self.evaluation.between_iterations()
         self.session.save_if_due()
 
-    def _assemble(self, inputs: Inputs, components: Components, runtime: Runtime) -> None:
+    def _assemble(self, inputs: Inputs, components: Components, runtime: Runtime, repository: str | None) -> None:
         self.config = components.config
         self.policy = components.policy
         self.model = self.policy.model
         self.tokenizer = self.policy.tokenizer
-        self.learner = Learner(self.policy, Objective(inputs.algorithm), self.config)
-        self.session = RunSession(components.session_setup, runtime, self.learner.steps_done)
+        self.learner = Learner(self.policy, Objective(inputs.algorithm), self.config, components.starts_at_reference)
+        self.session = RunSession(components.session_setup, runtime, self.learner.steps_done, repository)
         runner = components.evaluation_runner
         make_rollouts = AheadRollouts if self.config.max_staleness else SynchronousRollouts
         self.rollouts = make_rollouts(components.rollout_spec, runner.callbacks, self.config)

@@ -91,6 +91,7 @@ def _sample_turn(spec: RolloutSpec, episode: Episode, max_tokens: int, record: S
             env.stop_strings,
             may_continue=env.max_turns > 1,
             group=first_id + episode.group if episode.id.stream == Stream.TRAINING else episode.prompt_index,
+            cut=spec.cut,
         )
         env.step(episode, completion.tokens[: limit - length])
         record.add(completion, len(episode.tokens) - length)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rlhf.env.connected import ConnectedEnv
-from rlhf.inference.engine import Engine
+from rlhf.inference.engine import UNCUT, Cut, Engine
 from rlhf.models.policy import Policy
 from rlhf.models.reference import Reference
 from rlhf.rewards.scorer import Scorer
@@ -19,3 +19,4 @@ class RolloutSpec:
     temperature: float | None  # None is greedy, and its log-probs are those of temperature 1
     scorer: Scorer | None = None  # without one, episodes are only sampled
     judges: Scorer | None = None
+    cut: Cut = UNCUT

@@ -12,6 +12,8 @@ from rlhf.session.reward_edits import affected_metrics
 from rlhf.session.run_folder import RunFolder
 from rlhf.storage import disk
 
+REFERENCE = "weights for the teacher or reference_model"  # its fingerprint is empty in a run that has neither
+
 
 class RunIdentity(NamedTuple):
     """What each checkpoint stores to identify its run. The fingerprints' names are stored, so they cannot change."""

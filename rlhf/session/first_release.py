@@ -12,10 +12,11 @@ from typing import Any
 from rlhf.config.tree import Config
 from rlhf.data.held_out import MAX_HELD_OUT
 from rlhf.data.prompts import Prompts
-from rlhf.rewards.specs import is_url, names_a_function, stored_spec
+from rlhf.rewards.specs import names_a_function, stored_spec
 from rlhf.session.fingerprints import text_digest
 from rlhf.utils.code_identity import PREFIX
 from rlhf.utils.seeding import Stream, generator
+from rlhf.utils.specs import is_url
 
 INSTALLED = {"site-packages", "dist-packages"}
 PLAIN = str | int | float | tuple | frozenset  # a list or a dict may be a cache, which changes as the reward runs

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from rlhf.config.model import MODELS
+from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.training import FolderSettings
 from rlhf.errors import UsageError
 from rlhf.runtime.processes import Runtime
@@ -10,14 +12,13 @@ from rlhf.session.run_folder import fresh_output
 
 # Paths may differ between machines, since their contents are compared by fingerprint.
 MAY_DIFFER_BY_RANK = (
-    "model",
+    *MODELS,
     "tokenizer",
     "chat_template",
     "eval_prompts",
     "eval_data",
     "eval_preferences",
     "reward",
-    "teacher",
     "environment",
     "tools",
     "cpu_threads",
@@ -31,6 +32,7 @@ MAY_DIFFER_BY_RANK = (
 def require_same_on_all_ranks(values: dict[str, Any], runtime: Runtime) -> None:
     """Collective: raises a UsageError that names the first value on which two ranks differ."""
     compared = {name: value for name, value in values.items() if name not in MAY_DIFFER_BY_RANK}
+    compared |= {"device": runtime.device.type, "precision": runtime.precision}
     first, *others = runtime.gather(lambda: compared)
     for rank, other in enumerate(others, 1):
         for name in first:
@@ -45,3 +47,8 @@ def launch_settings(settings: FolderSettings, runtime: Runtime) -> dict[str, Any
     """Collective: returns the resolved `output`, `device` and `precision`."""
     output = str(Path(settings.output or runtime.on_main(fresh_output)).resolve())
     return {"output": output, "device": runtime.device.type, "precision": runtime.precision}
+
+
+def hardware_as_given(settings: RuntimeSettings) -> dict[str, Any]:
+    """What config.yaml stores in place of the resolved values, so that it repeats the run on other hardware."""
+    return {"device": settings.device, "precision": settings.precision}

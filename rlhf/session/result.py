@@ -30,6 +30,11 @@ class Result:
     config: Any = field(default=None, repr=False)  # the settings, with every default resolved
 
 
+def folder_of(run: Any) -> Path:
+    """Wherever a run's folder is asked for, its `Result` will do."""
+    return run.output if isinstance(run, Result) else Path(run).expanduser()
+
+
 def build_result(config: FolderSettings, logger: RunLogger, model: Any, tokenizer: Any, stopped: str | None) -> Result:
     """Collective: reads the result back from the run's logs, and prints it on rank 0."""
     folder = logger.folder

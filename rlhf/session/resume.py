@@ -14,8 +14,7 @@ from rlhf.config.rewards import RewardEntry
 from rlhf.config.tree import Config, Tree, dotted
 from rlhf.errors import UsageError
 from rlhf.redaction import masked
-from rlhf.rewards.specs import is_url
-from rlhf.session.fingerprints import RunIdentity
+from rlhf.session.fingerprints import REFERENCE, RunIdentity
 from rlhf.session.reward_edits import edited, may_fix_a_reward
 from rlhf.session.run_folder import DAMAGED, LOCK, RunFolder
 from rlhf.storage import checkpoint_format, disk
@@ -23,6 +22,7 @@ from rlhf.storage.checkpoint_format import Position
 from rlhf.storage.migrations import State
 from rlhf.storage.run_files import command_of, model_iteration
 from rlhf.storage.run_settings import checkpoint_settings, is_run_folder
+from rlhf.utils.specs import is_url
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ def refuse_another_run(folder: RunFolder, state: State, identity: RunIdentity, i
             f"'{folder.path}' has done {position.iteration} iterations{more}. Raise {setting}, or change output."
         )
     for name, fingerprint in identity.fingerprints.items():
-        if state["fingerprints"][name] != fingerprint:
+        stored = state["fingerprints"].get(name, "") if name == REFERENCE else state["fingerprints"][name]
+        if stored != fingerprint:
             hint = " A loaded model is trained in place, so load it afresh." if name == "weights" else ""
             raise UsageError(
                 f"'{folder.path}' holds a run that started from other {name}. "

@@ -20,6 +20,7 @@ from rlhf.metrics.summary import Metrics
 from rlhf.runtime import interrupts
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker
+from rlhf.session import hub
 from rlhf.session.callback_handler import CallbackHandler
 from rlhf.session.checkpoint_manager import CheckpointManager
 from rlhf.session.early_stopping import EarlyStopping
@@ -55,8 +56,13 @@ class SessionSetup(NamedTuple):
 
 
 class RunSession:
-    def __init__(self, setup: SessionSetup, runtime: Runtime, steps_done: Callable[[], int | None]) -> None:
-        """`steps_done` returns the optimiser steps done in the current update, or None between updates."""
+    def __init__(
+        self, setup: SessionSetup, runtime: Runtime, steps_done: Callable[[], int | None], repository: str | None = None
+    ) -> None:
+        """`steps_done` returns the optimiser steps done in the current update, or None between updates.
+
+        `repository` is the one on the hub to which the model is uploaded.
+        """
         self.setup = setup
         self.runtime = runtime
         self.folder = setup.folder
@@ -73,6 +79,7 @@ class RunSession:
             health=self.health, logger=self.logger, hooks=self.callbacks, stopping=self.early_stopping
         )
         self._steps_done = steps_done
+        self._repository = repository
         self._show: Callable[[Metrics], None] = lambda _: None
         self._saved: tuple[object, bool] | None = None  # the newest checkpoint's `_contents` and `reward_failed`
         self._has_started = False
@@ -251,3 +258,5 @@ class RunSession:
         if not self._has_ended:
             self._has_ended = True
             self.callbacks.fire("on_run_end", self.iteration)
+            if repository := self._repository:
+                self.runtime.on_main(lambda: hub.upload(self.folder.model, repository, self.iteration))

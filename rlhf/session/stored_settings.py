@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.hooks import HookEntry
+from rlhf.config.model import MODELS
 from rlhf.config.rewards import RewardEntry
 from rlhf.config.tree import ENTRIES, SINGLE_ENTRIES, Tree, dotted, merged
 from rlhf.data.held_out import HeldOut, as_json_lines
@@ -50,7 +51,7 @@ def run_folder(config: Tree, data: Mapping[str, Prompts], held_out: HeldOut, tok
 
     flat |= {name: [stored(entry) for entry in flat[name]] for name in ENTRIES if name in flat}
     flat |= {name: stored(flat[name]) for name in SINGLE_ENTRIES if isinstance(flat.get(name), HookEntry)}
-    flat |= {name: stored_model(flat[name]) for name in ("model", "tokenizer", "teacher") if name in flat}
+    flat |= {name: stored_model(flat[name]) for name in (*MODELS, "tokenizer") if name in flat}
     if "reducers" in flat:
         flat["reducers"] = {name: specs.stored(reducer) for name, reducer in flat["reducers"].items()}
     flat |= {name: stored_data(flat[name], name) for name in {key.partition(".")[0] for key in data}}

@@ -26,11 +26,10 @@ from rlhf.episode import Prompt
 from rlhf.errors import TrainingError, UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.report.mistakes import worst_mistakes
-from rlhf.rewards import model_input
+from rlhf.rewards import model_input, trainable_model
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.session.samples import Sample
-from rlhf.supervised import reward_model
 from rlhf.supervised.comparisons import Comparison, RatedTexts, assess, default_separator, distinct_texts
 from rlhf.supervised.length_bias import head_correction, row_weights
 from rlhf.supervised.ranking import ranking_warnings
@@ -53,10 +52,10 @@ class Preferences(Task):
     """An answer that is in several pairs of a batch goes through the model only once."""
 
     config: RewardConfig
-    module: reward_model.RewardModel
+    module: trainable_model.RewardModel
 
     def __init__(self, config: RewardConfig, runtime: Runtime) -> None:
-        super().__init__(config, reward_model.reward_source(config), runtime)
+        super().__init__(config, trainable_model.reward_source(config), runtime)
         layouts = model_input.possible_layouts(self.tokenizer)
         if config.layout not in ("auto", *layouts):
             raise UsageError(f"layout is 'chat', but the tokenizer has no chat template. Choose from {layouts}.")
@@ -78,9 +77,9 @@ class Preferences(Task):
         trained_with = getattr(source.config, model_input.TRAINED_WITH, {})
         layout = trained_with.get("layout") if config.layout == "auto" else config.layout
         self._check_rendering(chain(training, held_out), layout or "chat")
-        if not reward_model.keeps_head(source, config) and source.config.num_labels == 1:
+        if not trainable_model.keeps_head(source, config) and source.config.num_labels == 1:
             log.info(f"The head of '{config.model}' is replaced. If it is a reward model already, set keep_head.")
-        model, self.fingerprint = reward_model.load(source, config, runtime.dtype, runtime.device, runtime.sharded)
+        model, self.fingerprint = trainable_model.load(source, config, runtime.dtype, runtime.device, runtime.sharded)
         self.model = model
         layout = layout or model_input.default_layout(model, tokenizer)
         separator = config.separator
@@ -94,7 +93,7 @@ class Preferences(Task):
         )
         if self.encoder.window <= tokenizer.num_special_tokens_to_add(pair=True) + 1:
             raise UsageError(f"max_length is {self.encoder.window}, which leaves no room for text. Raise it.")
-        self.module = reward_model.RewardModel(model, config, runtime)
+        self.module = trainable_model.RewardModel(model, config, runtime)
         self.texts = RatedTexts(self.encoder, self.labels, source.vocabulary_size)
         self._held_out = held_out
         held_out_weights = row_weights([rating_of(row, self.labels) for row in held_out], config.length_bias)
@@ -209,7 +208,7 @@ class Preferences(Task):
             shift = self._correct_head(examples, sample)
             mean += shift
             self.offset_in_bias -= shift  # so that a thumb up stays as likely as it was
-        bias = reward_model.last_layer(self.model).bias
+        bias = trainable_model.last_layer(self.model).bias
         if bias is None:
             self.offset_outside = mean
         else:
@@ -223,7 +222,7 @@ class Preferences(Task):
         sample = [examples[index] for index in order[:CORRECTION_SAMPLE]]
         texts = sorted({*distinct_texts(sample), *centred})
         inputs = self._measured(texts, skips_last_layer=True)
-        head = reward_model.last_layer(self.model).weight.data[0]
+        head = trainable_model.last_layer(self.model).weight.data[0]
 
         def correction() -> np.ndarray:
             by_row = [inputs[np.searchsorted(texts, c.texts)] for c in sample]
@@ -239,7 +238,7 @@ class Preferences(Task):
     def writer(self) -> Callable[[Path], None]:
         named = self.module.named_parameters()
         weights = {name: sharding.gather_to_main(weight) for name, weight in named if weight.requires_grad}
-        return partial(reward_model.save, self.config, weights, self.fingerprint, self.state_dict())
+        return partial(trainable_model.save, self.config, weights, self.fingerprint, self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_bias": self.offset_in_bias, "outside": self.offset_outside}

@@ -21,7 +21,7 @@ from rlhf.metrics.console import show_notices
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import tracker
 from rlhf.session.fingerprints import RunIdentity, tokenizer_digest
-from rlhf.session.launch import launch_settings, require_same_on_all_ranks
+from rlhf.session.launch import hardware_as_given, launch_settings, require_same_on_all_ranks
 from rlhf.session.resume import checkpoint_to_resume
 from rlhf.session.session import SessionSetup
 from rlhf.session.stored_data import StoredData
@@ -53,6 +53,7 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
     trackers = [tracker(entry) for entry in config.report_to]
     callbacks = make_all(config.callbacks, Callback)
     reducer_table = reducers.table(config.reducers)
+    asked_for = hardware_as_given(config)
     config = config.model_copy(update=launch_settings(config, runtime))
     task = TASKS[config.command](config, runtime)
     fingerprints = _data_fingerprints(training, held_out)
@@ -64,7 +65,7 @@ def set_up(config: SupervisedConfig, runtime: Runtime) -> SupervisedSetup:
         examples, held_out_examples = task.prepare(training, held_out)
     learning_rate = config.learning_rate or task.default_learning_rate()
     config = task.config = task.config.model_copy(update={"learning_rate": learning_rate})
-    folder = run_folder(config, data, {"": held_out}, task.tokenizer)
+    folder = run_folder(config.model_copy(update=asked_for), data, {"": held_out}, task.tokenizer)
     fingerprints["weights"] = task.fingerprint
     require_same_on_all_ranks(dotted(folder.settings) | fingerprints, runtime)
     steps = config.epochs * len(examples) / min(config.batch_size, len(examples))

@@ -14,6 +14,7 @@ from rlhf.optim.gradient_accumulation import GradientAccumulator
 from rlhf.optim.optimizer import Optimizer, lr_factor
 from rlhf.runtime import hardware
 from rlhf.runtime.processes import Runtime
+from rlhf.session import hub
 from rlhf.session.result import Result
 from rlhf.session.run_logger import Record
 from rlhf.session.session import Loop, RunSession
@@ -49,6 +50,7 @@ class SupervisedTrainer:
         hardware.expect_varied_shapes()
         runtime = Runtime(config)
         with runtime.failing_together(), runtime.loading():
+            repository = runtime.on_main(lambda: hub.open_repository(config, config.output))
             self.task, self.examples, self.held_out, self._overlap, setup = set_up(config, runtime)
             self.config = self.task.config
             self.batch_size = min(config.batch_size, len(self.examples))
@@ -63,7 +65,7 @@ class SupervisedTrainer:
             self._steps_done: int | None = None  # 1 between an iteration's step and its end, and otherwise None
             self._concluded = 0  # the iteration after which `Task.conclude` last ran
             self._epoch_order = lru_cache(2)(self._shuffle)  # a batch may span two epochs
-            self.session = RunSession(setup, runtime, lambda: self._steps_done)
+            self.session = RunSession(setup, runtime, lambda: self._steps_done, repository)
             self.session.checkpoints.register(optimizer=self.optimizer, task=self.task, trainer=self)
             if state := self.session.resume():
                 self._steps_done = Position.of_state(state).steps

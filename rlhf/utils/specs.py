@@ -18,6 +18,10 @@ def is_spec(text: str) -> bool:
     return bool(colon) and all(part.isidentifier() for part in name.split("."))
 
 
+def is_url(spec: Any) -> bool:
+    return isinstance(spec, str) and spec.lower().startswith(("http://", "https://"))
+
+
 def load(spec: str, role: str) -> Any:
     """Imports what the spec names. `role` is what an error message calls it, such as 'reward'."""
     source, _, name = spec.rpartition(":")

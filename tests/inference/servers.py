@@ -29,7 +29,7 @@ class JsonServer:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 url = urlsplit(self.path)
-                body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+                body = owner.parse(self.rfile.read(int(self.headers.get("Content-Length", 0))), self.headers)
                 owner.is_thawed.wait()
                 status, result = owner.answer(url.path, dict(parse_qsl(url.query)), body, self.headers)
                 owner.is_thawed.wait()
@@ -55,6 +55,9 @@ class JsonServer:
         self.url = f"http://127.0.0.1:{self.port}"
         self.thread = threading.Thread(target=self.server.serve_forever, args=[0.02], daemon=True)
         self.thread.start()
+
+    def parse(self, body, headers):
+        return json.loads(body or "null")
 
     def kill(self):
         self.is_dead = True

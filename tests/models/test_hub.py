@@ -13,7 +13,6 @@ import transformers as tf
 
 import rlhf
 from rlhf.cli import main
-from rlhf.commands.export import export
 from tests import tiny
 from tests.models.test_loading import assert_same, loaded
 from tests.models.test_policy import adapted
@@ -54,7 +53,7 @@ def test_a_revision_is_used_for_every_file_and_named_by_the_saved_adapter():
     assert (saved["base_model_name_or_path"], saved["revision"]) == ("owner/model", "v1")
     assert_same(peft.AutoPeftModelForCausalLM.from_pretrained("run/model"), run.model)
     assert_same(loaded("run/model"), run.model)
-    export(Path("run"), Path("merged"), None, True, {})
+    rlhf.export("run", "merged", merge=True)
     assert_same(tf.AutoModelForCausalLM.from_pretrained("merged"), run.model)
     shutil.copytree(snapshot("owner/model", "v1"), "copy")
     main(["export", "run", "--output", "from_copy", "--model", "copy"])

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import transformers as tf
 
 import rlhf
 from rlhf.cli import main
-from rlhf.commands.export import export
 from rlhf.config.supervised import SftConfig
 from rlhf.models import lora, model_utils, pretrained
 from rlhf.supervised.trainer import SupervisedTrainer
@@ -55,7 +53,7 @@ def test_pitfall_23_every_command_refuses_an_idle_setting_before_the_weights_loa
 def test_pitfall_23_an_adapter_reaches_experts_in_bare_tensors(architecture, targets):
     folder = tiny.save("base", tiny.model(architecture, **BARE_EXPERTS))
     tiny.sft(folder, output="run", lora={"rank": 2, "target_modules": targets})
-    export(Path("run"), Path("merged"), None, True, {})
+    rlhf.export("run", "merged", merge=True)
     before = tiny.weights(tf.AutoModelForCausalLM.from_pretrained(folder))
     experts = {name for name, weight in before.items() if weight.ndim == 3}
     assert len(experts) == 4 and experts <= tiny.changed(before, tf.AutoModelForCausalLM.from_pretrained("merged"))
@@ -69,7 +67,7 @@ def test_a_run_that_has_begun_resumes_and_exports_with_the_settings_that_it_had(
         unchecked.setattr(lora, "_expert_targets", lambda *_: [])
         trained = tiny.sft(folder, **settings).model
     as_version_1("run")
-    export(Path("run"), Path("merged"), None, True, {})
+    rlhf.export("run", "merged", merge=True)
     merged = tf.AutoModelForCausalLM.from_pretrained("merged")
     torch.testing.assert_close(tiny.logits(merged), tiny.logits(trained), atol=1e-3, rtol=0)
     assert [line["iteration"] for line in tiny.sft(folder, epochs=3, **settings).metrics] == [1, 2, 3]

@@ -13,7 +13,6 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import rlhf
 from rlhf.cli import main
-from rlhf.commands.export import export
 from rlhf.config.model import ModelSettings
 from rlhf.models import pretrained
 from rlhf.models.loading import ModelSource
@@ -89,7 +88,7 @@ def test_pitfall_20_an_adapter_keeps_its_whole_config_through_loading_and_saving
     trained = tiny.sft("adapter", output="run").model
     assert not torch.allclose(tiny.logits(trained), tiny.logits(tuned), atol=1e-2)
     assert_same(peft.AutoPeftModelForCausalLM.from_pretrained("run/model"), trained, tokens)
-    export(Path("run"), Path("merged"), None, True, {})
+    rlhf.export("run", "merged", merge=True)
     assert_same(tf.AutoModelForCausalLM.from_pretrained("merged"), trained, tokens)
 
     in_memory = tiny.sft(tuned, tokenizer=tf.AutoTokenizer.from_pretrained("merged"))
@@ -277,7 +276,7 @@ def test_pitfall_20_fp8_scales_are_applied_on_any_device(monkeypatch):
     assert_same(loaded("base"), expected)
     full = tiny.sft("base", output="full").model
     adapter = tiny.sft("base", output="lora", lora={"rank": 2}).model
-    export(Path("lora"), Path("merged"), None, True, {})
+    rlhf.export("lora", "merged", merge=True)
     assert_same(tf.AutoModelForCausalLM.from_pretrained("full/model"), full)
     assert_same(tf.AutoModelForCausalLM.from_pretrained("merged"), adapter)
     with pytest.raises(rlhf.UsageError, match="FP8"):
@@ -308,7 +307,7 @@ def test_an_mxfp4_checkpoint_loads_trains_and_saves():
     assert_same(loaded("base"), stock.float())
     full = tiny.sft("base", output="full").model
     adapter = tiny.sft("base", output="lora", lora={"rank": 2}).model
-    export(Path("lora"), Path("merged"), None, True, {})
+    rlhf.export("lora", "merged", merge=True)
     assert_same(tf.AutoModelForCausalLM.from_pretrained("full/model"), full)
     assert_same(tf.AutoModelForCausalLM.from_pretrained("merged"), adapter)
 
@@ -370,16 +369,16 @@ def test_a_chat_template_is_given_as_text_file_or_model_and_is_saved(monkeypatch
 
     run = tiny.sft("base", chat_template="chat.jinja").output
     monkeypatch.chdir("instruct")
-    export(run, Path("exported"), None, False, {})
+    rlhf.export(run, "exported")
     for folder in (run / "model", "exported"):
         assert tf.AutoTokenizer.from_pretrained(folder).chat_template == tiny.TEMPLATE
         assert tiny.END in tf.GenerationConfig.from_pretrained(folder).eos_token_id
     Path("../chat.jinja").write_text("Now: " + tiny.TEMPLATE)
-    export(run, Path("from its own copy"), None, False, {})
+    rlhf.export(run, "from its own copy")
     assert tf.AutoTokenizer.from_pretrained("from its own copy").chat_template == tiny.TEMPLATE
     (run / "chat_template.jinja").write_text("Now: " + tiny.TEMPLATE)
     with pytest.raises(rlhf.UsageError, match="not the one that this run was trained with"):
-        export(run, Path("again"), None, False, {})
+        rlhf.export(run, "again")
 
 
 def test_an_invalid_chat_template_is_refused():

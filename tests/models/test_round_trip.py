@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file
 
-from rlhf.commands.export import export
+import rlhf
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -53,7 +53,7 @@ def test_pitfall_20_full_lora_and_merged_outputs_have_the_trained_logits(archite
     lora = {"rank": 2} | ({"target_modules": ["in_proj", "x_proj"]} if architecture == "mamba" else {})
     full = tiny.logits(tiny.train(model=base, output="full", learning_rate=1e-2, **tiny.QUICK).model)
     adapted = tiny.logits(tiny.train(model=base, output="lora", learning_rate=1e-2, lora=lora, **tiny.QUICK).model)
-    export(Path("lora"), Path("merged"), None, True, {})
+    rlhf.export("lora", "merged", merge=True)
     for folder, trained in {"full/model": full, "lora/model": adapted, "merged": adapted}.items():
         assert (trained - tiny.logits(stock(base))).abs().max() > 0.05
         # peft widens a base whose tokenizer has more tokens than it, as Qwen's class makes of the tiny one.
@@ -83,7 +83,7 @@ def test_a_multimodal_model_keeps_its_processor():
     for name, text in files.items():
         Path(base, name).write_text(text)
     tiny.sft(base, output="sft", lora={"rank": 2})
-    export(Path("sft"), Path("merged"), None, True, {})
+    rlhf.export("sft", "merged", merge=True)
     tiny.train_reward(base, output="reward")
     for folder in ("sft/model", "merged", "reward/model"):
         assert {name: Path(folder, name).read_text() for name in files} == files
@@ -140,7 +140,7 @@ def test_a_model_with_its_own_code_is_saved_with_it(monkeypatch, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "halved", "auto_map": classes}))
     full = tiny.sft(base, output="full", trust_remote_code=True).model
     adapted = tiny.sft(base, output="lora", trust_remote_code=True, lora={"rank": 2}).model
-    export(Path("lora"), Path("merged"), None, True, {"trust_remote_code": True})
+    rlhf.export("lora", "merged", merge=True, trust_remote_code=True)
     for folder, trained in {"full/model": full, "merged": adapted}.items():
         assert Path(folder, "halved.py").read_text() == OWN_CODE
         saved = tf.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)

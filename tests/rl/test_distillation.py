@@ -159,7 +159,7 @@ def test_a_teacher_that_does_not_suit_is_refused_before_anything_is_written(make
 def test_a_resume_finds_a_moved_teacher_and_refuses_another(model_folder):
     common = {"model": model_folder, "output": "run"}
     tiny.train(**settings(teacher=tiny.save("first", teacher()), iterations=1, **common))
-    with pytest.raises(rlhf.UsageError, match="other weights for the teacher"):
+    with pytest.raises(rlhf.UsageError, match="other weights for the teacher or"):
         tiny.train(**settings(teacher=tiny.save("other", tiny.model("llama", seed=4)), **common))
     assert tiny.train(**settings(teacher=Path("first").rename("moved"), **common)).metrics[-1]["iteration"] == 2
 

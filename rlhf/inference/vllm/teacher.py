@@ -11,8 +11,8 @@ import torch
 from rlhf.batch import Batch
 from rlhf.errors import TrainingError, UsageError
 from rlhf.inference.vllm.api import SECONDS_TO_ANSWER, Outage, Refusal, Server
+from rlhf.models.other_model import LOWEST_LOG_PROB, TOP_TOKENS
 from rlhf.models.reference import Reference, ReferenceChunk
-from rlhf.models.teacher import LOWEST_LOG_PROB, TOP_TOKENS
 from rlhf.utils.daemon_executor import in_background
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,7 @@ from rlhf.models.lora import refuse_bypassed_entries
 from rlhf.models.network import fuse_activations
 from rlhf.models.patching import patched_forwards
 from rlhf.models.placement import place
-from rlhf.models.trainable_weights import refuse_ineffective_settings, set_trainable_weights
-from rlhf.optim.optimizer import load_trained_weight
+from rlhf.models.trainable_weights import load_trained_weight, refuse_ineffective_settings, set_trainable_weights
 from rlhf.rewards import model_input
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
