@@ -37,7 +37,7 @@ def ours(rows: list[dict[str, Any]], args: argparse.Namespace, output: str) -> f
         DpoConfig(model=MODEL, preferences=rows, eval_preferences=rows[:1], output=output, **settings)
     )
     start = time.perf_counter()
-    trainer.task.begin()
+    trainer.task.begin(trainer.examples, trainer.held_out)
     return time.perf_counter() - start + sum(line["time/iteration"] for line in trainer)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from rlhf.report.html import report
+from rlhf.reports.html import report
 
 ITERATIONS, TRIES = 10_000, 5
 DRAWN = """[...document.querySelectorAll(".chart")]

@@ -6,9 +6,11 @@ from .cli import run_recipe as run_recipe
 from .cli.stages import Stage as Stage
 from .cli.stages import Stages as Stages
 from .cli.stages import run_stages as run_stages
+from .commands.check import check as check
 from .commands.evaluate import evaluate as evaluate
 from .commands.evaluate import generate as generate
 from .commands.export import export as export
+from .commands.report import report as report
 from .commands.stages import split_prompts as split_prompts
 from .config.tree import Config as Config
 from .env.connectors import ClipReward as ClipReward

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from rlhf.report import html
+from rlhf.reports import html
 from tests import on_processes, tiny
 
 # A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.

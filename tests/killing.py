@@ -17,7 +17,9 @@ import peft  # noqa: F401
 import torch
 
 import rlhf
-from rlhf.storage import checkpoint_format, disk
+from rlhf.session import checkpoint_format
+from rlhf.storage import disk
+from rlhf.storage.positions import list_checkpoints
 from tests import tiny
 
 KILLS, ITERATIONS_IN_A_TRY = 20, 2
@@ -103,7 +105,7 @@ def kill_and_finish(count, **overrides):
         lines = rng.randint(1, json.loads(Path("lines.json").read_text())[only_writing])
         delay = 0 if only_writing else rng.uniform(0, 0.005)
         assert in_a_fork(train_until_killed, settings, only_writing, lines, delay) == -signal.SIGKILL
-        checkpoints = checkpoint_format.list_checkpoints(Path("killed/checkpoints"))
+        checkpoints = list_checkpoints(Path("killed/checkpoints"))
         assert not any(map(checkpoint_format.damage, checkpoints))
         kills.append([checkpoints[-1].name if checkpoints else None, has_leftover("killed")])
     assert in_a_fork(lambda: tiny.train(output="killed", **settings)) == 0

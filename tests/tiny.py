@@ -218,7 +218,10 @@ def token_rewards(episodes, **settings):
     from rlhf.config.rewards import RewardSettings
     from rlhf.rewards.shaping import assign_rewards
 
-    by_id = {id(episode): rewards for episode, rewards in assign_rewards(episodes, RewardSettings(**settings))}
+    by_id = {
+        id(episode): rewards
+        for episode, rewards in assign_rewards(episodes, RewardSettings(**{"missing_eos_penalty": 0} | settings))
+    }
     return [by_id.get(id(episode)) for episode in episodes]
 
 

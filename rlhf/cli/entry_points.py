@@ -1,32 +1,27 @@
 """This holds `main`, `run_recipe` and a function for each command, which makes one library call."""
 
 import json
-import os
-import shlex
 import sys
-import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from rlhf.cli import flags
-from rlhf.cli.check_report import print_check
+from rlhf.cli.process import exit_on_error, exit_unless_passed, is_main, set_up_process
+from rlhf.commands.check import dry_run
 from rlhf.config.commands import ExportSettings, comparison_fields, reward_only_fields
-from rlhf.config.data import DataSettings
+from rlhf.config.requirements import NO_REGRESSION
 from rlhf.config.rewards import RewardSettings, ServerSettings
 from rlhf.config.runtime import RuntimeSettings
-from rlhf.config.supervised import DpoConfig, KtoConfig, RewardConfig, SftConfig, SupervisedConfig
+from rlhf.config.supervised import TRAINERS, DpoConfig, KtoConfig, RewardConfig, SftConfig, SupervisedConfig
 from rlhf.config.training import CheckSettings
 from rlhf.data.rows import Texts
-from rlhf.errors import TrainingError, UsageError, should_print
-from rlhf.metrics.console import escape_unencodable_output, print_result, printable, show_notices
+from rlhf.metrics.console import print_result, printable, show_notices
 from rlhf.metrics.summary import strict_json
-from rlhf.redaction import redacted
-from rlhf.runtime.terminal import outlive_the_terminal
+from rlhf.reports.check import print_check
 
 PURPOSES = {
     "train": "Train a language model from a reward.",
@@ -34,7 +29,7 @@ PURPOSES = {
     "dpo": "Tune a language model on pairs of a chosen and a rejected answer.",
     "kto": "Tune a language model on answers with a thumb up or down.",
     "train-reward": "Learn a reward model from pairs of answers, or from thumbs up and down.",
-    "check": "Try a run's settings without training, and estimate its memory and time. Given only prompts, read them.",
+    "check": "Try any trainer's settings without training, and estimate memory and time. Given only data, read it.",
     "evaluate": "Measure a model or a run on held-out prompts against a baseline, or a reward model on preferences.",
     "generate": "Show a model's completions beside its baseline's.",
     "report": "Write the HTML report of a run, or one that compares several.",
@@ -44,14 +39,14 @@ PURPOSES = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    _set_up_process()
+    set_up_process()
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = flags.Parser(prog="rlhf", description="Fine-tune language models from rewards.")
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, purpose in PURPOSES.items():
         commands.add_parser(name, help=purpose)
-    with _exit_on_error():
+    with exit_on_error():
         parsed = parser.parse_args(arguments[:1])
         if parsed.version:
             print(version("rlhf-pipeline"))
@@ -66,24 +61,12 @@ def run_recipe(**settings: Any) -> None:
 
     With `check` as the first argument, be its `rlhf check`.
     """
-    _set_up_process()
-    with _exit_on_error():
+    set_up_process()
+    with exit_on_error():
         if sys.argv[1:2] == ["check"]:
             _check(sys.argv[2:], f"{sys.argv[0]} check", settings)
         else:
             _train(sys.argv[1:], sys.argv[0], settings)
-
-
-def _set_up_process() -> None:
-    outlive_the_terminal()
-    escape_unencodable_output()
-    if sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _print_traceback
-
-
-def _print_traceback(*exc_info: Any) -> None:
-    """Prints a traceback without the secrets that an exception from the user's code may quote."""
-    print(redacted("".join(traceback.format_exception(*exc_info))), end="", file=sys.stderr)
 
 
 # Each command imports torch only once its arguments are known to be valid.
@@ -98,7 +81,7 @@ def _train(arguments: Sequence[str], program: str = "rlhf train", defaults: Mapp
 
 
 def _supervised(tree: type[SupervisedConfig], arguments: Sequence[str]) -> None:
-    parsed = flags.parse(arguments, f"rlhf {tree.command}", PURPOSES[tree.command], {}, tree=tree)
+    parsed = flags.parse(arguments, f"rlhf {tree.command}", PURPOSES[tree.command], {}, trees=[tree])
     config = tree(**parsed.settings)
     from rlhf.supervised.trainer import SupervisedTrainer
 
@@ -108,7 +91,7 @@ def _supervised(tree: type[SupervisedConfig], arguments: Sequence[str]) -> None:
 def _run(train: Callable[[], Any], as_json: bool) -> None:
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a reward that prints must not spoil the JSON
         result = train()
-    if not _is_main():
+    if not is_main():
         return
     if as_json:
         fields = {name: getattr(result, name) for name in ("before", "after", "stopped", "warnings")}
@@ -118,65 +101,60 @@ def _run(train: Callable[[], Any], as_json: bool) -> None:
 
 
 def _check(arguments: Sequence[str], program: str = "rlhf check", defaults: Mapping[str, Any] = {}) -> None:
-    parsed = flags.parse(arguments, program, PURPOSES["check"], defaults, CheckSettings)
+    """The first argument may name the command to check. Otherwise its settings tell."""
+    command = arguments[0] if arguments and arguments[0] in TRAINERS else None
+    arguments = arguments[1:] if command else arguments
+    trees = [TRAINERS[command]] if command else list(TRAINERS.values())
+    program = f"{program} {command}" if command else program
+    parsed = flags.parse(arguments, program, PURPOSES["check"], defaults, CheckSettings, trees)
     with redirect_stdout(sys.stderr):
-        data_settings = DataSettings.model_fields.keys() - {"eval_prompts"}
-        if "prompts" in parsed.settings and parsed.settings.keys() <= data_settings:  # only the prompts are checked
-            from rlhf.data import report as data_report
-            from rlhf.data.prompts import ReadOptions, read_prompts
-
-            show_notices(True, False)
-            data = flags.pick(DataSettings, parsed.settings)
-            prompts = read_prompts(data.prompts, data.prompt_column, options=ReadOptions(data.encoding))
-            report = data_report.report(prompts)
-        else:
-            config = parsed.config
-            from rlhf.commands.check import check
-
-            report = check(config, parsed.options)
-    if parsed.as_json and _is_main():
+        report = dry_run(command, parsed.settings, parsed.options)
+    if parsed.as_json and is_main():
         print(json.dumps(strict_json(report)))
-    elif _is_main():
+    elif is_main():
         print_check(report)
 
 
-def _comparison_flags(command: str, arguments: Sequence[str]) -> tuple[dict[str, Any], bool]:
-    parser = _parser(command, "%(prog)s MODEL [--setting VALUE ...]")
-    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model.")
-    if command == "generate":
-        parser.add_argument("--prompt", action="append", metavar="TEXT", help="A prompt. Give the flag again for more.")
-    fields = comparison_fields(command) | (reward_only_fields() if command == "evaluate" else {})
-    parsed, settings = flags.read(parser, arguments, fields, {})
-    if (parsed.positional_model is None) == ("model" not in settings):
-        parser.error("Give one model, adapter or run folder")
-    if getattr(parsed, "prompt", None):
-        if "prompts" in settings:
-            parser.error("Give --prompt or --prompts, not both")
-        settings = {"count": len(parsed.prompt)} | settings | {"prompts": Texts(parsed.prompt)}
-    return {"model": parsed.positional_model} | settings, parsed.json
-
-
 def _evaluate(arguments: Sequence[str]) -> None:
-    settings, as_json = _comparison_flags("evaluate", arguments)
+    parser = _parser("evaluate", "%(prog)s MODEL [SUITE] [--setting VALUE ...]")
+    parser.add_argument("given", nargs="*", metavar="MODEL, SUITE", help="The same as --model and --suite.")
+    fields = comparison_fields("evaluate") | reward_only_fields()
+    about = f"{fields.pop('require').description} Give the flag again for more."
+    parser.add_argument("--require", action="append", nargs="?", const=NO_REGRESSION, metavar="X", help=about)
+    parsed, settings = flags.read(parser, arguments, fields, {})
+    if not (parsed.given or settings.keys() & {"model", "suite"}):
+        parser.error("Give one model, adapter or run folder")
+    if parsed.require:
+        settings["require"] = parsed.require
     from rlhf.commands.evaluate import evaluate
 
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        evaluation = evaluate(**settings)
-    if as_json and _is_main():
+    with redirect_stdout(sys.stderr if parsed.json else sys.stdout):
+        evaluation = evaluate(*parsed.given, **settings)
+    if parsed.json and is_main():
         print(json.dumps(evaluation.summary()))
-    elif settings.get("progress") == "false" and _is_main():
+    elif settings.get("progress") == "false" and is_main():
         print(printable(str(evaluation.output)))
+    exit_unless_passed(evaluation.passed)
 
 
 def _generate(arguments: Sequence[str]) -> None:
-    settings, as_json = _comparison_flags("generate", arguments)
+    parser = _parser("generate", "%(prog)s MODEL [--setting VALUE ...]")
+    parser.add_argument("given", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser.add_argument("--prompt", action="append", metavar="TEXT", help="A prompt. Give the flag again for more.")
+    parsed, settings = flags.read(parser, arguments, comparison_fields("generate"), {})
+    if (parsed.given is None) == ("model" not in settings):
+        parser.error("Give one model, adapter or run folder")
+    if parsed.prompt:
+        if "prompts" in settings:
+            parser.error("Give --prompt or --prompts, not both")
+        settings = {"count": len(parsed.prompt)} | settings | {"prompts": Texts(parsed.prompt)}
     from rlhf.commands.evaluate import generate
 
     with redirect_stdout(sys.stderr):
-        rows = generate(**settings)
-    if as_json and _is_main():
+        rows = generate(**{"model": parsed.given} | settings)
+    if parsed.json and is_main():
         print(json.dumps({"samples": rows}, default=str))
-    elif _is_main():
+    elif is_main():
         sides = [side for side in ("before", "after") if side in rows[0]]
         pairs = [[{"prompt": row["prompt"], "completion": row[side]} for side in sides] for row in rows]
         print_result({}, {}, pairs, [], sides if len(sides) > 1 else ["completion"], whole_texts=True)
@@ -189,9 +167,9 @@ def _report(arguments: Sequence[str]) -> None:
         "--output", type=_user_path, help="The file. By default report.html, in the run if there is one."
     )
     parsed = parser.parse_args(arguments)
-    from rlhf.report.html import report
+    from rlhf.commands.report import report
 
-    output = report(parsed.runs, parsed.output).resolve()
+    output = report(*parsed.runs, output=parsed.output)
     print(json.dumps({"output": str(output)}) if parsed.json else printable(str(output)))
 
 
@@ -206,12 +184,16 @@ def _serve_reward(arguments: Sequence[str]) -> None:
     hardware = flags.pick(RuntimeSettings, values)
     settings = flags.pick(ServerSettings, values)
     from rlhf.rewards.server import serve
+    from rlhf.runtime.processes import Runtime
+    from rlhf.session.saved_models import with_saved_models
 
     # The URL is the command's result, so it goes to the real stdout.
     announce = partial(print, file=sys.stdout, flush=True)
     show_notices(True, True)
     with redirect_stdout(sys.stderr), suppress(KeyboardInterrupt):
-        serve(rewards, hardware, settings, lambda url: announce(json.dumps({"url": url}) if parsed.json else url))
+        runtime = Runtime(hardware)
+        rewards = with_saved_models(rewards, runtime)
+        serve(rewards, runtime, settings, lambda url: announce(json.dumps({"url": url}) if parsed.json else url))
 
 
 def _export(arguments: Sequence[str]) -> None:
@@ -250,30 +232,3 @@ def _parser(command: str, usage: str | None = None) -> flags.Parser:
 
 def _user_path(text: str) -> Path:
     return Path(text).expanduser()
-
-
-def _is_main() -> bool:
-    return int(os.environ.get("RANK", 0)) == 0
-
-
-@contextmanager
-def _exit_on_error() -> Iterator[None]:
-    try:
-        yield
-    except (UsageError, TrainingError) as error:
-        _exit(error, f"error: {error}", 2 if isinstance(error, UsageError) else 1)
-    except KeyboardInterrupt as error:
-        run = getattr(error, "rlhf_run", None)
-        resume_hint = f" To go on, repeat the command with --output {shlex.quote(str(run))}" if run else ""
-        _exit(error, f"Interrupted.{resume_hint}", 130)
-
-
-def _exit(error: BaseException, message: str, status: int) -> NoReturn:
-    """Only one rank prints. The launcher kills all ranks when one exits, so the others give that one time."""
-    if should_print(error) is False:
-        time.sleep(0 if isinstance(error, KeyboardInterrupt) else 2)
-        sys.exit(status)
-    if should_print(error) is None and int(os.environ.get("LOCAL_RANK", 0)) > 0:
-        time.sleep(10)  # the ranks are not connected yet, and local rank 0 most likely has this error too
-    print(printable(message), file=sys.stderr)
-    sys.exit(status)

@@ -24,18 +24,16 @@ from rlhf.config.tree import (
     unknown_setting,
     validated,
 )
-from rlhf.data.files import read_text
 from rlhf.errors import UsageError
-from rlhf.storage.own_runs import is_own
-from rlhf.storage.run_settings import settings_of_run
-from rlhf.utils.yaml_files import MAX_DEPTH, parse_yaml
+from rlhf.session.settings_file import read_settings_file
+from rlhf.utils.yaml_files import MAX_DEPTH
 
 # The flags of these settings also take JSON. Any other flag's value is its text, whatever that looks like.
 STRUCTURED = {
     *ENTRIES,
     *SINGLE_ENTRIES,
     *("stop", "chat_template_kwargs", "lora.target_modules", "lora.modules_to_save"),
-    *("reducers", "evaluation.devices", "evaluation.by", "vllm.devices", "vllm.flags"),
+    *("sets", "reducers", "evaluation.devices", "evaluation.by", "vllm.devices", "vllm.flags"),
 }
 # Each of these is a file, a JSON list of files, or a JSON object of named sets. A glob may also begin with a bracket.
 SOURCES = ("prompts", "eval_prompts", "data", "eval_data", "preferences", "eval_preferences")
@@ -70,14 +68,17 @@ def parse(
     purpose: str,
     defaults: Mapping[str, Any],
     options: type[Settings] = Settings,
-    tree: type[Tree] = Config,
+    trees: Sequence[type[Tree]] = (Config,),
 ) -> Arguments:
     """Flags override the file, which overrides `defaults`. `options` holds the command's additional flags."""
     description = f"{purpose} Flags override the file. `null` unsets a setting."
     parser = command_parser(program, description, "%(prog)s [FILE] [--setting VALUE ...]")
     parser.add_argument("file", nargs="?", metavar="FILE", help="Settings in YAML.")
-    parsed, flags = read(parser, arguments, dict(options.leaves()) | dict(tree.leaves()), dotted(defaults))
-    file = read_yaml(Path(parsed.file)) if parsed.file else {}
+    fields = dict(options.leaves())
+    for tree in trees:
+        fields |= {name: field for name, field in tree.leaves() if name not in fields}
+    parsed, flags = read(parser, arguments, fields, dotted(defaults))
+    file = read_settings_file(Path(parsed.file)) if parsed.file else {}
     run_flags = {name: value for name, value in flags.items() if name not in options.model_fields}
     return Arguments(merged(defaults, file, run_flags), parsed.json, pick(options, flags))
 
@@ -106,7 +107,7 @@ def read(
         text = _help(field, defaults.get(name, field.default))
         parser.add_argument(f"--{name}", dest=name, default=argparse.SUPPRESS, metavar="X", help=text, **optional_value)
 
-    parsed, unknown = parser.parse_known_args([with_underscores(argument) for argument in arguments])
+    parsed, unknown = parser.parse_known_intermixed_args([with_underscores(argument) for argument in arguments])
     if unknown:
         flag = next((argument for argument in unknown if argument.startswith("--")), None)
         if flag is None:
@@ -179,10 +180,3 @@ def _depth(value: Any) -> int:
         level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
         depth += 1
     return depth
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    settings = settings_of_run(path, is_own) or parse_yaml(read_text(path, "settings file"), str(path))
-    if not isinstance(settings, dict | None):
-        raise UsageError(f"{path} holds no settings. Write one `name: value` on each line.")
-    return settings or {}

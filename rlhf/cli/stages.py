@@ -11,19 +11,15 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from rlhf.cli import flags
-from rlhf.cli.entry_points import _exit_on_error as exit_on_error
-from rlhf.cli.entry_points import _is_main as is_main
-from rlhf.cli.entry_points import _set_up_process as set_up_process
-from rlhf.config.commands import ComparisonSettings, comparison_fields
+from rlhf.cli.process import exit_on_error, exit_unless_passed, is_main, set_up_process
+from rlhf.config import trust
+from rlhf.config.commands import CUTS, ComparisonSettings, comparison_fields
 from rlhf.config.rewards import is_entry_setting
-from rlhf.config.supervised import DpoConfig, KtoConfig, RewardConfig, SftConfig
-from rlhf.config.tree import Config, Tree, dotted, unknown_setting
+from rlhf.config.supervised import TRAINERS
+from rlhf.config.tree import Config, dotted, unknown_setting
 from rlhf.errors import UsageError, suggestion
 
 ALL = "all"
-TRAINERS: dict[str, type[Tree]] = {
-    tree.command: tree for tree in (Config, SftConfig, DpoConfig, KtoConfig, RewardConfig)
-}
 COMMANDS = (*TRAINERS, "evaluate", "generate")
 
 
@@ -66,7 +62,9 @@ class Stages:
         if command == "generate":
             return stages.generate_once(folder, settings, is_main())
         if command == "evaluate":
-            return stages.evaluate_anew(folder, settings)
+            evaluation = stages.evaluate_anew(folder, settings)
+            exit_unless_passed(evaluation.passed)
+            return evaluation.output
         return stages.train_in(TRAINERS[command](**settings, output=folder))
 
     def save_model(self, name: str) -> None:
@@ -74,8 +72,7 @@ class Stages:
         from rlhf.commands import stages
 
         if is_main():
-            trust = self.settings(name).get("trust_remote_code", False)
-            stages.save_whole_model(self.output / name, self.output / "model", trust)
+            stages.save_whole_model(self.output / name, self.output / "model", trust.is_given(self.settings(name)))
 
 
 def run_stages(recipe: Callable[..., object], /, **stages: Stage) -> None:
@@ -169,7 +166,11 @@ def _validate(stage: Stage, settings: Mapping[str, Any]) -> None:
     """The models and the data come from the recipe's function, so they are stood in for."""
     tree = TRAINERS.get(stage.command, Config)
     if stage.command not in TRAINERS:
-        settings = {name: value for name, value in settings.items() if name not in ComparisonSettings.model_fields}
+        settings = {
+            CUTS.get(name, name): value
+            for name, value in settings.items()
+            if name not in ComparisonSettings.model_fields
+        }
     required = [name for name, field in tree.leaves() if field.is_required() or name == "reward"]
     known = {name: value for name, value in settings.items() if not is_entry_setting(name)}
     tree(**dict.fromkeys(required, "later") | known)

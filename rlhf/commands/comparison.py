@@ -1,187 +1,192 @@
 """Loads a model and its baseline for `rlhf evaluate` and `rlhf generate`, with the settings of the model's run."""
 
 import logging
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
-from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
-from rlhf.commands import trust
+from rlhf.commands.inherited import prepare
 from rlhf.commands.model_lookup import ResolvedModel, resolve_model
 from rlhf.commands.results_folder import check_output
-from rlhf.config.commands import MEASURING, SAMPLING, ComparisonSettings, comparison_fields
+from rlhf.commands.suite import SetRequest, split
+from rlhf.commands.trained_prompts import trained_hashes
+from rlhf.config import trust
+from rlhf.config.commands import ComparisonSettings, LaunchSettings
 from rlhf.config.env import TurnSettings
-from rlhf.config.rewards import is_entry_setting
-from rlhf.config.tree import Config, dotted, unknown_setting, validated
+from rlhf.config.requirements import GAIN, NO_REGRESSION
+from rlhf.config.runtime import RuntimeSettings
+from rlhf.config.tree import validated
 from rlhf.data.held_out import HeldOut
-from rlhf.data.prompts import ReadOptions
 from rlhf.env.encoding import PromptEncoder
 from rlhf.env.text import UNLIMITED
 from rlhf.errors import UsageError
-from rlhf.evaluation.held_out import read_held_out, warn_of_overlap
+from rlhf.evaluation.held_out import warn_of_overlap
 from rlhf.evaluation.runner import EvaluationRunner
-from rlhf.evaluation.setup import EvaluationSetup, Hooks, read_options
-from rlhf.hooks import state
+from rlhf.evaluation.setup import EvaluationSetup, read_options
 from rlhf.inference.local_engine import LocalEngine
 from rlhf.metrics.console import show_notices
 from rlhf.models.loading import ModelSource
 from rlhf.models.policy import Policy
 from rlhf.models.reference import ModelReference, Reference
+from rlhf.rewards.classifier import Classifier
+from rlhf.rewards.scorer import Scorer
 from rlhf.runtime.processes import Runtime
+from rlhf.session.saved_models import with_saved_models
 
 log = logging.getLogger(__name__)
 
-EPISODE_COUNT_SETTINGS = ("evaluation.duration", "evaluation.unit", "evaluation.samples")
-CUTS = ("evaluation.top_p", "evaluation.top_k")
 
-
-class ComparedModel(NamedTuple):
-    resolved: ResolvedModel
+class Side(NamedTuple):
     setup: EvaluationSetup
     runner: EvaluationRunner
+    iteration: int  # after which its model was saved
+
+
+class ComparedSet(NamedTuple):
+    name: str  # empty, except in a suite
+    sides: dict[str, Side]  # `before`, if there is a baseline, and then `after`
+    overlap: dict[str, int]  # for each of its held-out sets, the prompts that some stage of the model has trained on
+
+
+class Comparison(NamedTuple):
+    options: ComparisonSettings  # with `require` resolved
+    model: str
+    baseline: str | None
+    sets: list[ComparedSet]
+    runtime: Runtime
+    progress: bool
 
 
 @contextmanager
-def load_comparison(
-    command: str, arguments: Mapping[str, Any]
-) -> Iterator[tuple[ComparisonSettings, dict[str, ComparedModel]]]:
-    """Yields the command's options and the sides: `before`, if there is a baseline, and then `after`."""
-    options, settings = _split_arguments(command, arguments)
+def load_comparison(command: str, arguments: Mapping[str, Any]) -> Iterator[Comparison]:
+    """All that can be refused without the models' weights is refused first, in every set."""
+    options, shared, requests = split(command, arguments)
     if options.output:
         check_output(Path(options.output))
     is_evaluation = command == "evaluate"
     with ExitStack() as stack:
-        trust_remote_code = _parse_trust(settings.get("trust_remote_code", False))
-        model = resolve_model(options.model, options.checkpoint, trust_remote_code, stack, settings.get("revision"))
+        is_trusted = trust.is_given(shared)
+        model = resolve_model(options.model, options.checkpoint, is_trusted, stack, shared.get("revision"))
         is_auto = options.baseline == "auto"
-        baseline_name = model.started_from if is_auto else options.baseline
-        baseline = None if baseline_name is None else resolve_model(baseline_name, None, trust_remote_code, stack)
-        config = _config(is_evaluation, model, settings, has_other_prompts=options.prompts is not None)
-        runtime = Runtime(config)
-        show_notices(runtime.is_main, config.progress)
+        baseline_name = model.default_baseline() if is_auto else options.baseline
+        baseline = None if baseline_name is None else resolve_model(baseline_name, None, is_trusted, stack)
+        options.require = _requirements(options, baseline)
+        hardware = {name: shared[name] for name in shared if name in (*RuntimeSettings.model_fields, "progress")}
+        launch = validated(LaunchSettings, hardware, f"rlhf {command}")
+        runtime = Runtime(launch)
+        show_notices(runtime.is_main, launch.progress)
         if model.run_settings and is_auto and not baseline:
             log.warning("The run started from a model in memory, so nothing is compared. Give that one as baseline.")
         stack.enter_context(runtime.failing_together())
+        scratch = Path(stack.enter_context(TemporaryDirectory()))
 
-        hooks = Hooks.of(config)
-        held_out = _prompts(is_evaluation, options, model, config, read_options(config, hooks))
-        state.restore(hooks.connectors, model.saved_note("connectors", "{}"))
-        setup = EvaluationSetup(config, hooks, held_out, trains=False)
-        if "chat_template_kwargs" in settings:
-            PromptEncoder(setup.source.tokenizer, config).refuse_unused_options()
-        for name in TurnSettings.model_fields:
-            if settings.get(name) and not config.has_turns:
-                raise UsageError(f"{name} would have no effect without an environment or tools. Remove it.")
-        if baseline:
-            # A run's starting model may have no tokenizer of its own, or another than the run was given.
-            tokenizer = setup.source.tokenizer if is_auto or not isinstance(baseline.model, str) else None
-            revision = model.start_revision if is_auto else None
-            changes = {"model": baseline.model, "tokenizer": tokenizer, "revision": revision}
-            baseline_setup = EvaluationSetup(config.model_copy(update=changes), hooks, held_out, trains=False)
+        models = {"before": baseline, "after": model} if baseline else {"after": model}
+        setups = []
+        overlaps = []
+        for request in requests:
+            with _in_set(request):
+                config, hooks, held_out = prepare(request, model, is_evaluation)
+                config = with_saved_models(config, runtime, scratch)
+                if not is_evaluation:
+                    held_out = {name: prompts[: options.count] for name, prompts in held_out.items()}
+                setup = EvaluationSetup(config, hooks, held_out, trains=False)
+                _refuse_unused(request.settings, setup)
+                before = {"before": _baseline_setup(baseline, model, is_auto, setup, held_out)} if baseline else {}
+                setups.append(before | {"after": setup})
+                overlaps.append(_overlap(model, request, setup, held_out) if is_evaluation else {})
         with runtime.loading():
-            scorers = setup.scorers([], runtime, True) if is_evaluation else (None, None)
-            if baseline:
-                baseline_policy = _load_policy(baseline_setup, runtime, stack)
-            policy = _load_policy(setup, runtime, stack)
-            other = setup.reference.load(runtime) if setup.reference else None
+            scorers = _scorers(requests, [each["after"] for each in setups], runtime, is_evaluation)
+            policies = {side: _load_policy(setup, runtime, stack) for side, setup in setups[0].items()}
+            sources = [each["after"].reference for each in setups]
+            other = next((source.load(runtime) for source in sources if source), None)
+        start = model.start_fingerprint if is_auto and "load_in_4bit" not in shared else None
+        if baseline and start not in (None, policies["before"].fingerprint):
+            raise UsageError(
+                f"'{baseline_name}' is no longer the model that '{model.name}' started from, so a gain over it "
+                "is not the run's. Give as baseline the model to compare with, or null for none."
+            )
 
-        sides = {}
-        reference: Reference | None = other  # a teacher or a reference_model, from which both sides' KL is measured
-        if baseline:
-            has_changed = model.start_fingerprint not in (None, baseline_policy.fingerprint)
-            if has_changed and is_auto and "load_in_4bit" not in settings:
-                raise UsageError(
-                    f"'{baseline_name}' is no longer the model that '{model.name}' started from, so a gain over it "
-                    "is not the run's. Give as baseline the model to compare with, or null for none."
+        engines = {side: LocalEngine(policy, setups[0][side].config) for side, policy in policies.items()}
+        sets = []
+        for request, by_side, own_scorers, overlap in zip(requests, setups, scorers, overlaps, strict=True):
+            # Both sides' KL is from a teacher or a reference_model. Without one, the model's is from the baseline.
+            references: dict[str, Reference | None] = {
+                side: other if setup.reference else None for side, setup in by_side.items()
+            }
+            if baseline and is_evaluation and not references["after"]:
+                references["after"] = _as_reference(policies["before"], by_side["before"].source, by_side["after"])
+            sides = {
+                side: Side(
+                    setup,
+                    setup.runner(policies[side], engines[side], references[side], *own_scorers),
+                    models[side].saved_note("iteration", 0),
                 )
-            if is_evaluation and not other:
-                reference = _as_reference(baseline_policy, baseline_setup.source, setup)
-            engine = LocalEngine(baseline_policy, baseline_setup.config)
-            runner = baseline_setup.runner(baseline_policy, engine, other, *scorers)
-            sides["before"] = ComparedModel(baseline, baseline_setup, runner)
-        runner = setup.runner(policy, LocalEngine(policy, config), reference, *scorers)
-        sides["after"] = ComparedModel(model, setup, runner)
-        yield options, sides
+                for side, setup in by_side.items()
+            }
+            sets.append(ComparedSet(request.name, sides, overlap))
+        yield Comparison(options, model.name, baseline.name if baseline else None, sets, runtime, launch.progress)
 
 
-def _parse_trust(trust_remote_code: Any) -> bool:
-    """As a flag it is text, and 'false' must not pass for true."""
+@contextmanager
+def _in_set(request: SetRequest) -> Iterator[None]:
     try:
-        return TypeAdapter(bool).validate_python(trust_remote_code)
-    except ValidationError:
-        raise UsageError(
-            f"The setting 'trust_remote_code' cannot be {trust_remote_code!r:.60}. Give true or false."
-        ) from None
+        yield
+    except UsageError as error:
+        if not request.name:
+            raise
+        raise UsageError(f"In the set '{request.name}': {error}") from error
 
 
-def _split_arguments(command: str, arguments: Mapping[str, Any]) -> tuple[ComparisonSettings, dict[str, Any]]:
-    """The command's own options, and by dotted name the settings that it shares with a run."""
-    fields = comparison_fields(command)
-    options = {
-        name: arguments[name] for name in arguments if name in fields and name in ComparisonSettings.model_fields
-    }
-    settings = dotted({name: arguments[name] for name in arguments if name not in options})
-    for name in settings:
-        if name not in fields and not ("reward" in fields and is_entry_setting(name)):
-            raise UsageError(unknown_setting(name, f"rlhf {command}", fields))
-    return validated(ComparisonSettings, options, f"rlhf {command}"), settings
+def _requirements(options: ComparisonSettings, baseline: ResolvedModel | None) -> list[str]:
+    if options.require is None:
+        return [NO_REGRESSION] if options.sets and baseline else []
+    if not baseline and (comparing := {NO_REGRESSION, GAIN}.intersection(options.require)):
+        raise UsageError(f"require has {min(comparing)}, but there is no model to compare with. Give baseline.")
+    return options.require
 
 
-def _config(is_evaluation: bool, model: ResolvedModel, overrides: dict[str, Any], has_other_prompts: bool) -> Config:
-    """The settings with which the run evaluated its model, with the user's overrides."""
-    run = model.run_settings
-    ignored = set(overrides)
-    if has_other_prompts:  # the encoding of the run's files would misread a UTF-8 one
-        ignored.add("encoding")
-    if ignored & {*EPISODE_COUNT_SETTINGS, "evaluation.greedy"} or run.get("evaluation.duration") == "auto":
-        ignored.update(EPISODE_COUNT_SETTINGS)
-    if overrides.keys() & {"temperature", "evaluation.samples", *CUTS}:
-        ignored.add("evaluation.greedy")
-    if "evaluation.greedy" in overrides:
-        ignored.update(CUTS)
-    names = (*SAMPLING, *MEASURING) if is_evaluation else SAMPLING
-    inherited = {name: run[name] for name in names if name in run and name not in ignored}
-    for name in ("temperature", "max_new_tokens"):
-        if value := run.get(f"evaluation.{name}"):
-            inherited[name] = value
-    if not model.is_trusted and (requests := list(trust.requests_in(inherited))):
-        raise trust.refusal(model.name, requests)
-
-    settings = inherited | overrides
-    if not is_evaluation:
-        settings["reward"] = len  # a Config must have a reward, and `generate` never calls it
-    elif settings.get("teacher") is not None:
-        settings["algorithm"] = "distill"  # a Config takes a teacher only with that
-    elif not (settings.get("reward") or settings.get("environment")):
-        raise UsageError(f"{_why_not_a_run(model)}, so nothing says how to score it. Check the path, or give reward.")
-    if settings.get("evaluation.duration") == "auto":
-        raise UsageError("evaluation.duration is auto, but no training runs beside this. Give a count.")
-    return Config(**settings, model=model.model, prompts=[])
+def _refuse_unused(given: Mapping[str, Any], setup: EvaluationSetup) -> None:
+    if "chat_template_kwargs" in given:
+        PromptEncoder(setup.source.tokenizer, setup.config).refuse_unused_options()
+    for name in TurnSettings.model_fields:
+        if given.get(name) and not setup.config.has_turns:
+            raise UsageError(f"{name} would have no effect without an environment or tools. Remove it.")
 
 
-def _prompts(
-    is_evaluation: bool, options: ComparisonSettings, model: ResolvedModel, config: Config, reading: ReadOptions
-) -> HeldOut:
-    if options.prompts is not None:
-        sets = read_held_out(options.prompts, config.prompt_column, "prompts", reading)
-        if is_evaluation and (training := model.training_prompts(reading)):
-            warn_of_overlap(training, sets, by_columns=reading.has_environment)
-    elif "prompts" in model.run_settings:
-        sets = model.held_out(reading)
-    else:
-        raise UsageError(f"{_why_not_a_run(model)}, so it has no held-out prompts. Check the path, or give prompts.")
-    return sets if is_evaluation else {name: prompts[: options.count] for name, prompts in sets.items()}
+def _baseline_setup(
+    baseline: ResolvedModel, model: ResolvedModel, is_auto: bool, setup: EvaluationSetup, held_out: HeldOut
+) -> EvaluationSetup:
+    """A run's starting model may have no tokenizer of its own, or another than the run was given."""
+    tokenizer = setup.source.tokenizer if is_auto or not isinstance(baseline.model, str) else None
+    changes = {"model": baseline.model, "tokenizer": tokenizer, "revision": model.start_revision if is_auto else None}
+    return EvaluationSetup(setup.config.model_copy(update=changes), setup.hooks, held_out, trains=False)
 
 
-def _why_not_a_run(model: ResolvedModel) -> str:
-    if isinstance(model.model, str | os.PathLike) and not os.path.exists(model.model):
-        return f"There is no folder '{model.name}'"
-    return f"'{model.name}' is no run folder of `rlhf train`"
+def _overlap(model: ResolvedModel, request: SetRequest, setup: EvaluationSetup, held_out: HeldOut) -> dict[str, int]:
+    options = read_options(setup.config, setup.hooks)
+    trained = trained_hashes(model, options, may_read_data=request.prompts is not None)
+    by_columns = options.has_environment
+    return {name: warn_of_overlap(trained, {name: rows}, by_columns=by_columns) for name, rows in held_out.items()}
+
+
+def _scorers(
+    requests: Sequence[SetRequest], setups: Sequence[EvaluationSetup], runtime: Runtime, is_evaluation: bool
+) -> list[tuple[Scorer | None, Scorer | None]]:
+    """Each set's rewards and judges. Sets that have the same reward model share its weights."""
+    classifiers: dict[str, Classifier] = {}
+    scorers: list[tuple[Scorer | None, Scorer | None]] = []
+    for request, setup in zip(requests, setups, strict=True):
+        judges_are_the_runs = request.prompts is not None and "evaluation.judges" not in request.settings
+        with _in_set(request):
+            scorers.append(
+                setup.scorers([], runtime, True, classifiers, judges_are_the_runs) if is_evaluation else (None, None)
+            )
+    return scorers
 
 
 def _load_policy(setup: EvaluationSetup, runtime: Runtime, stack: ExitStack) -> Policy:

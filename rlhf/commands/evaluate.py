@@ -3,19 +3,24 @@
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from rlhf.commands.comparison import load_comparison
+from rlhf.commands.comparison import ComparedSet, Comparison, load_comparison
 from rlhf.commands.evaluate_reward import asks_for_a_reward_model, evaluate_reward
-from rlhf.commands.results_folder import LONGEST_TEXT, Evaluation, Row, output_folder, write_results
+from rlhf.commands.results_folder import LONGEST_TEXT, RESULTS, Evaluation, Row, output_folder, write_results
+from rlhf.commands.suite import with_suite
+from rlhf.config.tree import dotted
 from rlhf.episode import Episode
 from rlhf.evaluation import reward_hacking
 from rlhf.evaluation.pairing import Pairing, RowScores, row_scores
 from rlhf.evaluation.plan import Measurement
 from rlhf.metrics import console
 from rlhf.metrics.findings import findings
-from rlhf.metrics.summary import Metrics, mean, strict_json
+from rlhf.metrics.regressions import without_prefix
+from rlhf.metrics.summary import Metrics, mean, prefixed, strict_json
+from rlhf.reports import evaluation, gate, html
 from rlhf.session.health import HealthMonitor
 from rlhf.session.run_logger import SHOWN
 from rlhf.session.samples import sample_of
@@ -24,56 +29,106 @@ from rlhf.session.truncation import truncate_messages, truncate_value
 log = logging.getLogger(__name__)
 
 
-def evaluate(model: Any, **settings: Any) -> Evaluation:
+class MeasuredSet(NamedTuple):
+    """The keys of its metrics have no prefix."""
+
+    name: str
+    before: Metrics
+    after: Metrics
+    rows: list[Row]
+    warnings: list[str]  # of the text's health, and of reward hacking
+
+
+def evaluate(*model_and_suite: Any, **settings: Any) -> Evaluation:
     """Measure a model, adapter, run folder or `Result` against its `baseline`. The settings are the command's flags."""
-    arguments = {"model": model} | settings
+    arguments = with_suite(model_and_suite, settings)
     if asks_for_a_reward_model(arguments):
         return evaluate_reward(arguments)
-    with load_comparison("evaluate", arguments) as (options, sides):
-        measurements: dict[str, Measurement] = {}
-        metrics: dict[str, Metrics] = {"before": {}}
-        baseline_name = None
-        baseline_scores: RowScores = {}
-        health = HealthMonitor(None, "")
-        # The model is the last side, so after the loop these variables are its own.
-        for side, (resolved, setup, runner) in sides.items():
-            log.info(f"Evaluating {resolved.name}")
-            iteration = resolved.saved_note("iteration", 0)
-            measured = measurements[side] = setup.plan.measure_in_process(
-                runner, setup.hooks.evaluators, iteration, None
-            )
-            side_metrics = measured.metrics(baseline_scores, setup.config.evaluation)
-            metrics[side] = {f"eval/{key}": value for key, value in side_metrics.items()}
-            if measured.trials:
-                health.observe_evaluation(side_metrics, [trial.episode for trial in measured.trials])
-            if side == "before":
-                baseline_name = resolved.name
-                baseline_scores = row_scores(measured.trials, measured.names)
-        hacking = reward_hacking.overoptimisation(measured.trials, measured.names, baseline_scores, "the baseline")
-        health.warn(dict(hacking))
-        runtime = runner.spec.policy.runtime
-        output = output_folder(options.output, runtime)
-        before, after = metrics.values()
-        found = findings(before, after)
-        rows = _result_rows(measurements, baseline_scores)
-        result = Evaluation(output, resolved.name, baseline_name, before, after, found + health.unwritten, rows)
-        runtime.on_main(lambda: write_results(result))
-    if setup.config.progress and runtime.is_main:
-        paired = [row for row in rows if row.keys() >= sides.keys()]
-        samples = [[row[side]["episodes"][0] for side in sides] for row in paired[:SHOWN]]
-        closing = [f"Each prompt's result is in {output / 'results.jsonl'}"]
-        console.print_result(before, after, samples, closing, ["baseline", "model"][-len(sides) :])
+    with load_comparison("evaluate", arguments) as comparison:
+        options, model, baseline, sets, runtime, progress = comparison
+        measured = [_measure(each, comparison) for each in sets]
+        before, after = (_joined(measured, side) for side in ("before", "after"))
+        results = [result for each in measured for result in gate.set_results(each.name, each.before, each.after)]
+        requirements = options.require or []
+        decision = gate.decide(results, without_prefix(after), requirements)
+        found = [_of_set(each, text) for each in measured for text in findings(*_with_prefix(each))]
+        of_health = [_of_set(each, text) for each in measured for text in each.warnings]
+        rows = [row for each in measured for row in each.rows]
+        result = Evaluation(
+            output_folder(options.output, runtime),
+            model,
+            baseline,
+            before,
+            after,
+            found + of_health,
+            decision.headline,
+            not decision.unmet if requirements else None,
+            decision.unmet,
+            rows,
+            list(options.sets or ()),
+        )
+        page = partial(evaluation.page, model, baseline, decision, requirements, results, rows, of_health)
+        runtime.on_main(lambda: write_results(result, page()))
+    if progress and runtime.is_main:
+        _print(result, measured)
     else:
-        for text in found:
+        for text in [*found, *result.unmet]:
             log.warning(text)
     return result
+
+
+def _measure(compared: ComparedSet, comparison: Comparison) -> MeasuredSet:
+    measurements: dict[str, Measurement] = {}
+    metrics: dict[str, Metrics] = {"before": {}}
+    baseline_scores: RowScores = {}
+    health = HealthMonitor(None, "")
+    for side, (setup, runner, iteration) in compared.sides.items():
+        name = comparison.baseline if side == "before" else comparison.model
+        log.info(f"Evaluating {name}" + (f" on '{compared.name}'" if compared.name else ""))
+        measured = measurements[side] = setup.plan.measure_in_process(runner, setup.hooks.evaluators, iteration, None)
+        metrics[side] = measured.metrics(baseline_scores, setup.config.evaluation)
+        if measured.trials:
+            health.observe_evaluation(metrics[side], [trial.episode for trial in measured.trials])
+        if side == "before":
+            baseline_scores = row_scores(measured.trials, measured.names)
+    after = measurements["after"]
+    health.warn(dict(reward_hacking.overoptimisation(after.trials, after.names, baseline_scores, "the baseline")))
+    overlap = {f"{name}/overlap": count for name, count in compared.overlap.items() if name}
+    metrics["after"] |= overlap | {"overlap": sum(compared.overlap.values())}
+    rows = _result_rows(compared.name, measurements, baseline_scores)
+    return MeasuredSet(compared.name, metrics["before"], metrics["after"], rows, health.unwritten)
+
+
+def _joined(measured: Sequence[MeasuredSet], side: str) -> Metrics:
+    """A suite's sets may have different rewards, so there is no figure over all of them."""
+    lines = (prefixed(f"eval/{each.name}".rstrip("/"), getattr(each, side)) for each in measured)
+    return {key: value for line in lines for key, value in line.items()}
+
+
+def _with_prefix(measured: MeasuredSet) -> tuple[Metrics, Metrics]:
+    return prefixed("eval", measured.before), prefixed("eval", measured.after)
+
+
+def _of_set(measured: MeasuredSet, text: str) -> str:
+    return f"On the set '{measured.name}': {text}" if measured.name else text
+
+
+def _print(result: Evaluation, measured: Sequence[MeasuredSet]) -> None:
+    sides = ["before", "after"] if result.baseline else ["after"]
+    for each in measured:
+        paired = [row for row in each.rows if row.keys() >= set(sides)]
+        samples = [[row[side]["episodes"][0] for side in sides] for row in paired[: 0 if each.name else SHOWN]]
+        console.print_result({}, {}, [], [f"The set '{each.name}':"] if each.name else [])
+        console.print_result(*_with_prefix(each), samples, [], result.headings)
+    files = f"The report is {result.output / html.NAME}", f"Each prompt's result is in {result.output / RESULTS}"
+    console.print_result({}, {}, [], [result.verdict, *result.unmet, *files])
 
 
 def generate(model: Any, **settings: Any) -> list[Row]:
     """For each of the first prompts, the completions `before` (if there is a baseline) and `after`."""
     rows: dict[tuple[str, int], Row] = {}
-    with load_comparison("generate", {"model": model} | settings) as (_, sides):
-        for side, (_, _, runner) in sides.items():
+    with load_comparison("generate", dotted(settings) | {"model": model}) as comparison:
+        for side, (_, runner, _) in comparison.sets[0].sides.items():
             for name, spec in runner.specs.items():
                 for episode in runner.roll_out(0, name, range(len(spec.env)), None).episodes:
                     row = rows.setdefault((name, episode.prompt_index), {"prompt": episode.prompt})
@@ -81,14 +136,15 @@ def generate(model: Any, **settings: Any) -> list[Row]:
     return list(rows.values())
 
 
-def _result_rows(measurements: Mapping[str, Measurement], baseline_scores: RowScores) -> list[Row]:
+def _result_rows(suite_set: str, measurements: Mapping[str, Measurement], baseline_scores: RowScores) -> list[Row]:
     """The lines of results.jsonl: for each prompt, both sides' episodes and the gain in reward."""
     pairing = Pairing(measurements["after"].trials, "reward", baseline_scores)
     rows: dict[str, Row] = {}
     for side, measurement in measurements.items():
         episodes_by_row = defaultdict(list)
         for trial in measurement.trials:
-            set_name, prompt, episode, _ = trial
+            inner_set, prompt, episode, _ = trial
+            set_name = "/".join(filter(None, (suite_set, inner_set)))
             if trial.row not in rows:
                 cut: Any = truncate_value if isinstance(prompt.content, str) else truncate_messages
                 rows[trial.row] = ({"held_out": set_name} if set_name else {}) | {

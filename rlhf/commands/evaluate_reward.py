@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
-from rlhf.commands.results_folder import LONGEST_TEXT, Evaluation, check_output, output_folder, write_results
+from rlhf.commands.results_folder import LONGEST_TEXT, RESULTS, Evaluation, check_output, output_folder, write_results
 from rlhf.commands.reward_lookup import ResolvedReward, is_own_reward_model, resolve_reward
 from rlhf.config.commands import ROW_READING, RewardEvaluationSettings, comparison_fields, reward_only_fields
-from rlhf.config.tree import dotted, validated
+from rlhf.config.requirements import threshold_of
+from rlhf.config.tree import validated
 from rlhf.data.held_out import hashes
 from rlhf.data.labels import Labels
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
 from rlhf.errors import UsageError
 from rlhf.metrics import console
 from rlhf.metrics.summary import prefixed, without_nan
-from rlhf.report import html, reward_evaluation
+from rlhf.reports import html, reward_evaluation
+from rlhf.reports.gate import missed_threshold
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.trainable_model import THUMB_OFFSET
 from rlhf.runtime.processes import Runtime
@@ -71,27 +73,36 @@ def evaluate_reward(arguments: Mapping[str, Any]) -> Evaluation:
             for line in scored
         ]
         output = output_folder(settings.output, runtime)
-        result = Evaluation(output, model.name, None, {}, prefixed("eval", metrics), warnings, lines)
+        unmet = [text for requirement in settings.require or () for text in missed_threshold(requirement, metrics)]
+        passed = not unmet if settings.require else None
+        verdict = reward_evaluation.headline(metrics["accuracy"], passed)
+        after = prefixed("eval", metrics)
+        result = Evaluation(output, model.name, None, {}, after, warnings, verdict, passed, unmet, lines)
         runtime.on_main(lambda: _write(result, settings.preferences))
     if settings.progress and runtime.is_main:
         closing = [
             *(f"warning: {text}" for text in warnings),
+            verdict,
+            *unmet,
             f"The worst mistakes are in {output / html.NAME}",
-            f"Each row's scores are in {output / 'results.jsonl'}",
+            f"Each row's scores are in {output / RESULTS}",
         ]
         console.print_result({}, result.after, [], closing, ["model"])
     else:
-        for text in warnings:
+        for text in [*warnings, *unmet]:
             log.warning(text)
     return result
 
 
 def _settings(arguments: Mapping[str, Any]) -> RewardEvaluationSettings:
     known = RewardEvaluationSettings.model_fields
-    for name in dotted({name: value for name, value in arguments.items() if name not in known}):
+    for name in [name for name in arguments if name not in known]:
         if name in comparison_fields("evaluate"):
             raise UsageError(f"{name} does not apply to a reward model, which is evaluated on preferences. Remove it.")
-    return validated(RewardEvaluationSettings, arguments, "rlhf evaluate")
+    settings = validated(RewardEvaluationSettings, arguments, "rlhf evaluate")
+    if not all(map(threshold_of, settings.require or ())):
+        raise UsageError("A reward model has no baseline, so require takes only thresholds, as in 'accuracy >= 0.6'.")
+    return settings
 
 
 def _rows(settings: RewardEvaluationSettings, model: ResolvedReward) -> tuple[Prompts, Labels]:
@@ -151,6 +162,5 @@ def _assess(
 
 def _write(result: Evaluation, preferences: Any) -> None:
     data = preferences if isinstance(preferences, str) else "Held out by its run" if preferences is None else "As given"
-    write_results(
-        result, {html.NAME: reward_evaluation.page(result.model, data, result.after, result.warnings, result.rows)}
-    )
+    notes = [*result.unmet, *result.warnings]
+    write_results(result, reward_evaluation.page(result.model, data, result.verdict, result.after, notes, result.rows))

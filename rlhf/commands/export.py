@@ -8,8 +8,8 @@ from rlhf.config.tree import validated
 from rlhf.metrics.console import show_notices
 from rlhf.session import hub
 from rlhf.session.export import find_checkpoint, refuse_to_overwrite, write_checkpoint_model
-from rlhf.session.result import folder_of
-from rlhf.storage.checkpoint_format import Position
+from rlhf.storage.positions import Position
+from rlhf.storage.run_files import folder_of
 
 
 def export(run: Any, output: str | Path, **settings: Any) -> Path:

@@ -1,150 +1,46 @@
-"""Estimates one process's memory from the models' shapes alone. docs/scaling.md gives the same arithmetic."""
+"""Estimates a process's memory in `rlhf train` from the models' shapes. docs/scaling.md has the arithmetic."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 import transformers
-from torch import Tensor
 
 from rlhf.algorithms.algorithm import Algorithm
+from rlhf.commands.model_memory import (
+    FRAGMENTATION,
+    LIBRARY_BYTES,
+    WORKERS,
+    Estimate,
+    Layout,
+    ModelBytes,
+    gradient_bytes,
+    logit_chunk_bytes,
+    whole_model_bytes,
+)
 from rlhf.config.engine import LOCAL
 from rlhf.config.model import CriticSettings
 from rlhf.config.tree import Config
 from rlhf.inference.device_profile import MAX_ROWS
 from rlhf.inference.inference_model import inference_weights
 from rlhf.models import model_utils, pretrained
-from rlhf.models.fused_lora import is_linear
 from rlhf.models.loading import ModelSource, language_model_class, loaded_dtype
-from rlhf.models.log_probs import CHUNK_ELEMENTS, CHUNKS_ON_A_GPU
+from rlhf.models.log_probs import CHUNK_ELEMENTS
 from rlhf.models.memory_footprint import MemoryFootprint
 from rlhf.models.other_model import source_beside
-from rlhf.models.placement import storage_dtype
 from rlhf.models.reference import Storage
 from rlhf.models.trainable_weights import check_tuning, set_trainable_weights, skeleton_with_adapter
-from rlhf.optim.gradient_accumulation import fits_whole_gradient
 from rlhf.rewards.model_loading import reward_config
 from rlhf.rewards.specs import model_names
 from rlhf.rl.algorithm_choice import reference_storage
 from rlhf.rl.setup import critic_model
-from rlhf.runtime import sharding
 from rlhf.runtime.budgets import MicroBatchSize, sampler_budget
-from rlhf.runtime.memory import GB
 from rlhf.utils.row_splitting import micro_batches
 
 ENGINE = "engine's replica and cache"
-WORKERS = "evaluation workers"
-NF4_BYTES = 0.516  # four bits, and an 8-bit scale for every 64 weights
-# The CPU's values in these two tables are fitted to glibc's allocator. The others have not been measured.
-LIBRARY_BYTES = {"cpu": 0.8 * GB, "cuda": 0.8 * GB, "mps": 0.5 * GB}  # on a GPU, CUDA's context and workspaces
-FRAGMENTATION = {"cpu": 1.4, "cuda": 1.2, "mps": 1.2}  # multiplies a stage's tensors, as not every gap is reused
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The hardware that the estimate is for."""
-
-    device: str
-    device_bytes: int
-    dtype: torch.dtype
-    processes: int = 1
-    sharded: bool = False
-
-    @property
-    def shards(self) -> int:
-        return self.processes if self.sharded else 1
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """All sizes are in bytes."""
-
-    held: dict[str, int]  # resident for the whole run
-    stages: dict[str, int]  # what each stage needs on top of that
-    checkpoint: int  # on disk
-    workers_elsewhere: dict[str, int] = field(default_factory=dict)  # on each device that has no training process
-
-    @property
-    def peak(self) -> int:
-        return sum(self.held.values()) + max(self.stages.values())
-
-    def fits(self, layout: Layout) -> bool:
-        """Processes on a CPU share its memory. The workers' GPUs are taken to be as large as the training's."""
-        if layout.device == "cpu":
-            needed = self.peak + (layout.processes - 1) * (self.peak - self.held.get(WORKERS, 0))
-        else:
-            needed = max([self.peak, *(size for device, size in self.workers_elsewhere.items() if device != "cpu")])
-        return needed <= layout.device_bytes
-
-
-class ModelBytes:
-    """The bytes that the policy or the critic takes, before any sharding. `unused` is a weight that is dropped."""
-
-    def __init__(
-        self, model: Any, config: Config, quantised: bool, layout: Layout, unused: Tensor | None = None
-    ) -> None:
-        blocks = model_utils.blocks(model)
-        in_blocks = model_utils.weights_in_blocks(model)
-        depth = max(len(blocks), 1)
-        trained_depth = config.top_layers or len(blocks)
-        dtype = layout.dtype
-        linear = (module.weight for block in blocks for module in block.modules() if is_linear(module))
-        in_4bit = {weight for weight in linear if quantised and not weight.requires_grad}
-        self.quantised = NF4_BYTES * sum(weight.numel() for weight in in_4bit)  # these are never sharded
-
-        self.frozen = 0
-        self.trained = 0  # in fp32
-        self.reference = 0  # the trained weights' values at step 0
-        self.autocast_trained = 0  # the half-precision copies that autocast makes of trained fp32 matrices
-        self.replica = 0  # what an unsharded copy for sampling adds
-        autocast_all = 0
-        gathered_root = 0
-        gathered_blocks = 0
-        for weight in set(model.parameters()) - in_4bit - {unused}:
-            count = weight.numel()
-            stored = count * storage_dtype(weight, model_utils.has_adapter(model), dtype).itemsize
-            is_block_matrix = weight in in_blocks and sharding.can_shard(weight)
-            gathered = count * dtype.itemsize if is_block_matrix else stored
-            autocast = gathered if gathered < stored and not layout.sharded else 0
-            autocast_all += autocast
-            if weight in in_blocks:
-                gathered_blocks += gathered
-            else:
-                gathered_root += gathered
-            if weight.requires_grad:
-                self.trained += 4 * count
-                self.reference += gathered if layout.sharded else 4 * count
-                self.autocast_trained += autocast
-                self.replica += gathered
-            else:
-                self.frozen += stored
-                self.replica += stored if layout.sharded else 0
-
-        footprint = self.footprint = MemoryFootprint.of(model, dtype)
-        saved_per_block = footprint.saved
-        if layout.device != "cpu" and (config.group_size or 1) > 1:
-            # Attention sees each of a group's rows with their prompt, and so up to twice the tokens.
-            saved_per_block += 4 * footprint.size * footprint.width
-        # Besides the activations, the backward pass needs autocast's copies.
-        if config.gradient_checkpointing:
-            saved = trained_depth * 4 * footprint.width + saved_per_block
-            self.autocast_for_backward = self.autocast_trained
-        else:
-            saved = trained_depth * saved_per_block
-            self.autocast_for_backward = autocast_all * trained_depth // depth
-        self.activations_per_token = saved + footprint.temporary_activations
-
-        # FSDP gathers the root and two blocks at a time, or the whole model for an engine that samples with it.
-        self.gathered_in_update = gathered_root + 4 * gathered_blocks / depth if layout.sharded else 0
-        is_gathered_whole = layout.sharded and config.samples_with_learners_weights
-        self.gathered = gathered_root + gathered_blocks if is_gathered_whole else int(self.gathered_in_update)
-        self.model = model
-        self.is_quantised = quantised
-        self.head_is_trained = model.get_output_embeddings().weight.requires_grad
 
 
 class Workload:
@@ -246,9 +142,7 @@ def _one_process(
         frozen = 0 if is_copy and not layout.sharded else critic.frozen
         held["critic"] = (frozen + critic.trained) / shards + (0 if is_copy else critic.quantised)
 
-    gradient = trained / shards
-    if layout.sharded and fits_whole_gradient(trained // 4, layout.device_bytes):
-        gradient += trained
+    gradient = gradient_bytes(trained, layout)
     spare = int(layout.device_bytes - sum(held.values()) - gradient) if layout.device == "cuda" else None
     micro_batch = MicroBatchSize(config.micro_batch_tokens, layout.device)
     scoring_tokens = micro_batch.tokens
@@ -260,9 +154,7 @@ def _one_process(
     sampling, sampler_outputs = _sampler(config, policy, work, layout, spare and spare - policy.gathered)
     for_inference = policy.gathered + policy.autocast_trained + sampler_outputs + centred_head
     for_inference += work.inference_tokens * footprint.temporary_activations
-    logit_chunk = 4 * min(CHUNK_ELEMENTS, footprint.vocabulary * work.training_actions)
-    if layout.device != "cpu":
-        logit_chunk = max(logit_chunk, 4 * footprint.vocabulary * work.training_actions // CHUNKS_ON_A_GPU)
+    logit_chunk = logit_chunk_bytes(footprint, work.training_actions, layout)
     stages = {
         "sample": for_inference + sampling,
         "reward": reward_loaded + min(scoring_tokens, work.inference_tokens) * reward_token + sampler_outputs,
@@ -338,8 +230,7 @@ def _other_model_bytes(config: Config, policy: ModelSource, layout: Layout) -> i
     if config.teacher_is_served:
         return 0
     setting = "reference_model" if config.teacher is None else "teacher"
-    source = source_beside(policy, getattr(config, setting), setting)
-    return sum(weight.nbytes for weight in source.skeleton(loaded_dtype(source.config, layout.dtype)).parameters())
+    return whole_model_bytes(source_beside(policy, getattr(config, setting), setting), layout)
 
 
 def _reward_models(config: Config, layout: Layout) -> tuple[float, float, int]:

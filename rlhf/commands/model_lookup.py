@@ -5,36 +5,45 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from glob import has_magic
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from rlhf.commands import trust
+from rlhf.config import trust
 from rlhf.config.base import as_list
 from rlhf.config.tree import ENTRIES, dotted
-from rlhf.data.held_out import HeldOut, hashes, hold_out, read_json_lines
-from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
+from rlhf.data.held_out import HeldOut, hold_out, read_json_lines, unique_prompts
+from rlhf.data.prompts import ReadOptions, read_prompts
 from rlhf.errors import UsageError
 from rlhf.evaluation.held_out import HELD_OUT_PROMPTS, evaluated_rows, held_out_fingerprint, read_held_out
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.redaction import is_masked
-from rlhf.session import first_release, model_folder
-from rlhf.session.export import run_folder_of, write_checkpoint_model
+from rlhf.session import first_release
+from rlhf.session.export import run_folder_of
 from rlhf.session.result import Result
 from rlhf.session.run_folder import RunFolder
+from rlhf.session.saved_models import is_of_a_run, saved_model
 from rlhf.session.stored_data import StoredData
 from rlhf.session.stored_settings import stored_model
-from rlhf.storage import checkpoint_format, own_runs
-from rlhf.storage.run_files import HELD_OUT, MODEL_NOTE, command_of, model_iteration, records
-from rlhf.storage.run_settings import checkpoint_states, is_run_folder
+from rlhf.storage import own_runs
+from rlhf.storage.run_files import HELD_OUT, MODEL_NOTE, command_of, records
+from rlhf.storage.run_settings import checkpoint_states
 from rlhf.utils.specs import is_description
 
 log = logging.getLogger(__name__)
 
-# An `sft` run has no reward or held-out prompts, and its other settings mean other things.
-FROM_SFT = ("encoding", "prompt_format", "chat_template_kwargs", "system_prompt", "load_in_4bit")
+# A supervised run has no reward, and its other settings mean other things.
+FROM_SFT = (
+    "branch_from",
+    "reference_model",
+    "encoding",
+    "prompt_format",
+    "chat_template_kwargs",
+    "system_prompt",
+    "load_in_4bit",
+)
 
 
 @dataclass(frozen=True)
@@ -55,9 +64,28 @@ class ResolvedModel:
             return type(default)(json.loads(Path(self.model, MODEL_NOTE).read_bytes())[key])
         return default
 
+    def default_baseline(self) -> Any:
+        """The model whose figures are the run's "before"."""
+        checkpoint = self.run_settings.get("branch_from")
+        if checkpoint and not Path(checkpoint).is_dir():
+            raise UsageError(
+                f"'{self.name}' branched from {checkpoint}, which is gone. Give as baseline the model to compare with, "
+                "or null for none."
+            )
+        return checkpoint or self.started_from
+
+    @property
+    def has_held_out(self) -> bool:
+        return "prompts" in self.run_settings or bool(self.run_settings and (self.run_folder / HELD_OUT).is_file())
+
     def held_out(self, options: ReadOptions) -> HeldOut:
         """The run's copy of its held-out rows. Without one, its data is read again, and must be unchanged."""
         run = self.run_settings
+        if "prompts" not in run:  # a supervised run may have several answers to a prompt
+            try:
+                return {"": unique_prompts(read_json_lines(self.run_folder / HELD_OUT)[""])}
+            except (OSError, ValueError, KeyError, TypeError):
+                raise UsageError(f"{self.run_folder / HELD_OUT} is damaged. Give prompts.") from None
         expected = _stored_fingerprint(self.run_folder, HELD_OUT_PROMPTS)
         with suppress(OSError, ValueError, KeyError, TypeError):
             sets = read_json_lines(self.run_folder / HELD_OUT)
@@ -65,13 +93,13 @@ class ResolvedModel:
                 return sets
         sources = run["prompts"] if run["eval_prompts"] is None else run["eval_prompts"]
         refusal = trust.refusal(self.name, [f"read {sources!r:.300} (prompts)"])
-        if not self._may_read(sources, has_fingerprint=expected is not None):
+        if not self.may_read(sources, has_fingerprint=expected is not None):
             raise refusal
         try:
             if reread := self._reread_held_out(options, expected):
                 return reread
         except UsageError as error:
-            if self._may_read(sources, has_fingerprint=False) or "Set encoding" in str(error):
+            if self.may_read(sources, has_fingerprint=False) or "Set encoding" in str(error):
                 raise
             raise refusal from None  # the error may quote a file that only the untrusted run has named
         if causes := StoredData(self.run_folder, (sources, None), run["prompt_column"], options).suspected():
@@ -97,22 +125,7 @@ class ResolvedModel:
         by_hash = evaluated_rows(*hold_out(rows, by_columns), by_columns)
         return next(({"": split} for split in (by_hash, by_seed) if split.digest() == expected), None)
 
-    def training_prompts(self, options: ReadOptions) -> Prompts | None:
-        """None unless this is a run whose prompts can still be read."""
-        run = self.run_settings
-        with suppress(UsageError, KeyError):
-            if self._may_read(run["prompts"], has_fingerprint=True):
-                options = replace(options, encoding=run.get("encoding", options.encoding))
-                rows = read_prompts(run["prompts"], run["prompt_column"], options=options, is_quiet=True)
-                row_hashes = hashes(rows)
-                held_out = set(hashes(self.held_out(options)[""])) if run["eval_prompts"] is None else set()
-                is_single_prompt = held_out == set(row_hashes)  # which is both held out and trained on
-                return rows.select(
-                    row for row, value in enumerate(row_hashes) if is_single_prompt or value not in held_out
-                )
-        return None
-
-    def _may_read(self, sources: Any, has_fingerprint: bool) -> bool:
+    def may_read(self, sources: Any, has_fingerprint: bool) -> bool:
         """Whether the data that the run names may be read without the user's consent.
 
         A run of the first release (it has no `encoding`) has no proof of ownership and no copy of its rows. Its local
@@ -145,23 +158,20 @@ def resolve_model(
         model = model.output
     if isinstance(model, str | os.PathLike):
         path = Path(model).resolve()
-        folder, is_checkpoint = run_folder_of(path)
-        if is_run_folder(folder.path) and not (path / "config.json").is_file():
+        if is_of_a_run(path):
+            folder = run_folder_of(path)[0]
             settings = folder.stored_settings()
             if command_of(settings) == "train-reward" and not is_reward:
-                raise UsageError(
-                    f"'{model}' trained a reward model, which writes no text. Give '{folder.model}' as a reward."
-                )
+                raise UsageError(f"'{model}' trained a reward model, which writes no text. Give it as a reward.")
             is_trusted = bool(in_memory) or trust_remote_code or own_runs.is_own(folder.path, settings)
             run = _with_objects(dotted(settings), in_memory)
-            saved = folder.model
-            if checkpoint or is_checkpoint or not saved.is_dir() or _is_damaged(folder):
-                saved = Path(stack.enter_context(TemporaryDirectory()), "model")
-                path = write_checkpoint_model(path, saved, checkpoint, False, {"trust_remote_code": trust_remote_code})
+            saved, path = saved_model(
+                path, checkpoint, trust_remote_code, Path(stack.enter_context(TemporaryDirectory()))
+            )
             start = _starting_model(run, str(saved), folder)
             if command_of(run) != "train" and not is_reward:
                 run = {name: run[name] for name in FROM_SFT if name in run}
-            return ResolvedModel(str(path.resolve()), str(saved), *start, run, folder.path, is_trusted)
+            return ResolvedModel(str(path), str(saved), *start, run, folder.path, is_trusted)
     name = stored_model(model)
     if checkpoint:
         raise UsageError(f"checkpoint picks one of a run folder, and '{name}' is none. Leave it out.")
@@ -184,22 +194,10 @@ def _with_objects(run: dict[str, Any], in_memory: Mapping[str, Any]) -> dict[str
     return run
 
 
-def _is_damaged(folder: RunFolder) -> bool:
-    """Whether the last checkpoint has to stand in for the run's saved model. Raises if it cannot."""
-    model = folder.model
-    if damage := model_folder.damage(model):
-        iterations = [
-            checkpoint_format.Position.of(path).iteration
-            for path in checkpoint_format.list_checkpoints(folder.checkpoints)
-        ]
-        if not iterations or model_iteration(model) not in (None, iterations[-1]):
-            raise UsageError(f"{model} is damaged ({damage}), and has no checkpoint. Restore a copy of it.")
-        log.warning(f"{model} is damaged ({damage}), so its checkpoint is used instead.")
-    return bool(damage)
-
-
 def _starting_model(run: Mapping[str, Any], saved: str, folder: RunFolder) -> tuple[Any, str | None, str | None]:
     """Its name, hub revision and fingerprint."""
+    if run.get("branch_from"):
+        return None, None, None
     if is_description(run.get("model")):
         # The model was in memory, perhaps with an adapter on top of this base, so its fingerprint says nothing.
         return *_adapter_base(saved), None

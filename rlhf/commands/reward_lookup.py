@@ -7,21 +7,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlhf.commands import trust
 from rlhf.commands.model_lookup import ResolvedModel, resolve_model
+from rlhf.config import trust
 from rlhf.config.commands import ROW_READING
 from rlhf.config.supervised import RewardConfig
 from rlhf.data.held_out import read_json_lines
 from rlhf.data.prompts import Prompts
 from rlhf.errors import UsageError
-from rlhf.report.run import read
+from rlhf.reports.run import read
 from rlhf.rewards.model_input import TRAINED_WITH
 from rlhf.rewards.specs import is_url, names_a_function, stored_spec
 from rlhf.session.export import run_folder_of
 from rlhf.session.result import Result
 from rlhf.storage.run_files import HELD_OUT, command_of
 from rlhf.storage.run_settings import checkpoint_states, is_run_folder, read_settings
-from rlhf.supervised.setup import HELD_OUT_ROWS, read_data
+from rlhf.supervised.setup import HELD_OUT_ROWS, ROWS, read_data
 
 SOURCES = ("preferences", "eval_preferences")
 
@@ -40,7 +40,7 @@ class ResolvedReward(ResolvedModel):
         return self._checked(HELD_OUT_ROWS, self._split[1])
 
     def training_rows(self) -> Prompts:
-        return self._checked("rows", self._split[0])
+        return self._checked(ROWS, self._split[0])
 
     def logged_offset(self) -> float | None:
         """The last centring that the run has logged up to this model."""
@@ -55,13 +55,15 @@ class ResolvedReward(ResolvedModel):
         run = self.run_settings
         sources = [run[name] for name in SOURCES if run.get(name) is not None]
         refusal = trust.refusal(self.name, [f"read {source!r:.300}" for source in sources])
-        if not all(self._may_read(source, has_fingerprint=bool(self._fingerprints)) for source in sources):
+        if not all(self.may_read(source, has_fingerprint=bool(self._fingerprints)) for source in sources):
             raise refusal
         settings = {name: run[name] for name in (*SOURCES, *ROW_READING, "seed") if name in run}
         try:
-            return read_data(RewardConfig(model=self.model, output=self.run_folder, **settings), is_quiet=True)[1:3]
+            return read_data(RewardConfig(model=self.model, output=str(self.run_folder), **settings), is_quiet=True)[
+                1:3
+            ]
         except UsageError:
-            if all(self._may_read(source, has_fingerprint=False) for source in sources):
+            if all(self.may_read(source, has_fingerprint=False) for source in sources):
                 raise
             raise refusal from None  # the error may quote a file that only the untrusted run has named
 

@@ -8,10 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, cast
 
-from pydantic import TypeAdapter
-
 from rlhf.commands.evaluate import evaluate, generate
-from rlhf.commands.results_folder import Row
+from rlhf.commands.results_folder import Evaluation, Row
 from rlhf.config.base import MAY_CHANGE
 from rlhf.config.data import UTF_8, DataSettings
 from rlhf.config.tree import Config, Tree
@@ -31,10 +29,10 @@ def train_in(config: Tree) -> Path:
     return output
 
 
-def evaluate_anew(folder: Path, settings: Mapping[str, Any]) -> Path:
+def evaluate_anew(folder: Path, settings: Mapping[str, Any]) -> Evaluation:
     """Each evaluation gets the next number, since an earlier one may be of another model or judge."""
     numbered = (folder.with_name(f"{folder.name}-{number}") for number in count(1))
-    return evaluate(**settings, output=next(path for path in numbered if not path.exists())).output
+    return evaluate(**settings, output=next(path for path in numbered if not path.exists()))
 
 
 def generate_once(folder: Path, settings: Mapping[str, Any], is_main: bool) -> list[Row]:
@@ -54,9 +52,9 @@ def generate_once(folder: Path, settings: Mapping[str, Any], is_main: bool) -> l
     return rows
 
 
-def save_whole_model(run: Path, output: Path, trust_remote_code: Any) -> None:
+def save_whole_model(run: Path, output: Path, trust_remote_code: bool) -> None:
     has_adapter = SavedAdapter.find(str(run / "model"), None) is not None
-    overrides = {"trust_remote_code": TypeAdapter(bool).validate_python(trust_remote_code)}
+    overrides = {"trust_remote_code": trust_remote_code}
     write_checkpoint_model(run, output, None, has_adapter, overrides)
 
 

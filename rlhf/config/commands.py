@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 from rlhf.config.base import PathAsText, Settings
 from rlhf.config.data import EncodingSettings
 from rlhf.config.env import TurnSettings
+from rlhf.config.requirements import Requirements
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.training import HubSettings
 from rlhf.config.tree import Config
@@ -41,9 +42,19 @@ class ComparisonSettings(Settings):
     """A new folder for the results. By default, a fresh one under `evaluations/`."""
     count: PositiveInt = 8
     """How many of the prompts to show."""
+    suite: Annotated[str | None, PathAsText] = None
+    """A YAML file with any of these settings, and usually `sets`."""
+    sets: dict[str, Any] | None = None
+    """Held-out sets by name. Each has its `prompts`, and may have its own rewards and sampling settings."""
+    require: Requirements = None
+    """Exit with 3 unless it holds: `no_regression` (the default for `sets`), `gain`, `METRIC >= X`, or `none`."""
 
 
-class RewardEvaluationSettings(RuntimeSettings, EncodingSettings):
+class LaunchSettings(RuntimeSettings):
+    progress: bool = True
+
+
+class RewardEvaluationSettings(LaunchSettings, EncodingSettings):
     """Of `rlhf evaluate` on a reward model. Those without a description are as for a language model."""
 
     preferences: Annotated[Any, PathAsText] = None
@@ -57,15 +68,17 @@ class RewardEvaluationSettings(RuntimeSettings, EncodingSettings):
     model: Annotated[Any, PathAsText]
     checkpoint: str | None = None
     output: Annotated[str | None, PathAsText] = None
+    require: Requirements = None
     prompt_column: str | None = None
     micro_batch_tokens: PositiveInt | None = None
     reward_device: str = "auto"
     trust_remote_code: bool = False
-    progress: bool = True
 
 
 # These settings say how a file of preferences is read.
 ROW_READING = ("encoding", "prompt_column", "answer_column", "label_column")
+# A run has these only for its evaluations, and so in that group. Here they stand beside `temperature`.
+CUTS = {"top_p": "evaluation.top_p", "top_k": "evaluation.top_k"}
 # These settings of a run say how its model is prompted and sampled.
 SAMPLING = (
     "encoding",
@@ -80,8 +93,7 @@ SAMPLING = (
     "stop",
     "temperature",
     "evaluation.greedy",
-    "evaluation.top_p",
-    "evaluation.top_k",
+    *CUTS,
     "seed",
     "batch_size",
     "micro_batch_tokens",
@@ -116,13 +128,19 @@ LOCAL = (
 )
 
 
+# The models are loaded once, so a set of a suite cannot have its own value of these.
+OF_THE_MODELS = ("load_in_4bit", "micro_batch_tokens", "teacher", "reference_model")
+OF_A_SET = ("prompts", *(name for name in SAMPLING + MEASURING if name not in OF_THE_MODELS))
+
+
 def comparison_fields(command: str) -> dict[str, FieldInfo]:
     """Returns the settings that `evaluate` or `generate` takes, by dotted name."""
     fields = dict(ComparisonSettings.leaves())
-    del fields["count" if command == "evaluate" else "output"]
+    for name in ("count",) if command == "evaluate" else ("output", "suite", "sets", "require"):
+        del fields[name]
     scoring = (*MEASURING, "reward_device") if command == "evaluate" else ()
     train_fields = dict(Config.leaves())
-    return fields | {name: train_fields[name] for name in SAMPLING + scoring + LOCAL}
+    return fields | {name: train_fields[CUTS.get(name, name)] for name in SAMPLING + scoring + LOCAL}
 
 
 def reward_only_fields() -> dict[str, FieldInfo]:

@@ -31,7 +31,7 @@ class EncodingSettings(Settings):
 
 class DataSettings(EncodingSettings):
     prompts: Source
-    """A file, folder, glob or hub data set (`NAME:CONFIG#SPLIT`), a list of those or of rows, or a table in memory."""
+    """A file, folder, glob or hub set (`NAME:CONFIG#SPLIT`), a list of those or of rows, a table, or named sets."""
     eval_prompts: Annotated[Any, BeforeValidator(_paths_as_text), FINGERPRINTED] = None
     """Held-out prompts in the same forms, or several named sets. By default about a tenth of `prompts`, at most 256."""
     prompt_column: str | None = None

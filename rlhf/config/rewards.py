@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,6 +20,13 @@ def _valid_device(device: str) -> str:
     if not re.fullmatch(r"auto|offload|cpu|mps|cuda:\d+", device):
         raise ValueError(f"reward_device cannot be {device!r:.60}. Give auto, offload, cpu, or a GPU such as cuda:1")
     return device
+
+
+def _number_or_auto(value: Any) -> Any:
+    with suppress(TypeError, ValueError):
+        if value == "auto" or float(value) >= 0:
+            return value
+    raise ValueError(f"missing_eos_penalty cannot be {value!r:.60}. Give a number from 0 up, or auto")
 
 
 class RewardEntry(Settings):
@@ -89,8 +97,8 @@ class RewardSettings(Settings):
     """How to treat an episode without a finite score. `auto`: the lowest score, unless the policy is not to blame."""
     invalid_reward_patience: MayChange[PositiveInt | None] = 3
     """Stop after this many iterations in a row with over half of the episodes invalid. null: never."""
-    missing_eos_penalty: NonNegativeFloat = 0.0
-    """Subtracted from the score of a completion that reaches `max_new_tokens` without stopping."""
+    missing_eos_penalty: Annotated[NonNegativeFloat | Literal["auto"], BeforeValidator(_number_or_auto)] = "auto"
+    """Subtracted from a completion that `max_new_tokens` cuts off. `auto`: for chat under a reward model, else 0."""
 
 
 class ServerSettings(Settings):

@@ -8,10 +8,10 @@ from rlhf.config.base import MayChange, Settings, Source
 from rlhf.config.data import EncodingSettings
 from rlhf.config.env import FormatSettings, TemplateSettings
 from rlhf.config.hooks import CallbackSettings
-from rlhf.config.model import ModelSettings
+from rlhf.config.model import ModelSettings, ReferenceSettings
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.training import FolderSettings, StepSettings
-from rlhf.config.tree import Tree
+from rlhf.config.tree import Config, Tree
 
 
 class HeldOutSettings(Settings):
@@ -69,7 +69,7 @@ class LanguageModelConfig(SupervisedConfig, FormatSettings):
 
 class PreferenceSettings(Settings):
     preferences: Source
-    """Chosen and rejected pairs, or answers with a thumb up or down, from any source that `prompts` takes."""
+    """Chosen and rejected pairs, or answers with a thumb up or down, in any form that `prompts` takes."""
     eval_preferences: Source = None
     """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
     label_column: str | None = None
@@ -81,18 +81,18 @@ class SftConfig(LanguageModelConfig):
     data_setting = "data"
 
     data: Source
-    """Prompts with their answers, or conversations, from any source that `prompts` takes."""
+    """Prompts with their answers, or conversations, in any form that `prompts` takes."""
     eval_data: Source = None
     """Held-out rows. By default those of about a tenth of the prompts, at most 256."""
 
 
-class ImplicitRewardConfig(PreferenceSettings, LanguageModelConfig):
+class ImplicitRewardConfig(ReferenceSettings, PreferenceSettings, LanguageModelConfig):
     """Of DPO and KTO, whose reward is β log(π / π_ref)."""
 
     data_setting = "preferences"
 
     beta: PositiveFloat = 0.1
-    """The strength of the pull towards the starting model. It plays the part of `kl.coef` in `rlhf train`."""
+    """The strength of the pull towards the reference. It plays the part of `kl.coef` in `rlhf train`."""
     epochs: MayChange[PositiveFloat] = 1
     """Passes over the data. It may be a fraction."""
     learning_rate: PositiveFloat | None = None
@@ -143,3 +143,8 @@ class RewardConfig(PreferenceSettings, SupervisedConfig, TemplateSettings):
         if self.new_layers and (self.lora.rank or self.new_layers > (self.top_layers or self.new_layers)):
             raise ValueError("new_layers would leave random blocks untrained. Unset lora.rank, or raise top_layers")
         return self
+
+
+TRAINERS: dict[str, type[Tree]] = {
+    tree.command: tree for tree in (Config, SftConfig, DpoConfig, KtoConfig, RewardConfig)
+}

@@ -59,6 +59,8 @@ class FolderSettings(HubSettings):
     """The run folder. By default, a fresh one under `runs/`."""
     resume: MayChange[Literal["auto", "never", "must"]] = "auto"
     """Whether to continue the run in `output`. A run is never overwritten."""
+    branch_from: Annotated[str | None, PathAsText] = None
+    """A checkpoint, or a run for its newest. Start a new run from all its state, with its settings as defaults."""
     checkpoint: CheckpointSettings = CheckpointSettings()
     report_to: MayChange[Annotated[HookEntries, BeforeValidator(_without_none)]] = Field(default_factory=list)
     """Trackers to log metrics to: `tensorboard`, `wandb`, `mlflow`, or one of Accelerate's `GeneralTracker`s."""

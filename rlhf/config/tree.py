@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError, model_validator
 
+from rlhf.config import branching
 from rlhf.config.algorithm import AlgorithmSettings
 from rlhf.config.base import Settings, as_list
 from rlhf.config.data import DataSettings
@@ -30,6 +31,8 @@ class Tree(Settings):
     command: ClassVar[str] = "train"
 
     def __init__(self, **settings: Any) -> None:
+        if settings.get("branch_from") and not settings.keys() >= type(self).model_fields.keys():
+            settings = _with_parents_settings(dotted(settings), type(self))
         settings = with_entry_settings(settings) if "reward" in type(self).model_fields else settings
         masked(settings_with_keywords(settings))  # registers the secrets, so that no validation error quotes one
         try:
@@ -116,6 +119,8 @@ class Config(
             raise ValueError("The teacher is the model that the KL is measured from. Unset reference_model")
         if self.kl.placement == "reward":
             raise ValueError("The KL from a teacher is always a term of the loss. Unset kl.placement")
+        if not self.has_reward and self.missing_eos_penalty not in ("auto", 0):
+            raise ValueError("missing_eos_penalty would have no effect without a reward. Remove it")
         if self.has_reward and not self.kl.coef:
             raise ValueError("Beside a reward, kl.coef is the teacher's weight, and it is 0. Raise it")
         if self.teacher_is_served and {self.temperature, self.evaluation.temperature or 1} != {1}:
@@ -136,6 +141,11 @@ ENTRIES: dict[str, type[BaseModel]] = {
 }
 SINGLE_ENTRIES = ("algorithm", "environment", "engine")
 GROUPS = {name.partition(".")[0] for name, _ in Config.leaves() if "." in name}  # the groups, such as `kl`
+
+
+def _with_parents_settings(given: dict[str, Any], tree: type[Tree]) -> dict[str, Any]:
+    checkpoint, folder, stored = branching.stored_for_branch(given, tree.command)
+    return branching.inherited(given, folder, stored, dotted(stored)) | given | {"branch_from": str(checkpoint)}
 
 
 def settings_with_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:

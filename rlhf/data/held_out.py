@@ -80,10 +80,10 @@ def _first_rows(prompts: Prompts, keys: Iterable[object]) -> Prompts:
     return prompts.select(firsts.values())
 
 
-def overlap(training: Prompts, held_out: HeldOut, by_columns: bool = False) -> list[Prompt]:
-    """The held-out prompts that are also trained on, whatever their letter case and spacing."""
+def overlap(trained: Iterable[int], held_out: HeldOut, by_columns: bool = False) -> list[Prompt]:
+    """The held-out prompts whose hashes are among `trained`, whatever their letter case and spacing."""
     pairs = [pair for prompts in held_out.values() for pair in zip(hashes(prompts, by_columns), prompts, strict=True)]
-    shared = {value for value, _ in pairs}.intersection(hashes(training, by_columns))
+    shared = {value for value, _ in pairs}.intersection(trained)
     return [prompt for value, prompt in pairs if value in shared]
 
 

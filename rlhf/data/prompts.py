@@ -5,8 +5,10 @@ import json
 import logging
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from rlhf.data import shapes
 from rlhf.data.cells import BadContent
@@ -68,6 +70,30 @@ class Prompts(Sequence[Prompt]):
         numbers: dict[object, int] = {}
         keys = map(task_of, self) if by_columns else map(_content_key, self.contents())
         return array("q", (numbers.setdefault(key, len(numbers)) for key in keys))
+
+    @property
+    def parts(self) -> Mapping[str, "Prompts"]:
+        """The named sets that these rows are made of. A lone set has the name ""."""
+        return {"": self}
+
+    def set_of(self, row: int) -> str:
+        return ""
+
+    def interleaved(self, start: int, count: int) -> list[tuple[str, int]]:
+        """For `count` draws from position `start` on: the set, and how many of its rows were drawn before."""
+        return [("", position) for position in range(start, start + count)]
+
+    def order(self, start: int, count: int, seed: int) -> list[int]:
+        """`count` rows, from position `start` of the endless stream in which a run draws them."""
+        return prompt_order(len(self), start, count, seed)
+
+    def chances(self) -> np.ndarray | None:
+        """Each row's chance in a random draw, unless all have the same."""
+        return None
+
+    def frequencies(self, rows: Sequence[int]) -> np.ndarray:
+        """For examples that are made of these rows, how often an epoch draws each. The mean is 1."""
+        return np.ones(len(rows))
 
     def digest(self) -> str:
         """A hash of all rows. Stored runs depend on its value."""

@@ -56,12 +56,16 @@ def is_wanted(column: str | None) -> Callable[[str], bool]:
     return lambda name: plain_name(name) in wanted
 
 
+class NoPromptColumn(UsageError):
+    """The data lacks the column that is to hold the prompt."""
+
+
 def shape_of(row: Row, column: str | None, origin: str) -> Shape:
     """Detects the shape from a first row. `column` is the setting `prompt_column`: a name or a template."""
     find = partial(find_column, columns=row)
 
     def missing(name: str) -> UsageError:
-        return UsageError(
+        return NoPromptColumn(
             f"{origin}: there is no field '{name}', only {list(row)!r:.300}.{suggestion(name, map(str, row))} "
             "Add it, or set prompt_column to the field that holds the prompt."
         )

@@ -42,7 +42,9 @@ class EvaluationResults:
         if self.settings.built_in:
             metrics["overlap"] = self.overlap
             session.health.observe_evaluation(metrics, [trial.episode for trial in measurement.trials])
-            session.health.warn(history.add(iteration, measurement.trials, measurement.names))
+            session.health.warn(
+                history.add(iteration, measurement.trials, measurement.names, session.is_first(iteration))
+            )
         metrics |= {what + MARK: after for what, after in history.changes.items()}
         session.callbacks.merge(measurement.callback_outputs, evaluating=True)
         samples = []

@@ -61,7 +61,9 @@ class EvaluationHistory:
             self.peaks = {}
             self.anchor = {}
 
-    def add(self, iteration: int, trials: Sequence[Trial], names: MetricNames) -> dict[str, str]:
+    def add(
+        self, iteration: int, trials: Sequence[Trial], names: MetricNames, is_first: bool = False
+    ) -> dict[str, str]:
         """Returns a warning for each judge that has fallen since the start, or since its best."""
         scores = row_scores(trials, names)
         look = max(self.count, 1)
@@ -75,7 +77,7 @@ class EvaluationHistory:
             best = mean(peak.get(measure, {}).values())
             if now is not None and (best is None or now > best):
                 self.peaks[measure] = iteration, _only(scores, "reward", measure)
-        if iteration == 0:
+        if is_first:
             self.baseline = scores
         self.count += 1
         if not self.baseline.get("reward") and not self.anchor.get("reward"):

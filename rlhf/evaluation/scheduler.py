@@ -21,8 +21,8 @@ from rlhf.evaluation.runner import EvaluationRunner
 from rlhf.evaluation.setup import EvaluationSetup
 from rlhf.evaluation.workers import EvaluationWorkers
 from rlhf.hooks import state
+from rlhf.session import checkpoint_format
 from rlhf.session.session import RunSession
-from rlhf.storage import checkpoint_format
 from rlhf.utils.daemon_executor import in_background
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,11 @@ class EvaluationScheduler:
 
     def between_iterations(self) -> None:
         """Run a blocking evaluation that is missing, such as the untrained model's. Or keep a parallel one going."""
+        session = self.session
+        # A branch has no checkpoint of where it began, which a parallel evaluation would need.
+        is_at_branch = session.origin.iteration or session.origin.steps is not None
+        if self.settings.every and is_at_branch and session.last_evaluation < 0:
+            self._evaluate_now(session.iteration)
         if self.settings.parallel and self.settings.every:
             self._advance_parallel()
             return
@@ -74,8 +79,16 @@ class EvaluationScheduler:
         if not uses_workers:
             self.take_engine()
         # The duration `auto` is as long as the iteration took. The first and the last evaluation take each prompt once.
-        seconds = None if session.is_last(iteration) else session.logger.metrics.get("time/iteration")
-        with session.checkpoints.temporary(iteration) if uses_workers and iteration else nullcontext() as snapshot:
+        seconds = (
+            None
+            if session.is_last(iteration) or session.is_first(iteration)
+            else session.logger.metrics.get("time/iteration")
+        )
+        with (
+            session.checkpoints.temporary(iteration)
+            if uses_workers and (iteration or session.setup.branch)
+            else nullcontext() as snapshot
+        ):
             deadline = time.monotonic() + (seconds or 0)
             has_time = None if seconds is None else lambda: time.monotonic() < deadline
             with session.callbacks.starting("on_evaluation_start", iteration):

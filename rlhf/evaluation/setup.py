@@ -30,6 +30,7 @@ from rlhf.models.loading import ModelSource
 from rlhf.models.policy import Policy
 from rlhf.models.reference import Reference
 from rlhf.redaction import masked
+from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.scorer import Scorer
 from rlhf.rollout.spec import RolloutSpec
 from rlhf.runtime.processes import Runtime
@@ -112,13 +113,20 @@ class EvaluationSetup:
         options["context_length"] = source.context_length
         return make_env(source.tokenizer, prompts, self.hooks.connectors, source.vocabulary_size, **options)
 
-    def scorers(self, training: Sequence[Prompt], runtime: Runtime, with_judges: bool) -> tuple[Scorer, Scorer | None]:
-        """Returns the scorer of the rewards, and that of the judges if there are any."""
+    def scorers(
+        self,
+        training: Sequence[Prompt],
+        runtime: Runtime,
+        with_judges: bool,
+        classifiers: dict[str, Classifier] | None = None,
+        drops_unsuited_judges: bool = False,
+    ) -> tuple[Scorer, Scorer | None]:
+        """The scorer of the rewards, and that of any judges. `Scorer` explains `classifiers`."""
         config = self.config
         envs = list(self.plan.envs.values())
         held_out = [env.prompts for env in envs]
 
-        def load(entries: list[RewardEntry], *data_sets: Sequence[Prompt]) -> Scorer:
+        def load(entries: list[RewardEntry], *data_sets: Sequence[Prompt], drops: bool = False) -> Scorer:
             scorer = Scorer(
                 config.model_copy(update={"reward": entries}),
                 envs[0].chat,
@@ -127,12 +135,16 @@ class EvaluationSetup:
                 runtime,
                 self.source.tokenizer.decode,
                 config.system_prompt,
+                classifiers,
             )
+            if drops:
+                scorer.drop_unsuited(data_sets)
             scorer.adapt_to(list(filter(None, data_sets)))
             return scorer
 
-        judges = config.evaluation.judges
-        return load(config.reward, training, *held_out), load(judges, *held_out) if judges and with_judges else None
+        rewards = load(config.reward, training, *held_out)
+        judges = config.evaluation.judges if with_judges else []
+        return rewards, load(judges, *held_out, drops=drops_unsuited_judges) if judges else None
 
     def runner(
         self, policy: Policy, engine: Engine, reference: Reference | None, scorer: Scorer | None, judges: Scorer | None

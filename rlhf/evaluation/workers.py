@@ -31,7 +31,7 @@ from rlhf.models.trainable_weights import load_trained_weight
 from rlhf.runtime import gpu_affinity, hardware
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.worker import Worker
-from rlhf.storage import checkpoint_format
+from rlhf.session import checkpoint_format
 from rlhf.utils.specs import name_of
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -135,8 +135,10 @@ def _with_interval(metrics: Record, key: str, form: str) -> str:
     return text if low is None or high is None else f"{text} ({low:{form}} to {high:{form}})"
 
 
-def _metrics_table(before: Record, after: Record, headings: Sequence[str], fallen: Collection[str]) -> Table:
-    """The keys of `before` and `after` have the prefix `eval/`. The rows of the keys in `fallen` are marked."""
+def metrics_table(before: Record, after: Record, headings: Sequence[str]) -> Table:
+    """The keys of `before` and `after` have the prefix `eval/`. The rows of what has fallen are marked."""
+    falls = regressions(without_prefix(before), without_prefix(after))
+    fallen = {f"eval/{key}" for fall in falls for key in fall.keys}
     keys = dict.fromkeys([*after, *before])
     sides = [before, after][-len(headings) :]
     latest = after or before
@@ -204,10 +206,9 @@ def print_result(
     escape_unencodable_output()
     console = Console()
     if before or after:
-        fallen = regressions(without_prefix(before), without_prefix(after))
-        for fall in fallen:
+        for fall in regressions(without_prefix(before), without_prefix(after)):
             console.print(Text(f"warning: {printable(fall.text)}", "bold red"), soft_wrap=True)
-        console.print(_metrics_table(before, after, headings, {f"eval/{key}" for fall in fallen for key in fall.keys}))
+        console.print(metrics_table(before, after, headings))
     if pairs:
         samples = text_table("prompt", *headings)
         limit = None if whole_texts else MAX_CELL_LENGTH

@@ -82,7 +82,7 @@ def _falls_of(key: str, stem: str, name: str, is_penalty: bool, before: Line, af
     by_set: dict[str, Regression] = {}
     for held_out in ["", *sets_in(after)]:
         prefix = f"{held_out}/" if held_out else ""
-        change = _change(prefix + key, prefix + stem, before, after)
+        change = change_of(prefix + key, prefix + stem, before, after)
         if change is None or (change.low <= 0 if is_penalty else change.high >= 0):
             continue
         what = f"{name}, whose weight is negative, rose" if is_penalty else f"{name} fell"
@@ -95,25 +95,25 @@ def _falls_of(key: str, stem: str, name: str, is_penalty: bool, before: Line, af
     return list(by_set.values())
 
 
-class _Change(NamedTuple):
+class Change(NamedTuple):
     size: float
     low: float
     high: float
     evidence: str
 
 
-def _change(key: str, stem: str, before: Line, after: Line) -> _Change | None:
+def change_of(key: str, stem: str, before: Line, after: Line) -> Change | None:
     gain, low, high = (after.get(f"{stem}/gain{end}") for end in ("", "_low", "_high"))
     if gain is None:
         return _unpaired_change(key, before, after)
     if low is not None and high is not None:
-        return _Change(gain, low, high, interval_text(after, f"{stem}/gain", "+"))
+        return Change(gain, low, high, interval_text(after, f"{stem}/gain", "+"))
     # Either one prompt was compared, or all have changed by exactly as much.
     prompts = after.get(f"{stem}/prompts", after.get(f"{stem.removesuffix('reward')}prompts")) or 0
-    return _Change(gain, gain, gain, f"on each of {prompts:,.0f} prompts") if prompts > 1 else None
+    return Change(gain, gain, gain, f"on each of {prompts:,.0f} prompts") if prompts > 1 else None
 
 
-def _unpaired_change(key: str, before: Line, after: Line) -> _Change | None:
+def _unpaired_change(key: str, before: Line, after: Line) -> Change | None:
     """The change from the two means and their intervals, for a run that has not stored each prompt's first score."""
     start = before.get(key)
     end = after.get(key)
@@ -130,4 +130,4 @@ def _unpaired_change(key: str, before: Line, after: Line) -> _Change | None:
     size = end - start
     low = size - math.hypot(margin(after, "_low"), margin(before, "_high"))
     high = size + math.hypot(margin(after, "_high"), margin(before, "_low"))
-    return _Change(size, low, high, f"from {number(start)} to {number(end)}")
+    return Change(size, low, high, f"from {number(start)} to {number(end)}")

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from rlhf.config.base import as_list
+from rlhf.config.base import Settings, as_list
 from rlhf.config.model import ModelSettings
 from rlhf.errors import UsageError
 from rlhf.models import model_utils, pretrained, quantisation
@@ -290,7 +290,7 @@ def language_model_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def has_checkpoint(settings: ModelSettings) -> bool:
+def has_checkpoint(settings: Settings) -> bool:
     output = getattr(settings, "output", None)
     return bool(output and any(Path(output).glob("checkpoints/iteration-*")))
 

@@ -1,5 +1,6 @@
 """`Scorer` loads all of a run's rewards, calls them, and sums their weighted scores."""
 
+import logging
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -23,6 +24,8 @@ from rlhf.runtime.processes import Runtime
 from rlhf.utils.daemon_executor import in_background
 from rlhf.utils.isolation import isolated, preserve_modes
 from rlhf.utils.specs import is_url, name_of
+
+log = logging.getLogger(__name__)
 
 ASYNC_CONCURRENCY = 16
 REMOTE_LOOPS = EventLoops()  # apart from users' code, whose blocking call would make a request seem slow
@@ -59,7 +62,10 @@ def _weighted(outcomes: dict[Reward, Outcome]) -> WeightedScore:
 
 
 class Scorer:
-    """`decode` turns the policy's token ids into text with its special tokens."""
+    """`decode` turns the policy's token ids into text with its special tokens.
+
+    Scorers that are given one dict as `classifiers` load each reward model only once.
+    """
 
     def __init__(
         self,
@@ -70,7 +76,9 @@ class Scorer:
         runtime: Runtime,
         decode: Callable[[list[int]], str] = str,
         system_prompt: str | None = None,
+        classifiers: dict[str, Classifier] | None = None,
     ) -> None:
+        loaded = {} if classifiers is None else classifiers
         self._settings = settings
         self.pays_nothing = not getattr(settings, "has_reward", True)  # as in a run that has only a teacher
         self.rewards: list[Reward] = []
@@ -87,7 +95,8 @@ class Scorer:
             if is_url(spec):
                 self._add_remote(entry, policy_chats)
             elif isinstance(spec, str) and not names_a_function(spec):
-                classifier = Classifier(
+                key = repr((spec, entry.kwargs, policy_chats, system_prompt))
+                loaded[key] = loaded.get(key) or Classifier(
                     spec,
                     entry.kwargs,
                     policy_chats,
@@ -97,7 +106,7 @@ class Scorer:
                     runtime,
                     system_prompt,
                 )
-                self._add_model(entry, classifier)
+                self._add_model(entry, loaded[key])
             else:
                 self._add_function(entry)
 
@@ -123,7 +132,8 @@ class Scorer:
             lambda error: isinstance(error, UsageError) or memory.is_out_of_memory(error),
         )
         self.rewards.append(Reward(signature, run, 1, in_background=False))
-        self.classifiers.append(classifier)
+        if classifier not in self.classifiers:
+            self.classifiers.append(classifier)
         self.fingerprints.append(classifier.fingerprint)
 
     @isolated()
@@ -157,6 +167,16 @@ class Scorer:
             for classifier in self.classifiers:
                 classifier.check(prompts)
         self.expect_conversations(any(not isinstance(p.content, str) for prompts in data_sets for p in prompts))
+
+    def drop_unsuited(self, data_sets: Sequence[Sequence[Prompt]]) -> None:
+        """Leave out each reward that needs a column which this data lacks."""
+        for reward in list(self.rewards):
+            try:
+                for prompts in data_sets:
+                    reward.signature.adapt_to(prompts[0].columns)
+            except UsageError:
+                log.warning(f"The run's judge '{reward.name}' is left out for prompts that lack its columns.")
+                self.rewards.remove(reward)
 
     def expect_conversations(self, conversations: bool) -> None:
         for reward in self.rewards:
@@ -263,5 +283,7 @@ class Scorer:
         if isinstance(score, Failure):
             return Scores(failure=score, parts=parts)
         score += environment_reward or 0.0
-        penalty = self._settings.missing_eos_penalty if episode.ending == "length" else 0
+        penalty = self._settings.missing_eos_penalty
+        if episode.ending != "length" or penalty == "auto":  # `auto` takes the whole batch, and so comes later
+            penalty = 0
         return Scores(score, parts=parts, reward=score - penalty, spans=weighted.spans)

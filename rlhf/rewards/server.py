@@ -8,7 +8,6 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from rlhf.config.rewards import RewardSettings, ServerSettings
-from rlhf.config.runtime import RuntimeSettings
 from rlhf.errors import TrainingError, UsageError, brief
 from rlhf.rewards.conventions import TrainerState
 from rlhf.rewards.protocol import Job
@@ -19,9 +18,7 @@ from rlhf.runtime.processes import Runtime
 log = logging.getLogger(__name__)
 
 
-def serve(
-    rewards: RewardSettings, hardware: RuntimeSettings, settings: ServerSettings, announce: Callable[[str], None]
-) -> None:
+def serve(rewards: RewardSettings, runtime: Runtime, settings: ServerSettings, announce: Callable[[str], None]) -> None:
     """Serves until it is interrupted. `announce` is called with the URL."""
     try:
         import uvicorn
@@ -32,7 +29,6 @@ def serve(
     jobs: SimpleQueue[Job] = SimpleQueue()
     application = Endpoint(jobs, token_from(settings.token_env, "token_env"), settings).application()
     with _listen(settings) as listener:
-        runtime = Runtime(hardware)
         with runtime.loading():
             scorer = Scorer(rewards, False, settings.micro_batch_tokens, settings.trust_remote_code, runtime)
         server = uvicorn.Server(uvicorn.Config(application, log_level="warning", lifespan="off"))

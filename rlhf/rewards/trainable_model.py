@@ -55,6 +55,13 @@ def load(
     fingerprint = model_utils.fingerprint(model)  # taken while the new weights are zero, so the seed does not change it
     heads(model).float()
     _init_new_weights(model, config, keeps_head(source, config))
+    set_padding_and_truncation(model, source, config)
+    model.config.problem_type = None
+    return model, fingerprint
+
+
+def set_padding_and_truncation(model: Any, source: ModelSource, config: RewardConfig) -> None:
+    """In the model's config, and in the source's tokenizer."""
     text_config = model.config.get_text_config()
     tokenizer = source.tokenizer
     if getattr(text_config, "pad_token_id", None) is None:  # a decoder scores the last token that is not padding
@@ -68,8 +75,6 @@ def load(
     tokenizer.truncation_side = tokenizer.init_kwargs["truncation_side"] = "left"
     limits = (config.max_length or pretrained.longrope_switch(source.config), tokenizer.model_max_length)
     tokenizer.model_max_length = min(filter(None, limits))
-    model.config.problem_type = None
-    return model, fingerprint
 
 
 def _init_new_weights(model: Any, config: RewardConfig, keeps_head: bool) -> None:
@@ -113,7 +118,7 @@ def last_layer(model: Any) -> nn.Linear:
     return [part for part in heads(model).modules() if isinstance(part, nn.Linear) and part.out_features == 1][-1]
 
 
-def _set_trainable(model: Any, config: RewardConfig) -> None:
+def set_trainable(model: Any, config: RewardConfig) -> None:
     """An adapter goes on the trunk alone, and the head is always trained in full."""
     set_trainable_weights(model.base_model, config, config.seed)
     heads(model).requires_grad_(True)
@@ -130,7 +135,7 @@ class RewardModel(nn.Module):
         if runtime.device.type == "cpu" and runtime.dtype != torch.float32 and not model_input.is_decoder(model):
             with pretrained.quiet():  # there, fused attention's backward pass takes longer than all the matmuls
                 model.set_attn_implementation("eager")
-        _set_trainable(model, config)
+        set_trainable(model, config)
         place(model.base_model, runtime)
         heads(model).to(runtime.device)
         if runtime.sharded:
@@ -176,7 +181,7 @@ def save(
     if loaded_fingerprint != fingerprint:
         raise UsageError(f"'{config.model}' is not the model that this run started from. Give that one with --model.")
     model = quantisation.dequantised(model)
-    _set_trainable(model, config)
+    set_trainable(model, config)
     for name, weight in model.named_parameters("actor"):
         if weight.requires_grad:
             load_trained_weight(weight, name, weights)

@@ -15,7 +15,7 @@ from rlhf.models.reference import Storage
 log = logging.getLogger(__name__)
 
 BY_NAME: dict[str, type[Algorithm]] = {"ppo": PPO, "grpo": GRPO, "rloo": RLOO, "distill": Distill}
-ONLY_FOR_REWARDS = ("kl.coef", "kl.target", "kl.horizon", "missing_eos_penalty", "cliprange", "cliprange_high")
+ONLY_FOR_REWARDS = ("kl.coef", "kl.target", "kl.horizon", "cliprange", "cliprange_high")
 
 
 def build_algorithm(config: Config) -> tuple[Algorithm, Config]:

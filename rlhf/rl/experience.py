@@ -10,7 +10,8 @@ from torch import Tensor
 from rlhf.algorithms.advantages import rewards_to_go
 from rlhf.algorithms.objective import Objective
 from rlhf.batch import Batch, padded, training_batch
-from rlhf.metrics.summary import mean, summarise
+from rlhf.data.prompts import Prompts
+from rlhf.metrics.summary import mean, prefixed, summarise
 from rlhf.models.critic import Moments, ValueHead
 from rlhf.models.trainable_policy import TrainablePolicy
 from rlhf.rewards.shaping import by_group, is_flat
@@ -76,7 +77,12 @@ def _with_values(batch: Batch, experience: Experience, policy: TrainablePolicy, 
 
 
 def record_experience(
-    session: RunSession, experience: Experience, batch: Batch | None, objective: Objective, reward_names: list[str]
+    session: RunSession,
+    experience: Experience,
+    batch: Batch | None,
+    objective: Objective,
+    reward_names: list[str],
+    prompts: Prompts,
 ) -> None:
     """Log the iteration's episodes, and show them to the health monitor, the stopping rules and the callbacks' logs."""
     episodes = experience.rollout.episodes
@@ -95,6 +101,9 @@ def record_experience(
     metrics["reward/trained"] = mean(sum(item.rewards) for item in trained)
     if objective.config.group_size != 1:
         metrics["reward/flat_groups"] = mean(map(is_flat, by_group(experience.rewarded)))
+    for name in filter(None, prompts.parts):
+        own = [episode for episode in episodes if prompts.set_of(episode.prompt_index) == name]
+        metrics |= prefixed(name, summarise(own, reward_names))
     rows = batch.advantages.tolist() if batch else []
     advantages = {item.episode.id: row for item, row in zip(trained, rows, strict=True)}
     samples = samples_of(episodes, "train", session.setup.callbacks.tokenizer, advantages=advantages)

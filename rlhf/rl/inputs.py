@@ -7,20 +7,22 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.engine import VLLM
 from rlhf.config.env import TurnSettings
 from rlhf.config.tree import Config
-from rlhf.data.held_out import HeldOut, hold_out
-from rlhf.data.prompts import Prompts, read_prompts
+from rlhf.data.held_out import HeldOut, hashes
+from rlhf.data.mixture import read_sets
+from rlhf.data.prompts import Prompts
 from rlhf.env.connected import ConnectedEnv, is_order_sensitive
 from rlhf.env.encoding import PromptEncoder
 from rlhf.errors import UsageError
 from rlhf.evaluation.held_out import (
     HELD_OUT_PROMPTS,
-    evaluated_rows,
     held_out_fingerprint,
     read_held_out,
+    split_off,
     warn_of_overlap,
 )
 from rlhf.evaluation.setup import EvaluationSetup, Hooks, read_options
 from rlhf.rl.algorithm_choice import build_algorithm
+from rlhf.session.history import trained_before
 from rlhf.session.stored_data import StoredData
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ class Inputs:
     env: ConnectedEnv  # over the training prompts
     rows: Prompts  # all of `prompts`, including any that are held out
     overlap: int  # held-out prompts that are also trained on
+    trained_hashes: set[int]  # of the prompts that this run or an earlier stage trains on
     algorithm: Algorithm
     stored: StoredData
 
@@ -40,18 +43,18 @@ def read_inputs(config: Config) -> Inputs:
     algorithm, config = build_algorithm(config)
     hooks = Hooks.of(config)
     options = read_options(config, hooks)
-    stored = StoredData(config.output, (config.prompts, config.eval_prompts), config.prompt_column, options)
+    sources = config.prompts, config.eval_prompts
+    stored = StoredData(config.output, sources, config.prompt_column, options, branch_from=config.branch_from)
     by_columns = options.has_environment
     with stored.explaining_refusals():
-        training = rows = read_prompts(config.prompts, config.prompt_column, options=options)
+        training = rows = read_sets(config.prompts, config.prompt_column, "prompts", options=options)
         if config.eval_prompts is not None:
             held_out = read_held_out(config.eval_prompts, config.prompt_column, "eval_prompts", options)
         elif seeded := stored.seeded_split(rows, HELD_OUT_PROMPTS, config.seed, by_columns):
             training = seeded[0]
             held_out = {"": seeded[1]}
         else:
-            training, others = hold_out(rows, by_columns)
-            held_out = {"": evaluated_rows(training, others, by_columns)}
+            training, held_out = split_off(rows, by_columns)
     data_sets = [rows, *held_out.values()]
     stored.refuse_if_misread(data_sets, lambda: data_fingerprints(training, held_out))
     with stored.explaining_misrenderings():
@@ -66,8 +69,9 @@ def read_inputs(config: Config) -> Inputs:
     _warn_of_unused_settings(config)
     has_one_prompt = config.eval_prompts is None and training is rows  # `hold_out` has warned of that
     should_warn = config.evaluation.every > 0 and not has_one_prompt
-    overlap = warn_of_overlap(training, held_out, should_warn, env.has_environment)
-    return Inputs(evaluation, env, rows, overlap, algorithm, stored)
+    trained = trained_before(dict(config)).union(hashes(training, by_columns))
+    overlap = warn_of_overlap(trained, held_out, should_warn, env.has_environment)
+    return Inputs(evaluation, env, rows, overlap, trained, algorithm, stored)
 
 
 def data_fingerprints(training: Prompts, held_out: HeldOut) -> dict[str, str]:

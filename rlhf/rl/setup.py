@@ -2,7 +2,8 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from rlhf.config.tree import Config, dotted
 from rlhf.errors import UsageError
@@ -22,12 +23,14 @@ from rlhf.rollout.spec import RolloutSpec
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import tracker
 from rlhf.session import first_release
+from rlhf.session.branch import branch_of
 from rlhf.session.fingerprints import REFERENCE, RunIdentity, tokenizer_digest
-from rlhf.session.launch import hardware_as_given, launch_settings, require_same_on_all_ranks
+from rlhf.session.launch import launch_settings, require_same_on_all_ranks
 from rlhf.session.resume import checkpoint_to_resume
 from rlhf.session.run_folder import RunFolder
 from rlhf.session.session import SessionSetup
 from rlhf.session.stored_settings import run_folder, stored_model
+from rlhf.storage.run_settings import read_settings
 from rlhf.utils import specs
 from rlhf.utils.code_identity import CodeFingerprint
 from rlhf.utils.specs import is_url
@@ -50,18 +53,19 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
     evaluation = inputs.evaluation
     algorithm = inputs.algorithm
     trackers = [tracker(entry) for entry in evaluation.config.report_to]
-    asked_for = hardware_as_given(evaluation.config)
+    given = evaluation.config
     config = _resolve_defaults(inputs, runtime)
     evaluation.config = algorithm.config = config
     held_out = {name: held_out_env.prompts for name, held_out_env in evaluation.plan.envs.items()}
-    data = {"prompts": inputs.rows} | {f"eval_prompts.{name}".rstrip("."): rows for name, rows in held_out.items()}
-    folder = run_folder(config.model_copy(update=asked_for), data, held_out, env.tokenizer)
+    sets = {"prompts": inputs.rows.parts, "eval_prompts": held_out}
+    folder = run_folder(config, given, sets, held_out, env.tokenizer)
     fingerprints = data_fingerprints(env.prompts, held_out)
     fingerprints["tokens, stop tokens or chat template"] = tokenizer_digest(
         env.tokenizer, env.fingerprinted_stop_ids, env.chat
     )
     require_same_on_all_ranks(dotted(folder.settings) | fingerprints | {"kind of engine": engine_kind(config)}, runtime)
     checkpoint = runtime.on_main(lambda: checkpoint_to_resume(folder, config))
+    branch = None if checkpoint else runtime.on_main(lambda: branch_of(folder, config))
 
     evaluates_here = config.evaluation.every > 0 and not config.evaluation.worker_count
     storage = reference_storage(config, algorithm)
@@ -96,6 +100,8 @@ def set_up(inputs: Inputs, runtime: Runtime) -> Components:
         config.iterations,
         folder,
         checkpoint,
+        branch,
+        inputs.trained_hashes,
         RunIdentity(fingerprints, reward_fingerprints, sorted(env.stop_ids), sorted(env.fingerprinted_stop_ids)),
         trackers,
         runner.callbacks,
@@ -143,6 +149,8 @@ def _resolve_defaults(inputs: Inputs, runtime: Runtime) -> Config:
     config = inputs.evaluation.config
     learning_rate = config.learning_rate or default_learning_rate(inputs.evaluation.source, config, from_rewards=True)
     resolved: dict[str, Any] = {"prompt_format": "chat" if inputs.env.chat else "text", "learning_rate": learning_rate}
+    if config.missing_eos_penalty == "auto" and not _penalises_cut_off_answers(inputs):
+        resolved["missing_eos_penalty"] = 0.0
     if inputs.algorithm.needs_critic:
         critic = config.critic
         default = VALUE_HEAD_LR if critic.model == "shared" else learning_rate
@@ -150,6 +158,14 @@ def _resolve_defaults(inputs: Inputs, runtime: Runtime) -> Config:
             update={"model": critic_model(config), "learning_rate": critic.learning_rate or default}
         )
     return config.model_copy(update=resolved | launch_settings(config, runtime))
+
+
+def _penalises_cut_off_answers(inputs: Inputs) -> bool:
+    """Plain text has no end to reach, and a function or a classifier's label says itself what it wants."""
+    config = inputs.evaluation.config
+    if inputs.stored.state and read_settings(Path(cast(str, config.output))).get("missing_eos_penalty") == 0:
+        return False  # a run goes on as it began
+    return inputs.env.chat and bool(model_names([entry for entry in config.reward if "#" not in str(entry.spec)]))
 
 
 def critic_model(config: Config) -> str:

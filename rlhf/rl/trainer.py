@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.algorithms.objective import Objective
-from rlhf.config.tree import Config, merged
+from rlhf.config.tree import Config
 from rlhf.errors import TrainingError, UsageError
 from rlhf.evaluation.results import EvaluationResults
 from rlhf.evaluation.scheduler import EvaluationScheduler
@@ -30,12 +30,14 @@ from rlhf.session import hub
 from rlhf.session.result import Result
 from rlhf.session.reward_edits import edited
 from rlhf.session.run_logger import Record
+from rlhf.session.saved_models import with_saved_models
 from rlhf.session.session import Loop, RunSession
+from rlhf.session.settings_file import FirstArgument, with_overrides
 
 
-def train(config: Config | None = None, /, **settings: Any) -> Result:
-    """Train to the end. Give the settings of `Config` as keywords, or a `Config` and any that override it."""
-    with closing(Trainer(Config(**merged(dict(config or {}), settings)))) as trainer:
+def train(config: FirstArgument = None, /, **settings: Any) -> Result:
+    """Train to the end. Give the settings as keywords, or first a YAML file or a `Config` that they override."""
+    with closing(Trainer(Config(**with_overrides(config, settings)))) as trainer:
         return trainer.run()
 
 
@@ -48,7 +50,7 @@ class Trainer:
         runtime = Runtime(config)
         with runtime.failing_together(), runtime.loading():
             console.show_notices(runtime.is_main, config.progress)
-            inputs = read_inputs(config)
+            inputs = read_inputs(with_saved_models(config, runtime))
             check_before_loading(inputs)
             repository = runtime.on_main(lambda: hub.open_repository(config, config.output))
             self._assemble(inputs, set_up(inputs, runtime), runtime, repository)
@@ -103,7 +105,7 @@ class Trainer:
             # Add the KL penalty, the critic's values and the advantages.
             batch = build_batch(experience, self.policy, learner.objective, learner.kl_coef)
             learner.start_update(batch)
-        record_experience(self.session, experience, batch, learner.objective, self._reward_names)
+        record_experience(self.session, experience, batch, learner.objective, self._reward_names, self._prompts)
 
     def _evaluate_and_save(self) -> None:
         self.evaluation.between_iterations()
@@ -128,6 +130,7 @@ class Trainer:
             self.session,
             self.rollouts.hand_over_engine,
         )
+        self._prompts = inputs.env.prompts
         self._source = inputs.evaluation.source
         self._reward_names = list(runner.names.rewards)
 
@@ -137,6 +140,7 @@ class Trainer:
         if head := self.policy.module.value_head:
             checkpoints.register(value_hidden_states=head.hidden_states, value_returns=head.returns)
         try:
+            self.session.branch()
             if state := self.session.resume():
                 self.evaluation.check_snapshot()
                 edits = edited(state["reward_fingerprints"], checkpoints.identity.reward_fingerprints)

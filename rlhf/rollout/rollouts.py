@@ -9,7 +9,6 @@ from itertools import chain
 from typing import Any, NamedTuple, cast
 
 from rlhf.config.tree import Config
-from rlhf.data.prompts import prompt_order
 from rlhf.env.text import TextEnv
 from rlhf.episode import Episode, EpisodeId
 from rlhf.hooks.events import CallbackSetup, EventDispatcher
@@ -64,7 +63,7 @@ class Rollouts(ABC):
             if missing <= 0:
                 break
             draws = generator(config.seed, Stream.RESAMPLING, iteration, round)
-            rows = draws.choice(len(env), missing, replace=missing > len(env)).tolist()
+            rows = draws.choice(len(env), missing, replace=missing > len(env), p=env.prompts.chances()).tolist()
             rollout += self._roll_out(
                 _groups(env, rows, iteration, len(rollout.episodes), config), iteration, stopwatch
             )
@@ -164,7 +163,7 @@ class SynchronousRollouts(Rollouts):
 def fresh_episodes(env: TextEnv, iteration: int, config: Config) -> list[Episode]:
     """The whole batch of an iteration. A group's episodes stand together."""
     groups = config.batch_size // cast(int, config.group_size)
-    return _groups(env, prompt_order(len(env), (iteration - 1) * groups, groups, config.seed), iteration, 0, config)
+    return _groups(env, env.prompts.order((iteration - 1) * groups, groups, config.seed), iteration, 0, config)
 
 
 def _groups(env: TextEnv, rows: Sequence[int], iteration: int, first_number: int, config: Config) -> list[Episode]:

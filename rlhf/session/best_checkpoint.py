@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlhf.storage.checkpoint_format import Position
 from rlhf.storage.migrations import State
+from rlhf.storage.positions import Position
 
 
 @dataclass

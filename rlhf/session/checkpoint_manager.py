@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf.runtime.processes import Runtime
+from rlhf.session import checkpoint_format
 from rlhf.session.best_checkpoint import CheckpointScores
+from rlhf.session.checkpoint_format import Stateful
 from rlhf.session.fingerprints import RunIdentity
 from rlhf.session.run_folder import RunFolder
-from rlhf.storage import checkpoint_format, disk
-from rlhf.storage.checkpoint_format import Position, Stateful
+from rlhf.storage import disk
 from rlhf.storage.migrations import State
+from rlhf.storage.positions import Position, list_checkpoints
 
 
 @dataclass
@@ -44,15 +46,18 @@ class CheckpointManager:
         self.pinned = self.path(Position(iteration)) if iteration else None
 
     def existing(self) -> list[Path]:
-        return self.runtime.on_main(lambda: checkpoint_format.list_checkpoints(self.folder.checkpoints))
+        return self.runtime.on_main(lambda: list_checkpoints(self.folder.checkpoints))
 
     def save(self, position: Position, extra: State) -> None:
         self.scores.drop_deleted(self.existing(), position.iteration)
         state = {"position": position._asdict(), **self._header(), **extra}
-        state |= {name: component.state_dict() for name, component in self._components.items()}
+        state |= self.states()
         self.runtime.on_main(lambda: self.folder.sync_logs(position.iteration))
         checkpoint_format.save(self.path(position), state, self.runtime)
         self.prune(position.iteration)
+
+    def states(self) -> dict[str, State]:
+        return {name: component.state_dict() for name, component in self._components.items()}
 
     def load(self, state: State) -> None:
         for key in self._header():
@@ -69,7 +74,7 @@ class CheckpointManager:
         """Delete all but the newest, the best and the pinned one."""
 
         def delete() -> None:
-            existing = checkpoint_format.list_checkpoints(self.folder.checkpoints)
+            existing = list_checkpoints(self.folder.checkpoints)
             needed = [*self.scores.worth_keeping(existing), self.pinned]
             for path in existing[: -self.keep]:
                 if path not in needed:

@@ -20,14 +20,16 @@ from rlhf.models.loading import ModelSource
 from rlhf.models.saved_adapter import SavedAdapter
 from rlhf.models.trainable_weights import load_trained_weight, set_trainable_weights
 from rlhf.rewards import trainable_model
+from rlhf.session import checkpoint_format
 from rlhf.session.best_checkpoint import CheckpointScores
 from rlhf.session.fingerprints import tokenizer_digest
+from rlhf.session.history import remember_export
 from rlhf.session.model_folder import write_model
 from rlhf.session.resume import newest_intact
 from rlhf.session.run_folder import RunFolder
-from rlhf.storage import checkpoint_format, disk
-from rlhf.storage.checkpoint_format import Position
+from rlhf.storage import disk
 from rlhf.storage.migrations import State
+from rlhf.storage.positions import Position, is_checkpoint, list_checkpoints
 from rlhf.storage.run_files import CHAT_TEMPLATE, command_of, records
 from rlhf.storage.run_settings import is_run_folder
 
@@ -78,6 +80,7 @@ def write_checkpoint_model(path: Path, output: Path, which: str | None, merge: b
         write = partial(save, model)
         connectors = state["hooks"]["connectors"][0]
     write_model(output.resolve(), folder.path, Position.of(checkpoint).iteration, connectors, write)
+    remember_export(output, folder.path)
     return checkpoint
 
 
@@ -89,19 +92,19 @@ def refuse_to_overwrite(output: Path) -> None:
 def run_folder_of(path: Path) -> tuple[RunFolder, bool]:
     """The run folder that `path` would be, or be a checkpoint of, and whether it is a checkpoint."""
     resolved = path.resolve()
-    is_checkpoint = resolved in checkpoint_format.list_checkpoints(resolved.parent)
-    return RunFolder(resolved.parents[1] if is_checkpoint else path, {}, {}), is_checkpoint
+    is_one = is_checkpoint(resolved) and resolved.exists()
+    return RunFolder(resolved.parents[1] if is_one else path, {}, {}), is_one
 
 
 def find_checkpoint(path: Path, which: str | None) -> tuple[RunFolder, Path]:
-    folder, is_checkpoint = run_folder_of(path)
-    checkpoints = checkpoint_format.list_checkpoints(folder.checkpoints)
+    folder, is_one = run_folder_of(path)
+    checkpoints = list_checkpoints(folder.checkpoints)
     if not is_run_folder(folder.path) or not checkpoints:
         raise UsageError(
             f"'{path}' is neither a run folder with a checkpoint, nor a checkpoint in one. Check the path."
         )
     advice = f"Restore a copy, or export another. The run has {', '.join(each.name for each in checkpoints)}."
-    if is_checkpoint:
+    if is_one:
         if which:
             raise UsageError(f"'{path}' is a checkpoint already. Leave out --checkpoint, or give the run folder.")
         checkpoints = [path]

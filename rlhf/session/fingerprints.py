@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlhf.report.comparability import HELD_OUT, JUDGES, REWARD, START
-from rlhf.report.run import FINGERPRINTS
+from rlhf.reports.comparability import HELD_OUT, JUDGES, REWARD, START
+from rlhf.reports.run import FINGERPRINTS
 from rlhf.session.reward_edits import affected_metrics
 from rlhf.session.run_folder import RunFolder
 from rlhf.storage import disk
@@ -35,7 +35,7 @@ def write_fingerprints(folder: RunFolder, identity: RunIdentity) -> None:
     entries = [*rewards, *settings.get("tools", []), *filter(None, [settings.get("environment")])]
     held_out = [value for name, value in sorted(identity.fingerprints.items()) if name.startswith("held-out")]
     digests = {
-        START: identity.fingerprints["weights"],
+        START: _digest(settings["branch_from"]) if settings.get("branch_from") else identity.fingerprints["weights"],
         HELD_OUT: _digest(held_out),
         REWARD: _digest([*map(entry_digest, entries), code[REWARD]]),
         JUDGES: _digest([*map(entry_digest, settings["evaluation"].get("judges", [])), code[JUDGES]]),

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.model import MODELS
-from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.training import FolderSettings
 from rlhf.errors import UsageError
 from rlhf.runtime.processes import Runtime
@@ -47,8 +46,3 @@ def launch_settings(settings: FolderSettings, runtime: Runtime) -> dict[str, Any
     """Collective: returns the resolved `output`, `device` and `precision`."""
     output = str(Path(settings.output or runtime.on_main(fresh_output)).resolve())
     return {"output": output, "device": runtime.device.type, "precision": runtime.precision}
-
-
-def hardware_as_given(settings: RuntimeSettings) -> dict[str, Any]:
-    """What config.yaml stores in place of the resolved values, so that it repeats the run on other hardware."""
-    return {"device": settings.device, "precision": settings.precision}

@@ -11,8 +11,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from rlhf.errors import brief
-from rlhf.report import card
-from rlhf.report.run import read
+from rlhf.reports import card
+from rlhf.reports.lineage import lineage_of
+from rlhf.reports.run import read
 from rlhf.storage import disk
 from rlhf.storage.run_files import MODEL_NOTE
 
@@ -35,7 +36,10 @@ def write_model(path: Path, run: Path, iteration: int, connectors: str, write: C
         draft.mkdir(parents=True)
         write(draft)
         try:
-            card.write(read(run).until(iteration), draft)
+            stored = read(run).until(iteration)
+            lineage = lineage_of(stored)
+            note["lineage"] = lineage.as_json()
+            card.write(stored, lineage, draft)
         except Exception as error:  # the weights matter more
             log.warning(f"The model has no card ({brief(error)}).")
         disk.follow_umask(draft)

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from rlhf.errors import brief
-from rlhf.report import html
-from rlhf.report.run import State, read
+from rlhf.reports import html
+from rlhf.reports.run import State, read
 
 log = logging.getLogger(__name__)
 

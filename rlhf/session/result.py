@@ -10,9 +10,10 @@ from rlhf.metrics import console
 from rlhf.metrics.changes import changed_after, changes_in
 from rlhf.metrics.findings import findings
 from rlhf.metrics.summary import Metrics
-from rlhf.report import html
+from rlhf.reports import html, notebook
 from rlhf.session.run_logger import SHOWN, RunLogger
 from rlhf.session.samples import Sample
+from rlhf.storage.positions import first_iteration
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +30,11 @@ class Result:
     warnings: list[str] = field(default_factory=list)  # each reward that fell, and then those in warnings.jsonl
     config: Any = field(default=None, repr=False)  # the settings, with every default resolved
 
-
-def folder_of(run: Any) -> Path:
-    """Wherever a run's folder is asked for, its `Result` will do."""
-    return run.output if isinstance(run, Result) else Path(run).expanduser()
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        stop = [f"Stopped early: {self.stopped}."] if self.stopped else []
+        notes = [*self.warnings, *stop, f"The run is in {self.output}"]
+        return notebook.result_html(notes, {"": (self.before, self.after)}, ("before", "after"))
 
 
 def build_result(config: FolderSettings, logger: RunLogger, model: Any, tokenizer: Any, stopped: str | None) -> Result:
@@ -43,13 +45,14 @@ def build_result(config: FolderSettings, logger: RunLogger, model: Any, tokenize
         samples = logger.read("samples.jsonl")
         warnings = [record["text"] for record in logger.read("warnings.jsonl")]
     warnings += logger.health.unwritten  # a finished run that is resumed writes no more lines
+    first = first_iteration(config.branch_from)
     after = _evaluation(lines, logger.last_written)
     changes = changes_in(after, "eval/")
     before = {
         key: None if changed_after(key.removeprefix("eval/"), changes) >= 0 else value
-        for key, value in _evaluation(lines, 0).items()
+        for key, value in _evaluation(lines, first).items()
     }
-    pairs = _before_and_after(samples, logger.last_written)
+    pairs = _before_and_after(samples, first, logger.last_written)
     if changed_after("reward/mean", changes) >= 0:
         pairs = [({key: value for key, value in old.items() if key != "reward"}, new) for old, new in pairs]
     found = findings(before, after)
@@ -72,11 +75,11 @@ def _evaluation(lines: list[Metrics], iteration: int) -> Metrics:
     return {key: value for line in lines for key, value in line.items() if key.startswith("eval/")}
 
 
-def _before_and_after(samples: list[Sample], last_iteration: int) -> list[tuple[Sample, Sample]]:
+def _before_and_after(samples: list[Sample], first: int, last: int) -> list[tuple[Sample, Sample]]:
     """Pairs the first and last completion of a few held-out prompts: the first prompts, not the best."""
     samples = samples[::-1]  # so that the dicts keep each prompt's first sample
     before, after = (
         {repr(s["prompt"]): s for s in samples if s["split"] == "eval" and s["iteration"] == iteration}
-        for iteration in (0, last_iteration)
+        for iteration in (first, last)
     )
     return [(before[prompt], after[prompt]) for prompt in reversed(before) if prompt in after][:SHOWN]

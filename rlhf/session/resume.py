@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from rlhf.config.rewards import RewardEntry
 from rlhf.config.tree import Config, Tree, dotted
 from rlhf.errors import UsageError
 from rlhf.redaction import masked
+from rlhf.session import checkpoint_format
 from rlhf.session.fingerprints import REFERENCE, RunIdentity
 from rlhf.session.reward_edits import edited, may_fix_a_reward
 from rlhf.session.run_folder import DAMAGED, LOCK, RunFolder
-from rlhf.storage import checkpoint_format, disk
-from rlhf.storage.checkpoint_format import Position
+from rlhf.storage import disk
 from rlhf.storage.migrations import State
+from rlhf.storage.positions import Position, list_checkpoints
 from rlhf.storage.run_files import command_of, model_iteration
 from rlhf.storage.run_settings import checkpoint_settings, is_run_folder
 from rlhf.utils.specs import is_url
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 def checkpoint_to_resume(folder: RunFolder, config: Tree) -> Path | None:
     """Returns the newest intact checkpoint, or None for a new run. Refuses to overwrite anything."""
     path = folder.path
-    checkpoints = checkpoint_format.list_checkpoints(folder.checkpoints)
+    checkpoints = list_checkpoints(folder.checkpoints)
     resume = folder.settings["resume"]
     if folder.config.is_file() or is_run_folder(path):
         _refuse_to_overwrite(folder, resume, checkpoints)
@@ -63,7 +65,7 @@ def refuse_another_run(folder: RunFolder, state: State, identity: RunIdentity, i
     for name, fingerprint in identity.fingerprints.items():
         stored = state["fingerprints"].get(name, "") if name == REFERENCE else state["fingerprints"][name]
         if stored != fingerprint:
-            hint = " A loaded model is trained in place, so load it afresh." if name == "weights" else ""
+            hint = " A loaded model is trained in place, so load it afresh." if name == "weights" else _offer(folder)
             raise UsageError(
                 f"'{folder.path}' holds a run that started from other {name}. "
                 f"Choose another output or, to resume, give the same as then.{hint}"
@@ -72,7 +74,7 @@ def refuse_another_run(folder: RunFolder, state: State, identity: RunIdentity, i
         if not folder.settings["allow_reward_edit"] and not (state["reward_failed"] and may_fix_a_reward(name)):
             raise UsageError(
                 f"'{folder.path}' holds a run with another reward: {name} has changed. "
-                "Choose another output, undo the change, or set allow_reward_edit to go on with it."
+                f"Choose another output, undo the change, or set allow_reward_edit to go on with it.{_offer(folder)}"
             )
 
 
@@ -105,21 +107,32 @@ def _refuse_other_settings(folder: RunFolder, has_checkpoint: bool, tree: type[T
     settings = masked(checkpoint_settings(folder.path) or folder.stored_settings())
     if (command := command_of(settings)) != command_of(folder.settings):
         raise UsageError(f"'{folder.path}' holds a run of `rlhf {command}`. Choose another output.")
-    stored = _comparable(settings, has_checkpoint, tree)
-    may_change = tree.marked(MAY_CHANGE) | (tree.marked(FINGERPRINTED) if has_checkpoint else {"on_invalid_reward"})
-    changes = [
-        f"{name} was {stored.get(name)!r} and is now {value!r}"
-        for name, value in _comparable(folder.settings, has_checkpoint, tree).items()
-        if stored.get(name) != value and name not in may_change
-    ]
+    changes = list(changed_settings(settings, folder.settings, has_checkpoint, tree).values())
     if not has_checkpoint:  # a checkpoint has the data's fingerprints instead
         changed = folder.changed_data_files()
         changes += [f"the rows of {name} differ" for name in changed if (folder.path / name).exists()]
     if changes:
         raise UsageError(
             f"'{folder.path}' holds a run with other settings: {'; '.join(changes)}. "
-            "Choose another output, or resume with the same settings."
+            f"Choose another output, or resume with the same settings.{_offer(folder) if has_checkpoint else ''}"
         )
+
+
+def _offer(folder: RunFolder) -> str:
+    return f" To go on from it with the change, give another output and --branch_from {shlex.quote(str(folder.path))}"
+
+
+def changed_settings(
+    then: Mapping[str, Any], now: Mapping[str, Any], has_checkpoint: bool, tree: type[Tree]
+) -> dict[str, str]:
+    """Describes each setting that differs, and that a resume may not change."""
+    stored = _comparable(then, has_checkpoint, tree)
+    may_change = tree.marked(MAY_CHANGE) | (tree.marked(FINGERPRINTED) if has_checkpoint else {"on_invalid_reward"})
+    return {
+        name: f"{name} was {stored.get(name)!r} and is now {value!r}"
+        for name, value in _comparable(now, has_checkpoint, tree).items()
+        if stored.get(name) != value and name not in may_change
+    }
 
 
 def _comparable(settings: Mapping[str, Any], has_checkpoint: bool, tree: type[Tree]) -> dict[str, Any]:

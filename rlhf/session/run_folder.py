@@ -20,7 +20,8 @@ from filelock import FileLock, Timeout
 from rlhf.errors import TrainingError, UsageError
 from rlhf.redaction import without_known_secrets
 from rlhf.session import model_folder
-from rlhf.storage import checkpoint_format, disk, own_runs
+from rlhf.storage import disk, own_runs
+from rlhf.storage.positions import list_checkpoints
 from rlhf.storage.run_files import CONFIG, LOGS, model_iteration, records
 from rlhf.storage.run_settings import has_intact_config, read_settings
 
@@ -123,7 +124,7 @@ class RunFolder:
         return [name for name, text in self.data_files.items() if _content(self.path / name) != text.encode()]
 
     def _current_checkpoints(self) -> list[Path] | None:
-        checkpoints = checkpoint_format.list_checkpoints(self.checkpoints)
+        checkpoints = list_checkpoints(self.checkpoints)
         return checkpoints if checkpoints or self.config.exists() else None
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ A trainer writes its loop as a generator, and gives it to `RunSession.drive`. Ev
 
 import logging
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -20,20 +20,21 @@ from rlhf.metrics.summary import Metrics
 from rlhf.runtime import interrupts
 from rlhf.runtime.processes import Runtime
 from rlhf.runtime.trackers import Tracker
-from rlhf.session import hub
+from rlhf.session import checkpoint_format, hub
+from rlhf.session.branch import Branch, state_to_load
 from rlhf.session.callback_handler import CallbackHandler
 from rlhf.session.checkpoint_manager import CheckpointManager
 from rlhf.session.early_stopping import EarlyStopping
 from rlhf.session.fingerprints import RunIdentity, write_fingerprints
 from rlhf.session.health import HealthMonitor, RewardFailing
+from rlhf.session.history import write_history
 from rlhf.session.model_folder import write_model
 from rlhf.session.result import Result, build_result
 from rlhf.session.resume import refuse_another_run
 from rlhf.session.run_folder import RunFolder
 from rlhf.session.run_logger import Record, RunLogger
-from rlhf.storage import checkpoint_format
-from rlhf.storage.checkpoint_format import Position
 from rlhf.storage.migrations import State
+from rlhf.storage.positions import Position
 from rlhf.storage.run_files import command_of
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,8 @@ class SessionSetup(NamedTuple):
     iterations: int
     folder: RunFolder
     checkpoint: Path | None  # the one to resume from
+    branch: Branch | None  # what a run that has no checkpoint of its own starts from
+    trained_hashes: Collection[int]  # of the prompts that this run or an earlier stage trains on
     identity: RunIdentity
     trackers: Sequence[Tracker]
     callbacks: CallbackSetup
@@ -67,6 +70,7 @@ class RunSession:
         self.runtime = runtime
         self.folder = setup.folder
         self.iteration = 0  # how many iterations are done
+        self.origin = Position(0)  # where a branch began, until it is resumed. No checkpoint is saved there
         self.last_evaluation = -1  # the last iteration whose evaluation has been recorded
         self.health = HealthMonitor(setup.invalid_reward_patience, runtime.precision)
         self.logger = RunLogger(setup.folder, self.health, setup.trackers, runtime)
@@ -95,10 +99,30 @@ class RunSession:
         return self._steps_done() is None and self.is_last(self.iteration)
 
     def is_last(self, iteration: int) -> bool:
-        return iteration == self.setup.iterations or (iteration > 0 and self.early_stopping.reason is not None)
+        has_stopped = not self.is_first(iteration) and self.early_stopping.reason is not None
+        return iteration == self.setup.iterations or has_stopped
 
     def is_due(self, every: int, iteration: int) -> bool:
-        return every > 0 and (iteration % every == 0 or self.is_last(iteration))
+        return every > 0 and (iteration % every == 0 or self.is_last(iteration) or self.is_first(iteration))
+
+    def is_first(self, iteration: int) -> bool:
+        """Whether this iteration's evaluation is the one that the later ones are compared with."""
+        return iteration == self.origin.iteration
+
+    def branch(self, own: Collection[str] = ()) -> State | None:
+        """Load the parent's checkpoint, if this is a branch without one of its own. Returns the state.
+
+        The components named in `own` keep the state that they have.
+        """
+        setup = self.setup
+        if setup.branch is None:
+            return None
+        state = state_to_load(setup.branch, setup.identity, setup.iterations, self.checkpoints.states(), own)
+        self.checkpoints.load(state)
+        self.origin = Position.of_state(state)
+        self.iteration = self.origin.iteration
+        log.info(f"Branching from {setup.branch.checkpoint}")
+        return state
 
     def resume(self) -> State | None:
         """Load the checkpoint, if there is one, into the registered components. Returns its state."""
@@ -154,7 +178,7 @@ class RunSession:
             except BaseException as error:
                 vars(error)["rlhf_run"] = self.folder.path  # the command line says how to resume
                 loop.close()  # it may hold workers, whose memory and cores are better spent on saving
-                if self.runtime.stopped_cleanly(error) and self.position != Position(0):
+                if self.runtime.stopped_cleanly(error) and self.position != self.origin:
                     self._save(reward_failed=isinstance(error, UsageError | RewardFailing))
                     log.warning(f"Stopped, and saved {self.checkpoints.path(self.position)}")
                 raise
@@ -189,9 +213,10 @@ class RunSession:
     def record_evaluation(self, iteration: int, record: Record) -> None:
         """Logs an evaluation. That of the current iteration joins its line, and any other gets a line of its own."""
         line = self.callbacks.finish_line("on_evaluation_end", iteration, record.metrics)
-        self.early_stopping.check_evaluation(iteration, line)
+        trained_for = 0 if self.is_first(iteration) else iteration  # a branch's first model is not its own either
+        self.early_stopping.check_evaluation(trained_for, line)
         is_supervised = command_of(self.folder.settings) != "train"
-        self.checkpoints.scores.record(iteration, selection_score(line, is_supervised))
+        self.checkpoints.scores.record(trained_for, selection_score(line, is_supervised))
         self.last_evaluation = iteration
         if iteration > self.iteration:
             self.record(Record(line, record.samples))
@@ -209,6 +234,7 @@ class RunSession:
             raise RewardFailing(f"{failing} Fix that, and resume with output '{self.folder.path}'.")
         if not self._has_fingerprints:
             self.runtime.on_main(lambda: write_fingerprints(self.folder, self.setup.identity))
+            self.runtime.on_main(lambda: write_history(self.folder, self.setup.trained_hashes))
             self._has_fingerprints = True
         return line
 
@@ -220,7 +246,7 @@ class RunSession:
 
     def save(self) -> None:
         """Saves a checkpoint, except of the untrained model or of an update that a resumed run has yet to finish."""
-        if self.iteration and self._steps_done() is None:
+        if self.position != self.origin and self._steps_done() is None:
             self._save(reward_failed=False)
 
     def _save(self, reward_failed: bool) -> None:

@@ -15,12 +15,13 @@ from rlhf.chat.messages import as_messages
 from rlhf.chat.renderer import RowRefused
 from rlhf.data import misreadings
 from rlhf.data.labels import Labels
+from rlhf.data.mixture import Mixture
 from rlhf.data.prompts import Prompts, ReadOptions
 from rlhf.env.encoding import PromptEncoder
 from rlhf.episode import Message, Prompt
 from rlhf.errors import UsageError
 from rlhf.session import first_release
-from rlhf.storage.run_settings import checkpoint_states, read_settings
+from rlhf.storage.run_settings import checkpoint_states, read_settings, state_header
 
 MISRENDERED = "messages did not reach the model as they stand (a quoted marker, a role, reasoning or a tool call)"
 
@@ -35,22 +36,25 @@ class StoredData:
         column: str | None,
         options: ReadOptions,
         labels: Labels | None = None,
+        branch_from: str | None = None,
     ) -> None:
         self.output = output
         self.sources = sources
         self.reading = column, options, labels
         self.state = next(checkpoint_states(Path(output)), {}) if output else {}  # of the newest checkpoint
         self.is_of_first_release = False
+        # A new branch keeps its parent's split of unchanged data.
+        self._split_by = self.state or (branch_from and state_header(Path(branch_from))) or {}
         if output and self.state:
             with suppress(UsageError):  # resuming says what is wrong with the folder
                 self.is_of_first_release = "encoding" not in read_settings(Path(output))
 
     def seeded_split(self, rows: Prompts, name: str, seed: int, by_columns: bool) -> tuple[Prompts, Prompts] | None:
         """Returns the first release's split, if the run began with it. `name` names the held-out rows' fingerprint."""
-        if not self.state:
+        if not self._split_by or isinstance(rows, Mixture):
             return None
         training, held_out = first_release.hold_out(rows, seed, by_columns)
-        if self.is_of_first_release or self.state["fingerprints"].get(name) == held_out.digest():
+        if self.is_of_first_release or self._split_by["fingerprints"].get(name) == held_out.digest():
             return training, held_out
         return None
 

@@ -15,7 +15,7 @@ MUST_BE_SHARED = "Put output on a file system that all the machines share."
 # Only what a run itself writes, since a user's `.env.old` may lie beside it.
 WRITTEN_BY_A_RUN = (
     r"model|config\.yaml|report\.html|chat_template\.jinja|fingerprints\.json|\.\w+\.json"
-    r"|(iteration|snapshot)-[\w-]+|[\w.-]+\.jsonl"
+    r"|lineage\.json|trained_prompts\.npy|(iteration|snapshot)-[\w-]+|[\w.-]+\.jsonl"
 )
 LEFTOVER = re.compile(rf"\.+({WRITTEN_BY_A_RUN})(\.partial|\.old)+")
 CHECKPOINT_FILE = re.compile(r"state\.json|checksums\.json|tensors-\d+\.safetensors")

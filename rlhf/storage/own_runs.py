@@ -41,5 +41,9 @@ def _marker_file(folder: Path, settings: Mapping[str, Any]) -> Path:
     digest = hashlib.sha256(json.dumps(relocated(settings, ANYWHERE), sort_keys=True, default=str).encode())
     if (folder / HELD_OUT).is_file():
         digest.update((folder / HELD_OUT).read_bytes())
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "rlhf", "own_runs", digest.hexdigest())
+    return state_folder() / "own_runs" / digest.hexdigest()
+
+
+def state_folder() -> Path:
+    """Raises a RuntimeError if the user has no home directory."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "rlhf")

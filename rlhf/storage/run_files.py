@@ -9,6 +9,8 @@ from typing import Any
 CONFIG = "config.yaml"
 HELD_OUT = "held_out.jsonl"
 CHAT_TEMPLATE = "chat_template.jinja"
+LINEAGE = "lineage.json"
+TRAINED_PROMPTS = "trained_prompts.npy"
 MODEL_NOTE = "rlhf.json"
 LOGS = ("metrics.jsonl", "samples.jsonl", "warnings.jsonl")
 # A run stores all its settings, so the first of these that it has tells its command.
@@ -20,6 +22,11 @@ Record = dict[str, Any]
 def command_of(settings: Mapping[str, Any]) -> str:
     """Returns the command that a run with these settings belongs to."""
     return next((command for name, command in TELLING_SETTINGS.items() if name in settings), "train")
+
+
+def folder_of(run: Any) -> Path:
+    """Wherever a run's folder is asked for, its `Result` will do."""
+    return Path(getattr(run, "output", run)).expanduser()
 
 
 def is_stored_data(path: Path) -> bool:

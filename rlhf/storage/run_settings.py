@@ -27,6 +27,16 @@ def is_run_folder(folder: Path) -> bool:
     return bool(checkpoint_settings(folder))
 
 
+def parent_run(settings: Mapping[str, Any]) -> Path | None:
+    """The run that a run with these settings branches from, or whose `model/` it starts from."""
+    if branch_from := settings.get("branch_from"):
+        return Path(branch_from).parent.parent
+    model = settings.get("model")
+    if isinstance(model, str) and Path(model).name == "model" and is_run_folder(Path(model).parent):
+        return Path(model).parent
+    return None
+
+
 def read_settings(folder: Path) -> dict[str, Any]:
     """Reads config.yaml, which the user may have edited. If it is damaged, the newest checkpoint stands in."""
     checkpointed = checkpoint_settings(folder)
@@ -73,13 +83,18 @@ def checkpoint_states(folder: Path) -> Iterator[State]:
 
     One that is unreadable or lacks a key of `HEADER` is skipped here. Resuming reports what is wrong with it.
     """
-    for path in sorted(folder.glob("checkpoints/iteration-*/state.json"), reverse=True):
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            document = json.loads(path.read_bytes())
-            state = dict(document["state"])
-            state.pop("learner", None)
-            if migrate(state, document["format_version"], path.parent).keys() >= HEADER:
-                yield state
+    yield from filter(None, map(state_header, sorted(folder.glob("checkpoints/iteration-*"), reverse=True)))
+
+
+def state_header(checkpoint: Path) -> State | None:
+    """One checkpoint's state without tensors, if it can be read."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        document = json.loads((checkpoint / "state.json").read_bytes())
+        state = dict(document["state"])
+        state.pop("learner", None)
+        if migrate(state, document["format_version"], checkpoint).keys() >= HEADER:
+            return state
+    return None
 
 
 def relocated(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class Comparison(NamedTuple):
     texts: tuple[int, ...]  # indices into `RatedTexts`: the chosen and the rejected, or the one with a thumb
     rating: Rating
     weight: float  # of its loss
+    row: int
 
 
 class Assessment(NamedTuple):
@@ -58,7 +59,7 @@ class RatedTexts(list[dict[str, array]]):
         """One comparison for each row. `name` is for messages."""
         encoder = self._encoder
         indices: dict[tuple[int, str], int] = {}
-        comparisons = []
+        comparisons: list[Comparison] = []
         for row, cluster, weight in zip(rows, rows.clusters(), weights, strict=True):
             texts: tuple[int, ...] = ()
             for answer in self._labels.answers_in(row.columns):
@@ -70,7 +71,7 @@ class RatedTexts(list[dict[str, array]]):
                     refuse_unknown_tokens(encoding["input_ids"], encoder.tokenizer, self._vocabulary_size, row.origin)
                     self.append({field: array("i", ids) for field, ids in encoding.items()})
                 texts += (indices[key],)
-            comparisons.append(Comparison(cluster, texts, rating_of(row, self._labels), weight))
+            comparisons.append(Comparison(cluster, texts, rating_of(row, self._labels), weight, len(comparisons)))
         window = encoder.window
         if truncated := sum(self.longest(comparison.texts) >= window for comparison in comparisons):
             log.warning(f"{name}: {truncated} of {len(rows)} rows fill all {window} tokens, and lose their beginning.")
@@ -93,7 +94,8 @@ def assess(
     """`scores` are the rewards by text, and `log_odds` turns one into the log-odds of a thumb up."""
     predictions = []
     scored = []
-    for number, (row, (cluster, texts, rating, weight)) in enumerate(zip(rows, comparisons, strict=True)):
+    for cluster, texts, rating, weight, number in comparisons:
+        row = rows[number]
         answers = labels.answers_in(row.columns)
         logit = log_odds(scores[texts[0]])
         line = {"row": number, "prompt": row.content, "completion": answers[0], "reward": scores[texts[0]]}

@@ -31,6 +31,7 @@ class Demonstration(NamedTuple):
     cluster: object  # the same for copies of a prompt
     texts: list[TokenSequence]  # several if a later turn does not simply extend the tokens of the earlier ones
     origin: str
+    row: int
 
 
 def encode_demonstrations(
@@ -39,11 +40,11 @@ def encode_demonstrations(
     """Sequences are truncated to `limit` tokens. `column` holds the answers, and `name` is for messages."""
     examples = []
     truncated = 0
-    for row, cluster in zip(rows, rows.clusters(), strict=True):
+    for index, (row, cluster) in enumerate(zip(rows, rows.clusters(), strict=True)):
         whole = encode_row(row, as_messages(row.columns[column], "assistant"), encoder, limit)
         texts = cut(whole, limit)
         if texts:
-            examples.append(Demonstration(cluster, texts, row.origin))
+            examples.append(Demonstration(cluster, texts, row.origin, index))
             if texts != whole:
                 truncated += 1
     if not examples:

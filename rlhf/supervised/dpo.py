@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlhf.algorithms.preference_losses import correct_and_decided, debiased_targets, ipo_loss, smoothed_targets
 from rlhf.config.supervised import DpoConfig
+from rlhf.data.prompts import Prompts
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.supervised.implicit_reward import ImplicitRewardTask, RatedRow
@@ -21,7 +22,7 @@ class Dpo(ImplicitRewardTask):
     config: DpoConfig
     _sft_scale = 0.0  # turns a chosen answer's log-prob into its part of the supervised term, for this step
 
-    def examples_of(self, rows: list[RatedRow], is_training: bool) -> list[RatedRow]:
+    def examples_of(self, rows: list[RatedRow], source: Prompts, is_training: bool) -> list[RatedRow]:
         if thumb := next((row for row in rows if row.rating.is_thumb), None):
             raise UsageError(
                 f"{thumb.origin}: DPO needs a chosen and a rejected answer, and this row has one answer with a "
@@ -67,14 +68,18 @@ class Dpo(ImplicitRewardTask):
         accuracy = correct / decided if decided else None
         return {"loss": loss, "accuracy": accuracy, "log_ratio_chosen": chosen, "log_ratio_rejected": rejected}
 
-    def evaluate(self, examples: Sequence[RatedRow]) -> Metrics:
+    def outputs(self, examples: Sequence[RatedRow]) -> list[list[float]]:
+        """The log-ratios of each pair's answers."""
+        return self.measured_log_ratios([pair.answers for pair in examples]).view(-1, 2).tolist()
+
+    def metrics(self, examples: Sequence[RatedRow], outputs: Sequence[list[float]]) -> Metrics:
         """The loss leaves out the supervised term, so that it measures only the preferences."""
         beta = self.config.beta
-        log_ratios = self.measured_log_ratios([pair.answers for pair in examples]).view(-1, 2)
+        log_ratios = torch.tensor(outputs)
         gaps = self._gaps(examples, log_ratios)
         predictions = [
             Prediction(cluster, beta * gap, rating.target, rating.margin, rating.length_gap)
-            for (_, cluster, _, rating), gap in zip(examples, gaps.tolist(), strict=True)
+            for (_, cluster, _, rating, _), gap in zip(examples, gaps.tolist(), strict=True)
         ]
         metrics = ranking_metrics(predictions, (beta * log_ratios).flatten().tolist())
         metrics |= loss_estimate(self._losses(examples, gaps).tolist(), [pair.cluster for pair in examples])

@@ -1,7 +1,7 @@
 """What DPO and KTO share. Each trains on the log-ratio log π(answer) − log π_ref(answer), of which β times is a reward.
 
-The reference is the model before the first step. So its log-probs are computed then, once, and a checkpoint holds them.
-No second model is ever in memory.
+The reference is the model before the first step, or a `reference_model`. Its log-probs are computed then, once, and a
+checkpoint holds them. So no second model is in memory during the training.
 """
 
 import logging
@@ -20,10 +20,12 @@ from rlhf.data.prompts import Prompts
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics
 from rlhf.models import pretrained
+from rlhf.models.other_model import source_beside
+from rlhf.models.policy import Policy
 from rlhf.models.trainable_weights import default_learning_rate
 from rlhf.runtime.processes import Runtime
 from rlhf.supervised.demonstrations import TokenSequence, cut, encode_row, warn_of_bare_joints
-from rlhf.supervised.language_model import LanguageModelTask
+from rlhf.supervised.language_model import LanguageModel, LanguageModelTask
 from rlhf.supervised.ranking import chance_warning
 from rlhf.supervised.ratings import Rating, rating_of
 from rlhf.supervised.task import PassUnit
@@ -48,6 +50,7 @@ class RatedRow(NamedTuple):
     cluster: int  # the same for copies of a prompt
     answers: tuple[Answer, ...]  # the chosen and the rejected, or the one with a thumb
     rating: Rating
+    row: int
 
 
 class AnswerScores(NamedTuple):
@@ -62,6 +65,7 @@ class ImplicitRewardTask(LanguageModelTask):
     """Each of its examples has `answers`, which go through the model together."""
 
     config: ImplicitRewardConfig
+    state_is_of_the_data = True
 
     def __init__(self, config: ImplicitRewardConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
@@ -71,11 +75,15 @@ class ImplicitRewardTask(LanguageModelTask):
         )
         self.labels = Labels(config.answer_column, config.label_column)
         self._answer_count = 0
-        self._to_score: list[Sequence[Sequence[Answer]]] = []
+        self._other: LanguageModel | None = None  # the `reference_model`, from `load` until `begin` has used it
+        self.other_source = None
+        if config.reference_model is not None:
+            self.other_source = source_beside(self.source, config.reference_model, "reference_model")
+            self.max_tokens = min(filter(None, [self.max_tokens, self.other_source.context_length]), default=None)
         self._reference: Tensor | None = None  # [answers]: the log-probs
 
     @abstractmethod
-    def examples_of(self, rows: list[RatedRow], is_training: bool) -> list[Any]: ...
+    def examples_of(self, rows: list[RatedRow], source: Prompts, is_training: bool) -> list[Any]: ...
 
     def answer_groups(self, examples: Sequence[Any]) -> list[list[Sequence[Answer]]]:
         """The lists for which an evaluation calls `measured_log_ratios`.
@@ -84,14 +92,23 @@ class ImplicitRewardTask(LanguageModelTask):
         """
         return [[example.answers for example in examples]]
 
-    def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
-        examples = self.examples_of(self._encode(training, "preferences"), is_training=True)
-        held_out_examples = self.examples_of(self._encode(held_out, "the held-out preferences"), is_training=False)
-        self._to_score = [*self.answer_groups(examples), *self.answer_groups(held_out_examples)]
-        self.load(
-            training, held_out, [text for example in examples for answer in example.answers for text in answer.texts]
-        )
+    def encode(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
+        examples = self.examples_of(self._encode(training, "preferences"), training, is_training=True)
+        held_out_rows = self._encode(held_out, "the held-out preferences")
+        held_out_examples = self.examples_of(held_out_rows, held_out, is_training=False)
+        answers = (answer for example in examples for answer in example.answers)
+        self.note_rows(training, held_out, [text for answer in answers for text in answer.texts])
         return examples, held_out_examples
+
+    def load(self) -> None:
+        if self.other_source:
+            other = Policy(self.other_source, self.config.micro_batch_tokens, self.runtime)
+            self.reference_fingerprint = other.fingerprint
+            self._other = LanguageModel(other.network, gradient_checkpointing=False)
+        super().load()
+
+    def texts_of(self, example: Any) -> list[list[tuple[str, bool]]]:
+        return [self.in_pieces(text) for answer in example.answers for text in answer.texts]
 
     def new_answer(self, texts: list[TokenSequence]) -> Answer:
         self._answer_count += 1
@@ -101,7 +118,7 @@ class ImplicitRewardTask(LanguageModelTask):
         limit = self.max_tokens
         encoded = []
         truncated = 0
-        for row, cluster in zip(rows, rows.clusters(), strict=True):
+        for index, (row, cluster) in enumerate(zip(rows, rows.clusters(), strict=True)):
             answers = [as_messages(answer, "assistant") for answer in self.labels.answers_in(row.columns)]
             wholes = [encode_row(row, answer, self.encoder, limit, is_rated=True) for answer in answers]
             kept = [cut(whole, limit) for whole in wholes]
@@ -109,7 +126,7 @@ class ImplicitRewardTask(LanguageModelTask):
             if all(kept) and kept[:1] != kept[1:]:
                 truncated += kept != wholes
                 numbered = tuple(map(self.new_answer, kept))
-                encoded.append(RatedRow(row.origin, cluster, numbered, rating_of(row, self.labels)))
+                encoded.append(RatedRow(row.origin, cluster, numbered, rating_of(row, self.labels), index))
         cause = f"within max_length ({limit}), an answer has no token or a pair's two are the same"
         if not encoded:
             raise UsageError(f"No row of {name} is left: {cause}. Raise max_length.")
@@ -123,13 +140,15 @@ class ImplicitRewardTask(LanguageModelTask):
     def default_learning_rate(self) -> float:
         return SHARE_OF_RL_LEARNING_RATE * default_learning_rate(self.source, self.config, from_rewards=True)
 
-    def begin(self) -> None:
+    def begin(self, *data_sets: Sequence[Any]) -> None:
         if self._reference is None:
-            log.info(f"Scoring {self._answer_count:,} answers with the starting model, which is the reference.")
+            lists = [groups for examples in data_sets for groups in self.answer_groups(examples)]
+            log.info(f"Scoring {sum(map(len, chain(*lists))):,} answers with the reference.")
             reference = torch.zeros(self._answer_count)
-            for groups in self._to_score:
-                reference[_numbers(chain(*groups))] = self._measured_log_probs(groups)
+            for groups in lists:
+                reference[_numbers(chain(*groups))] = self._measured_log_probs(groups, self._other)
             self._reference = reference
+        self._other = None
 
     def units(self, examples: Sequence[Any]) -> list[PassUnit]:
         return [_unit(example, example.answers) for example in examples]
@@ -147,16 +166,16 @@ class ImplicitRewardTask(LanguageModelTask):
         assert self._reference is not None
         return self._reference[_numbers(answers)]
 
-    def _measured_log_probs(self, groups: Sequence[Sequence[Answer]]) -> Tensor:
+    def _measured_log_probs(self, groups: Sequence[Sequence[Answer]], module: LanguageModel | None = None) -> Tensor:
         def by_unit(units: list[PassUnit]) -> list[list[float]]:
-            log_probs, _ = self._forward([answer for unit in units for answer in unit.content])
+            log_probs, _ = self._forward([answer for unit in units for answer in unit.content], module)
             return [part.tolist() for part in log_probs.cpu().split([len(unit.content) for unit in units])]
 
         return torch.tensor(list(chain(*self.measure([_unit(group, group) for group in groups], by_unit))))
 
-    def _forward(self, answers: Sequence[Answer]) -> tuple[Tensor, Tensor]:
+    def _forward(self, answers: Sequence[Answer], module: LanguageModel | None = None) -> tuple[Tensor, Tensor]:
         """Each answer's log-prob, and its mean router loss."""
-        losses, router_losses = self.token_losses([text for answer in answers for text in answer.texts])
+        losses, router_losses = self.token_losses([text for answer in answers for text in answer.texts], module)
         sizes = [answer.tokens for answer in answers]
         log_probs = torch.stack([-part.sum() for part in losses.split(sizes)])
         return log_probs, torch.stack([part.mean() for part in router_losses.split(sizes)])

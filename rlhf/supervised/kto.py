@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rlhf.algorithms.preference_losses import correct_and_decided, kto_loss
 from rlhf.config.supervised import KtoConfig
+from rlhf.data.prompts import Prompts
 from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.supervised.demonstrations import TokenSequence, cut
@@ -33,6 +34,7 @@ class Thumb(NamedTuple):
     answer: Answer
     is_up: bool
     mismatch: Answer  # another row's answer, after this row's prompt
+    row: int
 
     @property
     def answers(self) -> tuple[Answer]:
@@ -43,7 +45,7 @@ class Kto(ImplicitRewardTask):
     config: KtoConfig
     _baseline = 0.0  # of this step
 
-    def examples_of(self, rows: list[RatedRow], is_training: bool) -> list[Thumb]:
+    def examples_of(self, rows: list[RatedRow], source: Prompts, is_training: bool) -> list[Thumb]:
         """A pair counts as a thumb up and a thumb down. A tie does not say whether its answers are good or bad."""
         decided = [rated for rated in rows if not rated.rating.is_tie]
         name = "preferences" if is_training else "the held-out preferences"
@@ -52,20 +54,21 @@ class Kto(ImplicitRewardTask):
         if ties := len(rows) - len(decided):
             log.warning(f"{name}: {ties} of {len(rows)} rows were dropped: they are ties.")
         thumbs = [
-            (cluster, answer, rating.target == 1 and answer is answers[0])
-            for _, cluster, answers, rating in decided
+            Thumb(cluster, answer, rating.target == 1 and answer is answers[0], answer, row)
+            for _, cluster, answers, rating, row in decided
             for answer in answers
         ]
         if is_training:
             refuse_one_sided(rated.rating for rated in decided)
-            self._resolve_weights(sum(is_up for _, _, is_up in thumbs), len(thumbs))
-        partners = _partners([cluster for cluster, _, _ in thumbs], self.config.seed)
+            frequencies = source.frequencies([thumb.row for thumb in thumbs])
+            self._resolve_weights(float(frequencies @ [thumb.is_up for thumb in thumbs]), len(thumbs))
+        partners = _partners([thumb.cluster for thumb in thumbs], self.config.seed)
         return [
-            Thumb(cluster, answer, is_up, self._mismatch(answer, thumbs[partner][1]))
-            for (cluster, answer, is_up), partner in zip(thumbs, partners, strict=True)
+            thumb._replace(mismatch=self._mismatch(thumb.answer, thumbs[partner].answer))
+            for thumb, partner in zip(thumbs, partners, strict=True)
         ]
 
-    def _resolve_weights(self, up: int, total: int) -> None:
+    def _resolve_weights(self, up: float, total: float) -> None:
         """Each kind gets half of the total weight. With neither weight set, a row's mean weight is 1."""
         config = self.config
         down = total - up
@@ -119,10 +122,15 @@ class Kto(ImplicitRewardTask):
             "kl_baseline": self._baseline,
         }
 
-    def evaluate(self, examples: Sequence[Thumb]) -> Metrics:
-        beta = self.config.beta
+    def outputs(self, examples: Sequence[Thumb]) -> list[tuple[float, float]]:
+        """Each answer's log-ratio, and the baseline, which they share."""
         baseline = self._measured_baseline(examples)
-        log_ratios = self.measured_log_ratios([thumb.answers for thumb in examples])
+        return [(ratio, baseline) for ratio in self.measured_log_ratios([thumb.answers for thumb in examples]).tolist()]
+
+    def metrics(self, examples: Sequence[Thumb], outputs: Sequence[tuple[float, float]]) -> Metrics:
+        beta = self.config.beta
+        baseline = outputs[0][1]
+        log_ratios = torch.tensor([ratio for ratio, _ in outputs])
         rated = list(zip(examples, log_ratios.tolist(), strict=True))
         predictions = [Prediction(t.cluster, beta * (ratio - baseline), t.is_up, 0, None) for t, ratio in rated]
         metrics = ranking_metrics(predictions, (beta * log_ratios).tolist())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -74,13 +75,19 @@ class LanguageModelTask(Task):
             self.encoder.refuse_unused_options()
         check_tuning(self.source)
 
-    def load(self, training: Prompts, held_out: Prompts, trained: Sequence[TokenSequence]) -> None:
-        """Collective: load the model, once the rows are known to be good. `trained` is what `training` has become."""
+    def note_rows(self, training: Prompts, held_out: Prompts, trained: Sequence[TokenSequence]) -> None:
+        """`encode` ends with this. `trained` is what `training` has become."""
+        self._held_out = held_out
+        self._add_stop_id(training, trained)
+
+    def in_pieces(self, text: TokenSequence) -> list[tuple[str, bool]]:
+        runs = groupby(zip(text.tokens, text.is_action, strict=True), lambda pair: bool(pair[1]))
+        return [(self.tokenizer.decode([token for token, _ in run]), is_trained) for is_trained, run in runs]
+
+    def load(self) -> None:
         config = self.config
         source = self.source
         runtime = self.runtime
-        self._held_out = held_out
-        self._add_stop_id(training, trained)
         self.model = model = source.load(runtime.dtype, runtime.device, runtime.sharded)
         if source.is_new_run:
             all_stop_ids = {*self.stop_ids, *source.stop_ids()}
@@ -116,14 +123,16 @@ class LanguageModelTask(Task):
     def in_step(self, units: Sequence[PassUnit]) -> AbstractContextManager[None]:
         return self.module.actor.in_one_step(self.runtime.sharded)
 
-    def token_losses(self, texts: Sequence[TokenSequence]) -> tuple[Tensor, Tensor]:
+    def token_losses(
+        self, texts: Sequence[TokenSequence], module: LanguageModel | None = None
+    ) -> tuple[Tensor, Tensor]:
         """`LanguageModel.forward` on these sequences. A shared beginning is read once, if the model packs."""
         episodes = [Episode(EpisodeId(), 0, 0, text.tokens.tolist(), list(map(bool, text.is_action))) for text in texts]
         with self.runtime.autocast():
-            return self.module(Batch.of(episodes).select(range(len(texts)), self.runtime.device))
+            return (module or self.module)(Batch.of(episodes).select(range(len(texts)), self.runtime.device))
 
-    def samples(self, iteration: int, is_last: bool) -> list[Sample]:
-        if not self.config.evaluation.shown_prompts or (iteration and not is_last):
+    def samples(self, is_first: bool, is_last: bool) -> list[Sample]:
+        if not self.config.evaluation.shown_prompts or not (is_first or is_last):
             return []
         sampler = AnswerSampler(self.config, self.source, self.encoder, self.stop_ids, self.runtime)
         with sharding.gathered(self.module, self.module.actor):

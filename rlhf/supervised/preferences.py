@@ -25,12 +25,12 @@ from rlhf.env.encoding import PromptEncoder
 from rlhf.episode import Prompt
 from rlhf.errors import TrainingError, UsageError
 from rlhf.metrics.summary import Metrics
-from rlhf.report.mistakes import worst_mistakes
+from rlhf.reports.mistakes import worst_mistakes
 from rlhf.rewards import model_input, trainable_model
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
 from rlhf.session.samples import Sample
-from rlhf.supervised.comparisons import Comparison, RatedTexts, assess, default_separator, distinct_texts
+from rlhf.supervised.comparisons import Assessment, Comparison, RatedTexts, assess, default_separator, distinct_texts
 from rlhf.supervised.length_bias import head_correction, row_weights
 from rlhf.supervised.ranking import ranking_warnings
 from rlhf.supervised.ratings import rating_of, refuse_one_sided
@@ -65,9 +65,8 @@ class Preferences(Task):
         self.offset_in_bias = 0.0
         self.offset_outside = 0.0
 
-    def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
+    def encode(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
         config = self.config
-        runtime = self.runtime
         source = self.source
         tokenizer = self.tokenizer
         ratings = [rating_of(row, self.labels) for row in training]
@@ -79,8 +78,8 @@ class Preferences(Task):
         self._check_rendering(chain(training, held_out), layout or "chat")
         if not trainable_model.keeps_head(source, config) and source.config.num_labels == 1:
             log.info(f"The head of '{config.model}' is replaced. If it is a reward model already, set keep_head.")
-        model, self.fingerprint = trainable_model.load(source, config, runtime.dtype, runtime.device, runtime.sharded)
-        self.model = model
+        model = source.skeleton()
+        trainable_model.set_padding_and_truncation(model, source, config)
         layout = layout or model_input.default_layout(model, tokenizer)
         separator = config.separator
         if separator is None:
@@ -93,12 +92,20 @@ class Preferences(Task):
         )
         if self.encoder.window <= tokenizer.num_special_tokens_to_add(pair=True) + 1:
             raise UsageError(f"max_length is {self.encoder.window}, which leaves no room for text. Raise it.")
-        self.module = trainable_model.RewardModel(model, config, runtime)
         self.texts = RatedTexts(self.encoder, self.labels, source.vocabulary_size)
         self._held_out = held_out
         held_out_weights = row_weights([rating_of(row, self.labels) for row in held_out], config.length_bias)
         examples = self.texts.add(training, weights, "preferences")
         return examples, self.texts.add(held_out, held_out_weights, "the held-out preferences")
+
+    def load(self) -> None:
+        runtime = self.runtime
+        loaded = trainable_model.load(self.source, self.config, runtime.dtype, runtime.device, runtime.sharded)
+        self.model, self.fingerprint = loaded
+        self.module = trainable_model.RewardModel(self.model, self.config, runtime)
+
+    def texts_of(self, example: Comparison) -> list[list[tuple[str, bool]]]:
+        return [[(self.tokenizer.decode(self.texts[text]["input_ids"].tolist()), False)] for text in example.texts]
 
     def _check_rendering(self, rows: Iterable[Prompt], layout: str) -> None:
         """Refuse rows that the chat template cannot render, without making the user wait for the weights."""
@@ -121,7 +128,7 @@ class Preferences(Task):
     def default_learning_rate(self) -> float:
         if self.encoder.is_decoder or self.config.lora.rank or self.config.top_layers:
             return super().default_learning_rate()
-        return 5e-5 * 768 / self.model.config.hidden_size  # BERT-base's learning rate, scaled by the width
+        return 5e-5 * 768 / self.source.config.hidden_size  # BERT-base's learning rate, scaled by the width
 
     def groups(self, examples: Sequence[Comparison]) -> Sequence[int]:
         """The pairs of a prompt are one group, since they may share answers. Each thumb is a group of its own."""
@@ -179,18 +186,24 @@ class Preferences(Task):
 
         return np.array(self.measure([PassUnit(text, self.texts.longest([text])) for text in texts], forward))
 
-    def evaluate(self, examples: Sequence[Comparison]) -> Metrics:
+    def outputs(self, examples: Sequence[Comparison]) -> list[dict[int, float]]:
+        """The rewards of each example's texts."""
         texts = sorted(distinct_texts(examples))
         scores = {
             text: float(raw) - self.offset_outside for text, raw in zip(texts, self._measured(texts), strict=True)
         }
-        metrics, rows = assess(self._held_out, self.labels, examples, scores, lambda score: score + self.offset)
-        self._mistakes = [shortened(row) for row in worst_mistakes(rows)]
-        return metrics
+        self._mistakes = [shortened(row) for row in worst_mistakes(self._assess(examples, scores).rows)]
+        return [{text: scores[text] for text in example.texts} for example in examples]
 
-    def samples(self, iteration: int, is_last: bool) -> list[Sample]:
+    def metrics(self, examples: Sequence[Comparison], outputs: Sequence[dict[int, float]]) -> Metrics:
+        return self._assess(examples, {text: score for own in outputs for text, score in own.items()}).metrics
+
+    def _assess(self, examples: Sequence[Comparison], scores: dict[int, float]) -> Assessment:
+        return assess(self._held_out, self.labels, examples, scores, lambda score: score + self.offset)
+
+    def samples(self, is_first: bool, is_last: bool) -> list[Sample]:
         """Those of the untrained model are left out, since a new head gives all answers the same score."""
-        return self._mistakes if iteration else []
+        return [] if is_first else self._mistakes
 
     @property
     def offset(self) -> float:

@@ -35,11 +35,13 @@ class PassUnit(NamedTuple):
 
 
 class Task(ABC):
-    """An example is a row once it is tokenised. `prepare` makes them, and sets the three attributes below."""
+    """An example is a row once it is tokenised, and has that row's index as `row`. `load` sets the next three."""
 
     module: nn.Module  # holds every trained weight, under `actor`, and is called for each forward pass
     model: Any
     fingerprint: str  # of the starting weights
+    reference_fingerprint = ""  # of a `reference_model`
+    state_is_of_the_data = False  # and not of the weights. A branch that changes anything then computes its own
     stop_ids: Sequence[int] = ()
     fingerprinted_stop_ids: Sequence[int] = ()  # the other stop tokens follow from the chat template
 
@@ -51,14 +53,22 @@ class Task(ABC):
         self.micro_batch = MicroBatchSize(config.micro_batch_tokens, runtime.device.type)
 
     @abstractmethod
-    def prepare(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
-        """Collective: load the model, and return the training examples and the held-out ones."""
+    def encode(self, training: Prompts, held_out: Prompts) -> tuple[list[Any], list[Any]]:
+        """The training examples and the held-out ones. It needs no weights, so a bad row is refused at once."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Collective: load the model."""
+
+    @abstractmethod
+    def texts_of(self, example: Any) -> list[list[tuple[str, bool]]]:
+        """For `rlhf check`: each sequence as the model reads it, in pieces, with whether each is in the loss."""
 
     def default_learning_rate(self) -> float:
         return default_learning_rate(self.source, self.config, from_rewards=False)
 
-    def begin(self) -> None:  # noqa: B027
-        """Collective: do what must precede the first step. It is called again on a resume, after `load_state_dict`."""
+    def begin(self, *data_sets: Sequence[Any]) -> None:  # noqa: B027
+        """Collective: do what must precede any step on these examples. A resume loads the state first."""
 
     def groups(self, examples: Sequence[Any]) -> Sequence[int]:
         """A group number for each example. A group stays together when the data is shuffled."""
@@ -80,10 +90,14 @@ class Task(ABC):
         return {"loss": means[0]}
 
     @abstractmethod
-    def evaluate(self, examples: Sequence[Any]) -> Metrics:
-        """Collective: the metrics of the held-out examples, without the prefix `eval/`."""
+    def outputs(self, examples: Sequence[Any]) -> list[Any]:
+        """Collective: for each held-out example, what `metrics` needs of the model."""
 
-    def samples(self, iteration: int, is_last: bool) -> list[Sample]:
+    @abstractmethod
+    def metrics(self, examples: Sequence[Any], outputs: Sequence[Any]) -> Metrics:
+        """Of all or some of the held-out examples, without the prefix `eval/`."""
+
+    def samples(self, is_first: bool, is_last: bool) -> list[Sample]:
         """Collective: the texts to log with the evaluation that has just run."""
         return []
 

@@ -38,7 +38,7 @@ def batch_of(*rows, value=0.0):
         episode = Episode(EpisodeId(0, 0, number), 0, group, [7] * len(pattern), [c == "1" for c in pattern])
         stats = TokenStats([-1.0] * actions, [-1.0] * actions, reference_log_probs=[-1.5] * actions)
         episodes.append(replace(episode, scores=Scores(reward=score), stats=stats))
-    batch = Batch.of(*zip(*assign_rewards(episodes, RewardSettings(reward=len)), strict=True))
+    batch = Batch.of(*zip(*assign_rewards(episodes, RewardSettings(reward=len, missing_eos_penalty=0)), strict=True))
     return replace(batch, values=torch.full(batch.mask.shape, value))
 
 

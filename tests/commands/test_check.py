@@ -10,8 +10,6 @@ import transformers as tf
 import rlhf
 from rlhf.cli import flags as flags_parser
 from rlhf.cli import main
-from rlhf.commands.check import check
-from rlhf.config.training import CheckSettings
 from tests import dialogues, launching, tiny
 
 
@@ -150,4 +148,4 @@ def test_evaluation_workers_count_on_the_device_that_they_take(arguments, capsys
 def test_check_times_long_prompts_beside_episodes_that_fill_the_context():
     endless = dialogues.replying(*[("ok", 0, False, False, {})] * 20)
     settings = tiny.settings(environment=endless, max_turns=20, stop=[], prompts=["a"] * 4 + ["b" * 60] * 12)
-    assert check(rlhf.Config(**settings), CheckSettings())["seconds"]["iteration"] > 0
+    assert rlhf.check(**settings)["seconds"]["iteration"] > 0

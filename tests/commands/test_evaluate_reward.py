@@ -14,8 +14,8 @@ import transformers as tf
 
 import rlhf
 from rlhf.cli import main
-from rlhf.report import mistakes
-from rlhf.report.run import read
+from rlhf.reports import mistakes
+from rlhf.reports.run import read
 from tests import labelled, tiny
 from tests.storage.test_stored_runs import STORED
 from tests.supervised.test_train_reward import softplus, stock_scorer

@@ -9,7 +9,7 @@ import yaml
 
 import rlhf
 from rlhf.cli import main
-from rlhf.storage import checkpoint_format
+from rlhf.storage.positions import Position
 from tests import tiny
 
 EVERY_ITERATION = {"iteration", "reward/mean", "reward/invalid", "kl/mean", "kl/coef", "length/mean"}
@@ -192,7 +192,7 @@ def test_a_rewards_mistake_in_mid_run_loses_no_iteration(bad_call, done):
         return tiny.lower_case(completions)
 
     run = tiny.trainer(reward={"spec": reward, "timeout": 50}, output="run", iterations=3)
-    assert checkpoint_format.Position.of(run.session.setup.checkpoint) == done
+    assert Position.of(run.session.setup.checkpoint) == done
     resumed, unbroken = run.run(), tiny.train(iterations=3)
     assert resumed.after["eval/reward/mean"] == unbroken.after["eval/reward/mean"]
     assert resumed.after["eval/reward/gain"] is None  # the first evaluation was scored by other code

@@ -21,12 +21,12 @@ from rlhf.metrics import console
 from rlhf.metrics.changes import changed_after
 from rlhf.metrics.regressions import regressions
 from rlhf.metrics.summary import summarise
-from rlhf.report import charts, comparability
-from rlhf.report.run import read
-from rlhf.report.verdict import verdict_of
+from rlhf.reports import charts, comparability
+from rlhf.reports.run import read
+from rlhf.reports.verdict import verdict_of
 from rlhf.session.reward_edits import affected_metrics, may_fix_a_reward
 from rlhf.session.samples import samples_of
-from rlhf.storage import checkpoint_format
+from rlhf.storage.positions import Position, list_checkpoints
 from tests import tiny
 from tests.old_formats import as_version_1
 from tests.reported import evaluation, run_folder
@@ -44,10 +44,7 @@ def correct(prompts, trainer_state):
 
 
 def kept(run="run"):
-    return [
-        checkpoint_format.Position.of(path).iteration
-        for path in checkpoint_format.list_checkpoints(Path(run, "checkpoints"))
-    ]
+    return [Position.of(path).iteration for path in list_checkpoints(Path(run, "checkpoints"))]
 
 
 def best(run="run"):

@@ -19,8 +19,8 @@ from rlhf.evaluation.trials import MetricNames, Trial
 from rlhf.metrics import console
 from rlhf.metrics.findings import findings
 from rlhf.metrics.summary import prefixed
-from rlhf.report.run import read
-from rlhf.report.verdict import verdict_of
+from rlhf.reports.run import read
+from rlhf.reports.verdict import verdict_of
 from tests import tiny
 from tests.reported import evaluation, run_folder
 from tests.storage.test_stored_runs import IS_OTHER_PYTHON

@@ -17,7 +17,7 @@ import yaml
 
 import rlhf
 from rlhf.runtime.hardware import choose_threads
-from rlhf.storage import checkpoint_format
+from rlhf.storage.positions import Position, list_checkpoints
 from tests import launching, tiny
 
 CONFIGS = sorted(path.stem for path in (tiny.ROOT / "accelerate_configs").glob("*.yaml"))
@@ -98,7 +98,7 @@ def test_the_launchers_single_thread_gives_way_to_a_share_of_the_cores(monkeypat
 
 
 def saved():
-    return [checkpoint_format.Position.of(path) for path in checkpoint_format.list_checkpoints(Path("run/checkpoints"))]
+    return [Position.of(path) for path in list_checkpoints(Path("run/checkpoints"))]
 
 
 # On two machines, no launcher ends the other's process for us.

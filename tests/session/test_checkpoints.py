@@ -14,8 +14,9 @@ import pytest
 import yaml
 
 import rlhf
+from rlhf.session import checkpoint_format
 from rlhf.session.model_folder import write_model
-from rlhf.storage import checkpoint_format
+from rlhf.storage.positions import Position, list_checkpoints
 from rlhf.utils import specs
 from rlhf.utils.code_identity import CodeFingerprint
 from tests import launching, tiny
@@ -24,15 +25,12 @@ EVERY_ITERATION = {"iterations": 4, "kl": {"target": 0.1}, "checkpoint": {"every
 
 
 def saved(run="run"):
-    return [
-        checkpoint_format.Position.of(path).iteration
-        for path in checkpoint_format.list_checkpoints(Path(run, "checkpoints"))
-    ]
+    return [Position.of(path).iteration for path in list_checkpoints(Path(run, "checkpoints"))]
 
 
 def stop_after(iteration, **settings):
     next(line for line in tiny.trainer(output="run", **EVERY_ITERATION | settings) if line["iteration"] == iteration)
-    return checkpoint_format.list_checkpoints(Path("run/checkpoints"))[-1]
+    return list_checkpoints(Path("run/checkpoints"))[-1]
 
 
 @pytest.mark.wide
@@ -83,7 +81,7 @@ def test_a_damaged_key_that_is_read_before_verification_falls_back_on_the_checkp
 def test_a_finished_run_whose_last_checkpoint_is_damaged_can_be_extended():
     settings = EVERY_ITERATION | {"lr_scheduler_type": "constant"}
     tiny.train(output="run", **settings)
-    flip_a_bit(checkpoint_format.list_checkpoints(Path("run/checkpoints"))[-1] / "tensors-0.safetensors")
+    flip_a_bit(list_checkpoints(Path("run/checkpoints"))[-1] / "tensors-0.safetensors")
     extended, unbroken = (tiny.train(output=output, **settings | {"iterations": 5}) for output in ("run", "other"))
     assert tiny.outcome(extended.output) == tiny.outcome(unbroken.output)
 

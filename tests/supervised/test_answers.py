@@ -9,8 +9,8 @@ import transformers as tf
 
 import rlhf
 from rlhf.inference.local_engine import LocalEngine
-from rlhf.report import samples
-from rlhf.report.run import read
+from rlhf.reports import samples
+from rlhf.reports.run import read
 from tests import labelled, tiny
 
 

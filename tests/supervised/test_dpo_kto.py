@@ -37,7 +37,7 @@ def first_step(command, model, rows, seed=1, **settings):
     """The run, and its first step's line and gradients, on all the rows, for a policy that has left the reference."""
     settings = {"batch_size": 99, "micro_batch_tokens": 50, "evaluation": {"every": 0}} | settings
     run = labelled.loop(command, model, preferences=rows, **settings)
-    run.task.begin()
+    run.task.begin(run.examples, run.held_out)
     perturb(run.task.model, seed)
     gradients = {name.removeprefix("actor.model."): value for name, value in tiny.gradients(run).items()}
     return run, tiny.read_lines(Path(run.config.output, "metrics.jsonl"))[0], gradients

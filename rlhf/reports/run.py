@@ -14,6 +14,7 @@ from rlhf.errors import UsageError, brief
 from rlhf.metrics.changes import MARK, changed_after, changes_in
 from rlhf.metrics.regressions import PART, WEIGHT, without_prefix
 from rlhf.redaction import masked
+from rlhf.storage.positions import first_iteration
 from rlhf.storage.run_files import CONFIG, LOGS, Record, command_of, model_iteration, records, without_kwargs
 from rlhf.storage.run_settings import checkpoint_settings, read_settings
 from rlhf.utils.yaml_files import read_yaml
@@ -35,14 +36,20 @@ class StoredRun:
     state: State
     damaged: int  # how many lines could not be read
     fingerprints: dict[str, Any] = field(default_factory=dict)  # of what its scores depend on, if it has stored them
+    folder: Path = field(default_factory=Path)
 
     @property
     def command(self) -> str:
         return command_of(self.settings)
 
     @property
+    def first(self) -> int:
+        """The iteration before its first. Only that of a branch is not 0."""
+        return first_iteration(self.settings.get("branch_from"))
+
+    @property
     def last(self) -> int:
-        return max(self.lines, default=0)
+        return max(self.lines, default=self.first)
 
     def series(self, key: str) -> dict[int, float]:
         return {iteration: line[key] for iteration, line in self.lines.items() if key in line}
@@ -105,8 +112,9 @@ def read(folder: Path, otherwise: State = "unfinished") -> StoredRun:
     state = "finished" if model_iteration(folder / "model") == max(lines, default=-1) else otherwise
     damaged = sum(log.count(None) for log in logs)
     shown_settings = without_kwargs(dotted(settings))
+    folder = folder.resolve()
     return StoredRun(
-        folder.resolve().name, shown_settings, lines, samples, warnings, state, damaged, _fingerprints(folder)
+        folder.name, shown_settings, lines, samples, warnings, state, damaged, _fingerprints(folder), folder
     )
 
 

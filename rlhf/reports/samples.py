@@ -6,8 +6,8 @@ from math import ceil
 from typing import Any
 
 from rlhf.metrics.console import transcript
-from rlhf.report.comparability import groups
-from rlhf.report.run import StoredRun, is_number
+from rlhf.reports.comparability import groups
+from rlhf.reports.run import StoredRun, is_number
 from rlhf.storage.run_files import Record
 
 MOST_TRAINING_ITERATIONS = 30
@@ -25,7 +25,7 @@ def held_out_rows(runs: Sequence[StoredRun]) -> list[Row]:
     for index, run in enumerate(runs):
         logged = [sample for sample in run.samples if sample.get("split") == "eval" and "probability" not in sample]
         last = max((sample["iteration"] for sample in logged), default=0)
-        for iteration in dict.fromkeys((0, last)):
+        for iteration in dict.fromkeys((run.first, last)):
             label = _held_out_label(run, iteration, len(runs) > 1)
             seen = Counter[tuple[str, str]]()  # a prompt may be sampled several times
             for sample in logged:
@@ -34,13 +34,13 @@ def held_out_rows(runs: Sequence[StoredRun]) -> list[Row]:
                     task = str(sample.get("held_out")), prompt
                     seen[task] += 1
                     episodes = rows.setdefault((task, seen[task]), {"prompt": prompt, "episodes": []})["episodes"]
-                    if iteration or not episodes or index in group_leaders:
+                    if iteration > run.first or not episodes or index in group_leaders:
                         episodes.append(_episode(sample, label))
     return sorted(rows.values(), key=lambda row: -len(row["episodes"]))
 
 
 def _held_out_label(run: StoredRun, iteration: int, names_the_run: bool) -> str:
-    if iteration:
+    if iteration > run.first:
         return f"{run.name}, iteration {iteration}" if names_the_run else f"After iteration {iteration}"
     label = f"{run.name}, before" if names_the_run else "Before"
     return f"{label}, as scored then" if run.was_edited else label

@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rlhf.report.run import StoredRun, is_number
-from rlhf.report.samples import prompt_text
+from rlhf.reports.run import StoredRun, is_number
+from rlhf.reports.samples import prompt_text
 from rlhf.storage.run_files import Record
 
 MOST_MISTAKES = 20

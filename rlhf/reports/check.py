@@ -1,5 +1,6 @@
 """This prints the report of `rlhf check` in a terminal."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 
 from rich import box
@@ -25,23 +26,23 @@ def print_check(report: Record) -> None:
     if unlisted > 0:
         print_line(f"and {counted(unlisted, 'more file')}")
     print_line(f"{counted(report['rows'], 'row')}, with {counted(report['conversations'], 'conversation')}.")
+    for name, share in report["sets"].items():
+        print_line(
+            f"The set '{name}' has {counted(share['rows'], 'row')}, and is {share['share']:.0%} of the training."
+        )
     print_line(f"The prompt is {report['prompt_from']}.")
     for reason, count in report["dropped"].items():
         print_line(f"Dropped {counted(count, 'more row')} ({reason}).")
     for reason, count in report["changed"].items():
         print_line(f"{counted(count, 'row')} {reason}.")
     if report["columns"]:
-        print_line(f"Other columns, for the reward: {', '.join(map(str, report['columns']))}")
+        purpose = ", for the reward" if report.get("setting", "prompts") == "prompts" else ""
+        print_line(f"Other columns{purpose}: {', '.join(map(str, report['columns']))}")
     if "memory" not in report:  # only the prompts were checked
         console.print(_rows_table(report["first_rows"]))
         return
-    tokens = report["prompt_tokens"]
-    print_line(f"{report['training_prompts']} to train on, and {report['held_out_prompts']} held out.")
-    print_line(f"Prompts have {tokens['median']} tokens in the median, and {tokens['longest']} at most.")
-    print_line(f"Stop tokens: {' '.join(report['stop_tokens']) or 'none'}")
-    print_line("The first prompt, as the model reads it:")
-    for line in report["rendered_prompt"].split("\n"):
-        print_line(f"  | {line}")
+    for line in _on_examples(report) if "first_example" in report else _on_prompts(report):
+        print_line(line)
     if "samples" in report:
         console.print(_samples_table(report["samples"]))
     console.print(_memory_table(report["memory"]))
@@ -70,6 +71,30 @@ def print_check(report: Record) -> None:
             print_line(f"The log-probs of {servers} are within {vllm['log_prob_error']:.1g} nats of the learner's.")
     if report.get("resumes_from"):
         print_line(f"The run would resume from {report['resumes_from']}")
+
+
+def _on_prompts(report: Record) -> Iterator[str]:
+    tokens = report["prompt_tokens"]
+    yield f"{report['training_prompts']} to train on, and {report['held_out_prompts']} held out."
+    yield f"Prompts have {tokens['median']} tokens in the median, and {tokens['longest']} at most."
+    yield f"Stop tokens: {' '.join(report['stop_tokens']) or 'none'}"
+    yield "The first prompt, as the model reads it:"
+    yield from _quoted(report["rendered_prompt"])
+
+
+def _on_examples(report: Record) -> Iterator[str]:
+    tokens = report["example_tokens"]
+    steps = counted(report["iterations"], "iteration")
+    yield f"{report['training_examples']} to train on in {steps}, and {report['held_out_examples']} held out."
+    yield f"Examples have {tokens['median']} tokens in the median, and {tokens['longest']} at most."
+    for pieces in report["first_example"]:
+        marks = ", with the tokens in the loss between [[ and ]]" if any(is_trained for _, is_trained in pieces) else ""
+        yield f"A text of the first example, as the model reads it{marks}:"
+        yield from _quoted("".join(f"[[{text}]]" if is_trained else text for text, is_trained in pieces))
+
+
+def _quoted(text: str) -> Iterator[str]:
+    return (f"  | {line}" for line in text.split("\n"))
 
 
 def _gb(size: int) -> str:

@@ -20,7 +20,7 @@ from rlhf.metrics.regressions import (
     weighted_name,
     weights_in,
 )
-from rlhf.report.run import Metrics, StoredRun
+from rlhf.reports.run import Metrics, StoredRun
 
 HARDLY_MOVED = 0.1  # nats of KL per sequence
 MOST_INVALID = 0.02
@@ -74,10 +74,10 @@ def verdict_of(run: StoredRun) -> Verdict:
     advice = [f"Iteration {warning['iteration']}: {warning.get('text')}" for warning in run.warnings]
     if run.damaged:
         advice.append(f"Damaged lines of the logs are left out of this report: {run.damaged}.")
-    if not any(evaluations):  # iteration 0 alone says nothing of the training
+    if not evaluations.keys() - {run.first}:  # the first one alone says nothing of the training
         return Verdict("unclear", _why_not_evaluated(run), _training_facts(run), [*advice, *_symptoms(run)])
     last_evaluated = max(evaluations)
-    before = evaluations.get(0, {})
+    before = evaluations.get(run.first, {})
     after = evaluations[last_evaluated]
     if run.command == "train":
         tone, headline = _judge_reward(after)
@@ -121,7 +121,7 @@ def _length_has_a_share(after: Metrics) -> bool:
 
 
 def _why_not_evaluated(run: StoredRun) -> str:
-    if any(run.series("eval/reward/invalid").get(iteration) for iteration in run.lines if iteration):
+    if any(run.series("eval/reward/invalid").get(iteration) for iteration in run.lines if iteration > run.first):
         return "No held-out episode of the trained model has had a valid reward."
     every = run.settings.get("evaluation.every", 1)
     if not every and every is not None:
@@ -252,6 +252,10 @@ def _facts_of_supervised(before: Metrics, after: Metrics) -> list[Fact]:
     for key, label in (("accuracy", "Accuracy"), ("accuracy_shorter", "Where the shorter won")):
         if key in after:
             facts.append(_fact(label, key, before, after, "%"))
+    for name in (key.removesuffix("/loss") for key in after if key.endswith("/loss") and f"{key}_low" in after):
+        facts.append(_fact(f"Held-out loss on {name}", f"{name}/loss", before, after))
+        if f"{name}/accuracy" in after:
+            facts.append(_fact(f"Accuracy on {name}", f"{name}/accuracy", before, after, "%"))
     return facts
 
 
@@ -276,7 +280,9 @@ def _advice_on_gain(tone: Tone, evaluations: dict[int, Metrics], run: StoredRun)
         if "reward/mean" in metrics and not metrics.get("reward/invalid")
     }
     best = max(rewards, key=rewards.__getitem__, default=0)
-    if best and evaluations[best].get("reward/mean_low", -math.inf) > last.get("reward/mean_high", math.inf):
+    if best > run.first and evaluations[best].get("reward/mean_low", -math.inf) > last.get(
+        "reward/mean_high", math.inf
+    ):
         advice = f"Iteration {best} was clearly better, at {number(rewards[best])}. Lower learning_rate."
         if run.settings.get("checkpoint.every"):
             advice += " `rlhf export RUN --checkpoint best --output FOLDER` takes it."

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from rlhf.report import html
+import rlhf
+from rlhf.reports import html
 from tests import tiny
+from tests.commands.test_gate import digits, model_that_likes
 from tests.reported import evaluation, run_folder
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -29,9 +31,9 @@ def browser():
 
 
 @contextmanager
-def opened(browser, *folders, width=1200):
+def opened(browser, *folders, width=1200, path=None):
     """Opens the report with every chart drawn. The page must make no request and log no error."""
-    path = html.report(folders, None).resolve()
+    path = path or html.report(folders, None).resolve()
     problems = []
     with browser.new_page(viewport={"width": width, "height": 8000}) as page:
         page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
@@ -85,6 +87,22 @@ def test_html_in_a_runs_texts_is_shown_as_text(browser):
         ):
             assert text in page.locator(selector).first.text_content()
         assert MARKUP in page.locator(".chart .ytick").all_text_contents()
+
+
+@pytest.mark.parametrize("width", [360, 1200])
+def test_the_gates_page_shows_users_markup_as_text(browser, width):
+    text = f"</script>{MARKUP}"
+    old, new = model_that_likes(MARKUP, "0123"), model_that_likes("new", "<b>")
+    sets = {
+        "a": {"prompts": [text + str(n) for n in range(6)], "evaluation": {"judges": {"spec": digits, "name": text}}}
+    }
+    found = rlhf.evaluate(new, baseline=old, sets=sets, reward=digits, max_new_tokens=6, progress=False)
+    with opened(browser, width=width, path=found.output / "report.html") as page:
+        assert page.locator("main img, main script, main b").count() == 0
+        assert page.inner_text("main").startswith("The model fails.") and text in page.inner_text(".headline")
+        assert page.locator(".worst .prompt").first.text_content().startswith(text)
+        answers = {row[side]["episodes"][0]["completion"] for row in found.rows for side in ("before", "after")}
+        assert len(answers.intersection(page.locator(".worst .completion").all_text_contents())) > 6
 
 
 def test_a_supervised_runs_answers_and_mistakes_are_shown_as_text(browser):

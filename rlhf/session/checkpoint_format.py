@@ -1,10 +1,9 @@
 """Saves, verifies and loads checkpoints, in the format that docs/checkpoints.md describes. Saving is atomic."""
 
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -24,28 +23,6 @@ class Stateful(Protocol):
 
     def load_state_dict(self, state: State) -> None:
         """A sharded tensor arrives as the list of its shards. Tensors are views of files, so copy any that you keep."""
-
-
-class Position(NamedTuple):
-    iteration: int  # how many iterations are done
-    steps: int | None = None  # optimiser steps done in the next iteration's update, or None if that has not begun
-
-    @property
-    def name(self) -> str:
-        return f"iteration-{self.iteration:08}" + ("" if self.steps is None else f"-step-{self.steps:06}")
-
-    @staticmethod
-    def of(path: Path) -> "Position":
-        return Position(*map(int, re.findall(r"\d+", path.name)))
-
-    @staticmethod
-    def of_state(state: State) -> "Position":
-        return Position(state["position"]["iteration"], state["position"]["steps"])
-
-
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Returns the checkpoints in this folder, oldest first."""
-    return sorted(path for path in folder.glob("*") if re.fullmatch(r"iteration-\d{8}(-step-\d{6})?", path.name))
 
 
 def save(path: Path, state: State, runtime: Runtime) -> None:

@@ -12,10 +12,10 @@ from huggingface_hub import ModelCard
 
 import rlhf
 from rlhf.cli import main
-from rlhf.report import charts
-from rlhf.report.card import write as write_card
-from rlhf.report.run import read
-from rlhf.report.verdict import verdict_of
+from rlhf.reports import charts
+from rlhf.reports.card import write as write_card
+from rlhf.reports.run import read
+from rlhf.reports.verdict import verdict_of
 from rlhf.session import report_writer
 from tests import dialogues, tiny
 from tests.dialogues import ending, going, replying
@@ -96,7 +96,7 @@ def test_a_run_keeps_its_report_current(monkeypatch):
 def test_a_report_or_card_that_fails_loses_no_model(caplog, monkeypatch):
     lines = iter(tiny.trainer(output="run"))
     next(lines)
-    monkeypatch.setattr("rlhf.report.run.records", Mock(side_effect=OSError("unreadable")))
+    monkeypatch.setattr("rlhf.reports.run.records", Mock(side_effect=OSError("unreadable")))
     list(lines)
     assert Path("run/model/model.safetensors").exists()
     assert "report.html could not be written" in caplog.text and "has no card" in caplog.text

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from rlhf.errors import counted
 from rlhf.metrics.summary import Metrics
-from rlhf.report import html, mistakes
-from rlhf.report.verdict import Fact
+from rlhf.reports import html, mistakes
+from rlhf.reports.verdict import Fact
 from rlhf.storage.run_files import Record
 
 FACTS = {
@@ -21,13 +21,21 @@ FACTS = {
 }
 
 
-def page(model: str, data: str, metrics: Metrics, warnings: Sequence[str], rows: Sequence[Record]) -> bytes:
-    accuracy = metrics["eval/accuracy"]
+def headline(accuracy: float | None, passed: bool | None) -> str:
+    start = {None: "", True: "The model passes. ", False: "The model fails. "}[passed]
+    return start + (
+        "No row has a winner." if accuracy is None else f"The model agrees with {accuracy:.0%} of the labels."
+    )
+
+
+def page(
+    model: str, data: str, verdict: str, metrics: Metrics, warnings: Sequence[str], rows: Sequence[Record]
+) -> bytes:
     return html.render(
         "reward_evaluation.html",
         title=model,
         about=f"{data} · {counted(len(rows), 'row')}",
-        headline="No row has a winner." if accuracy is None else f"The model agrees with {accuracy:.0%} of the labels.",
+        headline=verdict,
         facts=list(_facts(metrics)),
         warnings=warnings,
         mistakes=mistakes.laid_out(rows),

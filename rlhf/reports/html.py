@@ -17,9 +17,10 @@ import jinja2
 
 from rlhf.errors import UsageError, brief
 from rlhf.metrics.console import printable
-from rlhf.report import charts, comparability, mistakes, samples
-from rlhf.report.run import StoredRun, read
-from rlhf.report.verdict import verdict_of
+from rlhf.reports import charts, comparability, mistakes, samples
+from rlhf.reports.lineage import lineage_of, whose_before
+from rlhf.reports.run import StoredRun, read
+from rlhf.reports.verdict import verdict_of
 
 NAME = "report.html"
 SIGNATURE = b'<meta name="generator" content="rlhf">'
@@ -82,6 +83,8 @@ def page(runs: Sequence[StoredRun]) -> bytes:
                 "name": run.name,
                 "about": _about(run),
                 "verdict": verdict_of(run),
+                "lineage": (lineage := lineage_of(run)),
+                "whose_before": whose_before(lineage),
                 "mistakes": mistakes.of_last_evaluation(run),
             }
             for run in runs
@@ -127,7 +130,7 @@ def _setting_text(value: Any) -> str:
 
 @cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("rlhf.report", "page"), autoescape=True)
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("rlhf.reports", "page"), autoescape=True)
     environment.filters["printable"] = printable
     return environment
 
@@ -135,6 +138,6 @@ def _environment() -> jinja2.Environment:
 @cache
 def _scripts() -> list[tuple[bytes, str]]:
     """Each script with its digest. The page's security policy lets no other script run."""
-    sources = (files("plotly") / "package_data/plotly.min.js", files("rlhf.report") / "page/report.js")
+    sources = (files("plotly") / "package_data/plotly.min.js", files("rlhf.reports") / "page/report.js")
     scripts = [source.read_bytes().replace(b"\r\n", b"\n") for source in sources]  # as a browser hashes them
     return [(script, f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'") for script in scripts]

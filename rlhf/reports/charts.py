@@ -8,8 +8,8 @@ from math import ceil
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from rlhf.report.comparability import groups
-from rlhf.report.run import StoredRun
+from rlhf.reports.comparability import groups
+from rlhf.reports.run import StoredRun
 
 MOST_POINTS = 400  # of a curve. Beyond that, a point is the mean of several iterations, with their range as a band
 MOST_PARTS = 24
@@ -95,6 +95,7 @@ def _segments(run: StoredRun, key: str, values: Mapping[int, float]) -> Iterator
 
 def _reward_and_judge_plots(runs: Iterable[StoredRun]) -> list[Plot]:
     hints = {"(?:eval/)?(reward/part/(.*))": "", "eval/(judge/(.*)/mean)": "A judge, which is never trained on."}
+    hints[r"(?:eval/)?(((?!eval/)[\w-]+)/reward/mean)"] = "The reward on this set."
     keys = [key for run in runs for key in run.keys() if not key.endswith(NO_CURVE)]  # noqa: SIM118
     plots = {}
     for pattern, hint in hints.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlhf.report.run import StoredRun
+from rlhf.reports.run import StoredRun
 
 START = "starting model"
 HELD_OUT = "held-out prompts"
@@ -76,5 +76,7 @@ def _by_settings_and_samples(one: StoredRun, other: StoredRun) -> list[str]:
 
 def _first_scores(run: StoredRun) -> dict[tuple[str, str], float]:
     """The untrained model's rewards, by prompt and completion."""
-    first = (sample for sample in run.samples if sample["iteration"] == 0 and type(sample.get("reward")) is float)
+    first = (
+        sample for sample in run.samples if sample["iteration"] == run.first and type(sample.get("reward")) is float
+    )
     return {(str(sample.get("prompt")), str(sample.get("completion"))): sample["reward"] for sample in first}

@@ -1,0 +1,87 @@
+"""Sorts the arguments of `rlhf evaluate` and `rlhf generate`, and any suite's, into options and sets of prompts."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rlhf.config.commands import OF_A_SET, ComparisonSettings, comparison_fields
+from rlhf.config.rewards import is_entry_setting
+from rlhf.config.tree import dotted, unknown_setting, validated
+from rlhf.data.mixture import check_set_names
+from rlhf.errors import UsageError
+from rlhf.session.settings_file import read_settings_file
+
+
+class SetRequest(NamedTuple):
+    """Prompts that are sampled and scored in one way. Without a suite's `sets` there is one, whose name is empty."""
+
+    name: str
+    prompts: Any  # None for the run's held-out prompts
+    settings: dict[str, Any]  # by dotted name, all that the user has given for it
+    own: Collection[str] = ()  # the names of those that only this set was given
+
+
+def with_suite(positional: Sequence[Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """All the arguments by dotted name. The positional ones are the model and a suite, whose settings give way."""
+    arguments = dotted(settings)
+    for value in positional:
+        is_suite = isinstance(value, str | os.PathLike) and Path(value).suffix.lower() in (".yaml", ".yml")
+        name = "suite" if is_suite else "model"
+        if name in arguments:
+            raise UsageError(f"Give one {name}, and not two. A model to compare with is the baseline.")
+        arguments[name] = value
+    if suite := arguments.pop("suite", None):
+        arguments = dotted(read_settings_file(Path(suite).expanduser())) | arguments
+    if arguments.get("model") is None:
+        raise UsageError("Give one model, adapter or run folder.")
+    return arguments
+
+
+def split(command: str, arguments: Mapping[str, Any]) -> tuple[ComparisonSettings, dict[str, Any], list[SetRequest]]:
+    """The command's own options, the settings that all sets share, and the sets."""
+    fields = comparison_fields(command)
+    _refuse_unknown(arguments, fields, f"rlhf {command}")
+    own = {name: value for name, value in arguments.items() if name in ComparisonSettings.model_fields}
+    options = validated(ComparisonSettings, own, f"rlhf {command}")
+    shared = {name: value for name, value in arguments.items() if name not in own}
+    if options.sets is None:
+        return options, shared, [SetRequest("", options.prompts, shared)]
+    if options.prompts is not None:
+        raise UsageError("prompts would have no effect beside sets. Add them as a set, or remove them.")
+    check_set_names(options.sets, "sets")
+    return options, shared, [_set_request(name, entry, shared) for name, entry in options.sets.items()]
+
+
+def _set_request(name: str, entry: Any, shared: Mapping[str, Any]) -> SetRequest:
+    own = dotted(entry) if isinstance(entry, Mapping) else {"prompts": entry}
+    if for_all := [setting for setting in own if setting not in OF_A_SET and setting in comparison_fields("evaluate")]:
+        raise UsageError(f"The set '{name}' cannot have its own {for_all[0]}. Move it to the top of the suite.")
+    try:
+        _refuse_unknown(own, OF_A_SET, "rlhf evaluate")
+    except UsageError as error:
+        raise UsageError(f"In the set '{name}': {error}") from None
+    prompts = own.pop("prompts", None)
+    replaced = overridden_by(own)
+    kept = {setting: value for setting, value in shared.items() if setting not in replaced}
+    if "reward" in own:
+        kept = {setting: value for setting, value in kept.items() if not is_entry_setting(setting)}
+    return SetRequest(name, prompts, kept | own, own.keys())
+
+
+def overridden_by(given: Collection[str]) -> set[str]:
+    """The settings that give way to the `given` ones: the same, and those that would contradict them."""
+    counts = {"evaluation.duration", "evaluation.unit", "evaluation.samples"}
+    cuts = {"top_p", "top_k"}
+    names = set(given)
+    if names & {*counts, "evaluation.greedy"}:
+        names |= counts
+    if {"temperature", "evaluation.samples", *cuts}.intersection(given):
+        names.add("evaluation.greedy")
+    return names | cuts if "evaluation.greedy" in given else names
+
+
+def _refuse_unknown(settings: Mapping[str, Any], known: Collection[str], program: str) -> None:
+    for name in settings:
+        if name not in known and not ("reward" in known and is_entry_setting(name)):
+            raise UsageError(unknown_setting(name, program, known))
