@@ -1,66 +1,95 @@
-"""Compares PPO, GRPO and RLOO on the sentiment recipe, with nothing else changed: reward against KL and time.
+"""Reward against KL on the sentiment task, for PPO, RLOO, GRPO and DPO.
 
-    python benchmarks/algorithms.py train FOLDER
-    python benchmarks/algorithms.py judge FOLDER COMMAND...
+    python benchmarks/algorithms.py PROMPTS FOLDER COMMAND...
 
-`train` times the runs, so give it the machine. `judge` puts each checkpoint's model in the place of {} in the command,
-which must print a JSON object with `reward` and `kl`. Each resumes where it was stopped.
+Each algorithm trains once, and several of its checkpoints are put in the place of {} in the command, which must print
+a JSON object with `reward`, `kl` and `distinct_2`. It prints a table, and draws FOLDER/frontier.png with Chromium. A
+second start resumes.
 """
 
 import argparse
 import json
+import shutil
 import subprocess
-import sys
-from itertools import product
+import time
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 
-RECIPE = Path(__file__).parent.parent / "recipes" / "sentiment.py"
-ALGORITHMS, SEEDS, ITERATIONS = ("ppo", "grpo", "rloo"), (0, 1, 2), (12, 24, 34)
+import plotly.graph_objects as go
+from playwright.sync_api import sync_playwright
+
+import rlhf
+
+MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE"
+TOKENS, STEPS, EVERY = 16, 60, 20
+TRAINING = {"model": MODEL, "top_layers": 3, "evaluation.every": 0, "checkpoint": {"every": EVERY, "keep": 99}}
+SAMPLING = {"reward": CLASSIFIER, "max_new_tokens": TOKENS, "progress": False}
+# GRPO divides the rewards by their spread, so the same restraint takes a larger coefficient.
+KL_COEFS = {"ppo": 0.06, "rloo": 0.06, "grpo": 0.3}
+PAIRS, CLEAR_GAP = 16 * STEPS // 2, 0.5  # two epochs of batches of 16
 
 
-def train(folder: Path) -> None:
-    # The algorithms take turns, so that a slow spell of the machine does not fall on one of them.
-    for seed, algorithm in product(SEEDS, ALGORITHMS):
-        flags = f"--algorithm {algorithm} --seed {seed} --evaluation.every 0 --checkpoint.every 12 --checkpoint.keep 3"
-        subprocess.run([sys.executable, RECIPE, *flags.split(), "--output", folder / f"{algorithm}-{seed}"], check=True)
+def train_from_rewards(algorithm: str, prompts: str, run: Path) -> None:
+    schedule = {"iterations": STEPS, "learning_rate": 1.5e-4, "warmup_iterations": 4, "kl.coef": KL_COEFS[algorithm]}
+    rlhf.train(**TRAINING | SAMPLING | schedule, algorithm=algorithm, group_size=4, prompts=prompts, output=run)
 
 
-def judged(run: Path, iteration: int, command: list[str]) -> dict[str, float]:
-    if not (verdict := run / f"judged-{iteration}.json").exists():
+def train_from_pairs(prompts: str, run: Path) -> None:
+    """The classifier picks the best and the worst of four continuations, so the pairs are model-labelled."""
+    sampled = run.with_name("samples")
+    if not sampled.exists():
+        rows = rlhf.split_prompts(prompts)[0][: 3 * PAIRS // 2]
+        rlhf.evaluate(MODEL, prompts=rows, **SAMPLING, batch_size=128, evaluation={"samples": 4}, output=sampled)
+    pairs = []
+    for row in map(json.loads, (sampled / "results.jsonl").read_bytes().splitlines()):
+        worst, *_, best = sorted(row["after"]["episodes"], key=lambda episode: episode["reward"])
+        if best["reward"] - worst["reward"] > CLEAR_GAP:
+            pairs.append({"prompt": row["prompt"], "chosen": best["completion"], "rejected": worst["completion"]})
+    data = {"preferences": pairs[:PAIRS], "eval_preferences": pairs[:1]}
+    rlhf.dpo(**TRAINING | data, epochs=2, batch_size=16, beta=0.5, learning_rate=1e-4, progress=False, output=run)
+
+
+def judged(checkpoint: Path, command: list[str]) -> dict[str, float]:
+    if not (verdict := checkpoint.parents[1] / f"judged-{checkpoint.name}.json").exists():
         with TemporaryDirectory() as folder:
-            model = f"{folder}/model"
-            export = [sys.executable, "-m", "rlhf", "export", str(run), "--checkpoint", str(iteration)]
-            subprocess.run([*export, "--output", model], check=True, stdout=subprocess.DEVNULL)
-            verdict.write_bytes(subprocess.check_output([word.replace("{}", model) for word in command]))
-    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    seconds = sum(line["time/iteration"] for line in lines if 0 < line["iteration"] <= iteration)
-    return {**json.loads(verdict.read_text()), "seconds": seconds}
+            model = rlhf.export(checkpoint, Path(folder, "model"))
+            verdict.write_bytes(subprocess.check_output([word.replace("{}", str(model)) for word in command]))
+    return json.loads(verdict.read_text())
 
 
-def report(folder: Path, command: list[str]) -> None:
-    print("| Algorithm | Iterations | Seconds | Reward | KL |\n|---|---|---|---|---|")
-    for algorithm, iteration in product(ALGORITHMS, ITERATIONS):
-        points, cells = [judged(folder / f"{algorithm}-{seed}", iteration, command) for seed in SEEDS], []
-        for key, digits in (("seconds", 0), ("reward", 3), ("kl", 1)):
-            values = [point[key] for point in points]
-            cells.append(f"{fmean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})")
-        print(f"| {algorithm.upper()} | {iteration} | {' | '.join(cells)} |", flush=True)
+def draw(curves: dict[str, list[dict[str, float]]], path: Path) -> None:
+    layout = {"width": 720, "height": 420, "template": "simple_white", "margin": {"t": 20}}
+    figure = go.Figure(layout=layout | {"xaxis_title": "KL, nats per sequence", "yaxis_title": "Held-out reward"})
+    for name, points in curves.items():
+        figure.add_scatter(x=[point["kl"] for point in points], y=[point["reward"] for point in points], name=name)
+    figure.update_xaxes(rangemode="tozero")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.set_content(figure.to_html(config={"displayModeBar": False}))
+        page.locator(".main-svg").first.screenshot(path=path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stage", choices=["train", "judge"])
+    parser.add_argument("prompts")
     parser.add_argument("folder", type=Path)
     parser.add_argument("command", nargs=argparse.REMAINDER)
     args = parser.parse_args()
-    if args.stage == "train":
-        train(args.folder)
-    elif any("{}" in word for word in args.command):
-        report(args.folder, args.command)
-    else:
-        parser.error("judge needs a command with {} in it")
+    if not any("{}" in word for word in args.command):
+        parser.error("the command needs {} in it")
+    curves = {}
+    print("| Algorithm | Processor seconds | Steps | Reward | KL | Distinct bigrams |\n|---|---|---|---|---|---|")
+    for name in ("dpo", *KL_COEFS):
+        run = args.folder / name
+        start = time.process_time()
+        train_from_pairs(args.prompts, run) if name == "dpo" else train_from_rewards(name, args.prompts, run)
+        seconds = time.process_time() - start
+        checkpoints = sorted(run.glob("checkpoints/iteration-*"))
+        points = curves[name.upper()] = [judged(checkpoint, args.command) for checkpoint in checkpoints]
+        steps = ", ".join(checkpoint.name.rpartition("-")[2].lstrip("0") for checkpoint in checkpoints)
+        cells = [", ".join(f"{point[key]:.2f}" for point in points) for key in ("reward", "kl", "distinct_2")]
+        print(f"| {name.upper()} | {seconds:.0f} | {steps} | {' | '.join(cells)} |", flush=True)
+    draw(curves, args.folder / "frontier.png")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,17 @@
 """Fixtures for every test: a scratch folder, one thread, and tiny saved models."""
 
 import signal
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 
 from rlhf.reports import html
 from tests import on_processes, tiny
+from tests.session.hub import TOKEN, Hub
 
 # A shell starts a background job with SIGINT ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -34,6 +38,18 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def without_plotly(monkeypatch):
     """Plotly would add 5 MB to the report of each of a thousand runs."""
     monkeypatch.setattr(html, "_scripts", list)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """The real client talks to a stand-in for the hub."""
+    server = Hub()
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    # The client waits between its own tries.
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+    yield server
+    server.kill()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,8 @@ from rlhf.config.tree import Config
 from rlhf.data.held_out import HeldOut
 from rlhf.data.mixture import check_set_names
 from rlhf.data.prompts import Prompts, ReadOptions, read_prompts
-from rlhf.data.shapes import NoPromptColumn, fields_of
+from rlhf.data.rows import NoPromptColumn
+from rlhf.data.shapes import fields_of
 from rlhf.env.connectors import PromptTemplate
 from rlhf.errors import UsageError
 from rlhf.evaluation.metrics import check_columns

@@ -105,19 +105,21 @@ def _estimate_seconds(trainer: SupervisedTrainer) -> dict[str, float]:
     batch = schedule.batch(schedule.start + 1)
     is_cpu = task.runtime.device.type == "cpu"
     timed = batch[: TIMED_CPU_EXAMPLES * task.runtime.world_size] if is_cpu else batch
+    evaluated = trainer.held_out[: len(timed)]
     stopwatch = Stopwatch()
     with stopwatch.time("begin"):
-        task.begin(timed)
+        task.begin(timed, evaluated)
     trainer.train_on(timed, learning_rate=0.0)  # it allocates, and on a GPU loads each kernel
     with stopwatch.time("step"):
         trainer.train_on(timed, learning_rate=0.0)
     with stopwatch.time("evaluation"):
-        task.outputs(timed)
+        task.outputs(evaluated)
 
     def tokens(examples: list[Any]) -> int:
         return sum(unit.length * unit.sequences for unit in task.units(examples))
 
-    seconds = {key.removeprefix("time/"): value / tokens(timed) for key, value in stopwatch.metrics.items()}
+    measured = {"begin": [*timed, *evaluated], "step": timed, "evaluation": evaluated}
+    seconds = {work: stopwatch.metrics[f"time/{work}"] / tokens(examples) for work, examples in measured.items()}
     training = tokens(trainer.examples)
     held_out = tokens(trainer.held_out)
     iteration = seconds["step"] * training * schedule.batch_size / schedule.size

@@ -6,8 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rlhf.config.data import UTF_8
+from rlhf.errors import UsageError
 
 Row = Mapping[str, Any]
+
+
+class NoPromptColumn(UsageError):
+    """The data lacks the column that is to hold the prompt."""
 
 
 class Rows(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 
 from rlhf.data.cells import BadContent, read_field
 from rlhf.data.conversations import cell_content, text_of
-from rlhf.data.rows import Row
+from rlhf.data.rows import NoPromptColumn, Row
 from rlhf.episode import Observation
 from rlhf.errors import UsageError, suggestion
 from rlhf.utils.columns import column_value, find_column, plain_name
@@ -54,10 +54,6 @@ def is_wanted(column: str | None) -> Callable[[str], bool]:
     names = [column, *fields_of(column)] if column else [name for tier in (STANDARD_COLUMNS, *TIERS) for name in tier]
     wanted = set(map(plain_name, names))
     return lambda name: plain_name(name) in wanted
-
-
-class NoPromptColumn(UsageError):
-    """The data lacks the column that is to hold the prompt."""
 
 
 def shape_of(row: Row, column: str | None, origin: str) -> Shape:

@@ -14,7 +14,7 @@ from typing import Any
 
 from rlhf.data import files
 from rlhf.data.cells import ErrorCell
-from rlhf.data.rows import Reading, Rows, origin
+from rlhf.data.rows import NoPromptColumn, Reading, Rows, origin
 from rlhf.data.threads import find_message_columns
 from rlhf.errors import UsageError, brief, suggestion
 from rlhf.utils.columns import plain_name
@@ -216,7 +216,7 @@ def _rows_under_header(
     filled = _filled_names(cells)
     where = origin(origin_format, number)
     if not _is_header(names, reading):
-        raise UsageError(
+        raise NoPromptColumn(
             f"{where}: the header has no column for the prompt, only {filled!r:.300}. "
             "Name one 'prompt', or set prompt_column. A list of prompts without a header is a .txt file."
         )

@@ -140,7 +140,7 @@ def _reward_fingerprints(inputs: Inputs, scorer: Scorer, folder: RunFolder) -> d
         folder.on_close.append(code.run_has_ended)
         kind = "the code or model" if name.startswith("reward[") else "the code"
         fingerprints[f"{kind} of {name}"] = code.digest
-    fingerprints = first_release.with_first_release_digests(fingerprints, config, inputs.stored.state)
+    fingerprints = first_release.with_first_release_digests(fingerprints, config, inputs.stored.continued)
     return fingerprints | {"on_invalid_reward": config.on_invalid_reward}
 
 

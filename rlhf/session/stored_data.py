@@ -43,18 +43,18 @@ class StoredData:
         self.reading = column, options, labels
         self.state = next(checkpoint_states(Path(output)), {}) if output else {}  # of the newest checkpoint
         self.is_of_first_release = False
-        # A new branch keeps its parent's split of unchanged data.
-        self._split_by = self.state or (branch_from and state_header(Path(branch_from))) or {}
+        # A new branch keeps its parent's split of unchanged data, and its way of digesting rewards.
+        self.continued = self.state or (branch_from and state_header(Path(branch_from))) or {}
         if output and self.state:
             with suppress(UsageError):  # resuming says what is wrong with the folder
                 self.is_of_first_release = "encoding" not in read_settings(Path(output))
 
     def seeded_split(self, rows: Prompts, name: str, seed: int, by_columns: bool) -> tuple[Prompts, Prompts] | None:
         """Returns the first release's split, if the run began with it. `name` names the held-out rows' fingerprint."""
-        if not self._split_by or isinstance(rows, Mixture):
+        if not self.continued or isinstance(rows, Mixture):
             return None
         training, held_out = first_release.hold_out(rows, seed, by_columns)
-        if self.is_of_first_release or self._split_by["fingerprints"].get(name) == held_out.digest():
+        if self.is_of_first_release or self.continued["fingerprints"].get(name) == held_out.digest():
             return training, held_out
         return None
 

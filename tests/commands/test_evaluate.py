@@ -22,8 +22,12 @@ def trained(model_folder, **settings):
     return tiny.train(**{"model": model_folder, "learning_rate": 1e-2, "eval_prompts": HELD_OUT} | settings)
 
 
+def without_overlap(metrics):
+    return {key: value for key, value in metrics.items() if not key.endswith("/overlap")}
+
+
 def approx_run_metrics(metrics):
-    return pytest.approx({key: value for key, value in metrics.items() if key != "eval/overlap"}, abs=1e-4)
+    return pytest.approx(without_overlap(metrics), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,8 @@ def approx_run_metrics(metrics):
 def test_evaluating_a_run_folder_reproduces_the_runs_metrics(model_folder, settings):
     result = trained(model_folder, **settings)
     evaluated = rlhf.evaluate(result.output, **LOCAL)
-    assert evaluated.after == approx_run_metrics(result.after) and evaluated.after["eval/kl/mean"] > 0.01
+    assert without_overlap(evaluated.after) == approx_run_metrics(result.after)
+    assert evaluated.after["eval/kl/mean"] > 0.01
     assert (
         evaluated.before["eval/reward/mean"] == result.before["eval/reward/mean"] and evaluated.baseline == model_folder
     )
@@ -61,7 +66,8 @@ def test_a_result_brings_the_objects_of_its_script_and_overlap_is_reported(model
     evaluation = {"evaluators": lambda policy: {"iteration_seen": policy.iteration}}
     result = trained(model_folder, reward=lambda completions: list(map(len, completions)), evaluation=evaluation)
     evaluated = rlhf.evaluate(result, **LOCAL)
-    assert evaluated.after == approx_run_metrics(result.after) and evaluated.before["eval/iteration_seen"] == 0
+    assert without_overlap(evaluated.after) == approx_run_metrics(result.after)
+    assert evaluated.before["eval/iteration_seen"] == 0
     rlhf.evaluate(result, prompts=["new", "to be"], **LOCAL)
     assert "1 of 2 held-out prompts are also trained on" in caplog.text
 

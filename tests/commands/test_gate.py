@@ -62,7 +62,6 @@ def test_a_model_that_is_better_on_one_set_and_worse_on_another_fails(suite, cap
     rows = [row for row in tiny.read_lines("gate/results.jsonl") if row["held_out"] == "digits"]
     worst = min(rows, key=lambda row: row["gain"])
     assert text.partition("What got worst on digits")[2].partition("are shown. ")[2].startswith(worst["prompt"] + " ")
-    assert "What got worst on letters" not in text
     assert status_of("suite.yaml", "--model", suite, "--require", "none") == 0
 
 

@@ -74,7 +74,7 @@ def test_kto_balances_the_thumbs_as_they_are_drawn(model_folder):
         ({"prompt": ["a"], "answer": ["b"]}, "Give one split"),
         ({"a": {"source": ["a"], "weight": 0}}, "above 0"),
         ({"a": {"path": "a.csv"}}, "Give it a source"),
-        ({"eval": ["a"]}, "cannot be one"),
+        ({"time": ["a"]}, "cannot be one"),
     ],
 )
 def test_a_mapping_that_is_no_mixture_is_refused(sets, message):

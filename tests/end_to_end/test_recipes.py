@@ -59,7 +59,7 @@ def test_the_pipeline_resumes_at_the_stage_where_it_stopped_and_judges_against_t
     flags = "--preferences train.jsonl --eval_preferences eval.jsonl --all.batch_size 4 --all.cpu_threads 1"
     flags += f" --sft.model {model} --reward.model {encoder} --judge.model={model} --all.top_layers 1"
     flags += " --ppo.iterations 2 --ppo.max_new_tokens 4 --ppo.max_prompt_tokens 20 --ppo.kl.coef 0.1"
-    flags += " --ppo.warmup_iterations 0 --ppo.evaluation.duration 8 --ppo.group_size 4"
+    flags += " --ppo.warmup_iterations 0 --ppo.evaluation.duration 8 --ppo.group_size 4 --sft.epochs 0.1"
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
         patch.setattr("rlhf.commands.stages.train", Mock(side_effect=KeyboardInterrupt))
         run_recipe("pipeline", flags, monkeypatch)

@@ -62,8 +62,13 @@ def test_an_unchanged_supervised_branch_ends_as_its_parent_did(model_folder, com
 
 @pytest.mark.parametrize(
     "run, command",
-    [("stopped", "train"), ("sft", "sft"), *(tiny.wide(*each) for each in (("finished", "train"), ("grpo", "train")))]
-    + [tiny.wide("reward", "train-reward")],
+    [
+        ("stopped", "train"),
+        ("sft", "sft"),
+        tiny.wide("finished", "train"),
+        tiny.wide("grpo", "train"),
+        tiny.wide("reward", "train-reward"),
+    ],
 )
 def test_a_branch_of_a_first_release_run_ends_as_its_resume_does(run, command):
     shutil.copytree(STORED / "v1", ".", dirs_exist_ok=True)
@@ -91,7 +96,7 @@ def test_a_changed_branch_keeps_the_optimiser_the_critic_the_kl_coefficient_and_
         assert episode.prompt in changes["prompts"]
         assert episode.stats.reference_log_probs == pytest.approx(tiny.stock_log_probs(base, episode), abs=1e-4)
     result = run.run()
-    assert result.metrics[1]["learning_rate"] == pytest.approx(1e-5 * (1 - 4 / 6))
+    assert result.metrics[1]["policy/learning_rate"] == pytest.approx(1e-5 * (1 - 4 / 6))
     assert result.before["eval/kl/mean"] == pytest.approx(parent.after["eval/kl/mean"], rel=1e-3)
     found = rlhf.evaluate(result, progress=False)  # its baseline is where it branched
     assert found.before["eval/reward/mean"] == pytest.approx(result.before["eval/reward/mean"])
@@ -138,13 +143,13 @@ def test_what_cannot_be_branched_is_refused_and_a_refused_resume_offers_a_branch
             rlhf.train(**{"branch_from": "parent", "output": "branch", "iterations": 5} | settings)
     with pytest.raises(rlhf.UsageError, match="is a run of `rlhf train`"):
         rlhf.sft(branch_from="parent")
-    with pytest.raises(rlhf.UsageError, match="--branch_from .*parent"):
+    with pytest.raises(rlhf.UsageError, match=r"--branch_from .*parent"):
         rlhf.train("parent/config.yaml", learning_rate=1.0)
     assert not Path("branch").exists()
 
 
 def test_a_strangers_run_needs_consent_to_run_its_code(parent, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(Path("another user").resolve()))
-    with pytest.raises(rlhf.UsageError, match="asks to run 'tests.tiny:varied'"):
+    with pytest.raises(rlhf.UsageError, match=r"asks to run 'tests.tiny:varied'"):
         rlhf.Config(branch_from="parent")
     assert rlhf.Config(branch_from="parent", reward=tiny.varied).kl.target == 0.01

@@ -1,26 +1,12 @@
 """Uploads, with the real client and a stand-in for the hub."""
 
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 
 import rlhf
 from tests import labelled, tiny
-from tests.session.hub import TOKEN, Hub
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    server = Hub()
-    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    # The client waits between its own tries.
-    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
-    yield server
-    server.kill()
+from tests.session.hub import TOKEN
 
 
 def files_in(folder):
