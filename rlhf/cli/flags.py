@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn, get_args
 from pydantic.fields import FieldInfo
 
 from rlhf.config.base import Settings
+from rlhf.config.commands import set_setting
 from rlhf.config.rewards import RewardEntry, is_entry_setting
 from rlhf.config.tree import (
     ENTRIES,
@@ -94,12 +95,14 @@ def read(
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
     """Adds a flag for each field, and parses. Returns all that was parsed, and the values of those flags."""
     flag_names = [with_underscores(argument).partition("=")[0] for argument in arguments]
+    named = [name.removeprefix("--") for name in flag_names if name.startswith("--")]
     if "reward" in fields:  # --reward.NAME.SETTING
-        named = (name.removeprefix("--") for name in flag_names if name.startswith("--"))
         entry_fields = RewardEntry.model_fields
         fields = dict(fields) | {
             name: entry_fields.get(name.rpartition(".")[2], FieldInfo()) for name in filter(is_entry_setting, named)
         }
+    if "sets" in fields:  # --sets.NAME.SETTING
+        fields = dict(fields) | {name: fields.get(own[1], FieldInfo()) for name in named if (own := set_setting(name))}
     for name, field in fields.items():
         optional_value: dict[str, Any] = (
             {"nargs": "?", "const": "true"} if field.annotation in (bool, bool | None, bool | str) else {}
@@ -139,6 +142,8 @@ def _help(field: FieldInfo, default: Any) -> str:
 def with_underscores(argument: str) -> str:
     """`--batch-size` is `--batch_size`."""
     name, equals, value = argument.partition("=")
+    if name.startswith("--") and (own := set_setting(name[2:])):  # a set's name may have a hyphen
+        return f"--sets.{own[0]}.{with_underscores(f'--{own[1]}')[2:]}{equals}{value}"
     is_kept = not name.startswith("--") or is_entry_setting(name[2:])  # a reward's name may have a hyphen
     return argument if is_kept else f"--{name[2:].replace('-', '_')}{equals}{value}"
 
@@ -146,6 +151,8 @@ def with_underscores(argument: str) -> str:
 def _value(name: str, field: FieldInfo, text: str) -> Any:
     if text == "null":
         return None
+    if own := set_setting(name):
+        name = own[1]
     takes_json = name in STRUCTURED or (name in SOURCES and re.match(r"""\{|\[\s*["'{]""", text))
     takes_json = takes_json or (is_entry_setting(name) and name.endswith((".kwargs", ".columns")))
     value = _json(name, text) if takes_json else None

@@ -1,15 +1,16 @@
 """Sorts the arguments of `rlhf evaluate` and `rlhf generate`, and any suite's, into options and sets of prompts."""
 
 import os
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlhf.config.commands import OF_A_SET, ComparisonSettings, comparison_fields
+from rlhf.config.commands import OF_A_SET, ComparisonSettings, comparison_fields, set_setting
 from rlhf.config.rewards import is_entry_setting
 from rlhf.config.tree import dotted, unknown_setting, validated
 from rlhf.data.mixture import check_set_names
-from rlhf.errors import UsageError
+from rlhf.errors import UsageError, suggestion
 from rlhf.session.settings_file import read_settings_file
 
 
@@ -35,7 +36,23 @@ def with_suite(positional: Sequence[Any], settings: Mapping[str, Any]) -> dict[s
         arguments = dotted(read_settings_file(Path(suite).expanduser())) | arguments
     if arguments.get("model") is None:
         raise UsageError("Give one model, adapter or run folder.")
-    return arguments
+    return _with_changed_sets(arguments)
+
+
+def _with_changed_sets(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`sets.NAME.SETTING` changes one set, and keeps its other settings."""
+    others = {name: value for name, value in arguments.items() if not set_setting(name)}
+    changes: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in arguments.items():
+        if own := set_setting(name):
+            changes[own[0]][own[1]] = value
+    for name, changed in changes.items():
+        sets = others.get("sets")
+        if not isinstance(sets, Mapping) or name not in sets:
+            known = map(str, sets) if isinstance(sets, Mapping) else ()
+            raise UsageError(f"The suite has no set '{name}' to change.{suggestion(name, known)}")
+        others["sets"] = {**sets, name: _overridden(_settings_of(sets[name]), dotted(changed))}
+    return others
 
 
 def split(command: str, arguments: Mapping[str, Any]) -> tuple[ComparisonSettings, dict[str, Any], list[SetRequest]]:
@@ -54,7 +71,7 @@ def split(command: str, arguments: Mapping[str, Any]) -> tuple[ComparisonSetting
 
 
 def _set_request(name: str, entry: Any, shared: Mapping[str, Any]) -> SetRequest:
-    own = dotted(entry) if isinstance(entry, Mapping) else {"prompts": entry}
+    own = _settings_of(entry)
     if for_all := [setting for setting in own if setting not in OF_A_SET and setting in comparison_fields("evaluate")]:
         raise UsageError(f"The set '{name}' cannot have its own {for_all[0]}. Move it to the top of the suite.")
     try:
@@ -62,11 +79,16 @@ def _set_request(name: str, entry: Any, shared: Mapping[str, Any]) -> SetRequest
     except UsageError as error:
         raise UsageError(f"In the set '{name}': {error}") from None
     prompts = own.pop("prompts", None)
-    replaced = overridden_by(own)
-    kept = {setting: value for setting, value in shared.items() if setting not in replaced}
-    if "reward" in own:
-        kept = {setting: value for setting, value in kept.items() if not is_entry_setting(setting)}
-    return SetRequest(name, prompts, kept | own, own.keys())
+    return SetRequest(name, prompts, _overridden(shared, own), own.keys())
+
+
+def _settings_of(entry: Any) -> dict[str, Any]:
+    return dotted(entry) if isinstance(entry, Mapping) else {"prompts": entry}
+
+
+def _overridden(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    replaced = overridden_by(given) | set(filter(is_entry_setting, settings) if "reward" in given else ())
+    return {name: value for name, value in settings.items() if name not in replaced} | dict(given)
 
 
 def overridden_by(given: Collection[str]) -> set[str]:

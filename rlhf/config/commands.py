@@ -1,5 +1,6 @@
 """The settings of the commands that do not train. `evaluate` and `generate` share most with `rlhf train`."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt
@@ -131,6 +132,12 @@ LOCAL = (
 # The models are loaded once, so a set of a suite cannot have its own value of these.
 OF_THE_MODELS = ("load_in_4bit", "micro_batch_tokens", "teacher", "reference_model")
 OF_A_SET = ("prompts", *(name for name in SAMPLING + MEASURING if name not in OF_THE_MODELS))
+
+
+def set_setting(name: str) -> tuple[str, str] | None:
+    """For `sets.NAME.SETTING`, the set and its setting."""
+    match = re.fullmatch(r"sets\.([^.]+)\.(.+)", name)
+    return match and (match[1], match[2])
 
 
 def comparison_fields(command: str) -> dict[str, FieldInfo]:

@@ -65,6 +65,16 @@ def test_a_model_that_is_better_on_one_set_and_worse_on_another_fails(suite, cap
     assert status_of("suite.yaml", "--model", suite, "--require", "none") == 0
 
 
+def test_a_flag_changes_one_set_and_keeps_its_other_settings(suite, capsys):
+    flags = ["--sets.digits.reward", f"{__name__}:letters", "--sets.digits.max-new-tokens=2", "--output", "gate"]
+    assert status_of(suite, "suite.yaml", *flags) == 0
+    after = json.loads(Path("gate/summary.json").read_text())["after"]
+    assert after["eval/digits/length/mean"] <= 2 < after["eval/letters/length/mean"]
+    assert after["eval/digits/prompts"] == len(PROMPTS)
+    assert status_of(suite, "suite.yaml", "--sets.digit.temperature", "0.5") == 2
+    assert "Did you mean 'digits'" in capsys.readouterr().err
+
+
 def test_without_a_suite_only_require_changes_the_status(suite):
     flags = [suite, "--baseline", "old", "--prompts", json.dumps(PROMPTS), "--max_new_tokens", "6", "--progress=false"]
     worse, better = ([*flags, "--reward", f"{__name__}:{name}"] for name in ("digits", "letters"))
