@@ -81,7 +81,7 @@ def _measure(compared: ComparedSet, comparison: Comparison) -> MeasuredSet:
     measurements: dict[str, Measurement] = {}
     metrics: dict[str, Metrics] = {"before": {}}
     baseline_scores: RowScores = {}
-    health = HealthMonitor(None, "")
+    health = HealthMonitor()
     for side, (setup, runner, iteration) in compared.sides.items():
         name = comparison.baseline if side == "before" else comparison.model
         log.info(f"Evaluating {name}" + (f" on '{compared.name}'" if compared.name else ""))

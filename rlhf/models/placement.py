@@ -1,6 +1,7 @@
 """A model moves to its device a block at a time, so that a sharded run never holds a copy of all of it."""
 
 import copy
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -21,22 +22,24 @@ def storage_dtype(weight: Tensor, under_adapter: bool, compute: torch.dtype) -> 
     return weight.dtype if stays else torch.float32
 
 
+def move(part: nn.Module, under_adapter: bool, runtime: Runtime, only_multiplied: Container[Tensor] = ()) -> None:
+    """Move weights to the device, each in its storage dtype. Those that are `only_multiplied` get the run's."""
+    for weight in part.parameters():
+        dtype = runtime.dtype if weight in only_multiplied else storage_dtype(weight, under_adapter, runtime.dtype)
+        if dtype != weight.dtype:
+            weight.data = weight.data.to(runtime.device, dtype)
+    nn.Module.to(part, runtime.device)  # transformers' own `to` refuses some quantised models
+
+
 def place(model: Any, runtime: Runtime) -> None:
     """Move the model to the device. In a sharded run this shards the blocks, and `shard_root` later shards the rest."""
     under_adapter = model_utils.has_adapter(model)
 
-    def move(part: nn.Module) -> None:
-        for weight in part.parameters():
-            dtype = storage_dtype(weight, under_adapter, runtime.dtype)
-            if dtype != weight.dtype:
-                weight.data = weight.data.to(runtime.device, dtype)
-        nn.Module.to(part, runtime.device)  # transformers' own `to` refuses some quantised models
-
     for block in model_utils.blocks(model):
-        move(block)
+        move(block, under_adapter, runtime)
         if runtime.sharded:
             sharding.shard_block(block, runtime)
-    move(model)
+    move(model, under_adapter, runtime)
 
 
 def copy_sharing_frozen(model: Any, will_be_sharded: bool) -> Any:

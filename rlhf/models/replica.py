@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from torch import nn
-
 from rlhf.models import model_utils
 from rlhf.models.loading import ModelSource
-from rlhf.models.placement import copy_sharing_frozen, storage_dtype
+from rlhf.models.placement import copy_sharing_frozen, move
 from rlhf.models.policy import Policy
 from rlhf.runtime import sharding
 from rlhf.runtime.processes import Runtime
@@ -19,14 +17,10 @@ class Replica(Policy):
         super().__init__(source, micro_batch_tokens, runtime)
 
     def _load(self, source: ModelSource) -> Any:
-        runtime = self.runtime
         model = copy_sharing_frozen(vars(self).pop("_original"), will_be_sharded=False)
-        in_blocks = model_utils.weights_in_blocks(model)
-        under_adapter = model_utils.has_adapter(model)
-        for weight in model.parameters():
-            # Matmuls read these in the run's precision, and no update is added to them.
-            is_only_multiplied = weight.requires_grad and weight in in_blocks and sharding.can_shard(weight)
-            dtype = runtime.dtype if is_only_multiplied else storage_dtype(weight, under_adapter, runtime.dtype)
-            if dtype != weight.dtype:
-                weight.data = weight.data.to(runtime.device, dtype)
-        return nn.Module.to(model, runtime.device)
+        # Matmuls read these in the run's precision, and no update is added to them.
+        matrices = {
+            each for each in model_utils.weights_in_blocks(model) if each.requires_grad and sharding.can_shard(each)
+        }
+        move(model, model_utils.has_adapter(model), self.runtime, matrices)
+        return model

@@ -1,6 +1,7 @@
 """Warns about the ways in which RL fails silently: invalid or constant rewards, degenerating text, bad gradients."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -26,9 +27,9 @@ class RewardFailing(TrainingError):
 
 
 class HealthMonitor:
-    def __init__(self, invalid_reward_patience: int | None, precision: str) -> None:
+    def __init__(self, invalid_reward_patience: int | None = None, ratio_error_limit: float = math.inf) -> None:
         self.patience = invalid_reward_patience
-        self.ratio_error_limit = 1e-3 if precision == "fp32" else 0.1
+        self.ratio_error_limit = ratio_error_limit
         self.invalid_streak = self.constant_streak = self.flat_streak = 0
         self.usual_cause = ""
         self.unwritten: list[str] = []  # warnings that are not in warnings.jsonl yet

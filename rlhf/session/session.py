@@ -14,6 +14,7 @@ from rlhf.config.training import FolderSettings, StopSettings
 from rlhf.errors import UsageError
 from rlhf.hooks.events import CallbackSetup
 from rlhf.hooks.interfaces import Hook
+from rlhf.inference.engine import rounding_error
 from rlhf.metrics import console
 from rlhf.metrics.selection import selection_score
 from rlhf.metrics.summary import Metrics
@@ -72,7 +73,7 @@ class RunSession:
         self.iteration = 0  # how many iterations are done
         self.origin = Position(0)  # where a branch began, until it is resumed. No checkpoint is saved there
         self.last_evaluation = -1  # the last iteration whose evaluation has been recorded
-        self.health = HealthMonitor(setup.invalid_reward_patience, runtime.precision)
+        self.health = HealthMonitor(setup.invalid_reward_patience, rounding_error(runtime.dtype, runtime.device.type))
         self.logger = RunLogger(setup.folder, self.health, setup.trackers, runtime)
         self.early_stopping = EarlyStopping(setup.stop_when, setup.iterations, runtime)
         self.callbacks = CallbackHandler(
