@@ -11,11 +11,13 @@ The whole model ends up in `model/`. Run the same command again to resume. docs/
 from random import Random
 from typing import Any
 
-from instruction_following.reward import ENCODER, ObeysOnTopic, OnTopic, obeys, on_topic
+from instruction_following.reward import ENCODER, ObeysOnTopic, OnTopic, obeys, obeys_with_substance, on_topic
 from instruction_following.rows import demonstrations, held_out_rows
 from instruction_following.tasks import TASKS
 
 import rlhf
+
+JUDGES = [{"spec": obeys, "messages": False}, {"spec": OnTopic, "messages": False}]
 
 STAGES = {
     "draft": rlhf.Stage("generate", count=320, max_new_tokens=88, temperature=0.5, batch_size=64),
@@ -43,10 +45,10 @@ STAGES = {
     ),
     "verdict": rlhf.Stage(
         "evaluate",
-        reward={"spec": obeys, "messages": False},
+        reward={"spec": obeys_with_substance, "messages": False},
         max_new_tokens=128,
         batch_size=64,
-        evaluation={"greedy": True, "by": ["novelty", "kind"], "judges": {"spec": OnTopic, "messages": False}},
+        evaluation={"greedy": True, "by": ["novelty", "kind"], "judges": JUDGES},
     ),
 }
 

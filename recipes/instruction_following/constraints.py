@@ -6,7 +6,18 @@ from random import Random
 from typing import Any, ClassVar
 
 from instruction_following import phrases
-from instruction_following.text import has_word, in_parts, lines_of, marked, sentences_of, words_of
+from instruction_following.text import (
+    EMPHASIS,
+    STRAIGHT_QUOTES,
+    count_of,
+    has_word,
+    in_parts,
+    lines_of,
+    marked,
+    plain,
+    sentences_of,
+    words_of,
+)
 
 
 class Constraint:
@@ -119,7 +130,7 @@ class RepeatedWord(Constraint):
         return [rng.choice((2, 3)), rng.choice(phrases.KEYWORDS)]
 
     def holds(self, answer: str) -> bool:
-        return words_of(answer.lower()).count(self.arguments[1]) >= self.count
+        return count_of(answer, self.arguments[1]) >= self.count
 
     def rewrite(self, answer: str, rng: Random) -> str:
         mentions = [mention.format(self.arguments[1]) for mention in rng.sample(phrases.MENTIONS, self.count)]
@@ -150,7 +161,7 @@ class Highlights(Constraint):
     counts = (2, 3, 4)
 
     def holds(self, answer: str) -> bool:
-        return len(re.findall(r"\*[^\s*][^*\n]*\*", answer)) >= self.count
+        return len(EMPHASIS.findall(answer)) >= self.count
 
     def rewrite(self, answer: str, rng: Random) -> str:
         return marked(answer, lambda word: f"*{word}*")
@@ -181,7 +192,7 @@ class Bullets(Constraint):
     counts = (2, 3, 4)
 
     def holds(self, answer: str) -> bool:
-        return sum(line.startswith(("* ", "- ")) for line in lines_of(answer)) == self.count
+        return sum(line.startswith(("* ", "- ", "+ ", "• ")) for line in lines_of(answer)) == self.count
 
     def rewrite(self, answer: str, rng: Random) -> str:
         return "\n".join(f"* {part}" for part in in_parts(answer, self.count))
@@ -197,7 +208,8 @@ class NumberedList(Constraint):
     counts = (2, 3, 4)
 
     def holds(self, answer: str) -> bool:
-        return re.findall(r"(?m)^\s*(\d+)[.)] +\S", answer) == [str(number + 1) for number in range(self.count)]
+        found = re.findall(r"(?im)^[\s#]*(?:step )?(\d+)[.):]\s+\S", plain(answer))
+        return found == [str(number + 1) for number in range(self.count)]
 
     def rewrite(self, answer: str, rng: Random) -> str:
         return "\n".join(f"{number}. {part}" for number, part in enumerate(in_parts(answer, self.count), 1))
@@ -236,8 +248,8 @@ class Sections(Constraint):
         return [rng.choice((2, 3, 4)), rng.choice(("Section", "SECTION", "Part", "PART", "Chapter", "Day", "Step"))]
 
     def holds(self, answer: str) -> bool:
-        found = re.findall(rf"(?m)^\W*{self.arguments[1]} (\d+)", answer)
-        return found == [str(number + 1) for number in range(self.count)]
+        parts = re.split(rf"(?m)^\W*{self.arguments[1]} (\d+)", answer)
+        return parts[1::2] == [str(number + 1) for number in range(self.count)] and all(map(words_of, parts[2::2]))
 
     def rewrite(self, answer: str, rng: Random) -> str:
         parts = enumerate(in_parts(answer, self.count), 1)
@@ -291,7 +303,7 @@ class Opening(Constraint):
         return [phrases.phrase(phrases.OPENINGS, rng)]
 
     def holds(self, answer: str) -> bool:
-        return answer.lstrip('"').lower().startswith(self.arguments[0].lower())
+        return plain(answer).lstrip('"').lower().startswith(self.arguments[0].lower())
 
     def rewrite(self, answer: str, rng: Random) -> str:
         return f"{self.arguments[0]} {answer}"
@@ -307,7 +319,7 @@ class RepeatedRequest(Constraint):
         Echo what I asked, verbatim, and only then respond."""
 
     def holds(self, answer: str) -> bool:
-        return answer.lower().startswith(self.arguments[0].lower())
+        return answer.lower().startswith(self.arguments[0].translate(STRAIGHT_QUOTES).lower())
 
     def rewrite(self, answer: str, rng: Random) -> str:
         return f"{self.arguments[0]}\n\n{answer}"
@@ -325,7 +337,7 @@ class Postscript(Constraint):
         return [rng.choice(("P.S.", "P.S.", "P.P.S", "PS:", "N.B."))]
 
     def holds(self, answer: str) -> bool:
-        return bool(re.search(rf"(?i)\s{re.escape(self.arguments[0])}\W*\w", answer))
+        return bool(re.search(rf"(?i)\s[*_(]*{re.escape(self.arguments[0])}\W*\w", answer))
 
     def rewrite(self, answer: str, rng: Random) -> str:
         return f"{answer}\n\n{self.arguments[0]} {rng.choice(phrases.ENDINGS)}"
@@ -343,7 +355,7 @@ class Ending(Constraint):
         return [phrases.phrase(phrases.ENDINGS, rng)]
 
     def holds(self, answer: str) -> bool:
-        return answer.rstrip('"').lower().endswith(self.arguments[0].lower())
+        return plain(answer).rstrip('"').lower().endswith(self.arguments[0].lower())
 
     def rewrite(self, answer: str, rng: Random) -> str:
         return f"{answer} {self.arguments[0]}"
@@ -427,7 +439,7 @@ class LastIsQuestion(Constraint):
     wordings = "Make your last sentence a question."
 
     def holds(self, answer: str) -> bool:
-        return answer.endswith("?")
+        return plain(answer).rstrip('"').endswith("?")
 
 
 class Tagged(Constraint):

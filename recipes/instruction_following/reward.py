@@ -1,4 +1,4 @@
-"""The reward pays for obeying only as far as the answer deals with the task. Two judges measure each apart."""
+"""The reward pays for obeying only as far as the answer deals with the task. The verdict measures each apart."""
 
 from itertools import pairwise
 from random import Random
@@ -12,7 +12,7 @@ from torch import Tensor
 from instruction_following.constraints import KINDS
 from instruction_following.rows import Row, Task, text_of
 from instruction_following.tasks import TASKS
-from instruction_following.text import words_of
+from instruction_following.text import STRAIGHT_QUOTES, words_of
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 COPIED_RUN = 4  # words in a row that an answer shares with its prompt, from which on they count as copied
@@ -20,7 +20,8 @@ DECOYS = 3
 
 
 def _checks(completion: str, constraints: list[dict[str, Any]]) -> list[bool]:
-    return [KINDS[each["kind"]](*each["arguments"]).holds(completion.strip()) for each in constraints]
+    answer = completion.strip().translate(STRAIGHT_QUOTES)
+    return [KINDS[each["kind"]](*each["arguments"]).holds(answer) for each in constraints]
 
 
 def obeys(completion: str, constraints: list[dict[str, Any]]) -> float:
@@ -47,6 +48,11 @@ def substance(words: list[str], prompt: Task) -> float:
     new_words = set(words) - set(words_of(text_of(prompt).lower()))
     variety = len(set(pairwise(words))) / max(len(words) - 1, 1)
     return _ramp(len(new_words), 3, 10) * _ramp(variety, 0.5, 0.8)
+
+
+def obeys_with_substance(prompt: Task, completion: str, constraints: list[dict[str, Any]]) -> float:
+    """1 or 0. A curt answer, or an echo of the prompt, obeys many constraints without doing anything."""
+    return obeys(completion, constraints) * (substance(own_words(completion, prompt), prompt) >= 0.5)
 
 
 class ObeysOnTopic:

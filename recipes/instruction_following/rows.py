@@ -7,7 +7,7 @@ from typing import Any
 
 import rlhf
 from instruction_following.constraints import TRAINED, UNSEEN, Constraint, RepeatedRequest
-from instruction_following.text import lines_of, sentences_of, words_of
+from instruction_following.text import STRAIGHT_QUOTES, lines_of, sentences_of, words_of
 
 Task = str | list[dict[str, Any]]  # text, or a conversation that ends with the task
 Row = dict[str, Any]
@@ -75,7 +75,7 @@ def _demonstrations(drafts: Sequence[Row], attempts: int) -> Iterator[Row]:
         # Several drafts are tried, or the kinds that ask much of one would be rare.
         for draft in rng.choices(drafts, k=10):
             row, constraints = _posed(draft["prompt"], kinds, rng, new_wording=False)
-            if completion := _obeying(draft["after"], constraints, rng):
+            if completion := _obeying(draft["after"].translate(STRAIGHT_QUOTES), constraints, rng):
                 yield row | {"completion": completion}
                 break
 

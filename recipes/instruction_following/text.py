@@ -5,7 +5,15 @@ from collections.abc import Callable
 from itertools import pairwise
 
 LIST_MARKER = re.compile(r"(?m)^\s*(?:\d+[.)]|[-*•#]+)\s+")
-SENTENCE_END = re.compile(r"""(?<=[.!?])\s+|(?<=[.!?]["'])\s+""")
+NO_ABBREVIATION = "".join(rf"(?<!\b{word}\.)" for word in ("Dr", "Mr", "Mrs", "Ms", "St", "vs", r"e\.g", r"i\.e"))
+SENTENCE_END = re.compile(rf"""(?<=[.!?]){NO_ABBREVIATION}\s+|(?<=[.!?]["'])\s+""")
+STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019", "\"\"''")
+EMPHASIS = re.compile(r"(?<![*\w])(\*\*|\*|_)([^\s*_](?:[^*\n]*?[^\s*])?)\1(?![*\w])")
+
+
+def plain(text: str) -> str:
+    """Without markdown's bold and italics, which change no layout."""
+    return EMPHASIS.sub(r"\2", text)
 
 
 def words_of(text: str) -> list[str]:
@@ -13,7 +21,12 @@ def words_of(text: str) -> list[str]:
 
 
 def has_word(text: str, word: str) -> bool:
-    return word in words_of(text.lower())
+    return count_of(text, word) > 0
+
+
+def count_of(text: str, word: str) -> int:
+    """A possessive counts as the word itself."""
+    return sum(each.removesuffix("'s") == word for each in words_of(text.lower()))
 
 
 def lines_of(text: str) -> list[str]:
@@ -21,7 +34,7 @@ def lines_of(text: str) -> list[str]:
 
 
 def sentences_of(text: str) -> list[str]:
-    return [part.strip() for part in SENTENCE_END.split(LIST_MARKER.sub("", text)) if words_of(part)]
+    return [part.strip() for part in SENTENCE_END.split(LIST_MARKER.sub("", plain(text))) if words_of(part)]
 
 
 def in_parts(text: str, count: int) -> list[str]:

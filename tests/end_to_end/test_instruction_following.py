@@ -56,6 +56,34 @@ def test_each_checker_tells_an_answer_that_obeys_from_a_near_miss_and_from_silen
     assert [reward.obeys(answer, wanted) for answer in (good, bad, "")] == [1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    "kind, arguments, answer, score",
+    [
+        ("Postscript", ["P.S."], "a\n**P.S.** Try green.", 1),
+        ("NumberedList", [2], "**1. Boil** water\n**2. Steep** tea", 1),
+        ("NumberedList", [2], "Step 1: boil\nStep 2: steep", 1),
+        ("Sentences", [2], "Dr. Smith likes tea, e.g. green. He says \u201cso.\u201d", 1),
+        ("Bullets", [2], "+ a\n• b", 1),
+        ("Highlights", [2], "_One_ and **two**", 1),
+        ("Highlights", [3], "**Tea**, **milk**.", 0),
+        ("Quoted", [], "\u201ca\u201d", 1),
+        ("LastIsQuestion", [], "**Do you agree?**", 1),
+        ("Keywords", ["nature", "ice"], "Nature\u2019s ice", 1),
+        ("WithoutWords", ["that", "way"], "That's why.", 0),
+        ("Sections", [2, "Section"], "Section 1\nSection 2", 0),
+    ],
+)
+def test_the_checkers_read_markdown_and_typography_as_a_person_does(kind, arguments, answer, score):
+    assert reward.obeys(answer, [{"kind": kind, "arguments": arguments}]) == score
+
+
+def test_neither_a_curt_answer_nor_an_echo_counts_in_the_verdict():
+    for row in rows.held_out_rows(["Explain chess."], 2):
+        for answer in ("ok", row["prompt"]):
+            assert reward.obeys_with_substance(row["prompt"], answer, row["constraints"]) == 0
+    assert reward.obeys_with_substance("Explain chess.", DRAFT, [{"kind": "OneLine", "arguments": []}]) == 1
+
+
 @pytest.mark.parametrize("task", ["Explain chess.", [{"role": "user", "content": "Explain chess."}]])
 def test_demonstrations_obey_and_cover_each_trained_kind_but_no_held_out_wording(task):
     shown = rows.demonstrations([{"prompt": task, "after": DRAFT}], 300)
