@@ -5,8 +5,8 @@
 
 Each row of the two files has `prompt`, `chosen` and `rejected`. The verdict compares the policy with the stock model.
 It comes from a second reward model, of another base and seed, which PPO never sees. Run the same command again to
-resume. `--sft.model` names another model, and `--sft.epochs N` first tunes it on the chosen answers, which helps only
-if they are better than its own. docs/results.md has the results, and the reasons for these settings.
+resume. `--sft.model` names another model. Any other flag of that stage, such as `--sft.epochs 1`, first tunes it on
+the chosen answers, which helps only if they are better than its own. docs/results.md has the results and the reasons.
 """
 
 import rlhf
@@ -55,7 +55,7 @@ STAGES = {
 def pipeline(stages: rlhf.Stages, preferences: str, eval_preferences: str) -> None:
     pairs = {"preferences": preferences, "eval_preferences": eval_preferences}
     model = stock = stages.settings("sft")["model"]
-    if "epochs" in stages.settings("sft"):
+    if stages.flags("sft").keys() - {"model"}:
         model = stages.run("sft", data=preferences, eval_data=eval_preferences) / "model"
     reward = stages.run("reward", **pairs)
     judge = stages.run("judge", **pairs)

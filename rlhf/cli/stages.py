@@ -6,20 +6,22 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 
 from rlhf.cli import flags
 from rlhf.cli.process import exit_on_error, exit_unless_passed, is_main, set_up_process
+from rlhf.commands import suite
 from rlhf.config import trust
-from rlhf.config.commands import CUTS, ComparisonSettings, comparison_fields
+from rlhf.config.commands import CUTS, ComparisonSettings, comparison_fields, reward_only_fields
 from rlhf.config.rewards import is_entry_setting
 from rlhf.config.supervised import TRAINERS
-from rlhf.config.tree import Config, dotted, unknown_setting
+from rlhf.config.tree import Config, Tree, dotted, unknown_setting
 from rlhf.errors import UsageError, suggestion
 
 ALL = "all"
+LATER = "later"
 COMMANDS = (*TRAINERS, "evaluate", "generate")
 
 
@@ -37,20 +39,31 @@ class Stage:
         """The recipe chooses the folder, so `output` is none of them."""
         tree = TRAINERS.get(self.command)
         fields = dict(tree.leaves()) if tree else comparison_fields(self.command)
+        if self.command == "evaluate":
+            fields |= reward_only_fields()
         return {name: field for name, field in fields.items() if name != "output"}
+
+
+class Flags(NamedTuple):
+    shared: dict[str, Any]  # those for all stages
+    own: dict[str, Any]
 
 
 class Stages:
     """What a recipe's function gets. A stage that has finished is not trained again, and any other resumes."""
 
-    def __init__(self, stages: Mapping[str, Stage], given: Mapping[str, Mapping[str, Any]], output: Path) -> None:
+    def __init__(self, stages: Mapping[str, Stage], given: Mapping[str, Flags], output: Path) -> None:
         self.output = output
         self._stages = stages
         self._given = given
 
     def settings(self, name: str, /, **inputs: Any) -> dict[str, Any]:
         """The stage's settings by dotted name. `inputs` override its defaults, and its flags override both."""
-        return self._stages[name].settings | dotted(inputs) | dict(self._given[name])
+        return self._stages[name].settings | dotted(inputs) | self._given[name].shared | self.flags(name)
+
+    def flags(self, name: str) -> dict[str, Any]:
+        """The settings that were given as flags to this stage alone."""
+        return self._given[name].own
 
     def run(self, name: str, /, **inputs: Any) -> Any:
         """Run the stage with `settings(name, **inputs)`. Returns its folder, or for `generate` its rows."""
@@ -137,7 +150,9 @@ def _setting_of(flag: list[str]) -> str:
 
 def _shared_fields(stage: Stage) -> set[str]:
     """The `model` and `prompts` of an evaluation mean other things than a trainer's."""
-    return set(stage.fields) - (set() if stage.command in TRAINERS else set(ComparisonSettings.model_fields))
+    return set(stage.fields) - (
+        set() if stage.command in TRAINERS else {*ComparisonSettings.model_fields, *reward_only_fields()}
+    )
 
 
 def _refuse_unknown_for_all(shared: list[list[str]], stages: Mapping[str, Stage]) -> None:
@@ -147,16 +162,18 @@ def _refuse_unknown_for_all(shared: list[list[str]], stages: Mapping[str, Stage]
             raise UsageError(unknown_setting(name, sys.argv[0], known))
 
 
-def _read(name: str, stage: Stage, words_by_stage: Mapping[str, list[list[str]]]) -> dict[str, Any]:
+def _read(name: str, stage: Stage, words_by_stage: Mapping[str, list[list[str]]]) -> Flags:
     """The stage's flags. They are checked now, since a mistake should not wait for the stages before it."""
     shared = [flag for flag in words_by_stage[ALL] if _setting_of(flag) in _shared_fields(stage)]
     usage = f"{sys.argv[0]} [--{name}.SETTING VALUE ...]"
-    given: dict[str, Any] = {}
+
+    def read(layer: list[list[str]]) -> dict[str, Any]:
+        parser = flags.Parser(f"rlhf {stage.command}", usage, allow_abbrev=False)
+        return flags.read(parser, list(chain(*layer)), stage.fields, stage.settings)[1]
+
     try:
-        for layer in (shared, words_by_stage[name]):
-            parser = flags.Parser(f"rlhf {stage.command}", usage, allow_abbrev=False)
-            given |= flags.read(parser, list(chain(*layer)), stage.fields, stage.settings)[1]
-        _validate(stage, stage.settings | given)
+        given = Flags(read(shared), read(words_by_stage[name]))
+        _validate(stage, stage.settings | given.shared | given.own)
     except UsageError as error:
         raise UsageError(f"In the stage '{name}': {error}") from None
     return given
@@ -164,13 +181,18 @@ def _read(name: str, stage: Stage, words_by_stage: Mapping[str, list[list[str]]]
 
 def _validate(stage: Stage, settings: Mapping[str, Any]) -> None:
     """The models and the data come from the recipe's function, so they are stood in for."""
-    tree = TRAINERS.get(stage.command, Config)
-    if stage.command not in TRAINERS:
-        settings = {
-            CUTS.get(name, name): value
-            for name, value in settings.items()
-            if name not in ComparisonSettings.model_fields
-        }
+    if tree := TRAINERS.get(stage.command):
+        _validate_training(tree, settings)
+        return
+    shared = {name: value for name, value in settings.items() if name not in reward_only_fields()}
+    for request in suite.split(stage.command, suite.with_suite([], {"model": LATER} | shared))[2]:
+        as_in_a_run = {CUTS.get(name, name): value for name, value in request.settings.items()}
+        _validate_training(Config, as_in_a_run | ({"algorithm": "distill"} if as_in_a_run.get("teacher") else {}))
+
+
+def _validate_training(tree: type[Tree], settings: Mapping[str, Any]) -> None:
     required = [name for name, field in tree.leaves() if field.is_required() or name == "reward"]
+    if settings.get("algorithm") == "distill":
+        required.append("teacher")
     known = {name: value for name, value in settings.items() if not is_entry_setting(name)}
-    tree(**dict.fromkeys(required, "later") | known)
+    tree(**dict.fromkeys(required, LATER) | known)

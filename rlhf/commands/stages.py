@@ -37,10 +37,15 @@ def evaluate_anew(folder: Path, settings: Mapping[str, Any]) -> Evaluation:
 
 def generate_once(folder: Path, settings: Mapping[str, Any], is_main: bool) -> list[Row]:
     """The rows are kept: other hardware would sample other text, and a stage that trains on it could not resume."""
-    data = DataSettings(**{name: value for name, value in settings.items() if name in DataSettings.model_fields})
-    prompts = read_prompts(data.prompts, data.prompt_column, options=ReadOptions(data.encoding), is_quiet=True)
     deciding = {name: value for name, value in settings.items() if name not in Config.marked(MAY_CHANGE)}
-    key = json.dumps(deciding | {"prompts": prompts.digest()}, sort_keys=True, default=str)
+    if settings.get("prompts") is not None:
+        data = DataSettings(**{name: value for name, value in settings.items() if name in DataSettings.model_fields})
+        prompts = read_prompts(data.prompts, data.prompt_column, options=ReadOptions(data.encoding), is_quiet=True)
+        deciding["prompts"] = prompts.digest()
+    for name in settings.keys() & {"model", "baseline"}:  # an earlier stage may have trained it further
+        if weights := _weight_files(settings[name]):
+            deciding[name] = list(map(disk.checksum, weights))
+    key = json.dumps(deciding, sort_keys=True, default=str)
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     if path.exists():
         return json.loads(path.read_bytes())
@@ -50,6 +55,14 @@ def generate_once(folder: Path, settings: Mapping[str, Any], is_main: bool) -> l
             folder.mkdir(parents=True, exist_ok=True)
         disk.write_text(path, json.dumps(rows, indent=1))
     return rows
+
+
+def _weight_files(model: Any) -> list[Path]:
+    """Those of a model's folder, a run or a checkpoint."""
+    if not isinstance(model, str | Path):
+        return []
+    folder = Path(model).expanduser()
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("model/*.safetensors")])
 
 
 def save_whole_model(run: Path, output: Path, trust_remote_code: bool) -> None:

@@ -15,13 +15,12 @@ from scipy import sparse
 from scipy.special import stdtrit
 
 from rlhf.evaluation.statistics import Estimate, interval, share_interval
-from rlhf.metrics.length_doubt import MIN_OVERLAP
+from rlhf.metrics.length_doubt import lacks_overlap
 
 Array = NDArray[np.float64]
 
 MAX_SEGMENTS = 16  # of the curve, which is straight between quantiles of the lengths
 ROWS_PER_SEGMENT = 4  # at least
-MIN_OVERLAPPING_PROMPTS = 2  # in a small set, a single one exceeds MIN_OVERLAP
 RIDGE = 1e-10  # leaves at 0 a slope that no row shows
 MIN_SEPARATION = 1e-6  # the share of the difference between the sides that their lengths do not predict
 
@@ -52,14 +51,13 @@ def at_equal_length(rows: Sequence[PairedRow], gain: Estimate, win_rate: Estimat
     if not varied:
         return AtEqualLength(gain, win_rate, 1.0)
     prompts = len({row.cluster for row in rows})
-    overlapping = _count_overlapping(rows)
-    overlap = overlapping / prompts
+    overlap = _count_overlapping(rows) / prompts
     fit = _Fit(rows, _knots(varied))
     if not fit.is_identified or _have_no_length_in_common(rows):
         return AtEqualLength(overlap=overlap)
     gain = Estimate(*(0.0 if end is not None and abs(end) <= tie else end for end in fit.gain()))
     win_rate = _win_rate(fit, [row.cluster for row in rows], tie)
-    if overlap < MIN_OVERLAP or overlapping < MIN_OVERLAPPING_PROMPTS:  # then length may explain all of it
+    if lacks_overlap(overlap, prompts):  # then length may explain all of it
         return AtEqualLength(gain.including(0.0), win_rate.including(0.5), overlap)
     return AtEqualLength(gain, win_rate, overlap)
 

@@ -13,7 +13,7 @@ from rlhf.models.policy import Policy
 from rlhf.runtime.processes import Runtime
 
 # With a system message of its own, a template's default one makes no difference.
-CONVERSATION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+CONVERSATION = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
 
 
 class ReferenceSource(ABC):

@@ -33,6 +33,7 @@ TABLE_ROWS = {
     "text/truncated": ("cut off", ".0%"),
     "text/distinct_2": ("distinct bigrams", ".0%"),
     "accuracy": ("accuracy", ".1%"),
+    "balanced_accuracy": ("balanced accuracy", ".1%"),
     "accuracy_longer": ("  if the longer won", ".1%"),
     "accuracy_shorter": ("  if the shorter won", ".1%"),
     "longer_by_label": ("longer, by label", ".0%"),

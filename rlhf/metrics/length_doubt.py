@@ -51,13 +51,18 @@ def _end(line: Line, key: str, side: str) -> float:
     return line[key] if bound is None else bound
 
 
+def lacks_overlap(overlap: float, prompts: float | None) -> bool:
+    """In a small set, a single prompt exceeds MIN_OVERLAP, and is still no evidence."""
+    return overlap < MIN_OVERLAP or (prompts is not None and round(overlap * prompts) < 2)
+
+
 def length_doubt(before: Line, after: Line) -> str | None:
     """What to say if the reward has clearly risen, and the gain is not shown to hold at equal length."""
     if after.get("reward/gain") is None or _end(after, "reward/gain", "_low") <= 0 or after.get("prompts") == 1:
         return None
     length = _sizes("length/mean", before, after)
     truncated = _sizes("text/truncated", before, after)
-    is_extrapolated = after.get(OVERLAP) is not None and after[OVERLAP] < MIN_OVERLAP
+    is_extrapolated = after.get(OVERLAP) is not None and lacks_overlap(after[OVERLAP], after.get("prompts"))
     if _holds(after, length.has_moved or truncated.has_moved, is_extrapolated):
         return None
     changes = f"answers went from {number(length.start)} to {number(length.end)} tokens on average"
@@ -77,8 +82,8 @@ def _holds(after: Line, has_moved: bool, is_extrapolated: bool) -> bool:
     if low > LEAST_LEFT * gain:
         return True
     # A gain that is only just clear should not be doubted for an adjustment that hardly changes it.
-    if has_moved:
-        return _end(after, "reward/gain", "_low") - low <= NEGLIGIBLE * gain
+    if has_moved and _end(after, "reward/gain", "_low") - low > NEGLIGIBLE * gain:
+        return False
     return gain - after[AT_EQUAL_LENGTH] <= NEGLIGIBLE * gain
 
 

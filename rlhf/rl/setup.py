@@ -165,7 +165,8 @@ def _penalises_cut_off_answers(inputs: Inputs) -> bool:
     config = inputs.evaluation.config
     if inputs.stored.state and read_settings(Path(cast(str, config.output))).get("missing_eos_penalty") == 0:
         return False  # a run goes on as it began
-    return inputs.env.chat and bool(model_names([entry for entry in config.reward if "#" not in str(entry.spec)]))
+    unlabelled = [entry for entry in config.reward if entry.weight and "#" not in str(entry.spec)]
+    return inputs.env.chat and bool(model_names(unlabelled))
 
 
 def critic_model(config: Config) -> str:

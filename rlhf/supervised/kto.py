@@ -21,7 +21,7 @@ from rlhf.errors import UsageError
 from rlhf.metrics.summary import Metrics, mean
 from rlhf.supervised.demonstrations import TokenSequence, cut
 from rlhf.supervised.implicit_reward import Answer, ImplicitRewardTask, RatedRow
-from rlhf.supervised.ranking import Prediction, loss_estimate, ranking_metrics
+from rlhf.supervised.ranking import Prediction, balanced_accuracy, loss_estimate, ranking_metrics
 from rlhf.supervised.ratings import refuse_one_sided
 from rlhf.supervised.task import PassUnit
 from rlhf.utils.seeding import Stream, generator
@@ -133,7 +133,7 @@ class Kto(ImplicitRewardTask):
         log_ratios = torch.tensor([ratio for ratio, _ in outputs])
         rated = list(zip(examples, log_ratios.tolist(), strict=True))
         predictions = [Prediction(t.cluster, beta * (ratio - baseline), t.is_up, 0, None) for t, ratio in rated]
-        metrics = ranking_metrics(predictions, (beta * log_ratios).tolist())
+        metrics = ranking_metrics(predictions, (beta * log_ratios).tolist()) | balanced_accuracy(predictions)
         losses = self._losses(examples, log_ratios, baseline).tolist()
         return (
             metrics

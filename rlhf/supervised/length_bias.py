@@ -39,7 +39,7 @@ def row_weights(rows: Sequence[Rating], length_bias: str, is_training: bool = Fa
             continue
         of_kind = [rows[index] for index in indices]
         logits, importance = fit(of_kind)
-        if is_training:
+        if is_training and 2 * len(indices) >= sum(not row.is_tie for row in rows):  # or the other kind can teach
             _refuse_if_length_decides(of_kind, logits, importance)
         weights[indices] = expit(-logits) / expit(-logits).mean()
     return weights.tolist()

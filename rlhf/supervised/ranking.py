@@ -9,6 +9,7 @@ from scipy.special import expit, log_expit
 from rlhf.evaluation.statistics import estimate, share_interval
 from rlhf.metrics.summary import Metrics, mean
 
+BALANCED = "balanced_accuracy"
 CALIBRATION_BINS = 10
 
 
@@ -78,14 +79,25 @@ def ranking_metrics(predictions: Sequence[Prediction], scores: Sequence[float]) 
     }
 
 
+def balanced_accuracy(thumbs: Sequence[Prediction]) -> Metrics:
+    """The mean of the accuracies on the thumbs up and down. A fixed guess gets a half, however rare one kind is."""
+    share = mean(thumb.target for thumb in thumbs) or 0
+    if share in (0, 1):
+        return estimate(BALANCED, [], [])
+    credits = [0.5 + (thumb.correct - 0.5) / 2 / (share if thumb.target else 1 - share) for thumb in thumbs]
+    metrics = estimate(BALANCED, credits, [thumb.cluster for thumb in thumbs])
+    return {key: value and min(max(value, 0), 1) for key, value in metrics.items()}
+
+
 def chance_warning(metrics: Metrics, remedy: str) -> dict[str, str]:
     """By its topic, if the model is no better than a guess."""
-    lower_bound = metrics["accuracy_low"]
-    thumbs_up = metrics.get("thumbs_up")
+    key = BALANCED if metrics.get(BALANCED) is not None else "accuracy"
+    lower_bound = metrics[f"{key}_low"]
+    thumbs_up = None if key == BALANCED else metrics.get("thumbs_up")
     guess = 0.5 if thumbs_up is None or "longer_by_label" in metrics else max(thumbs_up, 1 - thumbs_up)
     if lower_bound is None or lower_bound > guess:
         return {}
-    accuracy = f"The held-out accuracy, {metrics['accuracy']:.0%},"
+    accuracy = f"The held-out {key.replace('_', ' ')}, {metrics[key]:.0%},"
     return {"chance": f"{accuracy} is not clearly above the {guess:.0%} of a fixed guess. {remedy}"}
 
 

@@ -49,6 +49,8 @@ def test_a_stages_flag_beats_one_for_all_which_beats_the_recipe(start):
         ("--data a --ppo.kl.cof 1", "In the stage 'ppo': There is no setting 'kl.cof'. Did you mean 'kl.coef'?"),
         ("--data a --ppo.iterations many", "In the stage 'ppo': The setting 'iterations' cannot be 'many'"),
         ("--data a --verdict.temperature -1", "In the stage 'verdict'"),
+        ("--data a --verdict.require gian", "Did you mean 'gain'?"),
+        ("--data a --verdict.suite none.yaml", "none.yaml"),
         ("--data a --all.epoch 1", "Did you mean 'epochs'?"),
         ("--data a --kl.coef 1", "names no stage"),
         ("--data a --iterations 1", "--ppo.iterations"),
@@ -72,6 +74,21 @@ def test_completions_are_sampled_again_only_if_the_prompts_or_the_sampling_chang
         tiny.write_prompts("prompts.jsonl", prompts)
         start(lambda stages: results.append((stages.run("draft"), len(calls))), flags, draft=stage)
     assert [count for _, count in results] == [1, 1, 2, 3, 3] and results[0][0] == results[-1][0]
+
+
+def test_a_teacher_or_preferences_may_come_later(start):
+    seen = []
+    flags = "--ppo.algorithm distill --verdict.teacher t --verdict.preferences p --all.seed 1"
+    start(lambda stages: seen.append(stages.flags("verdict")), flags)
+    assert seen == [{"teacher": "t", "preferences": "p"}]
+
+
+def test_a_run_that_was_trained_further_is_sampled_again(model_folder):
+    settings = {"model": Path("run"), "max_new_tokens": 8, "progress": False}
+    for iterations in (1, 3):
+        tiny.train(model=model_folder, output="run", iterations=iterations, learning_rate=0.05)
+        assert commands.generate_once(Path("drafts"), settings, True) == rlhf.generate(**settings)
+    assert len(list(Path("drafts").iterdir())) == 2
 
 
 def test_split_prompts_holds_out_what_train_does_and_never_trains_on_it():

@@ -128,6 +128,7 @@ def test_the_verdict_is_good_only_if_the_gain_holds_at_equal_length(name, capsys
     "gain, adjusted, length, tone, said",
     [
         (0.11, (0.1, -0.01, 0.21), 30, "good", ""),  # the adjustment hardly changes a gain that was only just clear
+        (0.11, (0, 0, 0), 30, "unclear", "Length explains the gain"),  # but here it leaves nothing
         (1, (0.95, -0.2, 2.1), 20, "good", ""),  # few prompts, and the length has not moved
         (1, (0.95, -0.2, 2.1), 30, "unclear", "Length could explain the gain"),
         (1, (0.02, 0.01, 0.03), 30, "unclear", "Length explains most of the gain"),
@@ -147,6 +148,12 @@ def test_how_much_of_the_gain_must_be_left(gain, adjusted, length, tone, said):
         after["eval/reward/length_overlap"] = 0.3
     found = verdict(evaluation(0, 0, **lengths(20)), after)
     assert found.tone == tone and said in found.headline and ("length" in found.headline) == bool(said)
+
+
+def test_a_single_prompt_of_overlap_is_no_evidence():
+    after = evaluation(9, 1, 1) | {ADJUSTED: 1, "eval/prompts": 12}
+    tones = [verdict(evaluation(0, 0), after | {"eval/reward/length_overlap": n / 12}).tone for n in (1, 2)]
+    assert tones == ["unclear", "good"]
 
 
 def test_each_set_group_part_and_judge_has_its_own():

@@ -22,6 +22,11 @@ def test_only_a_chat_answer_under_a_reward_model_loses_a_deviation(is_chat, is_m
     assert list(map(sum, paid)) == pytest.approx([e.score - loss * (e.ending == "length") for e in episodes])
 
 
+def test_a_reward_model_of_no_weight_brings_no_penalty():
+    reward = [tiny.varied, {"spec": tiny.save("reward", tiny.classifier("gpt2")), "weight": 0}]
+    assert tiny.trainer(tokenizer=tiny.tokenizer(tiny.TEMPLATE), reward=reward).config.missing_eos_penalty == 0
+
+
 def test_a_run_that_began_without_the_penalty_resumes_without_it(model_folder):
     settings = {"model": model_folder, "chat_template": tiny.TEMPLATE, "output": "run"}
     settings["reward"] = tiny.save("reward", tiny.classifier("gpt2"))

@@ -13,6 +13,7 @@ import transformers as tf
 import rlhf
 from rlhf.cli import main
 from rlhf.models.network import Backbone
+from rlhf.supervised import ranking
 from rlhf.supervised.kto import _partners
 from tests import labelled, tiny, toy
 
@@ -186,6 +187,16 @@ def test_it_learns_resumes_exactly_and_leaves_a_model_that_every_command_takes(l
 def test_a_weight_that_is_not_given_balances_the_thumbs(llama, given, expected):
     config = labelled.loop("kto", llama, preferences=THUMBS, **given).config
     assert (config.desirable_weight, config.undesirable_weight) == expected
+
+
+@pytest.mark.parametrize("found_downs, accuracy, warns", [(0, 0.4, True), (20, 0.9, False)])
+def test_kto_is_judged_by_its_balanced_accuracy(found_downs, accuracy, warns):
+    """It is right on 144 of 180 ups, which is fewer than a fixed guess gets."""
+    thumbs = [(1, 1)] * 144 + [(-1, 1)] * 36 + [(-1, 0)] * found_downs + [(1, 0)] * (20 - found_downs)
+    predictions = [ranking.Prediction(row, logit, is_up, 0, None) for row, (logit, is_up) in enumerate(thumbs)]
+    metrics = ranking.ranking_metrics(predictions, [0]) | ranking.balanced_accuracy(predictions)
+    assert metrics["balanced_accuracy"] == pytest.approx(accuracy)
+    assert bool(ranking.chance_warning(metrics, "")) == warns
 
 
 def test_a_mismatched_answer_is_another_prompts_and_each_is_used_once():

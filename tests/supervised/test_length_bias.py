@@ -143,3 +143,10 @@ def test_labels_that_length_alone_explains_are_refused(encoder, rows, cause):
     with pytest.raises(rlhf.UsageError, match=cause):
         labelled.train("train-reward", encoder, preferences=rows, length_bias="remove", output="run")
     assert not tiny.Path("run").exists()
+
+
+@pytest.mark.parametrize("many, few", [(labelled.pairs, labelled.thumbs), (labelled.thumbs, labelled.pairs)])
+def test_a_row_of_the_other_kind_does_not_refuse_good_data(encoder, many, few):
+    rows = many(60) + few(1, 9)
+    result = labelled.train("train-reward", encoder, preferences=rows, length_bias="remove", epochs=0.1)
+    assert math.isfinite(result.after["eval/loss"])
