@@ -18,7 +18,6 @@ from rlhf.config.rewards import RewardSettings, ServerSettings
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.supervised import TRAINERS, DpoConfig, KtoConfig, RewardConfig, SftConfig, SupervisedConfig
 from rlhf.config.training import CheckSettings
-from rlhf.data.rows import Texts
 from rlhf.metrics.console import print_result, printable, show_notices
 from rlhf.metrics.summary import strict_json
 from rlhf.reports.check import print_check
@@ -144,14 +143,10 @@ def _generate(arguments: Sequence[str]) -> None:
     parsed, settings = flags.read(parser, arguments, comparison_fields("generate"), {})
     if (parsed.given is None) == ("model" not in settings):
         parser.error("Give one model, adapter or run folder")
-    if parsed.prompt:
-        if "prompts" in settings:
-            parser.error("Give --prompt or --prompts, not both")
-        settings = {"count": len(parsed.prompt)} | settings | {"prompts": Texts(parsed.prompt)}
     from rlhf.commands.evaluate import generate
 
     with redirect_stdout(sys.stderr):
-        rows = generate(**{"model": parsed.given} | settings)
+        rows = generate(**{"model": parsed.given, "prompt": parsed.prompt} | settings)
     if parsed.json and is_main():
         print(json.dumps({"samples": rows}, default=str))
     elif is_main():

@@ -18,7 +18,7 @@ from rlhf.commands.trained_prompts import trained_hashes
 from rlhf.config import trust
 from rlhf.config.commands import ComparisonSettings, LaunchSettings
 from rlhf.config.env import TurnSettings
-from rlhf.config.requirements import GAIN, NO_REGRESSION
+from rlhf.config.requirements import GAIN, NO_REGRESSION, NONE
 from rlhf.config.runtime import RuntimeSettings
 from rlhf.config.tree import validated
 from rlhf.data.held_out import HeldOut
@@ -51,6 +51,7 @@ class ComparedSet(NamedTuple):
     name: str  # empty, except in a suite
     sides: dict[str, Side]  # `before`, if there is a baseline, and then `after`
     overlap: dict[str, int]  # for each of its held-out sets, the prompts that some stage of the model has trained on
+    has_own_reward: bool  # every part of it is then meant for this set
 
 
 class Comparison(NamedTuple):
@@ -128,7 +129,7 @@ def load_comparison(command: str, arguments: Mapping[str, Any]) -> Iterator[Comp
                 )
                 for side, setup in by_side.items()
             }
-            sets.append(ComparedSet(request.name, sides, overlap))
+            sets.append(ComparedSet(request.name, sides, overlap, "reward" in request.own))
         yield Comparison(options, model.name, baseline.name if baseline else None, sets, runtime, launch.progress)
 
 
@@ -143,11 +144,18 @@ def _in_set(request: SetRequest) -> Iterator[None]:
 
 
 def _requirements(options: ComparisonSettings, baseline: ResolvedModel | None) -> list[str]:
-    if options.require is None:
-        return [NO_REGRESSION] if options.sets and baseline else []
-    if not baseline and (comparing := {NO_REGRESSION, GAIN}.intersection(options.require)):
+    """A suite with sets is a gate. So it lets a regression pass, or does without a baseline, only if it is told to."""
+    given = options.require or []
+    is_gate = bool(options.sets) and NONE not in given
+    if not baseline and (comparing := {NO_REGRESSION, GAIN}.intersection(given)):
         raise UsageError(f"require has {min(comparing)}, but there is no model to compare with. Give baseline.")
-    return options.require
+    if not baseline and is_gate and not given:
+        raise UsageError(
+            "There is no model to compare with, so the suite would pass anything. Give baseline, a threshold in "
+            "require, or require none."
+        )
+    implied = [NO_REGRESSION] if is_gate and baseline and GAIN not in given else []
+    return list(dict.fromkeys(text for text in (*implied, *given) if text != NONE))
 
 
 def _refuse_unused(given: Mapping[str, Any], setup: EvaluationSetup) -> None:

@@ -11,8 +11,11 @@ from rlhf.commands.comparison import ComparedSet, Comparison, load_comparison
 from rlhf.commands.evaluate_reward import asks_for_a_reward_model, evaluate_reward
 from rlhf.commands.results_folder import LONGEST_TEXT, RESULTS, Evaluation, Row, output_folder, write_results
 from rlhf.commands.suite import with_suite
+from rlhf.config.base import as_list
 from rlhf.config.tree import dotted
+from rlhf.data.rows import Texts
 from rlhf.episode import Episode
+from rlhf.errors import UsageError
 from rlhf.evaluation import reward_hacking
 from rlhf.evaluation.pairing import Pairing, RowScores, row_scores
 from rlhf.evaluation.plan import Measurement
@@ -48,7 +51,11 @@ def evaluate(*model_and_suite: Any, **settings: Any) -> Evaluation:
         options, model, baseline, sets, runtime, progress = comparison
         measured = [_measure(each, comparison) for each in sets]
         before, after = (_joined(measured, side) for side in ("before", "after"))
-        results = [result for each in measured for result in gate.set_results(each.name, each.before, each.after)]
+        results = [
+            result
+            for each, compared in zip(measured, sets, strict=True)
+            for result in gate.set_results(each.name, each.before, each.after, compared.has_own_reward)
+        ]
         requirements = options.require or []
         decision = gate.decide(results, without_prefix(after), requirements)
         found = [_of_set(each, text) for each in measured for text in findings(*_with_prefix(each))]
@@ -124,8 +131,13 @@ def _print(result: Evaluation, measured: Sequence[MeasuredSet]) -> None:
     console.print_result({}, {}, [], [result.verdict, *result.unmet, *files])
 
 
-def generate(model: Any, **settings: Any) -> list[Row]:
+def generate(model: Any, prompt: str | list[str] | None = None, **settings: Any) -> list[Row]:
     """For each of the first prompts, the completions `before` (if there is a baseline) and `after`."""
+    if prompt is not None:
+        if "prompts" in settings:
+            raise UsageError("Give prompt or prompts, not both.")
+        texts = Texts(as_list(prompt))
+        settings = {"count": len(texts)} | settings | {"prompts": texts}
     rows: dict[tuple[str, int], Row] = {}
     with load_comparison("generate", dotted(settings) | {"model": model}) as comparison:
         for side, (_, runner, _) in comparison.sets[0].sides.items():

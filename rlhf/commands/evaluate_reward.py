@@ -13,7 +13,7 @@ from scipy.special import logit
 from rlhf.commands.results_folder import LONGEST_TEXT, RESULTS, Evaluation, check_output, output_folder, write_results
 from rlhf.commands.reward_lookup import ResolvedReward, is_own_reward_model, resolve_reward
 from rlhf.config.commands import ROW_READING, RewardEvaluationSettings, comparison_fields, reward_only_fields
-from rlhf.config.requirements import threshold_of
+from rlhf.config.requirements import NONE, threshold_of
 from rlhf.config.tree import validated
 from rlhf.data.held_out import hashes
 from rlhf.data.labels import Labels
@@ -100,7 +100,8 @@ def _settings(arguments: Mapping[str, Any]) -> RewardEvaluationSettings:
         if name in comparison_fields("evaluate"):
             raise UsageError(f"{name} does not apply to a reward model, which is evaluated on preferences. Remove it.")
     settings = validated(RewardEvaluationSettings, arguments, "rlhf evaluate")
-    if not all(map(threshold_of, settings.require or ())):
+    settings.require = [text for text in settings.require or () if text != NONE]
+    if not all(map(threshold_of, settings.require)):
         raise UsageError("A reward model has no baseline, so require takes only thresholds, as in 'accuracy >= 0.6'.")
     return settings
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from rlhf.config.commands import ExportSettings
 from rlhf.config.tree import validated
+from rlhf.errors import UsageError
 from rlhf.metrics.console import show_notices
 from rlhf.session import hub
 from rlhf.session.export import find_checkpoint, refuse_to_overwrite, write_checkpoint_model
-from rlhf.storage.positions import Position
-from rlhf.storage.run_files import folder_of
+from rlhf.storage.positions import Position, is_checkpoint
+from rlhf.storage.run_files import folder_of, model_iteration
 
 
 def export(run: Any, output: str | Path, **settings: Any) -> Path:
@@ -23,7 +24,10 @@ def export_checkpoint(run: Any, output: str | Path, **settings: Any) -> tuple[Pa
     show_notices(True, True)
     folder = Path(options.output).resolve()
     refuse_to_overwrite(Path(options.output))
-    _, checkpoint = find_checkpoint(folder_of(run), options.checkpoint)
+    run_folder, checkpoint = find_checkpoint(folder_of(run), options.checkpoint)
+    is_default = not options.checkpoint and not is_checkpoint(folder_of(run).resolve())
+    if is_default and (model_iteration(run_folder.model) or 0) > Position.of(checkpoint).iteration:
+        raise UsageError(f"{run_folder.model} is newer than the run's last checkpoint. Copy it, or give checkpoint.")
     repository = hub.open_repository(options, folder)
     overrides = options.model_dump(include={"model", "tokenizer", "trust_remote_code"}, exclude_none=True)
     write_checkpoint_model(checkpoint, folder, None, options.merge, overrides)

@@ -83,7 +83,8 @@ class ResolvedModel:
         run = self.run_settings
         if "prompts" not in run:  # a supervised run may have several answers to a prompt
             try:
-                return {"": unique_prompts(read_json_lines(self.run_folder / HELD_OUT)[""])}
+                sets = read_json_lines(self.run_folder / HELD_OUT)
+                return {name: unique_prompts(sets[name]) for name in sets or [""]}
             except (OSError, ValueError, KeyError, TypeError):
                 raise UsageError(f"{self.run_folder / HELD_OUT} is damaged. Give prompts.") from None
         expected = _stored_fingerprint(self.run_folder, HELD_OUT_PROMPTS)

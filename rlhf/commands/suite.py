@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlhf.config.base import as_list
 from rlhf.config.commands import OF_A_SET, ComparisonSettings, comparison_fields, set_setting
+from rlhf.config.requirements import NONE, threshold_of
 from rlhf.config.rewards import is_entry_setting
 from rlhf.config.tree import dotted, unknown_setting, validated
 from rlhf.data.mixture import check_set_names
@@ -33,10 +35,21 @@ def with_suite(positional: Sequence[Any], settings: Mapping[str, Any]) -> dict[s
             raise UsageError(f"Give one {name}, and not two. A model to compare with is the baseline.")
         arguments[name] = value
     if suite := arguments.pop("suite", None):
-        arguments = dotted(read_settings_file(Path(suite).expanduser())) | arguments
+        arguments = _over_file(Path(suite).expanduser(), arguments)
     if arguments.get("model") is None:
         raise UsageError("Give one model, adapter or run folder.")
     return _with_changed_sets(arguments)
+
+
+def _over_file(suite: Path, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A requirement is added to the suite's, since dropping one would go unnoticed. `none` drops them."""
+    stored = dotted(read_settings_file(suite))
+    if not stored or not stored.get("sets", True):
+        raise UsageError(f"{suite} has no sets. Name each under `sets`, indented, with its prompts.")
+    combined = _overridden(stored, arguments)
+    if stored.get("require") and arguments.get("require") and NONE not in as_list(arguments["require"]):
+        combined["require"] = [*as_list(stored["require"]), *as_list(arguments["require"])]
+    return combined
 
 
 def _with_changed_sets(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,11 +80,20 @@ def split(command: str, arguments: Mapping[str, Any]) -> tuple[ComparisonSetting
     if options.prompts is not None:
         raise UsageError("prompts would have no effect beside sets. Add them as a set, or remove them.")
     check_set_names(options.sets, "sets")
+    for threshold in filter(None, map(threshold_of, options.require or ())):
+        if (name := threshold.key.partition("/")[0]) not in options.sets:
+            raise UsageError(
+                f"The required '{threshold.key}' does not begin with a set's name.{suggestion(name, options.sets)}"
+            )
     return options, shared, [_set_request(name, entry, shared) for name, entry in options.sets.items()]
 
 
 def _set_request(name: str, entry: Any, shared: Mapping[str, Any]) -> SetRequest:
+    if name in {setting.partition(".")[0] for setting in OF_A_SET}:
+        raise UsageError(f"sets has '{name}', which is a setting. Indent it under its set.")
     own = _settings_of(entry)
+    if own.get("prompts", "") is None:
+        raise UsageError(f"The set '{name}' is blank where its prompts belong. For the run's own, leave them out.")
     if for_all := [setting for setting in own if setting not in OF_A_SET and setting in comparison_fields("evaluate")]:
         raise UsageError(f"The set '{name}' cannot have its own {for_all[0]}. Move it to the top of the suite.")
     try:

@@ -13,8 +13,7 @@ from rlhf.config.tree import dotted
 from rlhf.data.held_out import hashes
 from rlhf.data.prompts import ReadOptions, read_prompts
 from rlhf.errors import UsageError
-from rlhf.session.history import exported_hashes, stored_hashes
-from rlhf.storage import own_runs
+from rlhf.storage import own_runs, prompt_hashes
 from rlhf.storage.run_files import command_of
 from rlhf.storage.run_settings import parent_run, read_settings
 from rlhf.supervised.setup import read_data
@@ -22,9 +21,9 @@ from rlhf.supervised.setup import read_data
 
 def trained_hashes(model: ResolvedModel, options: ReadOptions, may_read_data: bool) -> set[int]:
     """A run of the first release has stored none. With `may_read_data`, its data is read again if it still can be."""
-    found = exported_hashes(model.model)
+    found = prompt_hashes.of_model(model.model)
     for stage in _stages(model):
-        stored = stored_hashes(stage.run_folder)
+        stored = prompt_hashes.of_run(stage.run_folder)
         if stored is None and may_read_data:
             with suppress(UsageError, KeyError):
                 stored = _reread(stage, options)

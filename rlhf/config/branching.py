@@ -35,7 +35,7 @@ def stored_for_branch(given: Mapping[str, Any], command: str) -> tuple[Path, Pat
     if output and list_checkpoints(output / "checkpoints"):
         own = read_settings(output)
         began_at = own.get("branch_from") and Path(own["branch_from"])
-        if not began_at or (began_at.exists() and not began_at.is_relative_to(source)):
+        if not (began_at and _is_in(began_at, source)):
             raise UsageError(f"'{output}' holds a run that is no branch of '{source}'. Choose another output.")
         return began_at, output, own
     checkpoints = [source] if is_checkpoint(source) else list_checkpoints(source / "checkpoints")
@@ -50,14 +50,20 @@ def stored_for_branch(given: Mapping[str, Any], command: str) -> tuple[Path, Pat
     return checkpoints[-1], parent, stored
 
 
+def _is_in(checkpoint: Path, source: Path) -> bool:
+    """Whether `source` is that checkpoint or its run. A run that has moved is known by its name."""
+    run = checkpoint.parents[1]
+    if run.exists():
+        return source in (checkpoint, run)
+    return source.parts[-3:] == checkpoint.parts[-3:] or source.name == run.name
+
+
 def inherited(given: Mapping[str, Any], folder: Path, stored: Settings, flat: Settings) -> dict[str, Any]:
     """Those of the run's settings that count beside the `given` ones. `flat` has the `stored` ones by dotted name."""
     dropped = {*NOT_INHERITED, *given}
     if given.get("algorithm", flat.get("algorithm")) != flat.get("algorithm"):
         dropped.update(OF_THE_ALGORITHM, (name for name in flat if name.startswith(ONLY_OF_PPO)))
         dropped.update(["group_size"] if flat.get("group_size") == 1 else [])
-    if given.keys() & set(DATA_SETTINGS):  # KTO's weights were balanced for the parent's thumbs
-        dropped.update(("desirable_weight", "undesirable_weight"))
     kept = {name: value for name, value in flat.items() if name not in dropped}
     is_trusted = trust.is_given(given) or own_runs.is_own(folder, stored)
     if not is_trusted and (requests := [*trust.requests_in(kept), *_reads_outside(kept, folder, stored)]):

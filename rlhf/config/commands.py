@@ -48,7 +48,7 @@ class ComparisonSettings(Settings):
     sets: dict[str, Any] | None = None
     """Held-out sets by name. Each has its `prompts`, and may have its own rewards and sampling settings."""
     require: Requirements = None
-    """Exit with 3 unless it holds: `no_regression` (the default for `sets`), `gain`, `METRIC >= X`, or `none`."""
+    """Exit with 3 unless it holds: `no_regression` (implied by `sets`), `gain`, `METRIC >= X`, or `none`."""
 
 
 class LaunchSettings(RuntimeSettings):

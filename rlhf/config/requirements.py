@@ -12,6 +12,7 @@ from rlhf.errors import suggestion
 
 NO_REGRESSION = "no_regression"
 GAIN = "gain"
+NONE = "none"
 COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 
@@ -30,9 +31,9 @@ def _requirements(value: Any) -> list[str] | None:
     if value is None:
         return None
     texts = [str(item).strip() for item in as_list(value)]
-    texts = [NO_REGRESSION if text == "no-regression" else text for text in texts if text != "none"]
+    texts = [NO_REGRESSION if text == "no-regression" else text for text in texts]
     for text in texts:
-        if text not in (NO_REGRESSION, GAIN) and not threshold_of(text):
+        if text not in (NO_REGRESSION, GAIN, NONE) and not threshold_of(text):
             raise ValueError(
                 f"require cannot be {text!r:.80}.{suggestion(text, (NO_REGRESSION, GAIN))} Give {NO_REGRESSION}, "
                 f"{GAIN}, none, or a threshold in quotes, such as 'reward/mean >= 0.8'"

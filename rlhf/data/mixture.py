@@ -5,6 +5,7 @@ import math
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -121,9 +122,10 @@ def _source_and_weight(name: str, entry: Any) -> tuple[Any, float]:
     if "source" not in entry or entry.keys() - {"source", "weight"}:
         raise UsageError(f"{name} has the keys {list(entry)}. Give it a source, and perhaps a weight.")
     weight = entry.get("weight", 1.0)
-    if type(weight) not in (int, float) or not 0 < weight < math.inf:
-        raise UsageError(f"The weight of {name} is {weight!r:.40}. Give a number above 0.")
-    return entry["source"], float(weight)
+    with suppress(TypeError, ValueError):  # YAML reads 1e-1 as text
+        if not isinstance(weight, bool) and 0 < float(weight) < math.inf:
+            return entry["source"], float(weight)
+    raise UsageError(f"The weight of {name} is {weight!r:.40}. Give a number above 0.")
 
 
 def check_set_names(names: Iterable[Any], setting: str, also_taken: tuple[str, ...] = ()) -> None:

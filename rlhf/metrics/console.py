@@ -95,7 +95,7 @@ def progress(done: int, total: int, visible: bool) -> Iterator[Callable[[Record]
     def show(metrics: Record) -> None:
         nonlocal started
         iteration = metrics["iteration"]
-        if iteration == done == 0 and bar.tasks[0].completed == 0:  # leaves the first evaluation out of the ETA
+        if iteration == done == bar.tasks[0].completed:  # leaves the first evaluation out of the ETA
             started = time.monotonic()
         lines = []
         if "time/iteration" in metrics:

@@ -11,8 +11,8 @@ SYMPTOMS = (
     ("text/truncated", 0.5, "of the completions reach max_new_tokens"),
 )
 TEXT_METRICS = ("episodes", "text/distinct_2", *(key for key, _, _ in SYMPTOMS))
-REMEDY = "Read the completions. Then fix the reward, or raise kl.coef."
-DIVERSITY_REMEDY = "Read the completions. Unless the task's answers have a fixed form, fix the reward or raise kl.coef."
+REMEDY = "Read the completions. Then fix the reward or the data, or raise kl.coef (in DPO and KTO, beta)."
+DIVERSITY_REMEDY = f"That is expected if the task's answers have a fixed form. {REMEDY}"
 REMEDIES = {"text/distinct_2": DIVERSITY_REMEDY, "text/duplicates": DIVERSITY_REMEDY}
 
 

@@ -46,7 +46,7 @@ class Decision(NamedTuple):
     unmet: list[str]  # a sentence for each requirement that does not hold
 
 
-def set_results(name: str, before: Line, after: Line) -> list[SetResult]:
+def set_results(name: str, before: Line, after: Line, needs_all_parts: bool = False) -> list[SetResult]:
     """For one set of a suite, or for an evaluation without a suite, and then for each named set within it."""
     weights = weights_in(after)
     results = []
@@ -55,7 +55,7 @@ def set_results(name: str, before: Line, after: Line) -> list[SetResult]:
         doubts = list(filter(None, [length_doubt(then, now)]))
         if overlap := now.get("overlap"):
             doubts.append(f"The model was trained on {overlap:,.0f} of these prompts, which may flatter it.")
-        scores = list(_scores(then, now, weights))
+        scores = list(_scores(then, now, weights, needs_all_parts and not inner))
         results.append(SetResult("/".join(filter(None, (name, inner))), then, now, scores, doubts))
     return results
 
@@ -65,7 +65,7 @@ def within(name: str, line: Line) -> Line:
     return {key.removeprefix(prefix): value for key, value in line.items() if key.startswith(prefix)}
 
 
-def _scores(before: Line, after: Line, weights: dict[str, float]) -> Iterator[Score]:
+def _scores(before: Line, after: Line, weights: dict[str, float], needs_all_parts: bool) -> Iterator[Score]:
     def score(label: str, stem: str, key: str, invalid: float, is_penalty: bool = False) -> Score:
         # The mean of the few episodes that are left would flatter a model that breaks its grader.
         is_broken = after.get(f"{stem}/gain") is None and invalid > 0
@@ -75,7 +75,8 @@ def _scores(before: Line, after: Line, weights: dict[str, float]) -> Iterator[Sc
     if "reward/mean" in after:
         yield score("reward", "reward", "reward/mean", after.get(INVALID) or 0)
     for name, weight in weights.items():
-        if any(line.get(PART + name) is not None for line in (before, after)):  # it may apply only to other sets
+        # Any other part may apply only to other sets.
+        if needs_all_parts or any(line.get(PART + name) is not None for line in (before, after)):
             yield score(f"reward {weighted_name(name, weight)}", PART + name, PART + name, 0, weight < 0)
     for match in filter(None, (re.fullmatch("(judge/(.*))/mean", key) for key in after)):
         invalid = after.get(f"{match[1]}/invalid") or 0
@@ -130,10 +131,19 @@ def missed_threshold(requirement: str, metrics: Line) -> list[str]:
     threshold = threshold_of(requirement)
     assert threshold
     value = metrics.get(threshold.key)
+    if value is None and threshold.key in metrics and _prompts_behind(threshold.key, metrics) > 1:
+        value = metrics.get(re.sub("_low$|_high$", "", threshold.key))  # values that are all equal have no interval
     if value is None:
         hint = suggestion(threshold.key, metrics.keys() - {threshold.key})
         return [f"{requirement} is required, and there is no such value.{hint}"]
     return [] if threshold.compare(value, threshold.bound) else [f"{requirement} is required, and it is {value:.6g}."]
+
+
+def _prompts_behind(key: str, metrics: Line) -> float:
+    """The count that stands nearest to this metric."""
+    groups = key.split("/")[:-1]
+    counts = (metrics.get("/".join([*groups[:depth], "prompts"])) for depth in range(len(groups), -1, -1))
+    return next((count for count in counts if count is not None), 0)
 
 
 def _named(results: Sequence[SetResult], outcome: Outcome) -> str:

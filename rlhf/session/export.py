@@ -23,7 +23,6 @@ from rlhf.rewards import trainable_model
 from rlhf.session import checkpoint_format
 from rlhf.session.best_checkpoint import CheckpointScores
 from rlhf.session.fingerprints import tokenizer_digest
-from rlhf.session.history import remember_export
 from rlhf.session.model_folder import write_model
 from rlhf.session.resume import newest_intact
 from rlhf.session.run_folder import RunFolder
@@ -80,7 +79,6 @@ def write_checkpoint_model(path: Path, output: Path, which: str | None, merge: b
         write = partial(save, model)
         connectors = state["hooks"]["connectors"][0]
     write_model(output.resolve(), folder.path, Position.of(checkpoint).iteration, connectors, write)
-    remember_export(output, folder.path)
     return checkpoint
 
 

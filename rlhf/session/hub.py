@@ -1,18 +1,24 @@
 """Uploads a model folder to the Hugging Face hub, with the token that `hf auth login` or HF_TOKEN has given."""
 
+import json
 import logging
-import shlex
+import re
 from pathlib import Path
 
-from huggingface_hub import HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 
 from rlhf.config.training import HubSettings
 from rlhf.errors import TrainingError, UsageError, brief
+from rlhf.reports.public import public
 
 log = logging.getLogger(__name__)
 
 # An earlier upload's files of these kinds would be loaded with the new ones, or in their place.
-REPLACED = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json", "chat_template.jinja"]
+REPLACED = re.compile(
+    r"[^/]*\.safetensors(\.index\.json)?|pytorch_model[^/]*\.bin(\.index\.json)?|chat_template\.jinja"
+    r"|(config|(adapter|generation|tokenizer)_config|tokenizer|special_tokens_map|added_tokens)\.json"
+)
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def open_repository(settings: HubSettings, folder: str | Path | None) -> str | None:
@@ -45,17 +51,25 @@ def open_repository(settings: HubSettings, folder: str | Path | None) -> str | N
 
 
 def upload(model: Path, repository: str, iteration: int) -> None:
+    api = HfApi()
+    files = {file.relative_to(model).as_posix(): file for file in model.rglob("*") if file.is_file()}
     try:
-        HfApi().upload_folder(
-            repo_id=repository,
-            folder_path=model,
-            commit_message=f"Upload the model of iteration {iteration}",
-            delete_patterns=REPLACED,
-        )
+        stale = [name for name in api.list_repo_files(repository) if REPLACED.fullmatch(name) and name not in files]
+        additions = [CommitOperationAdd(name, _without_local_path(file)) for name, file in files.items()]
+        operations: list[CommitOperation] = [*map(CommitOperationDelete, stale), *additions]
+        api.create_commit(repository, operations, commit_message=f"Upload the model of iteration {iteration}")
     except Exception as error:
-        command = shlex.join(["hf", "upload", repository, str(model)])
         raise TrainingError(
             f"The upload to '{repository}' has failed ({brief(error)}). Nothing is lost: the model is in {model}. "
-            f"`{command}` sends it."
+            "Run the same command again, or `rlhf export` with a new output."
         ) from None
     log.info(f"Uploaded the model to '{repository}' on the hub.")
+
+
+def _without_local_path(file: Path) -> Path | bytes:
+    """An adapter names its base, which may be a folder on this machine."""
+    config = json.loads(file.read_bytes()) if file.name == ADAPTER_CONFIG else {}
+    if not Path(base := config.get("base_model_name_or_path") or "").is_absolute():
+        return file
+    log.warning("The adapter's base is a local folder, which others lack. `rlhf export --merge` makes a whole model.")
+    return json.dumps(config | {"base_model_name_or_path": public(base)}, indent=2).encode()

@@ -14,7 +14,7 @@ from rlhf.errors import brief
 from rlhf.reports import card
 from rlhf.reports.lineage import lineage_of
 from rlhf.reports.run import read
-from rlhf.storage import disk
+from rlhf.storage import disk, prompt_hashes
 from rlhf.storage.run_files import MODEL_NOTE
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ def write_model(path: Path, run: Path, iteration: int, connectors: str, write: C
         (draft / MODEL_NOTE).write_text(json.dumps(note), encoding="utf-8")
         if path.is_dir():
             _carry_over(path, draft)
+    prompt_hashes.remember(path, run)
 
 
 def damage(path: Path) -> str | None:

@@ -76,7 +76,12 @@ def saved_model(path: Path, which: str | None, trust: bool, scratch: Path | None
     """The model folder for a run or a checkpoint, and what it stands for: the run, or the checkpoint that was taken."""
     path = path.resolve()
     folder, is_one_checkpoint = run_folder_of(path)
-    if not (which or is_one_checkpoint) and folder.model.is_dir() and not _is_damaged(folder):
+    if (
+        not (which or is_one_checkpoint)
+        and folder.model.is_dir()
+        and not _is_outdated(folder)
+        and not _is_damaged(folder)
+    ):
         return folder.model, path
     checkpoint = find_checkpoint(path, which)[1]
     # Another run may later have the same name and iteration.
@@ -94,6 +99,13 @@ def saved_model(path: Path, which: str | None, trust: bool, scratch: Path | None
 
 def _export_name(checkpoint: Path) -> str:
     return f"{checkpoint.parents[1].name}-{checkpoint.name}"
+
+
+def _is_outdated(folder: RunFolder) -> bool:
+    """Whether the run was lengthened, and has stopped short of its new end."""
+    saved = model_iteration(folder.model)
+    positions = map(Position.of, list_checkpoints(folder.checkpoints))
+    return saved is not None and any((each.iteration, each.steps or 0) > (saved, 0) for each in positions)
 
 
 def _is_damaged(folder: RunFolder) -> bool:

@@ -26,6 +26,8 @@ from rlhf.utils.seeding import Stream
 
 log = logging.getLogger(__name__)
 
+TEMPERATURE = 0.7  # at 1, a small model rambles, and that would look like the training's doing
+
 
 class _LoadedPolicy(Policy):
     """What the engine needs of a model that is being trained. Its weights are gathered, so nothing is collective."""
@@ -98,7 +100,7 @@ class AnswerSampler:
             room = min([config.evaluation.max_new_tokens, *(end - len(tokens) for end in ends)])
             if room > 0:
                 seed_key = (config.seed, int(Stream.EVALUATION), number)
-                yield Request(number, tokens, room, seed_key=seed_key, stop_ids=self._stop_ids)
+                yield Request(number, tokens, room, temperature=TEMPERATURE, seed_key=seed_key, stop_ids=self._stop_ids)
 
     def _answers(self, engine: LocalEngine, requests: Sequence[Request], prompts: Prompts) -> Iterator[Sample]:
         completions: dict[int, Completion] = {}

@@ -43,6 +43,7 @@ class Thumb(NamedTuple):
 
 class Kto(ImplicitRewardTask):
     config: KtoConfig
+    weights: tuple[float, float]  # of a thumb up and down. They stay out of the settings, so a branch finds its own
     _baseline = 0.0  # of this step
 
     def examples_of(self, rows: list[RatedRow], source: Prompts, is_training: bool) -> list[Thumb]:
@@ -73,8 +74,7 @@ class Kto(ImplicitRewardTask):
         config = self.config
         down = total - up
         half = up * (config.desirable_weight or 0) or down * (config.undesirable_weight or 0) or total / 2
-        weights = {"desirable_weight": half / up, "undesirable_weight": half / down}
-        self.config = config.model_copy(update={name: getattr(config, name) or weights[name] for name in weights})
+        self.weights = config.desirable_weight or half / up, config.undesirable_weight or half / down
 
     def _mismatch(self, own: Answer, other: Answer) -> Answer:
         prompt = own.texts[0]
@@ -109,7 +109,8 @@ class Kto(ImplicitRewardTask):
     def _losses(self, thumbs: Sequence[Thumb], log_ratios: Tensor, baseline: float) -> Tensor:
         config = self.config
         is_up = torch.tensor([thumb.is_up for thumb in thumbs], device=log_ratios.device)
-        weights = [config.desirable_weight if thumb.is_up else config.undesirable_weight for thumb in thumbs]
+        of_up, of_down = self.weights
+        weights = [of_up if thumb.is_up else of_down for thumb in thumbs]
         return log_ratios.new_tensor(weights) * kto_loss(log_ratios, is_up, baseline, config.beta)
 
     def step_metrics(self, means: Sequence[float]) -> Metrics:

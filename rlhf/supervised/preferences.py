@@ -76,7 +76,7 @@ class Preferences(Task):
         trained_with = getattr(source.config, model_input.TRAINED_WITH, {})
         layout = trained_with.get("layout") if config.layout == "auto" else config.layout
         self._check_rendering(chain(training, held_out), layout or "chat")
-        if not trainable_model.keeps_head(source, config) and source.config.num_labels == 1:
+        if not (config.branch_from or trainable_model.keeps_head(source, config)) and source.config.num_labels == 1:
             log.info(f"The head of '{config.model}' is replaced. If it is a reward model already, set keep_head.")
         model = source.skeleton()
         trainable_model.set_padding_and_truncation(model, source, config)

@@ -97,6 +97,8 @@ def chance_warning(metrics: Metrics, remedy: str) -> dict[str, str]:
     guess = 0.5 if thumbs_up is None or "longer_by_label" in metrics else max(thumbs_up, 1 - thumbs_up)
     if lower_bound is None or lower_bound > guess:
         return {}
+    if guess == 1:
+        return {"chance": "The held-out thumbs are all alike, so the accuracy on them says nothing. Hold out more."}
     accuracy = f"The held-out {key.replace('_', ' ')}, {metrics[key]:.0%},"
     return {"chance": f"{accuracy} is not clearly above the {guess:.0%} of a fixed guess. {remedy}"}
 

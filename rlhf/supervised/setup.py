@@ -101,7 +101,7 @@ def set_up(inputs: Inputs, runtime: Runtime) -> SessionSetup:
     reducer_table = reducers.table(given.reducers)
     config = task.config = given.model_copy(update=launch_settings(given, runtime))
     sets = {setting: rows.parts for setting, rows in data.given.items()}
-    folder = run_folder(config, given, sets, {"": data.held_out}, task.tokenizer)
+    folder = run_folder(config, given, sets, dict(data.held_out.parts), task.tokenizer)
     fingerprints = _data_fingerprints(data.training, data.held_out)
     fingerprints["tokens or chat template"] = tokenizer_digest(task.tokenizer, task.fingerprinted_stop_ids, True)
     require_same_on_all_ranks(dotted(folder.settings) | fingerprints, runtime)

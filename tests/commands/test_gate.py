@@ -75,6 +75,35 @@ def test_a_flag_changes_one_set_and_keeps_its_other_settings(suite, capsys):
     assert "Did you mean 'digits'" in capsys.readouterr().err
 
 
+def test_a_threshold_adds_to_the_gate_and_an_unchanged_score_meets_its_bound(suite):
+    loose = ["--require", "letters/length/mean < 99"]
+    assert status_of(suite, "suite.yaml", *loose) == 3
+    assert status_of(suite, "suite.yaml", *loose, "--require", "none") == 0
+    assert status_of(suite, "suite.yaml", "--baseline", suite, "--require", "digits/reward/gain_low >= -0.02") == 0
+    Path("suite.yaml").write_text(Path("suite.yaml").read_text() + "require: digits/reward/mean > 1")
+    assert status_of(suite, "suite.yaml", "--baseline", suite, *loose) == 3
+
+
+def test_a_flag_beats_a_setting_of_the_suite_that_contradicts_it(suite):
+    Path("greedy.yaml").write_text(Path("suite.yaml").read_text() + "evaluation: {greedy: true}")
+    assert (
+        rlhf.evaluate(suite, "greedy.yaml", temperature=2).rows
+        == rlhf.evaluate(suite, "suite.yaml", temperature=2).rows
+    )
+
+
+def test_a_reward_that_a_set_names_must_be_measured(suite):
+    reward = [letters, {"spec": lambda completion: None, "name": "idle"}]
+    found = rlhf.evaluate(suite, baseline="old", sets={"own": {"prompts": PROMPTS, "reward": reward}}, **QUICK)
+    assert not found.passed and "Not measured" in found.verdict and "idle" in found.verdict
+
+
+def test_the_sets_of_a_mixed_supervised_run_stay_apart(model_folder):
+    data = {"one": labelled.answers(), "other": {"source": labelled.answers(30, 1), "weight": "1e-1"}}
+    run = labelled.train("sft", model_folder, data=data, eval_data=None)
+    assert {"eval/one/reward/gain", "eval/other/reward/gain"} < rlhf.evaluate(run, reward=letters, **QUICK).after.keys()
+
+
 def test_without_a_suite_only_require_changes_the_status(suite):
     flags = [suite, "--baseline", "old", "--prompts", json.dumps(PROMPTS), "--max_new_tokens", "6", "--progress=false"]
     worse, better = ([*flags, "--reward", f"{__name__}:{name}"] for name in ("digits", "letters"))
@@ -143,8 +172,12 @@ def test_a_supervised_run_is_gated_on_its_held_out_prompts_and_a_reward_model_by
     [
         ({"sets": {"a": {"prompts": ["x"], "temprature": 1}}}, "In the set 'a'.*Did you mean 'temperature'"),
         ({"sets": {"a": {"prompts": ["x"], "baseline": "b"}}}, "cannot have its own baseline"),
-        ({"sets": {"a": ["x"], "b": "missing.csv"}}, "In the set 'b'.*does not exist"),
+        ({"sets": {"a": ["x"], "b": "missing.csv"}, "require": "none"}, "In the set 'b'.*does not exist"),
         ({"sets": {"a": ["x"]}, "prompts": ["y"]}, "no effect beside sets"),
+        ({"sets": {"a": ["x"]}}, "would pass anything"),
+        ({"sets": {"a": {}, "prompts": ["x"]}}, "Indent it"),
+        ({"sets": {"a": {"prompts": None}}}, "is blank"),
+        ({"sets": {"maths": ["x"]}, "require": "math/reward/mean > 0"}, "Did you mean 'maths'"),
         ({"prompts": ["x"], "require": "gain"}, "no model to compare with"),
         ({"prompts": ["x"], "require": "no_regresion"}, "Did you mean 'no_regression'"),
     ],

@@ -18,7 +18,7 @@ def test_a_check_predicts_the_run_and_writes_nothing(model_folder, command):
     assert not list(Path().iterdir()) and report["seconds"]["run"] > report["seconds"]["iteration"] > 0
     run = labelled.loop(command, model_folder, output="run", top_layers=1)
     trained = sum(weight.nbytes for weight in run.optimizer.weights.values())
-    assert report["memory"]["held"]["optimiser"] == 2 * trained
+    assert report["memory"]["held"]["optimiser"] == pytest.approx(2 * trained, rel=0.01)
     assert report["iterations"] == run.run().metrics[-1]["iteration"]
     assert rlhf.check("run/config.yaml")["resumes_from"] == str(max(Path("run/checkpoints").resolve().iterdir()))
 

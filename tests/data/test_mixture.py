@@ -56,15 +56,15 @@ def test_a_supervised_run_draws_by_weight_and_gives_each_sets_loss(model_folder)
 
 def test_kto_balances_the_thumbs_as_they_are_drawn(model_folder):
     up, down = ([row for row in labelled.thumbs(60) if row["label"] == label] for label in (True, False))
-    result = labelled.train(
+    run = labelled.loop(
         "kto",
         model_folder,
         preferences={"up": {"source": up, "weight": 3}, "down": down},
         eval_preferences=None,
         epochs=0.1,
     )
-    assert result.config.undesirable_weight == pytest.approx(3 * result.config.desirable_weight)
-    assert {"eval/up/loss", "eval/down/accuracy"} <= result.after.keys()
+    assert run.task.weights[1] == pytest.approx(3 * run.task.weights[0])
+    assert {"eval/up/loss", "eval/down/accuracy"} <= run.run().after.keys()
 
 
 @pytest.mark.parametrize(

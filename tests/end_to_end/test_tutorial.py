@@ -19,7 +19,7 @@ def test_both_months_of_the_tutorial(hub):
     page = (DOCS / "tutorial.md").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(chat))
     page = page.replace("cross-encoder/ms-marco-MiniLM-L6-v2", str(labelled.encoder_folder(Path("encoder"))))
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if language == "yaml":
+        if code.startswith("# "):
             Path(code.split()[1]).write_text(code)
         elif language == "python":
             exec(code, {})

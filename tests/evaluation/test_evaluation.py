@@ -244,7 +244,7 @@ def test_a_level_judge_is_seldom_said_to_fall_however_often_it_is_asked(fall, le
     def warns():
         history = reward_hacking.EvaluationHistory()
         evaluations = (trials([n] * 40, chance.normal(-fall * n, 1, 40)) for n in range(20))
-        return any(history.add(n, found, names) for n, found in enumerate(evaluations))
+        return any(history.add(n, found, names, n == 0) for n, found in enumerate(evaluations))
 
     assert least <= fmean(warns() for _ in range(60)) <= most
 

@@ -181,7 +181,7 @@ def test_an_edited_environment_or_judge_voids_only_what_it_scores():
         trial.episode.scores = trial.episode.scores._replace(judges={"j": 1.0})
     for name, left in (("the code of evaluation.judges[0]", {"reward"}), ("the code of environment", set())):
         history = EvaluationHistory()
-        history.add(0, before, MetricNames(["r"], ["j"]))
+        history.add(0, before, MetricNames(["r"], ["j"]), is_first=True)
         for what in affected_metrics(name, ["r"]):
             history.change(what, 0)
         assert {"reward", "judge/j"} & history.baseline.keys() == left

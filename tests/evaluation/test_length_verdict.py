@@ -45,7 +45,7 @@ def trials(scores, lengths, held_out=""):
 def lines(before, after, names=NAMES, **settings):
     """The later evaluation is compared with a history that has been stored."""
     history = EvaluationHistory()
-    history.add(0, before, names)
+    history.add(0, before, names, is_first=True)
     baseline = json.loads(json.dumps(history.baseline))
     sides = ((before, {}), (after, baseline))
     settings = EvaluationSettings(**settings)
@@ -150,10 +150,10 @@ def test_how_much_of_the_gain_must_be_left(gain, adjusted, length, tone, said):
     assert found.tone == tone and said in found.headline and ("length" in found.headline) == bool(said)
 
 
-def test_a_single_prompt_of_overlap_is_no_evidence():
-    after = evaluation(9, 1, 1) | {ADJUSTED: 1, "eval/prompts": 12}
-    tones = [verdict(evaluation(0, 0), after | {"eval/reward/length_overlap": n / 12}).tone for n in (1, 2)]
-    assert tones == ["unclear", "good"]
+@pytest.mark.parametrize("overlapping, tone", [(1, "unclear"), (2, "good")])
+def test_a_single_prompt_of_overlap_is_no_evidence(overlapping, tone):
+    after = evaluation(9, 1, 1) | {ADJUSTED: 1, "eval/prompts": 12, "eval/reward/length_overlap": overlapping / 12}
+    assert verdict(evaluation(0, 0), after).tone == tone
 
 
 def test_each_set_group_part_and_judge_has_its_own():
@@ -187,7 +187,7 @@ def test_invalid_episodes_count_as_they_do_in_the_gain():
 
 def test_an_edit_voids_the_stored_lengths_of_its_measure():
     history = EvaluationHistory()
-    history.add(0, trials([0, 1], [3, 4]), MetricNames(["r"], ["j"]))
+    history.add(0, trials([0, 1], [3, 4]), MetricNames(["r"], ["j"]), is_first=True)
     history.change("judge", 0)
     assert {key for key in history.baseline if key.startswith("answers/")} == {"answers/reward"}
 

@@ -148,6 +148,13 @@ def test_what_cannot_be_branched_is_refused_and_a_refused_resume_offers_a_branch
     assert not Path("branch").exists()
 
 
+def test_a_branch_is_resumed_only_by_naming_its_own_parent(parent):
+    rlhf.train(branch_from=f"parent/{MIDDLE}", output="branch")
+    shutil.rmtree(f"parent/{MIDDLE}")
+    with pytest.raises(rlhf.UsageError, match="is no branch of"):
+        rlhf.train(branch_from="another", output="branch", iterations=5)
+
+
 def test_a_strangers_run_needs_consent_to_run_its_code(parent, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(Path("another user").resolve()))
     with pytest.raises(rlhf.UsageError, match=r"asks to run 'tests.tiny:varied'"):

@@ -15,9 +15,12 @@ def files_in(folder):
 
 def test_only_the_model_is_sent_privately_and_it_replaces_an_earlier_adapter(hub, model_folder):
     tiny.train(model=model_folder, lora={"rank": 2}, push_to_hub=True, output="runs/helper", iterations=1)
-    assert hub.repositories == {"me/helper": {"private": True, "files": files_in("runs/helper/model")}}
+    sent = hub.repositories["me/helper"]["files"]
+    assert hub.repositories["me/helper"]["private"] and sent.keys() == files_in("runs/helper/model").keys()
+    assert not any(model_folder.encode() in content for content in sent.values())
+    sent |= {"v1/model.safetensors": b"kept", "pytorch_model.bin": b"stale"}
     rlhf.export("runs/helper", output="merged", merge=True, push_to_hub="me/helper")
-    assert hub.repositories["me/helper"]["files"] == files_in("merged")
+    assert hub.repositories["me/helper"]["files"] == files_in("merged") | {"v1/model.safetensors": b"kept"}
     assert not any(TOKEN.encode() in file.read_bytes() for file in Path().rglob("*") if file.is_file())
 
 

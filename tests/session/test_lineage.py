@@ -33,6 +33,14 @@ def test_a_run_or_a_checkpoint_works_as_any_model(model_folder):
     assert tiny.train(output="runs/ppo", iterations=3, **models).metrics[-1]["iteration"] == 3
 
 
+def test_a_lengthened_run_that_has_stopped_is_gated_and_exported_with_the_same_weights(model_folder):
+    settings = {"model": model_folder, "output": "run", "checkpoint": {"every": 1}, "learning_rate": 0.01}
+    tiny.train(**settings, iterations=1)
+    next(line for line in tiny.trainer(**settings, iterations=9) if line["iteration"] == 3)
+    found = rlhf.evaluate("run", baseline=rlhf.export("run", "exported"), reward=tiny.varied, **QUIET)
+    assert found.after["eval/kl/mean"] == pytest.approx(0, abs=1e-5)
+
+
 def test_the_card_and_the_report_tell_every_stage_and_evaluate_knows_their_prompts(model_folder):
     rows = labelled.answers()
     labelled.train("sft", model_folder, lora={"rank": 2}, output="january")
@@ -47,7 +55,8 @@ def test_the_card_and_the_report_tell_every_stage_and_evaluate_knows_their_promp
         assert "the run february after its iteration 2, and not the base model" in text and "january" in text
     shutil.move(rlhf.export(march, "released"), "moved")
     prompts = {"old": [rows[0]["prompt"], "In  February", "in march", "new"], "fresh": ["never", "seen"]}
-    for model in (march, "march/model", "moved"):
+    shutil.copytree("march/model", "copied")
+    for model in (march, "march/model", "moved", "copied"):
         found = rlhf.evaluate(model, prompts=prompts, reward=tiny.varied, baseline=None, max_new_tokens=2, **QUIET)
         assert (found.after["eval/old/overlap"], found.after["eval/fresh/overlap"]) == (3, 0)
     assert not list(Path("moved").glob("*.npy"))

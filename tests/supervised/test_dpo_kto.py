@@ -12,9 +12,11 @@ import transformers as tf
 
 import rlhf
 from rlhf.cli import main
+from rlhf.config.supervised import KtoConfig
 from rlhf.models.network import Backbone
 from rlhf.supervised import ranking
 from rlhf.supervised.kto import _partners
+from rlhf.supervised.trainer import SupervisedTrainer
 from tests import labelled, tiny, toy
 
 PAIRS = labelled.pairs(6)
@@ -185,8 +187,14 @@ def test_it_learns_resumes_exactly_and_leaves_a_model_that_every_command_takes(l
     "given, expected", [({"desirable_weight": 2}, (2, 4)), ({"undesirable_weight": 3}, (1.5, 3)), ({}, (0.75, 1.5))]
 )
 def test_a_weight_that_is_not_given_balances_the_thumbs(llama, given, expected):
-    config = labelled.loop("kto", llama, preferences=THUMBS, **given).config
-    assert (config.desirable_weight, config.undesirable_weight) == expected
+    assert labelled.loop("kto", llama, preferences=THUMBS, **given).task.weights == expected
+
+
+@pytest.mark.parametrize("given, expected", [({}, (1.5, 0.75)), ({"undesirable_weight": 3}, (6, 3))])
+def test_a_branch_keeps_a_given_weight_and_balances_its_own_thumbs(llama, given, expected):
+    labelled.train("kto", llama, preferences=THUMBS, output="parent", **given)
+    flipped = [row | {"label": not row["label"]} for row in THUMBS]
+    assert SupervisedTrainer(KtoConfig(branch_from="parent", preferences=flipped)).task.weights == expected
 
 
 @pytest.mark.parametrize("found_downs, accuracy, warns", [(0, 0.4, True), (20, 0.9, False)])
