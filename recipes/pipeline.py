@@ -9,10 +9,11 @@ resume. `--sft.model` names another model. Any other flag of that stage, such as
 the chosen answers, which helps only if they are better than its own. docs/results.md has the results and the reasons.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 import rlhf
-from rlhf.batch import Batch
 
 
 class FluentPPO(rlhf.PPO):
@@ -20,7 +21,7 @@ class FluentPPO(rlhf.PPO):
 
     fluency = 0.02  # in standard deviations of the advantages, per nat
 
-    def advantages(self, batch: Batch) -> Tensor:
+    def advantages(self, batch: Any) -> Tensor:
         advantages = super().advantages(batch)
         likelihood = batch.reference_log_probs - batch.reference_log_probs[batch.mask].mean()
         return advantages + self.fluency * advantages[batch.mask].std(correction=0) * likelihood

@@ -62,7 +62,8 @@ def ancestry(folder: Path, settings: Mapping[str, Any], depth: int = 0) -> Linea
         with suppress(*unreadable):
             last = first_iteration(branch_from) if branch_from else model_iteration(model) or 0
             return lineage_of(read(parent).until(last), depth + 1)
-    return Lineage(public(settings.get("model")), [])
+    prefix = "./" if model.is_absolute() else ""  # or a folder's name would pass for one on the hub
+    return Lineage(prefix + public(settings.get("model")), [])
 
 
 def whose_before(lineage: Lineage) -> str:

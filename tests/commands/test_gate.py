@@ -119,7 +119,7 @@ def test_each_set_samples_in_its_own_way(model_folder):
         "short": {"max_new_tokens": 2},
     }
     sets = {name: {"prompts": PROMPTS[:3]} | own for name, own in sets.items()}
-    found = rlhf.evaluate(model_folder, sets=sets, reward=letters, top_p=0.9, progress=False, **QUICK)
+    found = rlhf.evaluate(model_folder, sets=sets, reward=letters, top_p=0.9, require="none", **QUICK)
     texts = {
         name: [r["after"]["episodes"][0]["completion"] for r in found.rows if r["held_out"] == name] for name in sets
     }

@@ -52,6 +52,7 @@ def test_a_run_writes_the_documented_files():
         ".safetensors",
         ".html",
         ".md",
+        ".npy",
     }
 
 

@@ -109,12 +109,12 @@ def cut_at_the_first_bucket(monkeypatch):
 
 def read_on_the_host(monkeypatch):
     draw = decode_step.next_tokens
-    monkeypatch.setattr(decode_step, "next_tokens", lambda *own: draw(*own[:-1], own[-1] + 0 * own[-1].max().item()))
+    monkeypatch.setattr(decode_step, "next_tokens", lambda *own: draw(own[0] + 0 * own[0].max().item(), *own[1:]))
 
 
 def copy_from_the_host(monkeypatch):
     draw = decode_step.next_tokens
-    monkeypatch.setattr(decode_step, "next_tokens", lambda *own: draw(*own[:-1], own[-1] + torch.tensor([0])))
+    monkeypatch.setattr(decode_step, "next_tokens", lambda *own: draw(own[0] + torch.tensor([0]), *own[1:]))
 
 
 def keep_stale_weights(monkeypatch):

@@ -14,9 +14,11 @@ import rlhf
 from rlhf.cli import main
 from rlhf.reports import charts
 from rlhf.reports.card import write as write_card
+from rlhf.reports.lineage import lineage_of
 from rlhf.reports.run import read
 from rlhf.reports.verdict import verdict_of
 from rlhf.session import report_writer
+from rlhf.session.model_folder import write_model
 from tests import dialogues, tiny
 from tests.dialogues import ending, going, replying
 from tests.reported import evaluation, run_folder
@@ -159,11 +161,10 @@ def test_the_card_gives_the_result_and_neither_card_nor_report_shows_kwargs(mode
 
 
 def test_the_card_names_a_base_on_the_hub_and_no_server():
-    write_card(read(run_folder("tuned/model", steps())), Path("tuned/model"))
-    Path("tuned/model/rlhf.json").touch()
+    write_model(Path("tuned/model"), run_folder("tuned", steps()), 1, "{}", lambda _: None)
     rewards = [{"spec": "https://inside.example/score"}, {"spec": "/home/me/r.py:f"}]
     folder = run_folder("run", steps(), reward=rewards, prompts="c/d:main", model=str(Path("tuned/model").resolve()))
-    write_card(read(folder), folder)
+    write_card(read(folder), lineage_of(read(folder)), folder)
     _, header, text = (folder / "README.md").read_text().split("---\n", 2)
     assert "`tuned/model`" in text and "`c/d:main`" in text
     assert yaml.safe_load(header)["base_model"] == "a/b" and "| `reward` | `a server, r.py:f` |" in text
