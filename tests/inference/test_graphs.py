@@ -109,12 +109,14 @@ def cut_at_the_first_bucket(monkeypatch):
 
 def read_on_the_host(monkeypatch):
     draw = decode_step.next_tokens
-    monkeypatch.setattr(decode_step, "next_tokens", lambda *own: draw(own[0] + 0 * own[0].max().item(), *own[1:]))
+    monkeypatch.setattr(
+        decode_step, "next_tokens", lambda *own: draw(*own[:4], own[4] + 0 * own[4].max().item(), own[5])
+    )
 
 
 def copy_from_the_host(monkeypatch):
     draw = decode_step.next_tokens
-    monkeypatch.setattr(decode_step, "next_tokens", lambda *own: draw(own[0] + torch.tensor([0]), *own[1:]))
+    monkeypatch.setattr(decode_step, "next_tokens", lambda *own: draw(*own[:4], own[4] + torch.tensor([0]), own[5]))
 
 
 def keep_stale_weights(monkeypatch):
