@@ -258,6 +258,7 @@ def test_a_served_reward_trains_the_same_weights(served, monkeypatch, chat):
     monkeypatch.setenv("KEY", SECRET)
     rows = [{"prompt": [{"role": "user", "content": p}] if chat else p, "bonus": len(p) % 3} for p in tiny.PROMPTS]
     common = {"prompts": rows, "eval_prompts": rows[:2], "tokenizer": tiny.tokenizer(tiny.TEMPLATE if chat else None)}
+    common["missing_eos_penalty"] = 0  # by default, only a local reward model is known to need one
     here, there = (tiny.train(**common, reward=reward) for reward in (rewards, entry(url, token_env="KEY")))
     assert url.startswith("http://127.0.0.1:") and tiny.outcome(here.output)[2] == tiny.outcome(there.output)[2]
     invalid = [[line.get("reward/invalid") for line in result.metrics] for result in (here, there)]
