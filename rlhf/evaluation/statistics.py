@@ -49,7 +49,9 @@ def interval(
     norm = float(np.linalg.norm(residuals))
     error = norm * math.sqrt(count / (count - 1))
     if share:
-        effective_size = centre * (1 - centre) / error**2 if error > 1e-9 else count
+        centre = min(max(centre, 0), 1)  # adjusted values may spread around a share of 0 or 1
+        variance = centre * (1 - centre)
+        effective_size = variance / error**2 if min(error, variance) > 1e-9 else count
         return _wilson(centre, effective_size, t)
     if error <= 1e-14 * abs(centre):  # a rare outcome that has not been seen may be of any size
         return None

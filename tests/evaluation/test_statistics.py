@@ -78,3 +78,10 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
         for k in range(1, 7):
             subsets = list(combinations([True] * passed + [False] * (6 - passed), k))
             assert pass_at(k, 6, passed) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+@pytest.mark.parametrize("share", [0, 1, 1 + 1e-15])
+def test_values_that_spread_around_a_share_of_none_or_all_get_its_interval(share):
+    spread = interval([share - 0.25, share + 0.25] * 4, range(8), share=True)
+    shrinkage = stats.t.ppf(0.975, 7) ** 2 / 8
+    assert spread == pytest.approx((1 / (1 + shrinkage), 1) if share else (0, shrinkage / (1 + shrinkage)))
