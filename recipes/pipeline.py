@@ -9,25 +9,16 @@ resume. `--sft.model` names another model. Any other flag of that stage, such as
 the chosen answers, which helps only if they are better than its own. docs/results.md has the results and the reasons.
 """
 
-from typing import Any
-
-from torch import Tensor
-
 import rlhf
 
-
-class FluentPPO(rlhf.PPO):
-    """A small reward model favours unlikely text, so each token is also paid for being likely under the reference."""
-
-    fluency = 0.02  # in standard deviations of the advantages, per nat
-
-    def advantages(self, batch: Any) -> Tensor:
-        advantages = super().advantages(batch)
-        likelihood = batch.reference_log_probs - batch.reference_log_probs[batch.mask].mean()
-        return advantages + self.fluency * advantages[batch.mask].std(correction=0) * likelihood
-
-
 REWARD_MODEL = {"epochs": 1, "max_length": 192, "length_bias": "remove"}
+# The pairs have hardly any refusals, so a reward model does not learn that they are bad, and PPO would find them.
+REFUSAL = {
+    "spec": "reward_models.text:Regex",
+    "name": "refusal",
+    "kwargs": {"pattern": r"(?i)I'm sorry|I apologi[sz]e|\bas an? [^.]{0,50}\b(AI|chatbot|language model)\b"},
+    "weight": -0.2,  # two standard deviations of that reward model's scores
+}
 
 STAGES = {
     "sft": rlhf.Stage("sft", model="HuggingFaceTB/SmolLM2-135M-Instruct", top_layers=8, batch_size=16, max_length=256),
@@ -37,20 +28,19 @@ STAGES = {
     ),
     "ppo": rlhf.Stage(
         "train",
-        algorithm=FluentPPO,
         connectors=rlhf.MeanStdFilter,  # so that kl.coef suits any reward model's scale
         top_layers=8,
-        iterations=40,
+        iterations=20,
         group_size=4,
         lam=1.0,  # a run this short has no time to train a critic that could carry the reward back
-        learning_rate=2e-4,
+        learning_rate=1.5e-4,
         warmup_iterations=3,
-        kl={"coef": 0.02},
+        kl={"coef": 0.1},
         temperature=0.7,
         max_prompt_tokens=128,
         max_new_tokens=96,
         checkpoint={"every": 5},
-        evaluation={"every": 0},  # the verdict compares with the stock model, and not with a tuned one
+        evaluation={"every": 0},  # the verdict is the only evaluation
     ),
     "verdict": rlhf.Stage("evaluate", evaluation={"samples": 2}),
 }
@@ -65,7 +55,8 @@ def pipeline(stages: rlhf.Stages, preferences: str, eval_preferences: str) -> No
     judge = stages.run("judge", **pairs)
     # A file of pairs has each prompt several times.
     prompts, held_out = rlhf.split_prompts(preferences, eval_preferences)
-    policy = stages.run("ppo", model=model, reward=reward / "model", prompts=prompts, eval_prompts=held_out)
+    rewards = [reward / "model", REFUSAL]
+    policy = stages.run("ppo", model=model, reward=rewards, prompts=prompts, eval_prompts=held_out)
     stages.run("verdict", model=policy, baseline=stock, reward=judge / "model")
 
 
