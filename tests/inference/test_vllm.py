@@ -251,7 +251,7 @@ def test_when_one_of_two_servers_fails_the_other_takes_its_requests(kind, lastin
     assert f"The server {second.url} " in caplog.text and "It is left out" in caplog.text
 
 
-@pytest.mark.parametrize("settings", [{}, LORA | {"max_staleness": 1}], ids=["all", "lora ahead"])
+@pytest.mark.parametrize("settings", [tiny.wide({}), LORA | {"max_staleness": 1}], ids=["all", "lora ahead"])
 def test_a_server_that_restarts_with_its_old_weights_is_waited_for_and_updated(kind, own, llama, settings):
     flags = FLAGS + LORA_FLAGS * ("lora" in settings)
     server = own(start(kind, llama, flags))

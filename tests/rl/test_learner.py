@@ -176,7 +176,7 @@ def test_padding_that_holds_garbage_changes_no_loss():
 LEARNING = {"iterations": 30, "batch_size": 32, "stop": [], "evaluation": {"every": 0}}
 
 
-@pytest.mark.parametrize("tuning", [{}, {"top_layers": 1, "learning_rate": 5e-3}], ids=["all", "top"])
+@pytest.mark.parametrize("tuning", [{}, tiny.wide({"top_layers": 1, "learning_rate": 5e-3})], ids=["all", "top"])
 def test_a_tiny_model_learns(tuning):
     rewards = [line["reward/mean"] for line in tiny.trainer(stop=[], batch_size=32, iterations=100, **tuning)]
     assert sum(rewards[-5:]) > 1.5 * sum(rewards[:5])

@@ -129,7 +129,7 @@ def test_a_run_whose_folder_is_moved_away_stops_and_writes_nothing(train, replac
     assert tiny.contents("run") == others and Path("run").exists() == replaced
 
 
-@pytest.mark.parametrize("umask", [0o022, 0o002, 0o077])
+@pytest.mark.parametrize("umask", [tiny.wide(0o022), 0o002, 0o077])
 def test_every_file_follows_the_umask(train, model_folder, umask):
     before = os.umask(umask)
     try:
