@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
@@ -302,6 +303,15 @@ def outcome(run):
     assert weights
     lines = without_times(read_lines(Path(run, "metrics.jsonl")))
     return lines, Path(run, "samples.jsonl").read_text(), [hashlib.sha256(data).hexdigest() for data in weights]
+
+
+_OWNERS = deque(maxlen=8)
+
+
+def engine(**options):
+    """Its trainer is kept, since that closes the engine when it is collected, which may be in the middle of a step."""
+    _OWNERS.append(trainer(**options))
+    return _OWNERS[-1].rollouts.spec.engine
 
 
 def wide(*values, **options):

@@ -166,7 +166,7 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3"])
 def test_host_reads_do_not_grow_with_the_number_of_tokens(architecture, monkeypatch):
     sync_every(16, monkeypatch)
-    engine = tiny.trainer(model=tiny.model(architecture)).rollouts.spec.engine
+    engine = tiny.engine(model=tiny.model(architecture))
     tolist = torch.Tensor.tolist
 
     def reads(tokens):

@@ -73,7 +73,7 @@ def sampled(engine, requests, arrivals=None):
 
 def engine_with_room(rows, tokens, **settings):
     """A tiny Llama's slot has 2 layers × 2 × 2 heads × 8 × 4 bytes, and a row's logits take 16 V."""
-    engine = tiny.trainer(model=tiny.model("llama", max_position_embeddings=256), **settings).rollouts.spec.engine
+    engine = tiny.engine(model=tiny.model("llama", max_position_embeddings=256), **settings)
     engine.sampler.budget = int((rows + 0.5) * (tokens * 256 + 16 * tiny.VOCABULARY))
     return engine
 
@@ -119,7 +119,7 @@ def test_completions_stay_the_same_whatever_the_room_and_the_order_of_arrival(mo
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"], ids=["paged", "waves"])
 def test_a_running_row_outlives_anothers_abort_and_goes_on_with_new_weights(architecture):
-    engine = tiny.trainer(model=tiny.model(architecture)).rollouts.spec.engine
+    engine = tiny.engine(model=tiny.model(architecture))
     requests = [rlhf.Request(id, [5, 6, 7 + id], 9, seed_key=(id,)) for id in range(3)]
     expected = sampled(engine, requests)
     for request in requests:

@@ -326,7 +326,7 @@ def test_a_request_that_the_server_would_cut_is_refused(kind, own, llama):
     server = own(start(kind, llama, [*FLAGS, "--max-model-len", "96"]))
     with pytest.raises(rlhf.UsageError, match=r"takes 96 tokens \(--max-model-len\), and the run needs 117"):
         tiny.trainer(**settings_for(llama, server.url, max_new_tokens=90))
-    engine = tiny.trainer(**settings_for(llama, server.url)).rollouts.spec.engine
+    engine = tiny.engine(**settings_for(llama, server.url))
     with pytest.raises(rlhf.UsageError, match="may reach 97 tokens"):
         engine.submit(rlhf.Request(0, [5] * 90, 7))
     engine.close()

@@ -184,7 +184,7 @@ def test_a_reward_model_scores_the_same_wherever_it_is(models, where):
 @only_cuda
 def test_decoding_synchronises_with_the_gpu_only_every_few_steps():
     def waits(new_tokens):
-        engine = tiny.trainer(model=tiny.model("llama"), device="cuda").rollouts.spec.engine
+        engine = tiny.engine(model=tiny.model("llama"), device="cuda")
         with engine.awake():
             tiny.complete(engine, [[5], [6, 7, 8]], new_tokens)  # a capture synchronises too
             with warnings.catch_warnings(record=True) as caught:
