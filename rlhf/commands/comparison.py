@@ -13,7 +13,7 @@ from torch import nn
 from rlhf.commands.inherited import prepare
 from rlhf.commands.model_lookup import ResolvedModel, resolve_model
 from rlhf.commands.results_folder import check_output
-from rlhf.commands.suite import SetRequest, split
+from rlhf.commands.suite import SetRequest, in_set, split
 from rlhf.commands.trained_prompts import trained_hashes
 from rlhf.config import trust
 from rlhf.config.commands import ComparisonSettings, LaunchSettings
@@ -90,7 +90,7 @@ def load_comparison(command: str, arguments: Mapping[str, Any]) -> Iterator[Comp
         setups = []
         overlaps = []
         for request in requests:
-            with _in_set(request):
+            with in_set(request.name):
                 config, hooks, held_out = prepare(request, model, is_evaluation)
                 config = with_saved_models(config, runtime, scratch)
                 if not is_evaluation:
@@ -131,16 +131,6 @@ def load_comparison(command: str, arguments: Mapping[str, Any]) -> Iterator[Comp
             }
             sets.append(ComparedSet(request.name, sides, overlap, "reward" in request.own))
         yield Comparison(options, model.name, baseline.name if baseline else None, sets, runtime, launch.progress)
-
-
-@contextmanager
-def _in_set(request: SetRequest) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        if not request.name:
-            raise
-        raise UsageError(f"In the set '{request.name}': {error}") from error
 
 
 def _requirements(options: ComparisonSettings, baseline: ResolvedModel | None) -> list[str]:
@@ -190,7 +180,7 @@ def _scorers(
     scorers: list[tuple[Scorer | None, Scorer | None]] = []
     for request, setup in zip(requests, setups, strict=True):
         judges_are_the_runs = request.prompts is not None and "evaluation.judges" not in request.settings
-        with _in_set(request):
+        with in_set(request.name):
             scorers.append(
                 setup.scorers([], runtime, True, classifiers, judges_are_the_runs) if is_evaluation else (None, None)
             )

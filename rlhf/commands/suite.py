@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,6 +89,17 @@ def split(command: str, arguments: Mapping[str, Any]) -> tuple[ComparisonSetting
     return options, shared, [_set_request(name, entry, shared) for name, entry in options.sets.items()]
 
 
+@contextmanager
+def in_set(name: str) -> Iterator[None]:
+    """Has a refusal name the set that it is about."""
+    try:
+        yield
+    except UsageError as error:
+        if not name:
+            raise
+        raise UsageError(f"In the set '{name}': {error}") from error
+
+
 def _set_request(name: str, entry: Any, shared: Mapping[str, Any]) -> SetRequest:
     if name in {setting.partition(".")[0] for setting in OF_A_SET}:
         raise UsageError(f"sets has '{name}', which is a setting. Indent it under its set.")
@@ -96,10 +108,8 @@ def _set_request(name: str, entry: Any, shared: Mapping[str, Any]) -> SetRequest
         raise UsageError(f"The set '{name}' is blank where its prompts belong. For the run's own, leave them out.")
     if for_all := [setting for setting in own if setting not in OF_A_SET and setting in comparison_fields("evaluate")]:
         raise UsageError(f"The set '{name}' cannot have its own {for_all[0]}. Move it to the top of the suite.")
-    try:
+    with in_set(name):
         _refuse_unknown(own, OF_A_SET, "rlhf evaluate")
-    except UsageError as error:
-        raise UsageError(f"In the set '{name}': {error}") from None
     prompts = own.pop("prompts", None)
     return SetRequest(name, prompts, _overridden(shared, own), own.keys())
 

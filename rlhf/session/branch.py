@@ -74,10 +74,11 @@ def state_to_load(
     for part in ("weights", "adam"):  # a parent without a critic leaves this one as it was initialised
         stored = state["optimizer"][part]
         stored |= {name: None for name in fresh["optimizer"][part] if name.startswith(CRITIC) and name not in stored}
-    if is_changed(branch, identity):
-        state["stopping"] |= {"best": None, "without_gain": 0}
-        state["hooks"] |= {name: fresh["hooks"][name] for name in ("logger", "evaluation_logger")}
-    if is_changed(branch, identity) and position.steps is not None:  # the iteration under way is begun again
+    if not is_changed(branch, identity):
+        return state
+    state["stopping"] |= {"best": None, "without_gain": 0}
+    state["hooks"] |= {name: fresh["hooks"][name] for name in ("logger", "evaluation_logger")}
+    if position.steps is not None:  # the iteration under way is begun again
         state["position"]["steps"] = None
         state["logger"] = fresh["logger"]
         if "learner" in state:

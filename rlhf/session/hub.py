@@ -9,6 +9,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 
 from rlhf.config.training import HubSettings
 from rlhf.errors import TrainingError, UsageError, brief
+from rlhf.models import saved_adapter
 from rlhf.reports.public import public
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,6 @@ REPLACED = re.compile(
     r"[^/]*\.safetensors(\.index\.json)?|pytorch_model[^/]*\.bin(\.index\.json)?|chat_template\.jinja"
     r"|(config|(adapter|generation|tokenizer)_config|tokenizer|special_tokens_map|added_tokens)\.json"
 )
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def open_repository(settings: HubSettings, folder: str | Path | None) -> str | None:
@@ -68,7 +68,7 @@ def upload(model: Path, repository: str, iteration: int) -> None:
 
 def _without_local_path(file: Path) -> Path | bytes:
     """An adapter names its base, which may be a folder on this machine."""
-    config = json.loads(file.read_bytes()) if file.name == ADAPTER_CONFIG else {}
+    config = json.loads(file.read_bytes()) if file.name == saved_adapter.CONFIG else {}
     if not Path(base := config.get("base_model_name_or_path") or "").is_absolute():
         return file
     log.warning("The adapter's base is a local folder, which others lack. `rlhf export --merge` makes a whole model.")

@@ -29,7 +29,7 @@ from rlhf.session.session import SessionSetup
 from rlhf.session.stored_data import StoredData
 from rlhf.session.stored_settings import run_folder
 from rlhf.storage.positions import first_iteration
-from rlhf.storage.run_settings import read_settings, state_header
+from rlhf.storage.run_settings import read_settings
 from rlhf.supervised.dpo import Dpo
 from rlhf.supervised.kto import Kto
 from rlhf.supervised.preferences import Preferences
@@ -81,10 +81,9 @@ def read_inputs(config: SupervisedConfig, runtime: Runtime) -> Inputs:
 
 def _schedule_start(config: SupervisedConfig, data: Data) -> int:
     """A branch on other rows, or in other batches, counts its epochs from where it branches."""
-    state = data.stored.state
-    if not state and config.branch_from:
+    state = data.stored.continued
+    if not data.stored.state and config.branch_from:
         checkpoint = Path(config.branch_from)
-        state = state_header(checkpoint) or {}
         has_same_rows = state.get("fingerprints", {}).get(ROWS) == data.training.digest()
         if not has_same_rows or read_settings(checkpoint.parents[1]).get("batch_size") != config.batch_size:
             return first_iteration(config.branch_from)
