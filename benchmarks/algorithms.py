@@ -14,6 +14,7 @@ import subprocess
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import plotly.graph_objects as go
 from playwright.sync_api import sync_playwright
@@ -26,7 +27,12 @@ TRAINING = {"model": MODEL, "top_layers": 3, "evaluation.every": 0, "checkpoint"
 SAMPLING = {"reward": CLASSIFIER, "max_new_tokens": TOKENS, "progress": False}
 # GRPO divides the rewards by their spread, so the same restraint takes a larger coefficient.
 KL_COEFS = {"ppo": 0.06, "rloo": 0.06, "grpo": 0.3}
-PAIRS, CLEAR_GAP = 16 * STEPS // 2, 0.5  # two epochs of batches of 16
+CLEAR_GAP = 0.5
+# The first takes about as long as the other algorithms. About half of the prompts give a pair.
+DPO_RUNS = {
+    "dpo": (720, {"epochs": 2, "batch_size": 16, "beta": 0.5}),
+    "dpo-all-prompts": (None, {"epochs": 1, "batch_size": 32, "beta": 0.7}),
+}
 
 
 def train_from_rewards(algorithm: str, prompts: str, run: Path) -> None:
@@ -34,19 +40,19 @@ def train_from_rewards(algorithm: str, prompts: str, run: Path) -> None:
     rlhf.train(**TRAINING | SAMPLING | schedule, algorithm=algorithm, group_size=4, prompts=prompts, output=run)
 
 
-def train_from_pairs(prompts: str, run: Path) -> None:
+def train_from_pairs(prompts: str, run: Path, count: int | None, settings: dict[str, Any]) -> None:
     """The classifier picks the best and the worst of four continuations, so the pairs are model-labelled."""
-    sampled = run.with_name("samples")
+    sampled = run.with_name(f"{run.name}-samples")
     if not sampled.exists():
-        rows = rlhf.split_prompts(prompts)[0][: 3 * PAIRS // 2]
+        rows = rlhf.split_prompts(prompts)[0][:count]
         rlhf.evaluate(MODEL, prompts=rows, **SAMPLING, batch_size=128, evaluation={"samples": 4}, output=sampled)
     pairs = []
     for row in map(json.loads, (sampled / "results.jsonl").read_bytes().splitlines()):
         worst, *_, best = sorted(row["after"]["episodes"], key=lambda episode: episode["reward"])
         if best["reward"] - worst["reward"] > CLEAR_GAP:
             pairs.append({"prompt": row["prompt"], "chosen": best["completion"], "rejected": worst["completion"]})
-    data = {"preferences": pairs[:PAIRS], "eval_preferences": pairs[:1]}
-    rlhf.dpo(**TRAINING | data, epochs=2, batch_size=16, beta=0.5, learning_rate=1e-4, progress=False, output=run)
+    data = {"preferences": pairs, "eval_preferences": pairs[:1]}
+    rlhf.dpo(**TRAINING | data | settings, learning_rate=1e-4, progress=False, output=run)
 
 
 def judged(checkpoint: Path, command: list[str]) -> dict[str, float]:
@@ -78,17 +84,22 @@ def main() -> None:
     if not any("{}" in word for word in args.command):
         parser.error("the command needs {} in it")
     curves = {}
-    print("| Algorithm | Processor seconds | Steps | Reward | KL | Distinct bigrams |\n|---|---|---|---|---|---|")
-    for name in ("dpo", *KL_COEFS):
+    print("| Algorithm | Seconds | Processor seconds | Steps | Reward | KL | Distinct bigrams |\n" + "|---" * 7 + "|")
+    for name in (*DPO_RUNS, *KL_COEFS):
         run = args.folder / name
-        start = time.process_time()
-        train_from_pairs(args.prompts, run) if name == "dpo" else train_from_rewards(name, args.prompts, run)
-        seconds = time.process_time() - start
+        starts = {clock: clock() for clock in (time.perf_counter, time.process_time)}
+        if name in DPO_RUNS:
+            train_from_pairs(args.prompts, run, *DPO_RUNS[name])
+        else:
+            train_from_rewards(name, args.prompts, run)
+        seconds = [f"{clock() - start:.0f}" for clock, start in starts.items()]
         checkpoints = sorted(run.glob("checkpoints/iteration-*"))
-        points = curves[name.upper()] = [judged(checkpoint, args.command) for checkpoint in checkpoints]
+        algorithm, *variant = name.split("-")
+        label = " ".join([algorithm.upper(), *variant])
+        points = curves[label] = [judged(checkpoint, args.command) for checkpoint in checkpoints]
         steps = ", ".join(checkpoint.name.rpartition("-")[2].lstrip("0") for checkpoint in checkpoints)
-        cells = [", ".join(f"{point[key]:.2f}" for point in points) for key in ("reward", "kl", "distinct_2")]
-        print(f"| {name.upper()} | {seconds:.0f} | {steps} | {' | '.join(cells)} |", flush=True)
+        cells = [", ".join(f"{point[key]:.3f}" for point in points) for key in ("reward", "kl", "distinct_2")]
+        print(f"| {' | '.join([label, *seconds, steps, *cells])} |", flush=True)
     draw(curves, args.folder / "frontier.png")
 
 
