@@ -9,8 +9,8 @@ from rlhf.errors import UsageError
 from rlhf.metrics.console import show_notices
 from rlhf.session import hub
 from rlhf.session.export import find_checkpoint, refuse_to_overwrite, write_checkpoint_model
-from rlhf.storage.positions import Position, is_checkpoint, list_checkpoints
-from rlhf.storage.run_files import folder_of, model_iteration
+from rlhf.storage.positions import Position, is_checkpoint
+from rlhf.storage.run_files import folder_of
 
 
 def export(run: Any, output: str | Path, **settings: Any) -> Path:
@@ -26,8 +26,7 @@ def export_checkpoint(run: Any, output: str | Path, **settings: Any) -> tuple[Pa
     refuse_to_overwrite(Path(options.output))
     run_folder, checkpoint = find_checkpoint(folder_of(run), options.checkpoint)
     is_default = not options.checkpoint and not is_checkpoint(folder_of(run).resolve())
-    newest = Position.of(list_checkpoints(run_folder.checkpoints)[-1])
-    if is_default and (model_iteration(run_folder.model) or 0) > newest.iteration:  # it went on without checkpoints
+    if is_default and run_folder.model_age() == "newer":
         raise UsageError(f"{run_folder.model} is newer than the run's last checkpoint. Copy it, or give checkpoint.")
     repository = hub.open_repository(options, folder)
     overrides = options.model_dump(include={"model", "tokenizer", "trust_remote_code"}, exclude_none=True)

@@ -61,9 +61,7 @@ class EvaluationHistory:
             self.peaks = {}
             self.anchor = {}
 
-    def add(
-        self, iteration: int, trials: Sequence[Trial], names: MetricNames, is_first: bool = False
-    ) -> dict[str, str]:
+    def add(self, iteration: int, trials: Sequence[Trial], names: MetricNames, is_first: bool) -> dict[str, str]:
         """Returns a warning for each judge that has fallen since the start, or since its best."""
         scores = row_scores(trials, names)
         look = max(self.count, 1)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from filelock import FileLock, Timeout
@@ -21,7 +21,7 @@ from rlhf.errors import TrainingError, UsageError
 from rlhf.redaction import without_known_secrets
 from rlhf.session import model_folder
 from rlhf.storage import disk, own_runs
-from rlhf.storage.positions import list_checkpoints
+from rlhf.storage.positions import Position, list_checkpoints
 from rlhf.storage.run_files import CONFIG, LOGS, model_iteration, records
 from rlhf.storage.run_settings import has_intact_config, read_settings
 
@@ -164,6 +164,20 @@ class RunFolder:
             log.warning(f"{self.model} is damaged ({damage}), and is saved again.")
             return None
         return model_iteration(self.model)
+
+    def model_age(self) -> Literal["older", "same", "newer"]:
+        """How the saved model compares with the last checkpoint. One without an iteration counts as the same.
+
+        It is older if the run was lengthened and has stopped short, and newer if the run went on without checkpoints.
+        """
+        checkpoints = list_checkpoints(self.checkpoints)
+        if not checkpoints:
+            return "newer"
+        last = Position.of(checkpoints[-1])
+        saved = model_iteration(self.model)
+        if saved is None or (saved == last.iteration and not last.steps):
+            return "same"
+        return "newer" if saved > last.iteration else "older"
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         data = json_lines(records).encode()

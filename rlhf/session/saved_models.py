@@ -20,8 +20,7 @@ from rlhf.session.model_folder import damage as damage_of
 from rlhf.session.result import Result
 from rlhf.session.run_folder import RunFolder
 from rlhf.storage import disk
-from rlhf.storage.positions import Position, is_checkpoint, list_checkpoints
-from rlhf.storage.run_files import model_iteration
+from rlhf.storage.positions import is_checkpoint
 from rlhf.storage.run_settings import is_run_folder
 
 log = logging.getLogger(__name__)
@@ -79,7 +78,7 @@ def saved_model(path: Path, which: str | None, trust: bool, scratch: Path | None
     if (
         not (which or is_one_checkpoint)
         and folder.model.is_dir()
-        and not _is_outdated(folder)
+        and folder.model_age() != "older"
         and not _is_damaged(folder)
     ):
         return folder.model, path
@@ -101,19 +100,11 @@ def _export_name(checkpoint: Path) -> str:
     return f"{checkpoint.parents[1].name}-{checkpoint.name}"
 
 
-def _is_outdated(folder: RunFolder) -> bool:
-    """Whether the run was lengthened, and has stopped short of its new end."""
-    saved = model_iteration(folder.model)
-    positions = map(Position.of, list_checkpoints(folder.checkpoints))
-    return saved is not None and any((each.iteration, each.steps or 0) > (saved, 0) for each in positions)
-
-
 def _is_damaged(folder: RunFolder) -> bool:
     """Whether the last checkpoint has to stand in for the run's saved model. Raises if it cannot."""
     model = folder.model
     if damage := damage_of(model):
-        iterations = [Position.of(path).iteration for path in list_checkpoints(folder.checkpoints)]
-        if not iterations or model_iteration(model) not in (None, iterations[-1]):
+        if folder.model_age() == "newer":
             raise UsageError(f"{model} is damaged ({damage}), and has no checkpoint. Restore a copy of it.")
         log.warning(f"{model} is damaged ({damage}), so its checkpoint is used instead.")
     return bool(damage)
