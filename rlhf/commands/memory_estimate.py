@@ -175,7 +175,7 @@ def _one_process(
     if policy.head_is_trained:
         stages["reference"] += centred_head  # the reference has a head of its own
         one_pass += 4 * head_elements
-    keeps_logits = policy.head_is_trained or config.entropy_coef > 0 or config.teacher is not None
+    keeps_logits = policy.head_is_trained or config.entropy_coef != 0 or config.teacher is not None
     one_pass += 3 * (logit_chunk if keeps_logits or layout.device != "cpu" else min(logit_chunk, CHUNK_ELEMENTS))
     # The first pass frees its activations as it makes the gradient. A later pass needs both at once.
     in_update = one_pass + gradient if work.accumulates_gradients else max(one_pass, gradient)

@@ -76,8 +76,8 @@ class AlgorithmSettings(Settings):
     """PPO's discount factor per token."""
     lam: float = Field(default=0.95, ge=0, le=1)
     """GAE's λ: 1 relies only on the observed rewards, and 0 only on the critic."""
-    entropy_coef: NonNegativeFloat = 0.0
-    """The weight of the entropy bonus in the loss."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus in the loss. Below 0 it is a penalty, which sharpens the policy."""
     kl: KLSettings = KLSettings()
 
     @property

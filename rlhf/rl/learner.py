@@ -186,7 +186,7 @@ class Learner:
         config = self.config
         head = self.module.value_head
         with self.runtime.autocast():
-            predictions = self.module(batch, train_actor, config.entropy_coef > 0)
+            predictions = self.module(batch, train_actor, config.entropy_coef != 0)
         log_probs, entropies, values, router_losses, top_log_probs = predictions
         weights = weights * sampling_correction(batch.log_probs, batch.sampled_log_probs)
         policy_loss = weights * self.objective.loss(log_probs, batch, kl_coef, top_log_probs)

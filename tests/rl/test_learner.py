@@ -13,11 +13,12 @@ from tests import tiny
 CRITICS = pytest.mark.parametrize("critic", ["shared", "separate"])
 
 
-def test_gradient_equals_a_plain_implementation():
+@pytest.mark.parametrize("entropy_coef", [0.3, -0.3])
+def test_gradient_equals_a_plain_implementation(entropy_coef):
     """PPO's first step, one episode at a time, through the model's own forward pass."""
     network = tiny.model("llama")
     plain = copy.deepcopy(network)
-    run = tiny.trainer(model=network, temperature=0.8, entropy_coef=0.3, lam=1, micro_batch_tokens=30)
+    run = tiny.trainer(model=network, temperature=0.8, entropy_coef=entropy_coef, lam=1, micro_batch_tokens=30)
     rollouts = []
     run.session.health.observe_episodes = rollouts.append
     actual = {name.removeprefix("actor.model."): g for name, g in tiny.gradients(run).items() if "actor" in name}
@@ -29,7 +30,7 @@ def test_gradient_equals_a_plain_implementation():
     tables = [plain(torch.tensor([e.tokens])).logits[0, -len(e.actions) - 1 : -1] / 0.8 for e in episodes]
     policy = torch.distributions.Categorical(logits=torch.cat(tables))
     actions = torch.tensor([action for episode in episodes for action in episode.actions])
-    (-advantages * policy.log_prob(actions) - 0.3 * policy.entropy()).mean().backward()
+    (-advantages * policy.log_prob(actions) - entropy_coef * policy.entropy()).mean().backward()
     assert tiny.relative_error(actual, {name: weight.grad for name, weight in plain.named_parameters()}) < 1e-4
 
 
