@@ -20,7 +20,7 @@ import rlhf
 JUDGES = [{"spec": obeys, "messages": False}, {"spec": OnTopic, "messages": False}]
 
 STAGES = {
-    "draft": rlhf.Stage("generate", count=320, max_new_tokens=88, temperature=0.5, batch_size=64),
+    "draft": rlhf.Stage("generate", count=512, max_new_tokens=96, temperature=0.5, batch_size=64),
     "sft": rlhf.Stage(
         "sft",
         lora={"rank": 32},
@@ -39,14 +39,13 @@ STAGES = {
         temperature=0.7,
         max_new_tokens=112,
         missing_eos_penalty=0.5,
-        kl={"coef": 0},
         evaluation={"every": 0},  # the verdict compares with the stock model, and not with the tuned one
         checkpoint={"every": 5},
     ),
     "verdict": rlhf.Stage(
         "evaluate",
         reward={"spec": obeys_with_substance, "messages": False},
-        max_new_tokens=128,
+        max_new_tokens=256,  # so that the stock model, which says more, seldom fails merely by being cut off
         batch_size=64,
         evaluation={"greedy": True, "by": ["novelty", "kind"], "judges": JUDGES},
     ),
@@ -61,7 +60,7 @@ def instructions(
     prompt_column: str | None = None,
     encoding: str = "utf-8-sig",
     encoder: str = ENCODER,
-    examples: int | str = 1600,
+    examples: int | str = 4000,
     held_out_per_kind: int | str = 8,
 ) -> None:
     tasks, held_out_tasks = rlhf.split_prompts(prompts, eval_prompts, prompt_column, encoding)

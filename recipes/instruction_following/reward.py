@@ -1,5 +1,6 @@
 """The reward pays for obeying only as far as the answer deals with the task. The verdict measures each apart."""
 
+import re
 from itertools import pairwise
 from random import Random
 from statistics import fmean
@@ -17,6 +18,11 @@ from instruction_following.text import STRAIGHT_QUOTES, words_of
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 COPIED_RUN = 4  # words in a row that an answer shares with its prompt, from which on they count as copied
 DECOYS = 3
+# A refusal names the topic, so the encoder would take it for an answer.
+REFUSAL = re.compile(
+    r"(?i)\b(sorry|apologi[sz]e)\b[^.!?]* but (as an?|I)\b|\bI('m| am) (unable|not able|not equipped) to"
+    r"|\bI do(n't| not) have the (cap)?abilit|\bI (can't|cannot|won't) (help(?! but)|assist|provide|answer|write)"
+)
 
 
 def _checks(completion: str, constraints: list[dict[str, Any]]) -> list[bool]:
@@ -43,8 +49,11 @@ def _ramp(value: float, low: float, high: float) -> float:
     return min(max((value - low) / (high - low), 0), 1)
 
 
-def substance(words: list[str], prompt: Task) -> float:
-    """From 0 to 1. It takes ten words that the prompt lacks, and pairs of words that are mostly not repeats."""
+def substance(completion: str, prompt: Task) -> float:
+    """From 0 to 1. It takes no refusal, ten words that the prompt lacks, and word pairs that are mostly not repeats."""
+    if REFUSAL.search(completion.translate(STRAIGHT_QUOTES)):
+        return 0
+    words = own_words(completion, prompt)
     new_words = set(words) - set(words_of(text_of(prompt).lower()))
     variety = len(set(pairwise(words))) / max(len(words) - 1, 1)
     return _ramp(len(new_words), 3, 10) * _ramp(variety, 0.5, 0.8)
@@ -52,7 +61,7 @@ def substance(words: list[str], prompt: Task) -> float:
 
 def obeys_with_substance(prompt: Task, completion: str, constraints: list[dict[str, Any]]) -> float:
     """1 or 0. A curt answer, or an echo of the prompt, obeys many constraints without doing anything."""
-    return obeys(completion, constraints) * (substance(own_words(completion, prompt), prompt) >= 0.5)
+    return obeys(completion, constraints) * (substance(completion, prompt) >= 0.5)
 
 
 class ObeysOnTopic:
@@ -72,13 +81,11 @@ class ObeysOnTopic:
     def __call__(
         self, prompts: list[Task], completions: list[str], bare_task: list[str], constraints: list[Any]
     ) -> list[float]:
-        answers = list(map(own_words, completions, prompts))
-        cosines = (self._embed(list(map(" ".join, answers))) * self._embed(bare_task)).sum(-1).tolist()
+        answers = [" ".join(words) for words in map(own_words, completions, prompts)]
+        cosines = (self._embed(answers) * self._embed(bare_task)).sum(-1).tolist()
         return [
-            fmean(_checks(completion, wanted)) * substance(words, prompt) * _ramp(cosine, 0.15, 0.35)
-            for prompt, completion, wanted, words, cosine in zip(
-                prompts, completions, constraints, answers, cosines, strict=True
-            )
+            fmean(_checks(completion, wanted)) * substance(completion, prompt) * _ramp(cosine, 0.15, 0.35)
+            for prompt, completion, wanted, cosine in zip(prompts, completions, constraints, cosines, strict=True)
         ]
 
 

@@ -6,8 +6,9 @@ from random import Random
 from typing import Any
 
 import rlhf
-from instruction_following.constraints import TRAINED, UNSEEN, Constraint, RepeatedRequest
+from instruction_following.constraints import TRAINED, UNSEEN, Constraint, FewestWords, MostWords, RepeatedRequest
 from instruction_following.text import STRAIGHT_QUOTES, lines_of, sentences_of, words_of
+from instruction_following.wordings import WORDINGS
 
 Task = str | list[dict[str, Any]]  # text, or a conversation that ends with the task
 Row = dict[str, Any]
@@ -28,7 +29,7 @@ def _posed(
     constraints = []
     for kind in sorted(kinds, key=lambda kind: kind is RepeatedRequest):
         arguments = [text] if kind is RepeatedRequest else kind.draw(rng)
-        *usual, last = lines_of(kind.wordings)
+        *usual, last = lines_of(WORDINGS[kind.__name__])
         wording = (last if new_wording else rng.choice(usual)).format(*arguments)
         # A phrase that is to be copied must be seen to end, so it never runs into the next sentence.
         gap = rng.choice([" ", " ", "\n", "\n\n"]) if text[-1] in ".?!" and wording[-1] == "." else "\n"
@@ -45,7 +46,7 @@ def _posed(
 
 def held_out_rows(tasks: Sequence[Task], per_kind: int) -> list[Row]:
     """Each has one constraint. Half of a trained kind's have the wording that is never trained on."""
-    rng = Random(1)
+    rng = Random(2)
     rows = []
     for number in range(per_kind):
         for kind in TRAINED + UNSEEN:
@@ -82,8 +83,15 @@ def _demonstrations(drafts: Sequence[Row], attempts: int) -> Iterator[Row]:
 
 def _obeying(draft: str, constraints: list[Constraint], rng: Random) -> str | None:
     sentences = [sentence for sentence in dict.fromkeys(sentences_of(draft)) if sentence.rstrip("\"'")[-1] in ".!?"]
-    for length in [*rng.sample([2, 3], 2), 4, 1, len(sentences)]:
-        answer = " ".join(sentences[:length]).replace("**", "")
+    lengths = [*rng.sample([2, 3], 2), 4, 1, len(sentences)]
+    # So small a model cannot count its words. It can learn to be as brief, or as thorough, as possible.
+    if any(isinstance(constraint, MostWords) for constraint in constraints):
+        lengths.sort()
+    elif any(isinstance(constraint, FewestWords) for constraint in constraints):
+        lengths.sort(reverse=True)
+    for length in lengths:
+        # The draft's own marks would look like obedience to a constraint that was not given.
+        answer = " ".join(sentences[:length]).replace("**", "").replace('"', "")
         for constraint in sorted(constraints, key=lambda constraint: TRAINED.index(type(constraint))):
             answer = answer and constraint.rewrite(answer, rng)
         if 8 <= len(words_of(answer)) <= MOST_WORDS and all(constraint.holds(answer) for constraint in constraints):

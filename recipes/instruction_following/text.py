@@ -30,7 +30,7 @@ def count_of(text: str, word: str) -> int:
 
 
 def lines_of(text: str) -> list[str]:
-    return [line.strip() for line in text.splitlines()]
+    return [line.strip() for line in text.strip().splitlines()]
 
 
 def sentences_of(text: str) -> list[str]:

@@ -84,6 +84,20 @@ def test_neither_a_curt_answer_nor_an_echo_counts_in_the_verdict():
     assert reward.obeys_with_substance("Explain chess.", DRAFT, [{"kind": "OneLine", "arguments": []}]) == 1
 
 
+@pytest.mark.parametrize(
+    "opening, score",
+    [
+        ("I\u2019m sorry for the confusion, but as an AI I know nothing of games.", 0),
+        ("I DON'T HAVE THE ABILITY TO PLAY.", 0),
+        ("i cannot help with chess.", 0),
+        ("I can't help but love this game, and I can't wait to play.", 1),
+        ("I am sorry that you lost. But I have advice.", 1),
+    ],
+)
+def test_a_refusal_has_no_substance_however_long_it_is(opening, score):
+    assert reward.substance(f"{opening} {DRAFT}", "Explain chess.") == score
+
+
 @pytest.mark.parametrize("task", ["Explain chess.", [{"role": "user", "content": "Explain chess."}]])
 def test_demonstrations_obey_and_cover_each_trained_kind_but_no_held_out_wording(task):
     shown = rows.demonstrations([{"prompt": task, "after": DRAFT}], 300)
