@@ -23,14 +23,12 @@ REFUSAL = {
 STAGES = {
     "sft": rlhf.Stage("sft", model="HuggingFaceTB/SmolLM2-135M-Instruct", top_layers=8, batch_size=16, max_length=256),
     "reward": rlhf.Stage("train-reward", model="cross-encoder/ms-marco-MiniLM-L6-v2", **REWARD_MODEL),
-    "judge": rlhf.Stage(
-        "train-reward", model="distilbert/distilbert-base-uncased", seed=1, top_layers=2, **REWARD_MODEL
-    ),
+    "judge": rlhf.Stage("train-reward", model="sentence-transformers/all-MiniLM-L6-v2", seed=1, **REWARD_MODEL),
     "ppo": rlhf.Stage(
         "train",
         connectors=rlhf.MeanStdFilter,  # so that kl.coef suits any reward model's scale
         top_layers=8,
-        iterations=20,
+        iterations=20,  # with a weak reward model, a longer run learns to stop before it has answered
         group_size=4,
         lam=1.0,  # a run this short has no time to train a critic that could carry the reward back
         learning_rate=1.5e-4,
@@ -42,7 +40,7 @@ STAGES = {
         checkpoint={"every": 5},
         evaluation={"every": 0},  # the verdict is the only evaluation
     ),
-    "verdict": rlhf.Stage("evaluate", evaluation={"samples": 2}),
+    "verdict": rlhf.Stage("evaluate", evaluation={"samples": 4}),
 }
 
 
