@@ -43,6 +43,10 @@ SOURCES = ("prompts", "eval_prompts", "data", "eval_data", "preferences", "eval_
 class Parser(argparse.ArgumentParser):
     """Raises a UsageError where argparse would exit."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own takes -5e-2 for a flag
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 

@@ -97,6 +97,8 @@ def run_folder_of(path: Path) -> tuple[RunFolder, bool]:
 def find_checkpoint(path: Path, which: str | None) -> tuple[RunFolder, Path]:
     folder, is_one = run_folder_of(path)
     checkpoints = list_checkpoints(folder.checkpoints)
+    if not checkpoints and is_run_folder(folder.path) and folder.model.is_dir():
+        raise UsageError(f"'{path}' has no checkpoint. Its final model is in {folder.model}: use or copy that.")
     if not is_run_folder(folder.path) or not checkpoints:
         raise UsageError(
             f"'{path}' is neither a run folder with a checkpoint, nor a checkpoint in one. Check the path."

@@ -18,6 +18,11 @@ def parse(*arguments):
     return flags.parse(arguments, "rlhf train", "", REQUIRED).config
 
 
+@pytest.mark.parametrize("number", ["-0.05", "-.05", "-5e-2", "-5.0E-2"])
+def test_a_negative_number_is_no_flag(number):
+    assert parse("--entropy_coef", number).entropy_coef == -0.05
+
+
 @pytest.fixture
 def command(model_folder):
     tiny.write_prompts("prompts.jsonl")

@@ -88,6 +88,11 @@ def test_a_run_that_started_in_memory_exports_only_with_its_starting_model(model
     assert torch.allclose(logits(exported), logits(trained), atol=1e-5)
 
 
+def test_a_run_without_checkpoints_is_pointed_to_its_model(model_folder, capsys):
+    tiny.train(model=model_folder, output="run", evaluation={"every": 0}, checkpoint={"every": 0})
+    assert "Its final model is in run/model" in refusal(capsys, "run", "--output", "new")
+
+
 def test_a_refused_export_changes_no_file(model_folder, capsys):
     tiny.train(model=model_folder, output="run", evaluation={"every": 0}, checkpoint={"every": 1})
     flip_a_bit(Path("run/checkpoints/iteration-00000002/tensors-0.safetensors"))
