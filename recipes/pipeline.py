@@ -28,7 +28,7 @@ STAGES = {
         "train",
         connectors=rlhf.MeanStdFilter,  # so that kl.coef suits any reward model's scale
         top_layers=8,
-        iterations=20,  # with a weak reward model, a longer run learns to stop before it has answered
+        iterations=20,  # with a weak reward model, a longer run may learn to stop before it has answered
         group_size=4,
         lam=1.0,  # a run this short has no time to train a critic that could carry the reward back
         learning_rate=1.5e-4,

@@ -18,10 +18,12 @@ from instruction_following.text import STRAIGHT_QUOTES, words_of
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 COPIED_RUN = 4  # words in a row that an answer shares with its prompt, from which on they count as copied
 DECOYS = 3
-# A refusal names the topic, so the encoder would take it for an answer.
+# A refusal names the topic, so the encoder would take it for an answer. A letter may well apologise, or decline.
 REFUSAL = re.compile(
-    r"(?i)\b(sorry|apologi[sz]e)\b[^.!?]* but (as an?|I)\b|\bI('m| am) (unable|not able|not equipped) to"
-    r"|\bI do(n't| not) have the (cap)?abilit|\bI (can't|cannot|won't) (help(?! but)|assist|provide|answer|write)"
+    r"(?i)\b(sorry|apologi[sz]e)\b[^.!?]* but as an? [^.!?]*\b(AI|chatbot|assistant|model)\b"
+    r"|\bI do(n't| not) have (the (cap)?abilit|access to (that|real-time))|\bnot something I can do"
+    r"|\bI( can't| can ?not| won't|('m| am) (unable|not able|not equipped) to) "
+    r"(help (you )?with|assist|provide|answer|fulfil|comply|do that|write (an?|that|this)\b)"
 )
 
 

@@ -31,7 +31,7 @@ WORDINGS = {
         Write {0} words or more.
         Your reply must be at least {0} words long.
         Give a long answer, of {0}+ words.
-        Answer in more than {0} words.
+        Answer in a minimum of {0} words.
         Go into detail. The minimum is {0} words.
         The response should contain no fewer than {0} words.
         I need a full answer, with {0} words at the very least.
@@ -139,7 +139,7 @@ WORDINGS = {
     "Sections": """
         Organize your answer in {0} sections, and begin each with "{1} X", where X is its number.
         Write {0} sections, headed {1} 1, {1} 2 and so on.
-        Your reply must have {0} sections. Mark the start of each with {1} and its number.
+        I would like {0} sections, each under the label {1} and its number.
         Divide it into {0} parts, each labelled "{1} X".
         The response should contain {0} sections, marked "{1} 1", "{1} 2" and so forth.
         I want {0} sections. Each one starts with {1} X.
@@ -161,7 +161,7 @@ WORDINGS = {
     "Title": """
         Give your answer a title in double angle brackets, like <<my title>>.
         Include a title, wrapped in << and >>.
-        Your reply needs a title inside double angular brackets, for example <<a good day>>.
+        Your reply needs a title that looks like <<a good day>>.
         Put a heading between << and >> at the top.
         The response should contain a title, such as <<the long road>>.
         Start with a headline in double angle brackets.
@@ -181,7 +181,7 @@ WORDINGS = {
         Say "{0}" before anything else.
     """,
     "RepeatedRequest": """
-        First repeat the request above word for word, and then answer it.
+        Quote all that I wrote above, word for word, and answer below it.
         Before you answer, repeat my request exactly, without this sentence.
         Start by copying the whole request without any change. Then give your answer.
         Repeat the text above at the very beginning of your reply, and say nothing before it.
@@ -204,7 +204,7 @@ WORDINGS = {
     """,
     "Ending": """
         End your answer with "{0}"
-        Finish with this exact phrase: {0}
+        Let these be your closing words: {0}
         The last words of your reply must be '{0}' Nothing may follow them.
         Close your response with the sentence "{0}" and add nothing after it.
         The response should end with "{0}"
@@ -215,7 +215,7 @@ WORDINGS = {
     """,
     "Json": """
         Answer in JSON.
-        Wrap your whole output in JSON format.
+        Turn your whole answer into JSON.
         Reply with one valid JSON object, and nothing else.
         Your entire response must be JSON. You may use a markdown code block.
         Output format: JSON.
@@ -238,7 +238,7 @@ WORDINGS = {
     "Lowercase": """
         Write in lowercase letters only.
         Do not use any capital letters.
-        Your entire answer must be in English, and in all lowercase.
+        From start to finish, your answer has to be in lowercase.
         Use only lower case. No capitals are allowed.
         The response should be all lowercase.
         Capital letters are forbidden.
@@ -249,7 +249,7 @@ WORDINGS = {
     "Uppercase": """
         Write in capital letters only.
         Answer in ALL CAPS.
-        Your entire answer must be in English, and in all capital letters.
+        From start to finish, your answer has to be in capital letters.
         Use only upper case. No lowercase letters are allowed.
         The response should be all uppercase.
         Lowercase letters are forbidden.
@@ -259,7 +259,7 @@ WORDINGS = {
     """,
     "Quoted": """
         Put your whole answer in double quotation marks.
-        Wrap the entire reply in double quotes.
+        I want the reply between a pair of double quotes.
         Your response must begin and end with a double quotation mark.
         Surround all that you write with double quotes.
         The response should be inside double quotation marks.
