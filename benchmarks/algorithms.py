@@ -28,10 +28,11 @@ SAMPLING = {"reward": CLASSIFIER, "max_new_tokens": TOKENS, "progress": False}
 # GRPO divides the rewards by their spread, so the same restraint takes a larger coefficient.
 KL_COEFS = {"ppo": 0.06, "rloo": 0.06, "grpo": 0.3}
 CLEAR_GAP = 0.5
-# The first takes about as long as the other algorithms. About half of the prompts give a pair.
+# The prompts, the samples of each, and the settings. The first takes about as long as the other algorithms.
+# With more samples, more of the negative openings give a pair, and those have the most to gain.
 DPO_RUNS = {
-    "dpo": (720, {"epochs": 2, "batch_size": 16, "beta": 0.5}),
-    "dpo-all-prompts": (None, {"epochs": 1, "batch_size": 32, "beta": 0.7}),
+    "dpo": (720, 4, {"epochs": 2, "batch_size": 16, "beta": 0.5}),
+    "dpo-all-prompts": (None, 7, {"epochs": 1, "batch_size": 32, "beta": 0.7}),
 }
 
 
@@ -40,12 +41,12 @@ def train_from_rewards(algorithm: str, prompts: str, run: Path) -> None:
     rlhf.train(**TRAINING | SAMPLING | schedule, algorithm=algorithm, group_size=4, prompts=prompts, output=run)
 
 
-def train_from_pairs(prompts: str, run: Path, count: int | None, settings: dict[str, Any]) -> None:
-    """The classifier picks the best and the worst of four continuations, so the pairs are model-labelled."""
+def train_from_pairs(prompts: str, run: Path, count: int | None, samples: int, settings: dict[str, Any]) -> None:
+    """The classifier picks the best and the worst of the continuations, so the pairs are model-labelled."""
     sampled = run.with_name(f"{run.name}-samples")
     if not sampled.exists():
         rows = rlhf.split_prompts(prompts)[0][:count]
-        rlhf.evaluate(MODEL, prompts=rows, **SAMPLING, batch_size=128, evaluation={"samples": 4}, output=sampled)
+        rlhf.evaluate(MODEL, prompts=rows, **SAMPLING, batch_size=128, evaluation={"samples": samples}, output=sampled)
     pairs = []
     for row in map(json.loads, (sampled / "results.jsonl").read_bytes().splitlines()):
         worst, *_, best = sorted(row["after"]["episodes"], key=lambda episode: episode["reward"])
