@@ -111,7 +111,7 @@ def test_a_base_model_takes_over_the_chat_format_and_learns_a_stop_token_that_it
     assert result.after["eval/kl/mean"] < result.before["eval/kl/mean"] / 2 and result.after["eval/reward/gain"] > 0
     assert tf.AutoTokenizer.from_pretrained(result.output / "model").chat_template == tiny.TEMPLATE
     assert tiny.END in tf.GenerationConfig.from_pretrained(result.output / "model").eos_token_id
-    again = rlhf.evaluate(result.output, progress=False)
+    again = rlhf.evaluate(result.output, precision="fp32", progress=False)
     for side, metrics in ((again.before, result.before), (again.after, result.after)):
         assert side["eval/kl/mean"] == pytest.approx(metrics["eval/kl/mean"], rel=1e-4)
 
