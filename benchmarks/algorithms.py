@@ -88,12 +88,12 @@ def main() -> None:
     print("| Algorithm | Seconds | Processor seconds | Steps | Reward | KL | Distinct bigrams |\n" + "|---" * 7 + "|")
     for name in (*DPO_RUNS, *KL_COEFS):
         run = args.folder / name
-        starts = {clock: clock() for clock in (time.perf_counter, time.process_time)}
+        wall_start, processor_start = time.perf_counter(), time.process_time()
         if name in DPO_RUNS:
             train_from_pairs(args.prompts, run, *DPO_RUNS[name])
         else:
             train_from_rewards(name, args.prompts, run)
-        seconds = [f"{clock() - start:.0f}" for clock, start in starts.items()]
+        seconds = [f"{time.perf_counter() - wall_start:.0f}", f"{time.process_time() - processor_start:.0f}"]
         checkpoints = sorted(run.glob("checkpoints/iteration-*"))
         algorithm, *variant = name.split("-")
         label = " ".join([algorithm.upper(), *variant])
